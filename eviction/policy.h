@@ -1,0 +1,64 @@
+/* The eviction settings, with every default filled in. */
+#ifndef EVICTION_POLICY_H
+#define EVICTION_POLICY_H
+
+#include "kvstore/row.h"
+
+/* The same bits as the public EBB_TRIGGER_ values. */
+enum {
+    TRIGGER_FREE_MEM = 1,
+    TRIGGER_MEM_UTIL = 2,
+    TRIGGER_ID_COUNT = 4,
+    TRIGGER_ITERATION = 8,
+    TRIGGER_MANUAL = 16,
+    TRIGGER_KINDS = 5
+};
+
+static inline const char *trigger_name(int bit_index)
+{
+    static const char *const names[TRIGGER_KINDS] = {"FREE_MEM", "MEM_UTIL", "ID_COUNT",
+                                                     "ITERATION", "MANUAL"};
+    return names[bit_index];
+}
+
+/* A size in bytes, or a fraction of some total. */
+typedef struct amount {
+    double value;
+    bool is_fraction;
+} amount;
+
+static inline int64_t amount_bytes(amount size, int64_t total)
+{
+    return (int64_t)(size.is_fraction ? size.value * (double)total : size.value);
+}
+
+typedef struct memory_trigger {
+    bool on;
+    amount threshold; /* FREE_MEM's `below`, MEM_UTIL's `above` */
+    amount target;
+} memory_trigger;
+
+typedef enum eviction_order { ORDER_LRU, ORDER_LFU, ORDER_SCORE } eviction_order;
+typedef enum eviction_action { ACTION_SPILL, ACTION_DROP, ACTION_KEEP } eviction_action;
+
+typedef struct table_policy {
+    eviction_order order;
+    eviction_action action;
+    aging fading;
+    expiry expire;
+    uint32_t admit_after;
+    uint64_t rows_above; /* ID_COUNT, over all ranks. 0: off */
+    uint64_t rows_target;
+} table_policy;
+
+typedef struct eviction_policy {
+    uint32_t check_interval;
+    uint32_t check_lag;
+    uint32_t spread; /* 0: auto */
+    bool local;      /* sync: local */
+    memory_trigger free_mem;
+    memory_trigger mem_util;
+    uint64_t iteration_every; /* 0: off */
+} eviction_policy;
+
+#endif

@@ -1,0 +1,29 @@
+/* Every heap allocation of the library. Free the results with free(). */
+#ifndef KVSTORE_BASE_ALLOC_H
+#define KVSTORE_BASE_ALLOC_H
+
+#include "kvstore/base/status.h"
+
+#include <stddef.h>
+
+/* Points *pointer_address at `count` zeroed items. A count of 0 is fine. */
+status alloc_zeroed(void *pointer_address, size_t count, size_t item_size);
+#define ALLOC(pointer, count) alloc_zeroed(&(pointer), (count), sizeof *(pointer))
+
+status alloc_string(char **copy, const char *text);
+
+/* A cache-line-aligned array that is reused from call to call. Zero it to start. */
+typedef struct buffer {
+    void *data;
+    size_t capacity; /* bytes */
+} buffer;
+
+/* Makes room for `bytes`. Only buffer_extend keeps the contents. */
+status buffer_reserve(buffer *array, size_t bytes);
+status buffer_extend(buffer *array, size_t bytes);
+void buffer_free(buffer *array);
+
+/* Asks the process's allocator to give its free pages back to the OS. */
+void alloc_purge(void);
+
+#endif

@@ -1,0 +1,42 @@
+#include "kvstore/base/log.h"
+
+#include <pthread.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <strings.h>
+
+static pthread_mutex_t sink_lock = PTHREAD_MUTEX_INITIALIZER;
+static log_sink current_sink;
+static void *current_context;
+
+static void log_to_stderr(void *context, int level, const char *message)
+{
+    (void)context;
+    const char *wanted = getenv("EBBKV_LOG");
+    if (level == LOG_INFO && !(wanted && strcasecmp(wanted, "info") == 0)) return;
+    (void)fprintf(stderr, "ebbkv: %s%s\n", level == LOG_WARNING ? "warning: " : "", message);
+}
+
+void log_set_sink(log_sink sink, void *context)
+{
+    pthread_mutex_lock(&sink_lock);
+    current_sink = sink;
+    current_context = context;
+    pthread_mutex_unlock(&sink_lock);
+}
+
+void log_line(int level, const char *format, ...)
+{
+    char message[STATUS_MESSAGE_SIZE];
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+
+    pthread_mutex_lock(&sink_lock);
+    log_sink sink = current_sink ? current_sink : log_to_stderr;
+    void *context = current_context;
+    pthread_mutex_unlock(&sink_lock);
+    sink(context, level, message);
+}

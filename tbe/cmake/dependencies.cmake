@@ -1,0 +1,31 @@
+# Finds the libraries that ebbkv uses. A missing one is named with its package.
+
+function(require_library prefix header library debian_package conda_package)
+  find_path(${prefix}_INCLUDE_DIR ${header})
+  find_library(${prefix}_LIBRARY ${library})
+  if(NOT ${prefix}_INCLUDE_DIR OR NOT ${prefix}_LIBRARY)
+    message(FATAL_ERROR "ebbkv needs lib${library} and its header ${header}. Install "
+                        "${debian_package} (Debian, Ubuntu) or ${conda_package} (conda-forge).")
+  endif()
+  target_include_directories(ebbkv_dependencies SYSTEM INTERFACE ${${prefix}_INCLUDE_DIR})
+  target_link_libraries(ebbkv_dependencies INTERFACE ${${prefix}_LIBRARY})
+endfunction()
+
+add_library(ebbkv_dependencies INTERFACE)
+require_library(ROCKSDB rocksdb/c.h rocksdb librocksdb-dev rocksdb)
+require_library(YAML yaml.h yaml libyaml-dev yaml)
+find_package(Threads REQUIRED)
+target_link_libraries(ebbkv_dependencies INTERFACE Threads::Threads m ${CMAKE_DL_LIBS})
+
+if(EBBKV_MPI)
+  find_package(MPI COMPONENTS C)
+endif()
+find_library(CMOCKA_LIBRARY cmocka)
+
+# For executables only. A sanitizer brings its own allocator.
+add_library(ebbkv_allocator INTERFACE)
+find_library(JEMALLOC_LIBRARY jemalloc)
+if(JEMALLOC_LIBRARY AND NOT EBBKV_SANITIZE AND NOT SKBUILD)
+  target_link_libraries(ebbkv_allocator INTERFACE
+    -Wl,--push-state,--no-as-needed ${JEMALLOC_LIBRARY} -Wl,--pop-state)
+endif()

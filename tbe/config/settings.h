@@ -1,0 +1,66 @@
+/* A config, resolved: checked as a whole, with defaults and per-table overrides filled in. */
+#ifndef TBE_CONFIG_SETTINGS_H
+#define TBE_CONFIG_SETTINGS_H
+
+#include "eviction/policy.h"
+#include "kvstore/base/status.h"
+#include "tbe/model.h"
+
+#include <ebbkv.h>
+
+enum { MAX_TABLES = 4096, MAX_FEATURES = 65536, MAX_NAME_BYTES = 255, MAX_THREADS = 1024 };
+
+typedef struct table_settings {
+    char *name;
+    row_shape shape;
+    initializer init;
+    optimizer learning;
+    table_policy policy;
+} table_settings;
+
+typedef struct feature_settings {
+    char *name;
+    uint32_t table;
+    pooling pool;
+} feature_settings;
+
+typedef struct settings {
+    char *path;    /* or NULL */
+    char *scratch; /* or NULL */
+    uint32_t keep_checkpoints;
+    uint64_t seed;
+    uint32_t threads; /* 0: auto */
+    int cuda_device;  /* -1: cpu */
+    bool caller_routes;
+    bool mean_gradients;
+    double timeout_seconds;
+    amount memory_limit; /* a fraction is of the host or cgroup. 0: auto */
+    amount device_memory;
+    eviction_policy eviction;
+    table_settings *tables;
+    uint32_t table_count;
+    feature_settings *features; /* table by table, in config order */
+    uint32_t feature_count;
+} settings;
+
+/* There may be no tables. On failure there is nothing to free. */
+status settings_resolve(const ebb_config *config, settings *resolved);
+void settings_free(settings *resolved);
+
+typedef enum describe_scope {
+    DESCRIBE_ALL,
+    DESCRIBE_SHARED, /* what all ranks must agree on: no path, scratch, threads, device or memory */
+    DESCRIBE_TABLES  /* the `tables` key alone, with everything that they inherit written out */
+} describe_scope;
+
+/* JSON that ebb_config_parse accepts, with one top-level key or table on each line. Equal settings
+ * give equal text. */
+status settings_describe(const settings *resolved, describe_scope scope, char **json);
+
+status config_copy(const ebb_config *config, ebb_config **copy);
+
+/* The names that a config uses. */
+const char *dtype_name(dtype type);
+const char *optimizer_name(optimizer_type type);
+
+#endif

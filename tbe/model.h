@@ -1,0 +1,72 @@
+/* How a table's rows start, pool and learn. Host and device share this. */
+#ifndef TBE_MODEL_H
+#define TBE_MODEL_H
+
+#include "kvstore/row.h"
+
+typedef enum pooling { POOLING_SUM, POOLING_MEAN, POOLING_NONE } pooling;
+
+typedef enum init_type { INIT_UNIFORM, INIT_NORMAL, INIT_ZEROS } init_type;
+
+typedef struct initializer {
+    init_type type;
+    float low, high; /* uniform */
+    float mean, std; /* normal */
+} initializer;
+
+/* Checkpoints store these values. */
+typedef enum optimizer_type {
+    OPTIMIZER_SGD,
+    OPTIMIZER_ADAGRAD,
+    OPTIMIZER_ROWWISE_ADAGRAD,
+    OPTIMIZER_ADAM,
+    OPTIMIZER_PARTIAL_ROWWISE_ADAM
+} optimizer_type;
+
+typedef struct optimizer {
+    optimizer_type type;
+    double lr, eps, beta1, beta2, weight_decay;
+} optimizer;
+
+/* Element-wise state: h, or m, or m and then v. */
+SHARED_INLINE uint32_t optimizer_state_floats(optimizer_type type, uint32_t dim)
+{
+    if (type == OPTIMIZER_ADAM) return 2 * dim;
+    return type == OPTIMIZER_ADAGRAD || type == OPTIMIZER_PARTIAL_ROWWISE_ADAM ? dim : 0;
+}
+
+SHARED_INLINE bool optimizer_is_rowwise(optimizer_type type)
+{
+    return type == OPTIMIZER_ROWWISE_ADAGRAD || type == OPTIMIZER_PARTIAL_ROWWISE_ADAM;
+}
+
+/* One update's constants, worked out once on the host. */
+typedef struct update_rule {
+    optimizer_type type;
+    float lr, eps;
+    float keep; /* 1 - lr * weight_decay */
+    float beta1, beta2;
+    float one_minus_beta1, one_minus_beta2;
+    float m_correction, v_correction; /* 1 / (1 - beta^step) */
+    uint64_t rounding_key; /* with a row's hash and the element, seeds stochastic rounding */
+} update_rule;
+
+static inline update_rule update_rule_at(const optimizer *settings, uint64_t step,
+                                         uint64_t rounding_key)
+{
+    update_rule rule;
+    rule.type = settings->type;
+    rule.lr = (float)settings->lr;
+    rule.eps = (float)settings->eps;
+    rule.keep = (float)(1 - settings->lr * settings->weight_decay);
+    rule.beta1 = (float)settings->beta1;
+    rule.beta2 = (float)settings->beta2;
+    rule.one_minus_beta1 = (float)(1 - settings->beta1);
+    rule.one_minus_beta2 = (float)(1 - settings->beta2);
+    rule.m_correction = (float)(1 / (1 - pow(settings->beta1, (double)step)));
+    rule.v_correction = (float)(1 / (1 - pow(settings->beta2, (double)step)));
+    rule.rounding_key = rounding_key;
+    return rule;
+}
+
+#endif
