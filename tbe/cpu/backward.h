@@ -1,0 +1,185 @@
+/* The kernels of the backward pass: update, reduce, and those that prepare gradients. */
+#ifndef TBE_CPU_BACKWARD_H
+#define TBE_CPU_BACKWARD_H
+
+#include "tbe/cpu/forward.h"
+
+INLINE row_walk walk_terms(const gradient_groups *groups, uint32_t dim)
+{
+    return walk_start(float_rows(groups->gradients, dim, dim), groups->terms, groups->starts[0],
+                      groups->starts[groups->count]);
+}
+
+INLINE row_sum group_sum(const gradient_groups *groups, const row_walk *terms, size_t group,
+                         float *out)
+{
+    return (row_sum){.walk = terms,
+                     .weights = groups->weights,
+                     .type = DTYPE_FP32,
+                     .begin = groups->starts[group],
+                     .end = groups->starts[group + 1],
+                     .out = out};
+}
+
+/* One row's update. */
+typedef struct row_update {
+    optimizer_type method;
+    dtype type;
+    uint32_t dim;
+    const update_rule *rule;
+    const floats *gradient;
+    char *weights;
+    float *state;
+    float rate;
+    uint64_t rounding_key;
+} row_update;
+
+INLINE void update_vector(const row_update *row, size_t column, uint32_t lanes)
+{
+    uint32_t states = optimizer_state_floats(row->method, 1);
+    floats first = floats_all(0), second = floats_all(0);
+    if (states > 0) first = load_floats(row->state + column, lanes);
+    if (states > 1) second = load_floats(row->state + row->dim + column, lanes);
+    floats weights = load_weights(row->weights, row->type, column, lanes);
+    weights = optimizer_step(row->method, row->rule, row->rate, weights,
+                             row->gradient[column / LANES], &first, &second);
+    if (states > 0) store_floats(row->state + column, first, lanes);
+    if (states > 1) store_floats(row->state + row->dim + column, second, lanes);
+    if (row->type == DTYPE_FP32) {
+        store_floats((float *)row->weights + column, weights, lanes);
+        return;
+    }
+    words noise = random_words(row->rounding_key, words_from((uint32_t)column));
+    store_halves((uint16_t *)row->weights + column, round_stochastically(row->type, weights, noise),
+                 lanes);
+}
+
+INLINE float sum_of_squares(const floats *gradient, uint32_t dim)
+{
+    floats total = gradient[0] * gradient[0];
+    for (size_t v = 1; v < divide_up(dim, LANES); v++)
+        total = floats_multiply_add(gradient[v], gradient[v], total);
+    return floats_sum(total);
+}
+
+/* `gradient` is room for one row's. With a constant dim it lives in registers. */
+INLINE void update_as(row_view rows, const uint32_t *slots, const uint64_t *hashes,
+                      gradient_groups groups, update_rule rule, floats *gradient,
+                      optimizer_type method, dtype type, uint32_t dim)
+{
+    uint32_t state_floats = optimizer_state_floats(method, dim);
+    bool is_rowwise = optimizer_is_rowwise(method);
+    row_array weights = weight_rows(&rows, type, dim);
+    row_array states = float_rows(rows.state, state_floats, state_floats);
+    size_t ahead = items_ahead(weights.bytes + states.bytes + (is_rowwise ? CACHE_LINE : 0));
+    row_walk terms = walk_terms(&groups, dim);
+    row_update row = {method, type, dim, &rule, gradient, NULL, NULL, 0, 0};
+
+    for (size_t next = 0; next < groups.count + ahead; next++) {
+        if (next < groups.count) {
+            prefetch_row(&weights, slots[next]);
+            if (state_floats) prefetch_row(&states, slots[next]);
+            if (is_rowwise) __builtin_prefetch(rows.rowwise + slots[next] * rows.rowwise_stride);
+        }
+        if (next < ahead) continue;
+        size_t group = next - ahead;
+        size_t slot = slots[group];
+        if (slot == NO_SLOT) continue;
+
+        row_sum sum = group_sum(&groups, &terms, group, (float *)gradient);
+        sum.out_is_padded = true;
+        sum_rows(&sum, dim);
+        row.weights = row_at(&weights, slot);
+        if (state_floats) row.state = row_at(&states, slot);
+        if (is_rowwise)
+            row.rate = rowwise_step(method, &rule, rows.rowwise + slot * rows.rowwise_stride,
+                                    sum_of_squares(gradient, dim), dim);
+        if (type != DTYPE_FP32) row.rounding_key = row_key(rule.rounding_key, hashes[group]);
+        FOR_EACH_VECTOR(dim, update_vector, &row);
+    }
+}
+
+INLINE void update_fp32(const row_view *rows, const uint32_t *slots, const gradient_groups *groups,
+                        const update_rule *rule, optimizer_type method, uint32_t dim)
+{
+    floats gradient[ROW_MAX_DIM / LANES];
+    update_as(*rows, slots, NULL, *groups, *rule, gradient, method, DTYPE_FP32, dim);
+}
+
+static void update(const row_view *rows, const uint32_t *slots, const uint64_t *hashes,
+                   const gradient_groups *groups, const update_rule *rule)
+{
+    if (groups->count == 0) return;
+    uint32_t dim = rows->shape.dim;
+    floats gradient[ROW_MAX_DIM / LANES];
+    if (rows->shape.type != DTYPE_FP32)
+        update_as(*rows, slots, hashes, *groups, *rule, gradient, rule->type, rows->shape.type,
+                  dim);
+    else if (rule->type == OPTIMIZER_ROWWISE_ADAGRAD)
+        WITH_CONSTANT_DIM(dim, update_fp32, rows, slots, groups, rule, OPTIMIZER_ROWWISE_ADAGRAD);
+    else
+        WITH_CONSTANT_DIM(dim, update_fp32, rows, slots, groups, rule, rule->type);
+}
+
+INLINE void reduce_as(gradient_groups groups, const uint32_t *out_rows, float *out, uint32_t dim)
+{
+    row_walk terms = walk_terms(&groups, dim);
+    row_walk outputs = walk_start(float_rows(out, dim, dim), out_rows, 0, groups.count);
+    for (size_t group = 0; group < groups.count; group++) {
+        walk_prefetch(&outputs, group);
+        row_sum sum = group_sum(&groups, &terms, group, walk_row(&outputs, group));
+        sum_rows(&sum, dim);
+    }
+}
+
+static void reduce(const gradient_groups *groups, uint32_t dim, const uint32_t *out_rows,
+                   float *out)
+{
+    if (groups->count > 0) WITH_CONSTANT_DIM(dim, reduce_as, *groups, out_rows, out);
+}
+
+INLINE void pack_as(const float *in, size_t in_stride, size_t count, float scale, float *out,
+                    uint32_t dim)
+{
+    row_array inputs = float_rows(in, in_stride, dim);
+    size_t ahead = items_ahead(inputs.bytes);
+    for (size_t i = 0; i < count; i++) {
+        if (i + ahead < count) prefetch_row(&inputs, i + ahead);
+        FOR_EACH_VECTOR(dim, copy_scaled, row_at(&inputs, i), DTYPE_FP32, scale, out + i * dim);
+    }
+}
+
+static void pack(const float *in, size_t in_stride, size_t count, uint32_t dim, float scale,
+                 float *out)
+{
+    WITH_CONSTANT_DIM(dim, pack_as, in, in_stride, count, scale, out);
+}
+
+INLINE void add_products(const float *a, const float *b, floats *total, size_t column,
+                         uint32_t lanes)
+{
+    *total =
+        floats_multiply_add(load_floats(a + column, lanes), load_floats(b + column, lanes), *total);
+}
+
+static float dot(const float *a, const float *b, uint32_t dim)
+{
+    floats total = floats_all(0);
+    FOR_EACH_VECTOR(dim, add_products, a, b, &total);
+    return floats_sum(total);
+}
+
+/* An exponent of all ones carries into the top bit. */
+INLINE void flag_not_finite(const float *values, words *flags, size_t column, uint32_t lanes)
+{
+    *flags |= (bits_of_floats(load_floats(values + column, lanes)) & BITS_INFINITY) + (1U << 23);
+}
+
+static bool all_finite(const float *values, size_t count)
+{
+    words flags = words_all(0);
+    FOR_EACH_VECTOR(count, flag_not_finite, values, &flags);
+    return floats_sum(floats_of_integers(flags >> 31)) == 0;
+}
+
+#endif

@@ -1,0 +1,63 @@
+/* The kernels for NEON, which every AArch64 CPU has. */
+#ifdef __aarch64__
+
+#include <arm_neon.h>
+
+#define LANES 4
+#include "tbe/cpu/vector.h"
+
+INLINE floats floats_fused(floats a, floats b, floats c)
+{
+    return vfmaq_f32(c, a, b);
+}
+
+INLINE floats floats_multiply_add(floats a, floats b, floats c)
+{
+    return floats_fused(a, b, c);
+}
+
+INLINE floats floats_sqrt(floats values)
+{
+    return vsqrtq_f32(values);
+}
+
+INLINE float floats_sum(floats values)
+{
+    return vaddvq_f32(values);
+}
+
+INLINE floats floats_of_fp16(halves values)
+{
+    return vcvt_f32_f16(vreinterpret_f16_u16(values));
+}
+
+INLINE words words_min(words a, words b)
+{
+    return vminq_u32(a, b);
+}
+
+INLINE words words_of_halves(halves values)
+{
+    return vmovl_u16(values);
+}
+
+INLINE halves halves_of_words(words values)
+{
+    return vmovn_u32(values);
+}
+
+INLINE words load_part(const void *from, size_t bytes)
+{
+    return load_part_by_copy(from, bytes);
+}
+
+INLINE void store_part(void *to, words values, size_t bytes)
+{
+    store_part_by_copy(to, values, bytes);
+}
+
+#include "tbe/cpu/variant.h"
+
+const cpu_kernels neon_kernels = KERNELS_NAMED("neon");
+
+#endif

@@ -1,0 +1,14 @@
+/* Compiles every kernel for the instruction set of the file that includes it. */
+#ifndef TBE_CPU_VARIANT_H
+#define TBE_CPU_VARIANT_H
+
+#include "tbe/cpu/backward.h"
+#include "tbe/cpu/forward.h"
+
+#define KERNELS_NAMED(variant_name)                                                                \
+    {                                                                                              \
+        .name = (variant_name), .pool = pool, .gather = gather, .initialize = initialize,          \
+        .update = update, .reduce = reduce, .pack = pack, .dot = dot, .all_finite = all_finite     \
+    }
+
+#endif

@@ -1,0 +1,147 @@
+/* Vectors of LANES floats: the vector form of tbe/lanes.h, and loads and stores. Each instruction
+ * set's file defines LANES, includes this, and defines the functions that are only declared here.
+ */
+#ifndef TBE_CPU_VECTOR_H
+#define TBE_CPU_VECTOR_H
+
+#include "kvstore/row.h"
+
+#define LANES_ARE_VECTORS
+
+/* Kernels are specialised by inlining them into callers that pass constants. */
+#define INLINE static inline __attribute__((always_inline))
+
+typedef float floats __attribute__((vector_size(4 * LANES)));
+typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+typedef int32_t signed_words __attribute__((vector_size(4 * LANES)));
+typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
+
+/* ---- What an instruction set provides ---- */
+
+INLINE floats floats_fused(floats a, floats b, floats c);
+INLINE floats floats_multiply_add(floats a, floats b, floats c);
+INLINE floats floats_sqrt(floats values);
+INLINE float floats_sum(floats values);
+INLINE floats floats_of_fp16(halves values);
+INLINE words words_min(words a, words b);
+INLINE words words_of_halves(halves values);
+INLINE halves halves_of_words(words values);
+
+/* These touch only the first `bytes`, an even number below a vector's. The rest load as zeros. */
+INLINE words load_part(const void *from, size_t bytes);
+INLINE void store_part(void *to, words values, size_t bytes);
+
+/* ---- The rest of tbe/lanes.h ---- */
+
+INLINE floats floats_all(float value)
+{
+    return value - (floats){0}; /* adding would turn -0 into +0, and so would not compile away */
+}
+
+INLINE words words_all(uint32_t value)
+{
+    return value + (words){0};
+}
+
+INLINE floats floats_of_bits(words bits)
+{
+    return (floats)bits;
+}
+
+INLINE words bits_of_floats(floats values)
+{
+    return (words)values;
+}
+
+INLINE floats floats_of_integers(words integers)
+{
+    return __builtin_convertvector((signed_words)integers, floats);
+}
+
+INLINE words words_below(words a, words b)
+{
+    return (words)((signed_words)a < (signed_words)b);
+}
+
+/* first, first + 1, ... */
+INLINE words words_from(uint32_t first)
+{
+    static const uint32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    words lanes;
+    memcpy(&lanes, numbers, sizeof lanes);
+    return lanes + first;
+}
+
+/* ---- Memory. `lanes` is 1 to LANES, and only that many elements are touched ---- */
+
+/* load_part and store_part, for an instruction set without masks. */
+INLINE words load_part_by_copy(const void *from, size_t bytes)
+{
+    words values = {0};
+    memcpy(&values, from, bytes);
+    return values;
+}
+
+INLINE void store_part_by_copy(void *to, words values, size_t bytes)
+{
+    memcpy(to, &values, bytes);
+}
+
+typedef floats unaligned_floats __attribute__((aligned(4)));
+typedef halves unaligned_halves __attribute__((aligned(2)));
+
+typedef union low_halves {
+    words whole;
+    halves low;
+} low_halves;
+
+INLINE floats load_floats(const float *from, uint32_t lanes)
+{
+    if (lanes == LANES) return *(const unaligned_floats *)from;
+    return floats_of_bits(load_part(from, lanes * sizeof *from));
+}
+
+INLINE void store_floats(float *to, floats values, uint32_t lanes)
+{
+    if (lanes == LANES)
+        *(unaligned_floats *)to = values;
+    else
+        store_part(to, bits_of_floats(values), lanes * sizeof *to);
+}
+
+INLINE halves load_halves(const uint16_t *from, uint32_t lanes)
+{
+    if (lanes == LANES) return *(const unaligned_halves *)from;
+    return (low_halves){.whole = load_part(from, lanes * sizeof *from)}.low;
+}
+
+INLINE void store_halves(uint16_t *to, words values, uint32_t lanes)
+{
+    halves narrow = halves_of_words(values);
+    if (lanes == LANES) {
+        *(unaligned_halves *)to = narrow;
+        return;
+    }
+    low_halves part = {.whole = {0}};
+    part.low = narrow;
+    store_part(to, part.whole, lanes * sizeof *to);
+}
+
+INLINE floats load_weights(const char *row, dtype type, size_t column, uint32_t lanes)
+{
+    if (type == DTYPE_FP32) return load_floats((const float *)row + column, lanes);
+    halves values = load_halves((const uint16_t *)row + column, lanes);
+    if (type == DTYPE_FP16) return floats_of_fp16(values);
+    return floats_of_bits(words_of_halves(values) << 16);
+}
+
+/* Calls function(..., column, lanes) across `dim` columns: whole vectors, and then the rest. */
+#define FOR_EACH_VECTOR(dim, function, ...)                                                        \
+    do {                                                                                           \
+        size_t whole_columns = (dim) - (dim) % LANES;                                              \
+        for (size_t at_column = 0; at_column < whole_columns; at_column += LANES)                  \
+            function(__VA_ARGS__, at_column, LANES);                                               \
+        if ((dim) % LANES) function(__VA_ARGS__, whole_columns, (dim) % LANES);                    \
+    } while (0)
+
+#endif
