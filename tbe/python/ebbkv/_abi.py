@@ -1,0 +1,194 @@
+"""Loads libebbkv, and declares the part of ebbkv.h that this package uses."""
+
+import ctypes
+import os
+from collections.abc import Sequence
+from ctypes import (
+    CFUNCTYPE,
+    POINTER,
+    c_bool,
+    c_char_p,
+    c_double,
+    c_float,
+    c_int,
+    c_size_t,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+)
+from pathlib import Path
+from typing import Any, ClassVar
+
+CHANNELS = 2
+COMM_FAILED, COMM_DONE, COMM_PENDING = range(3)
+STATS_JSON, STATS_PROMETHEUS = range(2)
+LOG_WARNING = 1
+DTYPES = ("fp32", "fp16", "bf16")
+POOLINGS = ("sum", "mean", "none")
+
+LogFn = CFUNCTYPE(None, c_void_p, c_int, c_char_p)
+InterruptedFn = CFUNCTYPE(c_int, c_void_p)
+AllReduceFn = CFUNCTYPE(c_int, c_void_p, c_int, c_void_p, c_size_t)
+AllToAllFn = CFUNCTYPE(
+    c_int, c_void_p, c_int, c_void_p, POINTER(c_uint64), c_void_p, POINTER(c_uint64)
+)
+PollFn = CFUNCTYPE(c_int, c_void_p, c_int)
+AbortFn = CFUNCTYPE(None, c_void_p)
+ErrorFn = CFUNCTYPE(c_void_p, c_void_p)
+
+
+class Sized(ctypes.Structure):
+    """A struct that starts with its own size."""
+
+    _fields_: ClassVar[Sequence[Any]] = (("size", c_size_t),)
+
+    def __init__(self, **fields: Any) -> None:
+        super().__init__(size=ctypes.sizeof(self), **fields)
+
+
+class Comm(Sized):
+    _fields_ = (
+        ("context", c_void_p),
+        ("rank", c_int),
+        ("world_size", c_int),
+        ("all_reduce", AllReduceFn),
+        ("all_to_all", AllToAllFn),
+        ("poll", PollFn),
+        ("abort", AbortFn),
+        ("error", ErrorFn),
+    )
+
+
+class OpenOptions(Sized):
+    _fields_ = (
+        ("path", c_char_p),
+        ("comm", POINTER(Comm)),
+        ("step", POINTER(c_uint64)),
+        ("readonly", c_bool),
+        ("interrupted", InterruptedFn),
+        ("interrupted_context", c_void_p),
+    )
+
+
+class TableInfo(Sized):
+    _fields_ = (
+        ("name", c_char_p),
+        ("dim", c_uint32),
+        ("state_dim", c_uint32),
+        ("dtype", c_int),
+        ("lr", c_double),
+    )
+
+
+class FeatureInfo(Sized):
+    _fields_ = (("name", c_char_p), ("table", c_char_p), ("dim", c_uint32), ("pooling", c_int))
+
+
+class Input(Sized):
+    _fields_ = (
+        ("ids", c_void_p),
+        ("num_ids", c_size_t),
+        ("offsets", c_void_p),
+        ("num_offsets", c_size_t),
+        ("weights", c_void_p),
+        ("scores", c_void_p),
+        ("features", POINTER(c_char_p)),
+        ("num_features", c_size_t),
+        ("stream", c_void_p),
+    )
+
+
+class Output(Sized):
+    _fields_ = (("pooled", c_void_p), ("pooled_len", c_size_t), ("rows", POINTER(c_void_p)))
+
+
+class Gradient(Sized):
+    _fields_ = (
+        ("batch", c_uint64),
+        ("pooled", c_void_p),
+        ("pooled_len", c_size_t),
+        ("rows", POINTER(c_void_p)),
+        ("weight_grads", c_void_p),
+        ("stream", c_void_p),
+    )
+
+
+class Rows(Sized):
+    _fields_ = (
+        ("values", c_void_p),
+        ("state", c_void_p),
+        ("counts", c_void_p),
+        ("scores", c_void_p),
+        ("last_steps", c_void_p),
+        ("last_times", c_void_p),
+        ("admitted", c_void_p),
+        ("found", c_void_p),
+    )
+
+
+class Cursor(ctypes.Structure):
+    _fields_ = (("position", c_uint64), ("done", c_bool))
+
+
+_Handle = c_void_p
+_Text = POINTER(c_char_p)
+_ByIds = (_Handle, c_char_p, c_void_p, c_size_t)
+
+# The result's type, then the arguments'.
+_PROTOTYPES: dict[str, tuple[Any, ...]] = {
+    "version": (c_char_p,),
+    "last_error": (c_char_p,),
+    "set_log": (None, LogFn, c_void_p),
+    "free": (None, c_void_p),
+    "config_create": (c_int, POINTER(_Handle)),
+    "config_destroy": (None, _Handle),
+    "config_load": (c_int, _Handle, c_char_p),
+    "config_parse": (c_int, _Handle, c_char_p),
+    "open": (c_int, _Handle, POINTER(OpenOptions), POINTER(_Handle)),
+    "close": (c_int, _Handle, c_bool),
+    "table_count": (c_size_t, _Handle),
+    "feature_count": (c_size_t, _Handle),
+    "table_at": (c_int, _Handle, c_size_t, POINTER(TableInfo)),
+    "feature_at": (c_int, _Handle, c_size_t, POINTER(FeatureInfo)),
+    "describe": (c_int, _Handle, _Text),
+    "forward": (c_int, _Handle, POINTER(Input), POINTER(Output), POINTER(c_uint64)),
+    "lookup": (c_int, _Handle, POINTER(Input), POINTER(Output)),
+    "prefetch": (c_int, _Handle, POINTER(Input)),
+    "backward": (c_int, _Handle, POINTER(Gradient), c_size_t, c_float),
+    "weight_grads": (c_int, _Handle, POINTER(Gradient)),
+    "release": (c_int, _Handle, c_uint64),
+    "set_lr": (c_int, _Handle, c_double, c_char_p),
+    "step": (c_int, _Handle, POINTER(c_double), POINTER(c_bool)),
+    "evict": (c_int, _Handle),
+    "read": (c_int, *_ByIds, POINTER(Rows)),
+    "write": (c_int, *_ByIds, POINTER(Rows)),
+    "erase": (c_int, *_ByIds),
+    "items": (
+        *(c_int, _Handle, c_char_p, POINTER(Cursor), c_size_t),
+        *(c_void_p, POINTER(Rows), POINTER(c_size_t)),
+    ),
+    "owner": (c_int, _Handle, c_void_p, c_size_t, c_void_p),
+    "checkpoint": (c_int, _Handle, c_char_p, POINTER(c_uint64)),
+    "checkpoints": (c_int, _Handle, POINTER(c_uint64), c_size_t, POINTER(c_size_t)),
+    "refresh": (c_int, _Handle, POINTER(c_uint64)),
+    "stats_text": (c_int, _Handle, c_int, _Text),
+}
+
+
+def _load() -> ctypes.CDLL:
+    path = os.environ.get("EBBKV_LIBRARY") or str(Path(__file__).with_name("libebbkv.so"))
+    try:
+        library = ctypes.CDLL(path)
+        for name, (result, *arguments) in _PROTOTYPES.items():
+            function = getattr(library, f"ebb_{name}")
+            function.restype, function.argtypes = result, arguments
+    except (OSError, AttributeError) as error:
+        raise ImportError(
+            f"cannot load libebbkv: {error}. Install the package with pip, or set EBBKV_LIBRARY "
+            "to a libebbkv.so of the same release."
+        ) from error
+    return library
+
+
+# A CDLL releases the GIL during every call.
+lib = _load()

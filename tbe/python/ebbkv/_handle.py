@@ -1,0 +1,100 @@
+"""The lifetime of an ebb_store: no call meets a freed one, whatever threads and the GC do."""
+
+import collections
+import contextlib
+import ctypes
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from . import _abi, _config
+from ._abi import lib
+from ._calls import call, interrupted
+from ._errors import Error, StateError
+
+
+class Handle:
+    def __init__(self, layers: list[_config.Layer], options: _abi.OpenOptions) -> None:
+        options.interrupted = interrupted
+        self._options = options  # owns the communicator's callbacks
+        self._pointer = ctypes.c_void_p()
+        self._process = os.getpid()
+        self._closing = threading.Lock()
+        self._callers: list[int] = []
+        self._dropped: collections.deque[int] = collections.deque()
+        try:
+            with _config.built(layers) as config:
+                call(lib.ebb_open, config, options, self._pointer)
+        except BaseException:
+            self.close(checkpoint=False)
+            raise
+
+    @property
+    def usable(self) -> bool:
+        return bool(self._pointer) and os.getpid() == self._process
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[ctypes.c_void_p]:
+        """The ebb_store, which `close` leaves alone until the block ends."""
+        thread = threading.get_ident()
+        self._callers.append(thread)
+        try:
+            if self._closing.locked() or not self._pointer:
+                raise StateError("the store is closed")
+            yield self._pointer
+        finally:
+            self._callers.remove(thread)
+
+    def call(self, function: Callable[..., int], *arguments: Any) -> None:
+        with self.borrowed() as pointer:
+            if self._dropped and self._callers.count(threading.get_ident()) == 1:
+                self._release_dropped()
+            call(function, pointer, *arguments)
+
+    def text(self, function: Callable[..., int], *arguments: Any) -> str:
+        """Calls a function whose last argument receives text."""
+        result = ctypes.c_char_p()
+        try:
+            self.call(function, *arguments, result)
+            return (result.value or b"").decode()
+        finally:
+            lib.ebb_free(result)
+
+    def drop(self, ticket: int) -> None:
+        """Has the next call release a batch. A finalizer may run inside one of our callbacks."""
+        self._dropped.append(ticket)
+
+    def _release_dropped(self) -> None:
+        # The status tells nothing of use: the batch may have been closed in the meantime.
+        with contextlib.suppress(IndexError):
+            while True:
+                lib.ebb_release(self._pointer, self._dropped.popleft())
+
+    @contextlib.contextmanager
+    def failing_together(self, function: Callable[..., int], *nulls: Any) -> Iterator[None]:
+        """Wraps the preparation of a collective call, which the other ranks may already be in.
+
+        If it fails, the call is made with null arguments, so that it fails on every rank.
+        """
+        try:
+            yield
+        except Exception:
+            with contextlib.suppress(Error):
+                self.call(function, *nulls)
+            raise
+
+    def close(self, checkpoint: bool) -> None:
+        if not self.usable:
+            return
+        if threading.get_ident() in self._callers:
+            raise StateError("a store cannot be closed from inside one of its own calls")
+        with self._closing:
+            while self._callers:
+                time.sleep(0.001)
+            if self._pointer:
+                call(lib.ebb_close, self._pointer, checkpoint, on_success=self._forget)
+
+    def _forget(self) -> None:
+        self._pointer = ctypes.c_void_p()

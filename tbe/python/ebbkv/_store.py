@@ -1,0 +1,349 @@
+"""The Store: a method for each call of the C library."""
+
+import ctypes
+import json
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, Literal, overload
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from . import _abi, _arguments, _comm, _config, _rows
+from ._abi import lib
+from ._arguments import Floats, address
+from ._batch import Batch, Feature, Gradient, Lookup, Request, RowGrads, Selection
+from ._calls import logger
+from ._errors import InvalidArgumentError
+from ._handle import Handle
+from ._rows import Columns, Table
+
+Found = NDArray[np.bool_]
+Ids = NDArray[np.uint64]
+
+_CHUNK_FLOATS = 1 << 20
+
+
+def _close_forgotten(handle: Handle, path: object) -> None:
+    if path and handle.usable:
+        logger.warning("the store at %s was never closed: it keeps its last checkpoint", path)
+    handle.close(checkpoint=False)
+
+
+class Store:
+    """Embedding tables in which any 64-bit id gets its own row.
+
+    Opening is collective. It resumes from the newest checkpoint under the path, if there is one.
+
+    Args:
+        config: a YAML file's path, a dict, or a list of them in which later ones override.
+        path: where checkpoints live; overrides the config's.
+        tables: entries for the config's `tables`, merged with its own by name.
+        comm: how to reach the other ranks. Without it there is one rank.
+        step: the checkpoint to open.
+        readonly: serve a checkpoint, while a trainer may go on writing to the same path.
+
+    Attributes:
+        features: each feature by name, in config order.
+        config: every setting in force at open.
+    """
+
+    def __init__(
+        self,
+        config: _config.Config = None,
+        *,
+        path: _arguments.Path | None = None,
+        tables: Sequence[Mapping[str, Any]] | None = None,
+        comm: _comm.Communicator | None = None,
+        step: int | None = None,
+        readonly: bool = False,
+    ) -> None:
+        options = _abi.OpenOptions(path=_arguments.path(path, "path"), readonly=bool(readonly))
+        if comm is not None:
+            if not isinstance(comm, _comm.Communicator):
+                raise InvalidArgumentError(
+                    f"comm must be a Communicator, such as ebbkv.torch.Comm(), not {comm!r}"
+                )
+            options.comm = ctypes.pointer(_comm.callbacks(comm))
+        if step is not None:
+            options.step = ctypes.pointer(ctypes.c_uint64(_arguments.whole(step, "step", 0)))
+        layers = _config.layers(config) + ([] if tables is None else [{"tables": tables}])
+        self._handle = Handle(layers, options)
+        self.rank: int = 0 if comm is None else comm.rank
+        self.world_size: int = 1 if comm is None else comm.world_size
+        self.config: dict[str, Any] = json.loads(self._handle.text(lib.ebb_describe))
+        saved_under = None if readonly else path or self.config.get("path")
+        weakref.finalize(self, _close_forgotten, self._handle, saved_under)
+        self.features: Mapping[str, Feature] = MappingProxyType(self._read_features())
+        self._all_features = Selection(self.features, None)
+        self._tables = self.tables
+
+    def __enter__(self) -> "Store":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.close(checkpoint=kind is None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError(
+            "a Store cannot be copied or pickled: call checkpoint(), and open its path elsewhere"
+        )
+
+    def _describe_each(self, count: Any, describe: Any, kind: type[_abi.Sized]) -> Iterator[Any]:
+        with self._handle.borrowed() as pointer:
+            for index in range(count(pointer)):
+                info = kind()
+                self._handle.call(describe, index, info)
+                yield info
+
+    def _read_features(self) -> dict[str, Feature]:
+        features = (
+            Feature(info.name.decode(), info.table.decode(), info.dim, _abi.POOLINGS[info.pooling])
+            for info in self._describe_each(
+                lib.ebb_feature_count, lib.ebb_feature_at, _abi.FeatureInfo
+            )
+        )
+        return {feature.name: feature for feature in features}
+
+    @property
+    def tables(self) -> dict[str, Table]:
+        """Each table by name, in config order, with its current learning rate."""
+        tables = (
+            Table(info.name.decode(), info.dim, info.state_dim, _abi.DTYPES[info.dtype], info.lr)
+            for info in self._describe_each(lib.ebb_table_count, lib.ebb_table_at, _abi.TableInfo)
+        )
+        return {table.name: table for table in tables}
+
+    # ---- Training and serving ----
+
+    def _select(self, features: Sequence[str] | None) -> Selection:
+        if self.config["device"] != "cpu":
+            raise InvalidArgumentError(
+                f"NumPy arrays are in host memory, but the store is on {self.config['device']}: "
+                "use the modules of ebbkv.torch"
+            )
+        return self._all_features if features is None else Selection(self.features, features)
+
+    def forward(
+        self,
+        ids: ArrayLike,
+        offsets: ArrayLike,
+        *,
+        weights: ArrayLike | None = None,
+        scores: ArrayLike | None = None,
+        features: Sequence[str] | None = None,
+        out: Floats | None = None,
+    ) -> Batch:
+        """Pools each bag's rows, creating the missing ones, and opens a batch.
+
+        With F features and B samples, `offsets` has F*B + 1 entries, and bag b of feature f is
+        `ids[offsets[f*B + b] : offsets[f*B + b + 1]]`. `out` receives the pooled output.
+        """
+        with self._handle.failing_together(lib.ebb_forward, None, None, None):
+            request = Request(self._select(features), ids, offsets, weights, scores)
+            batch = Batch(self, request, out)
+        self._handle.call(lib.ebb_forward, request.struct, batch._struct, batch._ticket)
+        return batch
+
+    def lookup(
+        self,
+        ids: ArrayLike,
+        offsets: ArrayLike,
+        *,
+        weights: ArrayLike | None = None,
+        features: Sequence[str] | None = None,
+        out: Floats | None = None,
+    ) -> Lookup:
+        """As `forward`, but creates and counts nothing. An unknown id reads as zeros."""
+        with self._handle.failing_together(lib.ebb_lookup, None, None):
+            request = Request(self._select(features), ids, offsets, weights)
+            result = Lookup(request, out)
+        self._handle.call(lib.ebb_lookup, request.struct, result._struct)
+        return result
+
+    def prefetch(
+        self, ids: ArrayLike, offsets: ArrayLike, *, features: Sequence[str] | None = None
+    ) -> None:
+        """Starts the disk reads of a future batch. Call it before the forward of the one before."""
+        request = Request(self._select(features), ids, offsets)
+        self._handle.call(lib.ebb_prefetch, request.struct)
+
+    def backward(
+        self,
+        batches: Sequence[Batch],
+        grads: Sequence[ArrayLike | None],
+        *,
+        row_grads: Sequence[RowGrads | None] | None = None,
+        grad_scale: float = 1.0,
+    ) -> list[Floats | None]:
+        """Updates each row once, with its gradients summed over the batches, and closes them.
+
+        `grads` and `row_grads` have an entry for each batch, as has the result: the gradients of
+        its weights, or None. Every gradient is multiplied by `grad_scale`.
+        """
+        with self._handle.failing_together(lib.ebb_backward, None, 1, 1.0):
+            scale = _arguments.real(grad_scale, "grad_scale")
+            gradients = self._gradients(batches, grads, row_grads)
+        structs = (_abi.Gradient * len(gradients))(*(gradient.struct for gradient in gradients))
+        self._handle.call(lib.ebb_backward, structs, len(gradients), scale)
+        for batch in batches:
+            batch._open = False
+        return [gradient.weight_grads for gradient in gradients]
+
+    def _gradients(
+        self,
+        batches: Sequence[Batch],
+        grads: Sequence[ArrayLike | None],
+        row_grads: Sequence[RowGrads | None] | None,
+    ) -> list[Gradient]:
+        if not isinstance(batches, Sequence) or not all(
+            isinstance(batch, Batch) and batch._store is self for batch in batches
+        ):
+            raise InvalidArgumentError("batches must be a list of this store's batches")
+        if row_grads is None:
+            row_grads = [None] * len(batches)
+        for what, given in (("grads", grads), ("row_grads", row_grads)):
+            if not isinstance(given, Sequence | np.ndarray) or len(given) != len(batches):
+                raise InvalidArgumentError(f"{what} must be a list with an entry for each batch")
+        return [Gradient(*parts) for parts in zip(batches, grads, row_grads, strict=True)]
+
+    def set_lr(self, lr: float, table: str | None = None) -> None:
+        """Sets the learning rate of one table, or of all."""
+        name = None if table is None else _arguments.name(table, "table")
+        self._handle.call(lib.ebb_set_lr, _arguments.real(lr, "lr"), name)
+
+    # ---- Eviction ----
+
+    def step(self, now: float | None = None) -> bool:
+        """Ends a step, at `now` seconds or the wall clock's time. True if a round starts here."""
+        clock = None if now is None else ctypes.c_double(_arguments.real(now, "now"))
+        round_started = ctypes.c_bool()
+        self._handle.call(lib.ebb_step, clock, round_started)
+        return round_started.value
+
+    def evict(self) -> None:
+        """Runs a whole round on all ranks: what `expire` names, and down to every target."""
+        self._handle.call(lib.ebb_evict)
+
+    # ---- Rows by id ----
+
+    def _table(self, name: str) -> tuple[Table, bytes]:
+        encoded = _arguments.name(name, "table")
+        if name not in self._tables:
+            known = ", ".join(self._tables)
+            raise InvalidArgumentError(f"there is no table {name!r}; the tables are {known}")
+        return self._tables[name], encoded
+
+    @overload
+    def read(
+        self, table: str, ids: ArrayLike, *, details: Literal[False] = False
+    ) -> tuple[Floats, Found]: ...
+
+    @overload
+    def read(
+        self, table: str, ids: ArrayLike, *, details: Literal[True]
+    ) -> tuple[Floats, Found, Columns]: ...
+
+    def read(self, table: str, ids: ArrayLike, *, details: bool = False) -> tuple[Any, ...]:
+        """Gives `(rows, found)` from any tier of this rank, and changes nothing.
+
+        `details` adds a dict of arrays: state, counts, scores, last_steps, last_times, admitted.
+        """
+        info, name = self._table(table)
+        keys = _arguments.integers(ids, "ids")
+        rows, found = np.empty((len(keys), info.dim), np.float32), np.empty(len(keys), np.bool_)
+        extra = _rows.empty_details(info, len(keys)) if details else {}
+        struct = _rows.struct(values=rows, found=found, **extra)
+        self._handle.call(lib.ebb_read, name, address(keys), len(keys), struct)
+        return (rows, found, extra) if details else (rows, found)
+
+    def write(
+        self, table: str, ids: ArrayLike, rows: ArrayLike, **details: ArrayLike | None
+    ) -> None:
+        """Creates or overwrites rows of this rank. `details` are any of those that `read` gives."""
+        info, name = self._table(table)
+        keys = _arguments.integers(ids, "ids")
+        values = _arguments.shaped(rows, "rows", (len(keys), info.dim))
+        extra = _rows.given_details(info, len(keys), details)
+        struct = _rows.struct(values=values, **extra)
+        self._handle.call(lib.ebb_write, name, address(keys), len(keys), struct)
+
+    def erase(self, table: str, ids: ArrayLike) -> None:
+        """Forgets rows of this rank, in every tier."""
+        keys = _arguments.integers(ids, "ids")
+        self._handle.call(lib.ebb_erase, _arguments.name(table, "table"), address(keys), len(keys))
+
+    @overload
+    def items(
+        self, table: str, *, details: Literal[False] = False
+    ) -> Iterator[tuple[Ids, Floats]]: ...
+
+    @overload
+    def items(
+        self, table: str, *, details: Literal[True]
+    ) -> Iterator[tuple[Ids, Floats, Columns]]: ...
+
+    def items(self, table: str, *, details: bool = False) -> Iterator[tuple[Any, ...]]:
+        """Yields this rank's `(ids, rows)` in chunks, from every tier. `details` is as in read."""
+        return self._chunks(*self._table(table), details)
+
+    def _chunks(self, table: Table, name: bytes, details: bool) -> Iterator[tuple[Any, ...]]:
+        capacity = _CHUNK_FLOATS // max(table.dim, 16)
+        cursor, count = _abi.Cursor(), ctypes.c_size_t()
+        while not cursor.done:
+            ids, rows = np.empty(capacity, np.uint64), np.empty((capacity, table.dim), np.float32)
+            extra = _rows.empty_details(table, capacity) if details else {}
+            struct = _rows.struct(values=rows, **extra)
+            self._handle.call(lib.ebb_items, name, cursor, capacity, address(ids), struct, count)
+            if size := count.value:
+                extra = {key: column[:size] for key, column in extra.items()}
+                yield (ids[:size], rows[:size], extra) if details else (ids[:size], rows[:size])
+
+    def owner(self, ids: ArrayLike) -> NDArray[np.int32]:
+        """The rank that owns each id under `routing: auto`."""
+        keys = _arguments.integers(ids, "ids")
+        ranks = np.empty(len(keys), np.int32)
+        self._handle.call(lib.ebb_owner, address(keys), len(keys), address(ranks))
+        return ranks
+
+    # ---- Checkpoints ----
+
+    def checkpoint(self, dir: _arguments.Path | None = None) -> int:
+        """Saves all ranks' rows under the path, or as a whole copy in `dir`. Returns the step."""
+        step = ctypes.c_uint64()
+        self._handle.call(lib.ebb_checkpoint, _arguments.path(dir, "dir"), step)
+        return step.value
+
+    def checkpoints(self) -> list[int]:
+        """The steps of the complete checkpoints under the path, oldest first."""
+        count = ctypes.c_size_t(16)
+        while True:
+            steps = (ctypes.c_uint64 * count.value)()
+            self._handle.call(lib.ebb_checkpoints, steps, len(steps), count)
+            if count.value <= len(steps):
+                return list(steps[: count.value])
+
+    def refresh(self) -> int:
+        """Moves a readonly store to the newest checkpoint, and returns its step."""
+        step = ctypes.c_uint64()
+        self._handle.call(lib.ebb_refresh, step)
+        return step.value
+
+    # ---- Statistics, and the end ----
+
+    def stats(self) -> dict[str, Any]:
+        """This rank's counters, since open."""
+        stats: dict[str, Any] = json.loads(self._handle.text(lib.ebb_stats_text, _abi.STATS_JSON))
+        return stats
+
+    def prometheus(self) -> str:
+        """The counters of `stats`, in Prometheus's text format."""
+        return self._handle.text(lib.ebb_stats_text, _abi.STATS_PROMETHEUS)
+
+    def close(self, checkpoint: bool = True) -> None:
+        """Takes a checkpoint if there is a path and anything changed, and frees the store.
+
+        If the checkpoint fails, the store stays open. Closing again does nothing.
+        """
+        self._handle.close(bool(checkpoint))
