@@ -58,7 +58,7 @@ SHARED_INLINE floats natural_log(floats x)
 SHARED_INLINE floats sine(floats x)
 {
     floats square = x * x;
-    floats sum = horner_step(floats_all(-1.0F / 39916800), square, 1.0F / 362880);
+    floats sum = horner_step(floats_all(-1.0F / 39916800.0F), square, 1.0F / 362880);
     sum = horner_step(sum, square, -1.0F / 5040);
     sum = horner_step(sum, square, 1.0F / 120);
     sum = horner_step(sum, square, -1.0F / 6);

@@ -13,6 +13,38 @@ function(add_c_test name)
   set_tests_properties(${name} PROPERTIES LABELS ${group} SKIP_RETURN_CODE 77 TIMEOUT 600)
 endfunction()
 
+# Lets mpirun work as any user and on few cores, and keeps its traffic on this host.
+set(mpi_test_environment
+  OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+  OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
+  OMPI_MCA_hwloc_base_binding_policy=none OMPI_MCA_mpi_yield_when_idle=1
+  OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader OMPI_MCA_osc=^ucx OMPI_MCA_oob_tcp_if_include=lo
+  CMOCKA_TEST_ABORT=1           # a failure ends the job, and leaves no rank waiting
+  ASAN_OPTIONS=detect_leaks=0   # Open MPI leaks from modules that it has unloaded by then
+  TSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/support/mpi.tsan)
+
+# Adds a test that runs a command on that many ranks.
+function(add_mpirun_test name ranks)
+  get_filename_component(group ${CMAKE_CURRENT_SOURCE_DIR} NAME)
+  add_test(NAME ${name} COMMAND ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} ${ranks} ${ARGN})
+  set_tests_properties(${name} PROPERTIES LABELS "${group};mpi" SKIP_RETURN_CODE 77 TIMEOUT 600
+                       ENVIRONMENT "${mpi_test_environment}")
+endfunction()
+
+# add_mpi_test(NAME RANKS... [SOURCES FILES...]) builds NAME.c, if MPI is found, and adds the test
+# NAME_on_R for each number of ranks R.
+function(add_mpi_test name)
+  if(NOT MPI_C_FOUND)
+    return()
+  endif()
+  cmake_parse_arguments(test "" "" SOURCES ${ARGN})
+  add_executable(${name} ${name}.c ${test_SOURCES})
+  target_link_libraries(${name} PRIVATE test_support ebbkv_mpi)
+  foreach(ranks ${test_UNPARSED_ARGUMENTS})
+    add_mpirun_test(${name}_on_${ranks} ${ranks} $<TARGET_FILE:${name}>)
+  endforeach()
+endfunction()
+
 file(GLOB groups CONFIGURE_DEPENDS */CMakeLists.txt)
 foreach(group ${groups})
   get_filename_component(folder ${group} DIRECTORY)

@@ -129,10 +129,15 @@ typedef struct ebb_comm {
 } ebb_comm;
 
 #ifdef MPI_VERSION /* include <mpi.h> first, and link libebbkv_mpi */
-/* Collective. Fills *comm, over duplicates of `mpi`. On failure returns EBB_COMM_ERROR or
- * EBB_NO_MEMORY. Destroy it after ebb_close and before MPI_Finalize. */
+/* Collective. Fills *comm, over duplicates of `mpi`. Destroy it after ebb_close and before
+ * MPI_Finalize. MPI is called on the thread that calls the store: any but the one that initialized
+ * MPI needs MPI_THREAD_SERIALIZED, or MPI_THREAD_MULTIPLE if others use MPI meanwhile. After a
+ * timeout, end the job with MPI_Abort, because MPI_Finalize waits for every rank. */
 ebb_status ebb_mpi_comm_create(MPI_Comm mpi, ebb_comm **comm);
 void ebb_mpi_comm_destroy(ebb_comm *comm);
+
+/* Why this thread's last ebb_mpi_comm_create failed. ebb_last_error does not cover that call. */
+const char *ebb_mpi_last_error(void);
 #endif
 
 /* ---- Opening and closing ---- */

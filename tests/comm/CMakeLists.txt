@@ -1,0 +1,1 @@
+add_mpi_test(test_mpi_comm 1 2 3)
