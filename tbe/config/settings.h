@@ -37,6 +37,7 @@ typedef struct settings {
     amount memory_limit; /* a fraction is of the host or cgroup. 0: auto */
     amount device_memory;
     eviction_policy eviction;
+    table_settings defaults; /* what a table inherits; it has no name or dim */
     table_settings *tables;
     uint32_t table_count;
     feature_settings *features; /* table by table, in config order */
@@ -58,6 +59,11 @@ typedef enum describe_scope {
 status settings_describe(const settings *resolved, describe_scope scope, char **json);
 
 status config_copy(const ebb_config *config, ebb_config **copy);
+
+/* A policy may mention tables and leave their dims to a later layer. These give the number of
+ * tables that have a dim, and the first that has none, or NULL. */
+uint32_t config_defined_tables(const ebb_config *config);
+const char *config_undefined_table(const ebb_config *config);
 
 /* The names that a config uses. */
 const char *dtype_name(dtype type);

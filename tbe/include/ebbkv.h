@@ -86,7 +86,7 @@ void ebb_config_destroy(ebb_config *config);
 
 /* Adds a layer from a YAML or JSON file, or from such text. */
 ebb_status ebb_config_load(ebb_config *config, const char *file);
-ebb_status ebb_config_parse(ebb_config *config, const char *text);
+ebb_status ebb_config_parse(ebb_config *config, const char *yaml);
 
 /* Adds a layer of one dotted key and its YAML value, such as "eviction.triggers.ID_COUNT" and
  * "{above: 10M}". A table's keys are "tables.NAME.KEY". */
@@ -391,7 +391,7 @@ ebb_status ebb_stats_round(ebb_store *store, size_t index, ebb_round_stats *stat
 typedef enum ebb_stats_format { EBB_STATS_JSON = 0, EBB_STATS_PROMETHEUS = 1 } ebb_stats_format;
 
 /* All of the above as text. Free it with ebb_free. */
-ebb_status ebb_stats_text(ebb_store *store, ebb_stats_format format, char **text);
+ebb_status ebb_stats_text(ebb_store *store, ebb_stats_format format, char **string);
 
 #ifdef __cplusplus
 }

@@ -1,0 +1,197 @@
+/* The public ebb_config calls: each adds one layer, or nothing. */
+#include "tbe/config/layer.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+enum { READ_BYTES = 1 << 16 };
+
+static ebb_status null_argument(const char *call)
+{
+    return (ebb_status)FAIL(STATUS_INVALID_ARGUMENT, "%s: an argument is NULL", call);
+}
+
+void ebb_config_destroy(ebb_config *config)
+{
+    if (!config) return;
+    buffer_free(&config->merged.tables.bytes);
+    buffer_free(&config->strings.bytes);
+    buffer_free(&config->features.bytes);
+    free(config);
+}
+
+/* Hands over a config that was built with `result`, or frees it. */
+static status finish_config(status result, ebb_config **config)
+{
+    if (result == STATUS_OK) return result;
+    ebb_config_destroy(*config);
+    *config = NULL;
+    return result;
+}
+
+ebb_status ebb_config_create(ebb_config **config)
+{
+    if (!config) return null_argument(__func__);
+    uint32_t none;
+    status result = ALLOC(*config, 1);
+    if (result == STATUS_OK) result = draft_add_string(*config, "", &none);
+    return (ebb_status)finish_config(result, config);
+}
+
+static status copy_pools(const ebb_config *from, ebb_config *to)
+{
+    to->merged.top = from->merged.top;
+    to->tables_with_dims = from->tables_with_dims;
+    TRY(pool_append(&to->merged.tables, from->merged.tables.bytes.data, from->merged.tables.used));
+    TRY(pool_append(&to->strings, from->strings.bytes.data, from->strings.used));
+    return pool_append(&to->features, from->features.bytes.data, from->features.used);
+}
+
+status config_copy(const ebb_config *config, ebb_config **copy)
+{
+    TRY(ALLOC(*copy, 1));
+    return finish_config(copy_pools(config, *copy), copy);
+}
+
+uint32_t config_defined_tables(const ebb_config *config)
+{
+    return config->tables_with_dims;
+}
+
+const char *config_undefined_table(const ebb_config *config)
+{
+    for (uint32_t i = 0; i < layer_table_count(&config->merged); i++) {
+        const scope *table = layer_table(&config->merged, i);
+        if (!table->values[KEY_DIM].is_set) return scope_name(config, table);
+    }
+    return NULL;
+}
+
+/* One layer's input. */
+typedef struct input {
+    const char *source; /* for messages; may be empty */
+    const char *yaml;
+    size_t length;
+    layer_target target;
+} input;
+
+static status read_and_merge(ebb_config *config, const input *in, document *tree, layer *added)
+{
+    uint32_t source;
+    TRY(draft_add_string(config, in->source, &source));
+    status result = document_parse(tree, in->yaml, in->length);
+    if (result == STATUS_BAD_CONFIG)
+        return REFUSE(config, (origin){source, tree->error_line}, in->target.table, KEY_ROOT,
+                      "%s%s%s", in->target.dotted_key ? in->target.dotted_key : "",
+                      in->target.dotted_key ? ": " : "", status_message());
+    TRY(result);
+    TRY(layer_read(config, tree, source, in->target, added));
+    return draft_merge(config, added);
+}
+
+static ebb_status add_layer(ebb_config *config, const input *in)
+{
+    size_t strings_used = config->strings.used, features_used = config->features.used;
+    document tree = {0};
+    layer added = {0};
+    status result = read_and_merge(config, in, &tree, &added);
+    if (result != STATUS_OK) {
+        config->strings.used = strings_used;
+        config->features.used = features_used;
+    }
+    buffer_free(&added.tables.bytes);
+    document_free(&tree);
+    return (ebb_status)result;
+}
+
+static status cannot_read(const char *file)
+{
+    return FAIL(STATUS_IO_ERROR, "cannot read the config %s: %m", file);
+}
+
+/* Stops once it has more than a config may hold, so that an endless file is refused too. */
+static status read_all(int descriptor, const char *file, pool *contents)
+{
+    while (contents->used <= DOCUMENT_MAX_BYTES) {
+        TRY(buffer_extend(&contents->bytes, contents->used + READ_BYTES));
+        ssize_t count = read(descriptor, (char *)contents->bytes.data + contents->used, READ_BYTES);
+        if (count == 0) break;
+        if (count < 0 && errno != EINTR) return cannot_read(file);
+        if (count > 0) contents->used += (size_t)count;
+    }
+    return STATUS_OK;
+}
+
+ebb_status ebb_config_load(ebb_config *config, const char *file)
+{
+    if (!config || !file) return null_argument(__func__);
+    int descriptor = open(file, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0) return (ebb_status)cannot_read(file);
+    pool contents = {0};
+    ebb_status result = (ebb_status)read_all(descriptor, file, &contents);
+    (void)close(descriptor);
+    if (result == EBB_OK)
+        result = add_layer(config, &(input){file, contents.bytes.data, contents.used, {0}});
+    buffer_free(&contents.bytes);
+    return result;
+}
+
+ebb_status ebb_config_parse(ebb_config *config, const char *yaml)
+{
+    if (!config || !yaml) return null_argument(__func__);
+    return add_layer(config, &(input){"config", yaml, strlen(yaml), {0}});
+}
+
+/* Splits NAME.KEY in place, where the name may hold dots. Returns the key, or NULL if it is all
+ * name. With a typo in the key, splits after a table that exists, or else at the first dot. */
+static const char *split_table_key(const ebb_config *config, char *name)
+{
+    char *first = strchr(name, '.'), *split = NULL;
+    for (char *dot = first; dot && !split; dot = strchr(dot + 1, '.'))
+        if (is_table_key(dot + 1)) split = dot;
+    if (!split && (!first || layer_find_table(config, &config->merged, name))) return NULL;
+    for (char *dot = first; dot && !split; dot = strchr(dot + 1, '.')) {
+        *dot = '\0';
+        if (layer_find_table(config, &config->merged, name)) split = dot;
+        *dot = '.';
+    }
+    if (!split) split = first;
+    *split = '\0';
+    return split + 1;
+}
+
+ebb_status ebb_config_set(ebb_config *config, const char *key, const char *value)
+{
+    static const char table_prefix[] = "tables.";
+    if (!config || !key || !value) return null_argument(__func__);
+    input in = {"", value, strlen(value), {NULL, key}};
+    if (strncmp(key, table_prefix, strlen(table_prefix)) != 0) return add_layer(config, &in);
+    char name[2 * MAX_NAME_BYTES];
+    (void)snprintf(name, sizeof name, "%s", key + strlen(table_prefix));
+    in.target = (layer_target){name, split_table_key(config, name)};
+    return add_layer(config, &in);
+}
+
+ebb_status ebb_config_add_table(ebb_config *config, const char *name, uint32_t dim)
+{
+    if (!config || !name) return null_argument(__func__);
+    printed value = print_number(dim);
+    char copy[MAX_NAME_BYTES + 2]; /* the name may be one of the config's own, which can move */
+    (void)snprintf(copy, sizeof copy, "%s", name);
+    return add_layer(config, &(input){"", value.chars, strlen(value.chars), {copy, "dim"}});
+}
+
+ebb_status ebb_config_describe(const ebb_config *config, char **json)
+{
+    if (!config || !json) return null_argument(__func__);
+    *json = NULL;
+    settings resolved;
+    status result = settings_resolve(config, &resolved);
+    if (result != STATUS_OK) return (ebb_status)result;
+    result = settings_describe(&resolved, DESCRIBE_ALL, json);
+    settings_free(&resolved);
+    return (ebb_status)result;
+}

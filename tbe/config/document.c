@@ -1,0 +1,235 @@
+#include "tbe/config/document.h"
+
+#include "kvstore/base/arith.h"
+#include "kvstore/hash.h"
+
+#include <stdbool.h>
+#include <string.h>
+#include <yaml.h>
+
+enum { MAX_TAG_DIRECTIVES = 64 };
+
+typedef struct anchor {
+    uint64_t name_hash;
+    uint32_t index;
+} anchor;
+
+typedef struct builder {
+    document *tree;
+    const char *yaml;
+    yaml_parser_t parser;
+    yaml_event_t event;
+    anchor anchors[DOCUMENT_MAX_ANCHORS];
+    uint32_t anchor_count;
+    uint32_t weight; /* of all that has been read */
+} builder;
+
+static node *node_at(const builder *build, uint32_t index)
+{
+    return (node *)build->tree->nodes.data + index;
+}
+
+static status syntax_error(builder *build)
+{
+    const yaml_parser_t *parser = &build->parser;
+    if (parser->error == YAML_MEMORY_ERROR || !parser->problem)
+        return FAIL(STATUS_NO_MEMORY, "out of memory while reading the config");
+    if (parser->error == YAML_READER_ERROR) {
+        build->tree->error_line = 1;
+        for (size_t i = 0; i < parser->problem_offset; i++)
+            build->tree->error_line += build->yaml[i] == '\n';
+        return FAIL(STATUS_BAD_CONFIG, "expected text in UTF-8 or UTF-16: %s", parser->problem);
+    }
+    build->tree->error_line = (uint32_t)parser->problem_mark.line + 1;
+    bool at_tab =
+        parser->buffer.pointer < parser->buffer.last && *parser->buffer.pointer == (int)'\t';
+    if (at_tab) return FAIL(STATUS_BAD_CONFIG, "not valid YAML: indent with spaces, not tabs");
+    if (!parser->context) return FAIL(STATUS_BAD_CONFIG, "not valid YAML: %s", parser->problem);
+    return FAIL(STATUS_BAD_CONFIG, "not valid YAML: %s, %s that starts on line %zu",
+                parser->problem, parser->context, parser->context_mark.line + 1);
+}
+
+static status advance(builder *build)
+{
+    yaml_event_delete(&build->event);
+    if (!yaml_parser_parse(&build->parser, &build->event)) return syntax_error(build);
+    build->tree->error_line = (uint32_t)build->event.start_mark.line + 1;
+    return STATUS_OK;
+}
+
+static status too_deep(void)
+{
+    return FAIL(STATUS_BAD_CONFIG, "nested too deeply: the limit is %d levels", DOCUMENT_MAX_DEPTH);
+}
+
+static status add_node(builder *build, node added, uint32_t *index)
+{
+    build->weight += added.weight;
+    if (build->weight > DOCUMENT_MAX_NODES)
+        return FAIL(STATUS_BAD_CONFIG, "too many values: the limit is %d, with aliases written out",
+                    DOCUMENT_MAX_NODES);
+    document *tree = build->tree;
+    TRY(buffer_extend(&tree->nodes, (tree->node_count + 1) * sizeof added));
+    added.line = tree->error_line;
+    added.next = 0;
+    *index = tree->node_count++;
+    *node_at(build, *index) = added;
+    return STATUS_OK;
+}
+
+static status add_string(document *tree, const char *string, size_t length, uint32_t *offset)
+{
+    TRY(buffer_extend(&tree->strings, tree->string_bytes + length + 1));
+    *offset = tree->string_bytes;
+    memcpy((char *)tree->strings.data + *offset, string, length + 1);
+    tree->string_bytes += (uint32_t)length + 1;
+    return STATUS_OK;
+}
+
+/* Takes in the anchor and the tag of the node just added. */
+static status add_properties(builder *build, const yaml_char_t *name, const yaml_char_t *tag)
+{
+    static const char *const plain_tags[] = {
+        YAML_STR_TAG, YAML_INT_TAG,  YAML_FLOAT_TAG, YAML_MAP_TAG,
+        YAML_SEQ_TAG, YAML_BOOL_TAG, YAML_NULL_TAG,  "tag:yaml.org,2002:merge"};
+    bool is_plain = !tag;
+    for (size_t i = 0; i < COUNT_OF(plain_tags) && !is_plain; i++)
+        is_plain = strcmp((const char *)tag, plain_tags[i]) == 0;
+    if (!is_plain)
+        return FAIL(STATUS_BAD_CONFIG, "expected a plain value, not one tagged %.80s", tag);
+    if (!name) return STATUS_OK;
+    if (build->anchor_count == DOCUMENT_MAX_ANCHORS)
+        return FAIL(STATUS_BAD_CONFIG, "too many anchors: the limit is %d", DOCUMENT_MAX_ANCHORS);
+    build->anchors[build->anchor_count++] =
+        (anchor){hash_of_string(0, (const char *)name), build->tree->node_count - 1};
+    return STATUS_OK;
+}
+
+static status read_alias(builder *build, uint32_t depth, uint32_t *index)
+{
+    const char *name = (const char *)build->event.data.alias.anchor;
+    uint64_t name_hash = hash_of_string(0, name);
+    for (uint32_t i = build->anchor_count; i-- > 0;) {
+        if (build->anchors[i].name_hash != name_hash) continue;
+        node target = *node_at(build, build->anchors[i].index);
+        if (!target.height) return FAIL(STATUS_BAD_CONFIG, "*%.80s contains itself", name);
+        if (depth + target.height > DOCUMENT_MAX_DEPTH) return too_deep();
+        return add_node(build, target, index);
+    }
+    return FAIL(STATUS_BAD_CONFIG, "*%.80s has no anchor &%.80s before it", name, name);
+}
+
+static bool spells_null(const char *string)
+{
+    return !*string || strcmp(string, "~") == 0 || strcasecmp(string, "null") == 0;
+}
+
+static status read_scalar(builder *build, uint32_t *index)
+{
+    const yaml_event_t *event = &build->event;
+    const char *string = (const char *)event->data.scalar.value;
+    size_t length = event->data.scalar.length;
+    if (length > DOCUMENT_MAX_SCALAR_BYTES)
+        return FAIL(STATUS_BAD_CONFIG, "a value is too long: the limit is %d bytes",
+                    DOCUMENT_MAX_SCALAR_BYTES);
+    if (strlen(string) != length) return FAIL(STATUS_BAD_CONFIG, "a value holds a zero byte");
+    bool is_null = event->data.scalar.plain_implicit && spells_null(string);
+    node scalar = {.kind = is_null ? NODE_NULL : NODE_SCALAR, .weight = 1, .height = 1};
+    TRY(add_string(build->tree, string, length, &scalar.text));
+    TRY(add_node(build, scalar, index));
+    return add_properties(build, event->data.scalar.anchor, event->data.scalar.tag);
+}
+
+static status read_node(builder *build, uint32_t depth, uint32_t *index);
+
+/* The parent's height stays 0 until its end, which is how an alias to it from inside is known. */
+static status read_children(builder *build, uint32_t depth, uint32_t parent)
+{
+    uint32_t previous = 0, height = 0;
+    for (;;) {
+        TRY(advance(build));
+        yaml_event_type_t type = build->event.type;
+        if (type == YAML_SEQUENCE_END_EVENT || type == YAML_MAPPING_END_EVENT) break;
+        uint32_t child = 0;
+        TRY(read_node(build, depth + 1, &child));
+        *(previous ? &node_at(build, previous)->next : &node_at(build, parent)->child) = child;
+        node_at(build, parent)->weight += node_at(build, child)->weight;
+        height = MAX(height, node_at(build, child)->height);
+        previous = child;
+    }
+    node_at(build, parent)->height = height + 1;
+    return STATUS_OK;
+}
+
+static status read_node(builder *build, uint32_t depth, uint32_t *index)
+{
+    const yaml_event_t *event = &build->event;
+    if (depth == DOCUMENT_MAX_DEPTH) return too_deep();
+    if (event->type == YAML_ALIAS_EVENT) return read_alias(build, depth, index);
+    if (event->type == YAML_SCALAR_EVENT) return read_scalar(build, index);
+    bool is_map = event->type == YAML_MAPPING_START_EVENT;
+    TRY(add_node(build, (node){.kind = is_map ? NODE_MAP : NODE_LIST, .weight = 1}, index));
+    TRY(is_map
+            ? add_properties(build, event->data.mapping_start.anchor, event->data.mapping_start.tag)
+            : add_properties(build, event->data.sequence_start.anchor,
+                             event->data.sequence_start.tag));
+    return read_children(build, depth, *index);
+}
+
+static status read_stream(builder *build)
+{
+    document *tree = build->tree;
+    uint32_t none;
+    TRY(add_string(tree, "", 0, &none));
+    TRY(add_node(build, (node){0}, &none));
+    TRY(add_node(build, (node){.kind = NODE_NULL}, &tree->root));
+    TRY(advance(build));
+    for (;;) {
+        TRY(advance(build));
+        if (build->event.type == YAML_STREAM_END_EVENT) return STATUS_OK;
+        TRY(advance(build));
+        uint32_t root = 0;
+        TRY(read_node(build, 0, &root));
+        TRY(advance(build));
+        if (node_at(build, root)->kind == NODE_NULL) continue; /* a stray --- */
+        tree->error_line = node_at(build, root)->line;
+        if (node_at(build, tree->root)->kind != NODE_NULL)
+            return FAIL(STATUS_BAD_CONFIG, "expected one YAML document, but a second starts here");
+        tree->root = root;
+    }
+}
+
+/* libyaml takes quadratic time over these, before it gives its first event. */
+static size_t count_tag_directives(const char *yaml, size_t length)
+{
+    static const char directive[] = "%TAG";
+    size_t count = 0, matched = 0;
+    for (size_t i = 0; i < length; i++) {
+        if (!yaml[i]) continue; /* half of a UTF-16 character */
+        matched = yaml[i] == directive[matched] ? matched + 1 : yaml[i] == '%';
+        if (matched == sizeof directive - 1) count++, matched = 0;
+    }
+    return count;
+}
+
+status document_parse(document *tree, const char *yaml, size_t length)
+{
+    if (length > DOCUMENT_MAX_BYTES)
+        return FAIL(STATUS_BAD_CONFIG, "too large for a config: the limit is %d MiB",
+                    DOCUMENT_MAX_BYTES >> 20);
+    if (count_tag_directives(yaml, length) > MAX_TAG_DIRECTIVES)
+        return FAIL(STATUS_BAD_CONFIG, "too many %%TAG lines: the limit is %d", MAX_TAG_DIRECTIVES);
+    builder build = {.tree = tree, .yaml = yaml};
+    if (!yaml_parser_initialize(&build.parser)) return syntax_error(&build);
+    yaml_parser_set_input_string(&build.parser, (const unsigned char *)yaml, length);
+    status result = read_stream(&build);
+    yaml_event_delete(&build.event);
+    yaml_parser_delete(&build.parser);
+    return result;
+}
+
+void document_free(document *tree)
+{
+    buffer_free(&tree->nodes);
+    buffer_free(&tree->strings);
+}
