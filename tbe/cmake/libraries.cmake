@@ -1,0 +1,27 @@
+# libebbkv, shared and static, from the objects of ebbkv_core. Both show only the public calls.
+
+set(exports ${CMAKE_CURRENT_LIST_DIR}/exports.map)
+set(public_headers $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/tbe/include>
+                   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+
+add_library(ebbkv SHARED $<TARGET_OBJECTS:ebbkv_core>)
+add_dependencies(ebbkv ebbkv_core)
+target_include_directories(ebbkv INTERFACE ${public_headers})
+target_link_libraries(ebbkv PRIVATE ebbkv_dependencies)
+target_link_options(ebbkv PRIVATE LINKER:--version-script=${exports})
+set_target_properties(ebbkv PROPERTIES LINK_DEPENDS ${exports} VERSION ${PROJECT_VERSION}
+                                       SOVERSION ${PROJECT_VERSION_MAJOR})
+
+# One relocatable object with its internal names made local, so that they cannot clash with a user's.
+set(merged ${CMAKE_CURRENT_BINARY_DIR}/ebbkv.o)
+add_custom_command(
+  OUTPUT ${merged}
+  COMMAND ${CMAKE_C_COMPILER} -r -nostdlib -Wl,--whole-archive $<TARGET_FILE:ebbkv_core> -o ${merged}
+  COMMAND ${CMAKE_OBJCOPY} --wildcard --keep-global-symbol=ebb_* ${merged}
+  DEPENDS ebbkv_core
+  VERBATIM)
+add_library(ebbkv_static STATIC ${merged})
+target_include_directories(ebbkv_static INTERFACE ${public_headers})
+target_link_libraries(ebbkv_static INTERFACE ${ROCKSDB_LIBRARY} ${YAML_LIBRARY} pthread m
+                                             ${CMAKE_DL_LIBS})
+set_target_properties(ebbkv_static PROPERTIES OUTPUT_NAME ebbkv LINKER_LANGUAGE C)
