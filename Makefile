@@ -1,0 +1,77 @@
+# Short names for what CMake does. Each target first installs the system packages that it lacks;
+# PACKAGES=no skips that. See docs/contributing.md.
+
+BUILD ?= build
+PREFIX ?= /usr/local
+JOBS ?= $(shell nproc)
+FUZZ_SECONDS ?= 600
+export CMAKE_GENERATOR ?= Ninja
+export PACKAGES
+
+# $(call configure,FOLDER,FLAGS), $(call compile,FOLDER,TARGETS), $(call check,FOLDER,FLAGS)
+configure = cmake -S . -B $(1) --log-level=WARNING $(2) $(CMAKE_FLAGS)
+compile = cmake --build $(1) -j $(JOBS) $(if $(2),--target $(2))
+check = ctest --test-dir $(1) -j $(JOBS) --output-on-failure --no-tests=error $(2)
+
+.PHONY: all test test-c demo compare gpu-bundle lint sanitize asan tsan fuzz install clean
+.NOTPARALLEL:
+
+all:
+	@.ci/packages build mpi
+	$(call configure,$(BUILD),-DEBBKV_TESTS=OFF)
+	$(call compile,$(BUILD))
+
+test-c:
+	@.ci/packages build mpi test python
+	$(call configure,$(BUILD),-DEBBKV_TESTS=ON)
+	$(call compile,$(BUILD))
+	$(call check,$(BUILD),$(CTEST_FLAGS))
+
+test: test-c
+	tests/python/run.sh $(abspath $(BUILD))
+
+demo:
+	@.ci/packages build mpi
+	$(call configure,$(BUILD))
+	$(call compile,$(BUILD),ebbkv-bench)
+	bench/demo.sh $(BUILD) $(if $(DATA),"$(DATA)")
+
+compare:
+	@.ci/packages build mpi python
+	$(call configure,$(BUILD))
+	$(call compile,$(BUILD),ebbkv-bench)
+	bench/compare.sh $(BUILD)
+
+gpu-bundle:
+	@.ci/packages build mpi test
+	$(call configure,$(BUILD),-DEBBKV_TESTS=ON)
+	$(call compile,$(BUILD),gpu-bundle)
+
+lint:
+	@.ci/packages build mpi test python lint
+	$(call configure,$(BUILD),-DEBBKV_TESTS=ON)
+	.ci/lint $(BUILD) $(JOBS)
+
+sanitize: asan tsan
+
+asan: SANITIZERS = address,undefined
+tsan: SANITIZERS = thread
+asan tsan:
+	@.ci/packages build mpi test
+	$(call configure,$(BUILD)-$@,-DEBBKV_SANITIZE=$(SANITIZERS) -DCMAKE_C_FLAGS_RELEASE=-O1)
+	$(call compile,$(BUILD)-$@)
+	$(call check,$(BUILD)-$@,$(CTEST_FLAGS))
+
+fuzz: SANITIZERS = address,undefined,fuzzer-no-link
+fuzz:
+	@.ci/packages build mpi test fuzz
+	$(call configure,$(BUILD)-$@,-DCMAKE_C_COMPILER=clang -DEBBKV_SANITIZE=$(SANITIZERS) \
+	    -DCMAKE_C_FLAGS_RELEASE=-O1 -DEBBKV_FUZZ_SECONDS=$(FUZZ_SECONDS))
+	$(call compile,$(BUILD)-$@,fuzzers)
+	$(call check,$(BUILD)-$@,-L fuzz $(CTEST_FLAGS))
+
+install: all
+	cmake --install $(BUILD) --prefix "$(PREFIX)"
+
+clean:
+	rm -rf $(BUILD) $(BUILD)-asan $(BUILD)-tsan $(BUILD)-fuzz
