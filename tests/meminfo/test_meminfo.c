@@ -1,0 +1,302 @@
+/* Memory readings on fixture trees laid out as /proc and /sys/fs/cgroup are. Sizes are in MiB. */
+#include "eviction/meminfo.h"
+#include "tests/support/testing.h"
+
+#include <limits.h>
+#include <sched.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/sysinfo.h>
+#include <unistd.h>
+
+enum { HOST_TOTAL = 16384, HOST_FREE = 12000, UNLIMITED = -1 };
+
+#define OTHER_MOUNTS "22 1 8:1 / / rw,relatime shared:1 - ext4 /dev/sda1 rw\n"
+#define V2_MOUNT(top, point)                                                                       \
+    "30 22 0:26 " top " " point " rw,nosuid shared:4 - cgroup2 cgroup2 rw\n"
+#define V1_MOUNT(top, controllers)                                                                 \
+    "31 22 0:27 " top " /cg/" controllers " rw,nosuid - cgroup cgroup rw," controllers "\n"
+
+static char *root;
+
+static void put(const char *folder, const char *name, const char *format, ...) PRINTF_LIKE(3);
+static void put(const char *folder, const char *name, const char *format, ...)
+{
+    char path[PATH_MAX];
+    (void)snprintf(path, sizeof path, "%s%s/%s", root, folder, name);
+    for (char *slash = path + strlen(root); (slash = strchr(slash + 1, '/')); *slash = '/') {
+        *slash = '\0';
+        (void)mkdir(path, 0700);
+    }
+    FILE *file = fopen(path, "w");
+    assert_non_null(file);
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vfprintf(file, format, arguments);
+    va_end(arguments);
+    assert_int_equal(fclose(file), 0);
+}
+
+static long long bytes(long long mib)
+{
+    return mib * (long long)MIB;
+}
+
+static void put_host(int available)
+{
+    put("/proc", "meminfo", "MemTotal: %d kB\nMemFree:  1024 kB\nMemAvailable:   %d kB\n",
+        HOST_TOTAL * 1024, available * 1024);
+}
+
+static void put_process(const char *memberships, const char *mounts)
+{
+    put("/proc/self", "cgroup", "%s", memberships);
+    put("/proc/self", "mountinfo", OTHER_MOUNTS "%s", mounts);
+}
+
+/* In both versions, 100 of the usage is clean file cache, 20 is dirty, and 50 is shared memory. */
+static void put_v2(const char *folder, int limit, int usage)
+{
+    if (limit == UNLIMITED)
+        put(folder, "memory.max", "max\n");
+    else
+        put(folder, "memory.max", "%lld\n", bytes(limit));
+    put(folder, "memory.high", "max\n");
+    put(folder, "memory.current", "%lld\n", bytes(usage));
+    put(folder, "memory.stat",
+        "anon 1\nfile %lld\nshmem %lld\nfile_dirty %lld\ninactive_file %lld\nactive_file %lld\n",
+        bytes(170), bytes(50), bytes(20), bytes(90), bytes(30));
+}
+
+static void put_v1(const char *folder, int limit, int usage, int inherited)
+{
+    const long long none = 9223372036854771712;
+    put(folder, "memory.limit_in_bytes", "%lld\n", limit == UNLIMITED ? none : bytes(limit));
+    put(folder, "memory.usage_in_bytes", "%lld\n", bytes(usage));
+    put(folder, "memory.stat",
+        "cache 1\ndirty 2\ninactive_file 3\nactive_file 4\nhierarchical_memory_limit %lld\n"
+        "total_cache %lld\ntotal_dirty %lld\ntotal_inactive_file %lld\ntotal_active_file %lld\n",
+        inherited == UNLIMITED ? none : bytes(inherited), bytes(170), bytes(20), bytes(90),
+        bytes(30));
+}
+
+static int make_tree(void **state)
+{
+    (void)state;
+    root = temp_folder_create();
+    put_host(HOST_FREE);
+    put("/proc/sys/kernel/random", "boot_id", "one\n");
+    return 0;
+}
+
+static int remove_tree(void **state)
+{
+    (void)state;
+    temp_folder_remove(root);
+    return 0;
+}
+
+static meminfo *open_tree(void)
+{
+    meminfo *source;
+    assert_ok(meminfo_open(root, &source));
+    return source;
+}
+
+/* Returns the pool. */
+static int64_t expect_from(const meminfo *source, int free_mib, int total_mib)
+{
+    memory_reading reading;
+    assert_ok(meminfo_read(source, 0, &reading));
+    assert_int_equal(reading_free(&reading), bytes(free_mib));
+    assert_int_equal(reading_total(&reading), bytes(total_mib));
+    return reading.pool;
+}
+
+static int64_t expect(int free_mib, int total_mib)
+{
+    meminfo *source = open_tree();
+    int64_t pool = expect_from(source, free_mib, total_mib);
+    meminfo_close(source);
+    return pool;
+}
+
+static void without_a_limit_the_host_counts(void **state)
+{
+    (void)state;
+    int64_t host = expect(HOST_FREE, HOST_TOTAL);
+    put_process("0::/job\n", V2_MOUNT("/", "/cg"));
+    put_v2("/cg/job", UNLIMITED, 9000);
+    assert_int_equal(expect(HOST_FREE, HOST_TOTAL), host);
+    put_process("4:memory:/job\n", V1_MOUNT("/", "memory"));
+    put_v1("/cg/memory", UNLIMITED, 9000, UNLIMITED);
+    put_v1("/cg/memory/job", UNLIMITED, 9000, UNLIMITED);
+    assert_int_equal(expect(HOST_FREE, HOST_TOTAL), host);
+    put("/proc/sys/kernel/random", "boot_id", "two\n");
+    assert_int_not_equal(expect(HOST_FREE, HOST_TOTAL), host);
+}
+
+static void v2_is_followed_as_it_changes(void **state)
+{
+    (void)state;
+    put_process("0::/job\n", V2_MOUNT("/", "/cg"));
+    put_v2("/cg/job", 1000, 600);
+    meminfo *source = open_tree();
+    assert_int_not_equal(expect_from(source, 500, 1000), meminfo_host(source));
+    put_v2("/cg/job", 2000, 2150);
+    expect_from(source, -50, 2000);
+    put_v2("/cg/job", 2000, 600);
+    put("/cg/job", "memory.high", "%lld\n", bytes(800));
+    expect_from(source, 300, 800);
+    put_host(200);
+    assert_int_equal(expect_from(source, 200, 800), meminfo_host(source));
+    meminfo_close(source);
+}
+
+static void a_hybrid_host_keeps_memory_on_v1(void **state)
+{
+    (void)state;
+    put_process("0::/job\n5:cpu,cpuacct:/other\n4:blkio,memory:/job\n1:name=systemd:/other\n",
+                V2_MOUNT("/", "/cg/unified") V1_MOUNT("/", "cpu,cpuacct")
+                    V1_MOUNT("/", "blkio,memory"));
+    put_v2("/cg/unified/job", 10, 5);
+    put_v1("/cg/blkio,memory/job", 1000, 600, 1000);
+    expect(500, 1000);
+}
+
+static void the_least_headroom_may_be_an_ancestor_s(void **state)
+{
+    (void)state;
+    put_v2("/cg/pod", 4000, 3900);
+    put_v2("/cg/pod/slice", UNLIMITED, 700);
+    put_v2("/cg/pod/slice/a", 1000, 600);
+    put_v2("/cg/pod/slice/b", UNLIMITED, 100);
+    put_process("0::/pod/slice/a\n", V2_MOUNT("/", "/cg"));
+    int64_t pod = expect(200, 1000);
+    put_process("0::/pod/slice/b\n", V2_MOUNT("/", "/cg"));
+    assert_int_equal(expect(200, 4000), pod);
+    put_v2("/cg/pod/slice/b", 150, 200);
+    assert_int_not_equal(expect(50, 150), pod);
+
+    put_process("4:memory:/pod/a\n", V1_MOUNT("/", "memory"));
+    put_v1("/cg/memory/pod", 4000, 3900, 4000);
+    put_v1("/cg/memory/pod/a", UNLIMITED, 600, 4000);
+    expect(200, 4000);
+    put("/cg/memory/pod", "memory.use_hierarchy", "0\n");
+    expect(HOST_FREE, HOST_TOTAL);
+}
+
+static void a_container_sees_its_own_cgroup_at_the_mount(void **state)
+{
+    (void)state;
+    put_v2("/cg", 1000, 600);
+    put_process("0::/\n", V2_MOUNT("/", "/cg")); /* a cgroup namespace */
+    expect(500, 1000);
+    put_process("0::/../moved\n", V2_MOUNT("/", "/cg"));
+    put_v2("/moved", 10, 5);
+    expect(500, 1000);
+
+    put_process("4:memory:/docker/abc/worker\n", V1_MOUNT("/docker/abc", "memory"));
+    put_v1("/cg/memory", UNLIMITED, 600, 3000); /* the limit is on /docker, out of view */
+    put_v1("/cg/memory/worker", UNLIMITED, 300, 3000);
+    expect(2500, 3000);
+    put_v1("/cg/memory/worker", 700, 300, 700);
+    expect(500, 700);
+}
+
+static void the_mount_with_the_widest_view_is_used(void **state)
+{
+    (void)state;
+    put_v2("/own", 1000, 600);
+    put_v2("/host cg/pod", 2000, 1900);
+    put_v2("/host cg/pod/a", 1000, 600);
+    put_process("0::/pod/a\n",
+                V2_MOUNT("/po", "/wrong") V2_MOUNT("/", "/host\\040cg") V2_MOUNT("/pod/a", "/own"));
+    expect(200, 1000);
+    put_process("0::/pod/a\n", V2_MOUNT("/", "/own") V2_MOUNT("/pod/a", "/own")); /* mounted over */
+    put_v2("/own/pod/a", 10, 5);
+    expect(500, 1000);
+}
+
+static void memory_limit_is_held_against_the_resident_set(void **state)
+{
+    (void)state;
+    put("/proc/self", "statm", "999999 %lld 7 1 0 5 0\n", bytes(300) / sysconf(_SC_PAGESIZE));
+    meminfo *source = open_tree();
+    memory_reading reading;
+    assert_ok(meminfo_read(source, bytes(256), &reading));
+    assert_int_equal(reading_free(&reading), bytes(-44));
+    assert_int_equal(reading_total(&reading), bytes(256));
+    assert_int_equal(reading.shared_free, bytes(HOST_FREE));
+    put("/proc", "meminfo", "MemFree: 1 kB\n");
+    assert_refused(meminfo_read(source, 0, &reading), STATUS_IO_ERROR, "MemAvailable");
+    meminfo_close(source);
+    assert_refused(meminfo_open("/no/such", &source), STATUS_IO_ERROR, "/no/such/proc/meminfo");
+}
+
+static int cpus(void)
+{
+    meminfo *source = open_tree();
+    int count = (int)meminfo_cpus(source);
+    meminfo_close(source);
+    return count;
+}
+
+static void a_quota_cuts_down_the_cpus(void **state)
+{
+    (void)state;
+    cpu_set_t allowed;
+    assert_int_equal(sched_getaffinity(0, sizeof allowed, &allowed), 0);
+    put_process("0::/pod/a\n", V2_MOUNT("/", "/cg"));
+    put("/cg/pod/a", "cpu.max", "max 100000\n");
+    assert_int_equal(cpus(), CPU_COUNT(&allowed));
+    put("/cg/pod", "cpu.max", "150000 100000\n");
+    assert_int_equal(cpus(), MIN(CPU_COUNT(&allowed), 2));
+    put("/cg/pod", "cpu.max", "50000 100000\n");
+    assert_int_equal(cpus(), 1);
+
+    put_process("6:cpuset:/x\n5:cpu,cpuacct:/a\n",
+                V1_MOUNT("/", "cpuset") V1_MOUNT("/", "cpu,cpuacct"));
+    put("/cg/cpu,cpuacct/a", "cpu.cfs_period_us", "100000\n");
+    put("/cg/cpu,cpuacct/a", "cpu.cfs_quota_us", "-1\n");
+    assert_int_equal(cpus(), CPU_COUNT(&allowed));
+    put("/cg/cpu,cpuacct/a", "cpu.cfs_quota_us", "100000\n");
+    assert_int_equal(cpus(), 1);
+}
+
+static void this_machine_shows_memory_being_taken(void **state)
+{
+    (void)state;
+    meminfo *source;
+    memory_reading before, after;
+    struct sysinfo host;
+    assert_ok(meminfo_open("", &source));
+    assert_ok(meminfo_read(source, GIB, &before));
+    volatile char *taken = malloc(64 * MIB);
+    for (size_t i = 0; i < 64 * MIB; i += KIB) taken[i] = 1;
+    assert_ok(meminfo_read(source, GIB, &after));
+    assert_true(before.limit_free - after.limit_free > bytes(56));
+    assert_int_equal(sysinfo(&host), 0);
+    assert_in_range(after.shared_total, after.shared_free, host.totalram * host.mem_unit);
+    free((void *)taken);
+    meminfo_close(source);
+}
+
+#define tree_test(test) cmocka_unit_test_setup_teardown(test, make_tree, remove_tree)
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        tree_test(without_a_limit_the_host_counts),
+        tree_test(v2_is_followed_as_it_changes),
+        tree_test(a_hybrid_host_keeps_memory_on_v1),
+        tree_test(the_least_headroom_may_be_an_ancestor_s),
+        tree_test(a_container_sees_its_own_cgroup_at_the_mount),
+        tree_test(the_mount_with_the_widest_view_is_used),
+        tree_test(memory_limit_is_held_against_the_resident_set),
+        tree_test(a_quota_cuts_down_the_cpus),
+        cmocka_unit_test(this_machine_shows_memory_being_taken),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
