@@ -24,7 +24,7 @@ typedef enum status {
 
 enum { STATUS_MESSAGE_SIZE = 1024 };
 
-#define PRINTF_LIKE(format_index) __attribute__((format(printf, format_index, format_index + 1)))
+#define PRINTF_LIKE(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
 
 /* Sets this thread's message. The arguments may include status_message(), to add context. */
 void status_set_message(const char *format, ...) PRINTF_LIKE(1);
