@@ -61,15 +61,6 @@ uint32_t config_defined_tables(const ebb_config *config)
     return config->tables_with_dims;
 }
 
-const char *config_undefined_table(const ebb_config *config)
-{
-    for (uint32_t i = 0; i < layer_table_count(&config->merged); i++) {
-        const scope *table = layer_table(&config->merged, i);
-        if (!table->values[KEY_DIM].is_set) return scope_name(config, table);
-    }
-    return NULL;
-}
-
 /* One layer's input. */
 typedef struct input {
     const char *source; /* for messages; may be empty */

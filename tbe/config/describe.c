@@ -191,7 +191,7 @@ static void put_tables(writer *json, const settings *resolved)
         text_append(&json->out, "%s\n    ", i ? "," : "");
         open_map(json, KEY_ROOT);
         put_string(json, KEY_NAME, table->name);
-        put_count(json, KEY_DIM, table->shape.dim);
+        if (table->shape.dim) put_count(json, KEY_DIM, table->shape.dim);
         put_choice(json, KEY_DTYPE, table->shape.type);
         put_features(json, resolved, i, &next_feature);
         put_init(json, &table->init);

@@ -181,10 +181,10 @@ static status refuse_missing_dim(const ebb_config *config, const scope *table)
 static status survey_tables(const ebb_config *config, const scope **ordered, uint32_t *features)
 {
     size_t name_bytes = 0;
+    uint32_t next_without_dim = config->tables_with_dims;
     for (uint32_t i = 0; i < layer_table_count(&config->merged); i++) {
         const scope *table = layer_table(&config->merged, i);
-        if (!table->values[KEY_DIM].is_set) return refuse_missing_dim(config, table);
-        ordered[table->position] = table;
+        ordered[table->values[KEY_DIM].is_set ? table->position : next_without_dim++] = table;
         *features += feature_count(table);
         for (uint32_t f = 0; f < feature_count(table); f++)
             name_bytes += strlen(draft_string(config, feature_at(config, table, f).name.string));
@@ -199,12 +199,12 @@ static status survey_tables(const ebb_config *config, const scope **ordered, uin
 static status fill_tables(const ebb_config *config, const scope **ordered, named_feature **named,
                           settings *resolved)
 {
-    uint32_t features = 0;
+    uint32_t tables = layer_table_count(&config->merged), features = 0;
     TRY(survey_tables(config, ordered, &features));
-    TRY(ALLOC(resolved->tables, config->tables_with_dims));
+    TRY(ALLOC(resolved->tables, tables));
     TRY(ALLOC(resolved->features, features));
     TRY(ALLOC(*named, features));
-    for (uint32_t i = 0; i < config->tables_with_dims; i++) {
+    for (uint32_t i = 0; i < tables; i++) {
         view keys = {config, ordered[i], &config->merged.top};
         table_settings *table = &resolved->tables[resolved->table_count++];
         TRY(alloc_string(&table->name, scope_name(config, keys.own)));
@@ -218,7 +218,7 @@ static status resolve_tables(const ebb_config *config, settings *resolved)
 {
     const scope **ordered;
     named_feature *named = NULL;
-    TRY(ALLOC(ordered, config->tables_with_dims));
+    TRY(ALLOC(ordered, layer_table_count(&config->merged)));
     status result = fill_tables(config, ordered, &named, resolved);
     free(named);
     free(ordered);
@@ -311,11 +311,21 @@ static status resolve_all(const ebb_config *config, settings *resolved)
     return resolve_eviction(keys, anything_expires(resolved), &resolved->eviction);
 }
 
-status settings_resolve(const ebb_config *config, settings *resolved)
+status settings_resolve_policy(const ebb_config *config, settings *resolved)
 {
     status result = resolve_all(config, resolved);
     if (result != STATUS_OK) settings_free(resolved);
     return result;
+}
+
+status settings_resolve(const ebb_config *config, settings *resolved)
+{
+    *resolved = (settings){0};
+    for (uint32_t i = 0; i < layer_table_count(&config->merged); i++) {
+        const scope *table = layer_table(&config->merged, i);
+        if (!table->values[KEY_DIM].is_set) return refuse_missing_dim(config, table);
+    }
+    return settings_resolve_policy(config, resolved);
 }
 
 void settings_free(settings *resolved)

@@ -46,6 +46,10 @@ typedef struct settings {
 
 /* There may be no tables. On failure there is nothing to free. */
 status settings_resolve(const ebb_config *config, settings *resolved);
+
+/* The same, but accepts tables that have no dim yet. They come last, with a dim of 0. */
+status settings_resolve_policy(const ebb_config *config, settings *resolved);
+
 void settings_free(settings *resolved);
 
 typedef enum describe_scope {
@@ -60,10 +64,9 @@ status settings_describe(const settings *resolved, describe_scope scope, char **
 
 status config_copy(const ebb_config *config, ebb_config **copy);
 
-/* A policy may mention tables and leave their dims to a later layer. These give the number of
- * tables that have a dim, and the first that has none, or NULL. */
+/* The tables that have a dim. A policy may mention others, and leave their dims to a later layer.
+ */
 uint32_t config_defined_tables(const ebb_config *config);
-const char *config_undefined_table(const ebb_config *config);
 
 /* The names that a config uses. */
 const char *dtype_name(dtype type);

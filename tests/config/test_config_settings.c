@@ -223,12 +223,10 @@ static void code_adds_tables_to_a_policy_in_its_own_order(void **state)
 {
     (void)state;
     ebb_config *config = config_of("tables: [{name: item, eviction: {order: lfu}}]");
-    assert_string_equal(config_undefined_table(config), "item");
     assert_int_equal(config_defined_tables(config), 0);
     assert_ok(ebb_config_add_table(config, "user", 8));
     assert_ok(ebb_config_add_table(config, "item", 16));
     assert_ok(ebb_config_add_table(config, "user", 4));
-    assert_null(config_undefined_table(config));
     settings got = resolve_and_destroy(config);
     assert_int_equal(got.table_count, 2);
     assert_true(got.tables[0].shape.dim == 4 && got.tables[0].policy.order == ORDER_LRU);
