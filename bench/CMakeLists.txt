@@ -1,1 +1,21 @@
-# ebbkv-bench
+find_package(ZLIB)
+if(NOT ZLIB_FOUND)
+  message(FATAL_ERROR "ebbkv-bench needs zlib. Install zlib1g-dev (Debian, Ubuntu) or zlib "
+                      "(conda-forge).")
+endif()
+
+# The log readers stand alone, for their tests and their fuzzer.
+file(GLOB log_sources CONFIGURE_DEPENDS logs/*.c)
+add_library(bench_logs STATIC ${log_sources})
+target_link_libraries(bench_logs PUBLIC ebbkv_core ZLIB::ZLIB)
+
+# The store is driven through the shared library, which is linked first. ebbkv_core gives only
+# helpers and the peers' kernels.
+file(GLOB sources CONFIGURE_DEPENDS *.c base/*.c evict/*.c peers/*.c speed/*.c train/*.c)
+add_executable(ebbkv-bench EXCLUDE_FROM_ALL ${sources})
+target_link_libraries(ebbkv-bench PRIVATE ebbkv_allocator ebbkv)
+if(MPI_C_FOUND)
+  target_compile_definitions(ebbkv-bench PRIVATE BENCH_MPI)
+  target_link_libraries(ebbkv-bench PRIVATE ebbkv_mpi MPI::MPI_C)
+endif()
+target_link_libraries(ebbkv-bench PRIVATE bench_logs)

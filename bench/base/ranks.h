@@ -1,0 +1,34 @@
+/* The benchmark's own ranks: MPI's under a launcher, and otherwise this process alone. */
+#ifndef BENCH_BASE_RANKS_H
+#define BENCH_BASE_RANKS_H
+
+#include "kvstore/base/status.h"
+
+#include <ebbkv.h>
+
+void ranks_start(void);
+
+/* Collective, unless `abandon`, which ends the other ranks too. */
+void ranks_stop(bool abandon);
+
+unsigned ranks_self(void);
+unsigned ranks_count(void);
+
+/* The calls below are collective. */
+
+/* A communicator for one store. NULL on one rank. */
+status ranks_comm_create(ebb_comm **comm);
+void ranks_comm_destroy(ebb_comm *comm);
+
+/* Gives every rank the `bytes` of each, in rank order. */
+void ranks_gather(const void *mine, size_t bytes, void *all);
+
+/* From rank 0. */
+void ranks_broadcast(void *data, size_t bytes);
+
+/* These also act as barriers. */
+uint64_t ranks_count_up(uint64_t value);
+double ranks_sum(double value);
+double ranks_max(double value);
+
+#endif

@@ -1,0 +1,179 @@
+#include "bench/base/setup.h"
+
+#include "bench/base/measure.h"
+#include "bench/base/ranks.h"
+#include "kvstore/base/arith.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define AT(field) offsetof(common_options, field)
+
+const flag common_flags[] = {
+    {"config", FLAG_STRING, AT(config_file), "FILE", "a store config; flags override it", 0, 0},
+    {"set", FLAG_LIST, AT(settings), "KEY=VALUE", "one config key, such as eviction.action=drop", 0,
+     0},
+    {"memory-limit", FLAG_STRING, AT(memory_limits), "SIZE,...",
+     "memory.limit, by rank; the last holds for the rest", 0, 0},
+    {"threads", FLAG_COUNT, AT(threads), "N", "threads of each rank (1)", 1, 1024},
+    {"seed", FLAG_COUNT, AT(seed), "N", "of generated ids (0)", 0, 1e12},
+    {"json", FLAG_SWITCH, AT(json), "", "print the results as JSON", 0, 0},
+    {0}};
+
+status from_library(ebb_status result)
+{
+    return result == EBB_OK ? STATUS_OK : FAIL((status)result, "%s", ebb_last_error());
+}
+
+static status add_layer(ebb_config *config, const text *layer)
+{
+    TRY(layer->result);
+    return layer->length ? from_library(ebb_config_parse(config, layer->bytes.data)) : STATUS_OK;
+}
+
+static status add_setting(ebb_config *config, const char *setting)
+{
+    const char *equals = strchr(setting, '=');
+    if (!equals) return FAIL(STATUS_BAD_CONFIG, "--set: expected KEY=VALUE, not '%s'", setting);
+    char *key;
+    TRY(alloc_string(&key, setting));
+    key[equals - setting] = '\0';
+    status result = from_library(ebb_config_set(config, key, equals + 1));
+    free(key);
+    return result;
+}
+
+/* Every rank sets the last limit that is its own or an earlier rank's. */
+static status add_memory_limit(ebb_config *config, const char *limits)
+{
+    for (unsigned rank = 0; rank < ranks_self() && strchr(limits, ','); rank++)
+        limits = strchr(limits, ',') + 1;
+    char size[64];
+    (void)snprintf(size, sizeof size, "%.*s", (int)strcspn(limits, ","), limits);
+    return from_library(ebb_config_set(config, "memory.limit", size));
+}
+
+static status build_config(ebb_config *config, const common_options *options, mode_layers layers)
+{
+    TRY(add_layer(config, layers.defaults));
+    if (options->config_file) TRY_EBB(ebb_config_load(config, options->config_file));
+    for (size_t i = 0; i < COUNT_OF(layers.fixed); i++)
+        if (layers.fixed[i]) TRY(add_layer(config, layers.fixed[i]));
+    label threads;
+    (void)snprintf(threads.chars, sizeof threads.chars, "%" PRIu64, options->threads);
+    TRY_EBB(ebb_config_set(config, "threads", threads.chars));
+    if (options->memory_limits) TRY(add_memory_limit(config, options->memory_limits));
+    for (size_t i = 0; i < options->settings.count; i++)
+        TRY(add_setting(config, options->settings.words[i]));
+    return STATUS_OK;
+}
+
+static status check_tables(ebb_store *store, size_t features, uint32_t dim)
+{
+    if (ebb_feature_count(store) != features)
+        return FAIL(STATUS_BAD_CONFIG,
+                    "the config adds tables or features, but this run feeds its own %zu; give a "
+                    "policy alone, or name only the run's tables",
+                    features);
+    for (size_t index = 0; index < ebb_table_count(store); index++) {
+        ebb_table_info table = {.size = sizeof table};
+        TRY_EBB(ebb_table_at(store, index, &table));
+        if (table.dim != dim)
+            return FAIL(STATUS_BAD_CONFIG, "the config changes the dim of table %s; use --dim",
+                        table.name);
+    }
+    return STATUS_OK;
+}
+
+status bench_store_open(bench_store *opened, const common_options *options, mode_layers layers,
+                        size_t features, uint32_t dim)
+{
+    TRY(ranks_comm_create(&opened->comm));
+    ebb_config *config;
+    TRY_EBB(ebb_config_create(&config));
+    ebb_open_options open_options = {.size = sizeof open_options, .comm = opened->comm};
+    status result = build_config(config, options, layers);
+    if (result == STATUS_OK) result = from_library(ebb_open(config, &open_options, &opened->store));
+    ebb_config_destroy(config);
+    TRY(result);
+    TRY(check_tables(opened->store, features, dim));
+    return from_library(ebb_describe(opened->store, &opened->described));
+}
+
+status bench_store_close(bench_store *opened, status result)
+{
+    if (opened->store && result == STATUS_OK) result = from_library(ebb_close(opened->store, true));
+    if (opened->store && result != STATUS_OK) (void)ebb_close(opened->store, false);
+    /* After a failure the other ranks may not be there to take part. */
+    if (result == STATUS_OK) ranks_comm_destroy(opened->comm);
+    ebb_free(opened->described);
+    *opened = (bench_store){0};
+    return result;
+}
+
+bool bench_store_has(const bench_store *opened, const char *key, const char *word)
+{
+    char pair[128];
+    (void)snprintf(pair, sizeof pair, "\"%s\": \"%s\"", key, word);
+    return strstr(opened->described, pair) != NULL;
+}
+
+status table_stats_at(ebb_store *store, size_t index, const char **name, ebb_table_stats *stats)
+{
+    ebb_table_info table = {.size = sizeof table};
+    TRY_EBB(ebb_table_at(store, index, &table));
+    *name = table.name;
+    *stats = (ebb_table_stats){.size = sizeof *stats};
+    return from_library(ebb_stats_table(store, table.name, stats));
+}
+
+status bench_store_totals(const bench_store *opened, ebb_table_stats *totals)
+{
+    *totals = (ebb_table_stats){0};
+    for (size_t index = 0; index < ebb_table_count(opened->store); index++) {
+        const char *name;
+        ebb_table_stats stats;
+        TRY(table_stats_at(opened->store, index, &name, &stats));
+        totals->rows_in_memory += stats.rows_in_memory;
+        totals->row_bytes += stats.row_bytes;
+        totals->disk_reads += stats.disk_reads;
+        totals->spilled += stats.spilled;
+        totals->dropped += stats.dropped;
+    }
+    return STATUS_OK;
+}
+
+typedef struct rank_figures {
+    ebb_store_stats store;
+    ebb_table_stats tables;
+    uint64_t peak_resident;
+} rank_figures;
+
+status bench_store_report_ranks(const bench_store *opened, report *results)
+{
+    rank_figures mine = {.store.size = sizeof mine.store, .peak_resident = peak_resident_bytes()};
+    TRY_EBB(ebb_stats(opened->store, &mine.store));
+    TRY(bench_store_totals(opened, &mine.tables));
+    rank_figures *all;
+    TRY(ALLOC(all, ranks_count()));
+    ranks_gather(&mine, sizeof mine, all);
+    report_table(results, "ranks");
+    for (unsigned rank = 0; rank < ranks_count(); rank++) {
+        const rank_figures *figures = &all[rank];
+        report_row(results);
+        report_count(results, "rank", rank);
+        report_bytes(results, "peak_resident", figures->peak_resident);
+        report_count(results, "rounds", figures->store.rounds);
+        report_count(results, "emergencies", figures->store.emergencies);
+        report_count(results, "rows_in_memory", figures->tables.rows_in_memory);
+        report_count(results, "spilled", figures->tables.spilled);
+        report_count(results, "dropped", figures->tables.dropped);
+        report_count(results, "disk_reads", figures->tables.disk_reads);
+        report_end(results);
+    }
+    report_end(results);
+    free(all);
+    return STATUS_OK;
+}

@@ -1,0 +1,57 @@
+/* The flags that every mode takes, and the store that they describe. */
+#ifndef BENCH_BASE_SETUP_H
+#define BENCH_BASE_SETUP_H
+
+#include "bench/base/flags.h"
+#include "bench/base/report.h"
+
+#include <ebbkv.h>
+
+/* A result of the library as a status, with its message. */
+status from_library(ebb_status result);
+#define TRY_EBB(call) TRY(from_library(call))
+
+typedef struct common_options {
+    bool json;
+    const char *config_file;
+    word_list settings; /* KEY=VALUE */
+    const char *memory_limits;
+    uint64_t threads;
+    uint64_t seed;
+} common_options;
+
+extern const flag common_flags[];
+
+/* A mode's own layers of config, as YAML. In order, the layers are: `defaults`, the --config file,
+ * `fixed`, and the flags. */
+typedef struct mode_layers {
+    const text *defaults;
+    const text *fixed[2]; /* either may be NULL */
+} mode_layers;
+
+typedef struct bench_store {
+    ebb_store *store;
+    ebb_comm *comm;
+    char *described;
+} bench_store;
+
+/* Collective. Zero `opened` first, and close it even if this fails. The store must end up with
+ * that many features of `dim`, since that is what the mode will feed it. */
+status bench_store_open(bench_store *opened, const common_options *options, mode_layers layers,
+                        size_t features, uint32_t dim);
+
+/* Collective. Gives `result` or, if that is success, the result of the closing checkpoint. */
+status bench_store_close(bench_store *opened, status result);
+
+/* Whether the store or any table has `key: word`. */
+bool bench_store_has(const bench_store *opened, const char *key, const char *word);
+
+status table_stats_at(ebb_store *store, size_t index, const char **name, ebb_table_stats *stats);
+
+/* Sums over this rank's tables. */
+status bench_store_totals(const bench_store *opened, ebb_table_stats *totals);
+
+/* Collective. Adds a table with each rank's memory, rounds and disk traffic. */
+status bench_store_report_ranks(const bench_store *opened, report *results);
+
+#endif

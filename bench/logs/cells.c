@@ -1,0 +1,187 @@
+#include "bench/logs/cells.h"
+
+#include "kvstore/hash.h"
+
+#include <errno.h>
+#include <math.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <time.h>
+
+#define DIGITS "0123456789"
+
+/* The bytes of the blank at `at`, or 0. A no-break space is one, and a tab unless it separates. */
+static size_t blank_at(const char *at, const char *separator)
+{
+    if (*at == ' ' || (*at == '\t' && *separator != '\t')) return 1;
+    return at[0] == '\xc2' && at[1] == '\xa0' ? 2 : 0;
+}
+
+static char *skip_blanks(char *at, const char *separator)
+{
+    for (size_t width; (width = blank_at(at, separator));) at += width;
+    return at;
+}
+
+/* Ends the text [start, end) after its last character that is not blank. */
+static void trim_end(char *start, const char *end, const char *separator)
+{
+    char *kept = start;
+    for (char *at = start; at < end;) {
+        size_t width = blank_at(at, separator);
+        at += width ? width : 1;
+        if (!width) kept = at;
+    }
+    *kept = '\0';
+}
+
+/* Moves the text in the quotes at *cursor up to *end, and *cursor to the separator or line's end.
+ */
+static status unquote(char **cursor, char **end, const char *separator)
+{
+    char *from = *cursor + 1, *to = *cursor;
+    for (; from[0] != '"' || from[1] == '"'; from += *from == '"' ? 2 : 1) {
+        if (!*from) return FAIL(STATUS_INVALID_ARGUMENT, "a quote is not closed on its line");
+        *to++ = *from;
+    }
+    *end = to;
+    *to = '\0';
+    *cursor = skip_blanks(from + 1, separator);
+    if (**cursor && strncmp(*cursor, separator, strlen(separator)) != 0)
+        return FAIL(STATUS_INVALID_ARGUMENT, "text follows a closing quote");
+    return STATUS_OK;
+}
+
+status cells_split(char *line, const char *separator, cells *row)
+{
+    row->count = row->filled = 0;
+    for (bool more = true; more;) {
+        if (row->count == MAX_CELLS)
+            return FAIL(STATUS_INVALID_ARGUMENT, "more columns than the limit of %d", MAX_CELLS);
+        char *cell = line = skip_blanks(line, separator), *end;
+        if (*cell == '"') {
+            TRY(unquote(&line, &end, separator));
+            cell = skip_blanks(cell, separator);
+        } else {
+            end = strstr(cell, separator);
+            line = end = end ? end : cell + strlen(cell);
+        }
+        more = *line != '\0';
+        if (more) line += strlen(separator);
+        trim_end(cell, end, separator);
+        row->at[row->count++] = cell;
+        if (*cell) row->filled = row->count;
+    }
+    return STATUS_OK;
+}
+
+static status expected(const char *what, const char *cell)
+{
+    if (!*cell) return FAIL(STATUS_INVALID_ARGUMENT, "expected %s, but the cell is empty", what);
+    return FAIL(STATUS_INVALID_ARGUMENT, "expected %s, not '%.60s'", what, cell);
+}
+
+status cell_number(const char *cell, double *value)
+{
+    char copy[40], *end;
+    size_t length = strlen(cell);
+    if (!length || length >= sizeof copy || strspn(cell, DIGITS "+-.,eE") != length)
+        return expected("a number", cell);
+    memcpy(copy, cell, length + 1);
+    char *comma = strchr(copy, ',');
+    if (comma) *comma = '.';
+    *value = strtod(copy, &end);
+    return *end || !isfinite(*value) ? expected("a number", cell) : STATUS_OK;
+}
+
+status cell_click(const char *cell, double *value)
+{
+    *value = strcasecmp(cell, "true") == 0;
+    if (*value == 1 || strcasecmp(cell, "false") == 0) return STATUS_OK;
+    bool is_click = cell_number(cell, value) == STATUS_OK && (*value == 0 || *value == 1);
+    return is_click ? STATUS_OK : expected("0 or 1", cell);
+}
+
+/* 1,234 and 1.234 are each a thousand times more in some countries than in others. */
+static bool may_group_thousands(const char *cell)
+{
+    cell += *cell == '-';
+    size_t whole = strspn(cell, DIGITS);
+    if (whole < 1 || whole > 3 || (cell[whole] != '.' && cell[whole] != ',')) return false;
+    return strspn(cell + whole + 1, DIGITS) == 3;
+}
+
+static status plain_number(const char *cell, double *value)
+{
+    if (may_group_thousands(cell))
+        return expected("a number that cannot be read as having a thousands separator", cell);
+    return cell_number(cell, value);
+}
+
+/* False for a day such as February 30. */
+static bool seconds_of_date(struct tm date, double *seconds)
+{
+    int day = date.tm_mday;
+    long offset = date.tm_gmtoff;
+    *seconds = (double)(timegm(&date) - offset);
+    return date.tm_mday == day;
+}
+
+static bool parse_iso_date(const char *cell, double *seconds)
+{
+    struct tm date = {0};
+    const char *rest = strspn(cell, DIGITS) == 4 ? strptime(cell, "%Y-%m-%d", &date) : NULL;
+    if (rest && (*rest == 'T' || *rest == ' ')) rest = strptime(rest + 1, "%H:%M", &date);
+    if (rest && *rest == ':') rest = strptime(rest, ":%S", &date);
+    if (rest && *rest == '.') rest += 1 + strspn(rest + 1, DIGITS);
+    if (rest && *rest) rest = strptime(rest, "%z", &date);
+    return rest && !*rest && seconds_of_date(date, seconds);
+}
+
+status cell_time(const char *cell, double *seconds)
+{
+    if (parse_iso_date(cell, seconds)) return STATUS_OK;
+    /* A spreadsheet that shows 1.36E+09 has lost the order of the rows. */
+    if (strpbrk(cell, "eE") || plain_number(cell, seconds) != STATUS_OK || *seconds < 0 ||
+        *seconds >= 1e13)
+        return expected("seconds since 1970 or a date as YYYY-MM-DD HH:MM:SS", cell);
+    if (*seconds >= 1e11) *seconds /= 1000; /* as seconds, this would be past the year 5000 */
+    return STATUS_OK;
+}
+
+status cell_hour(const char *cell, double *seconds)
+{
+    struct tm date = {0};
+    const char *rest = strspn(cell, DIGITS) == 8 ? strptime(cell, "%y%m%d%H", &date) : NULL;
+    bool valid = rest && !*rest ? seconds_of_date(date, seconds) : parse_iso_date(cell, seconds);
+    return valid ? STATUS_OK : expected("an hour as YYMMDDHH", cell);
+}
+
+status cell_id(const char *cell, uint64_t *id)
+{
+    const char *digits = cell + (*cell == '-');
+    size_t whole = strspn(digits, DIGITS);
+    const char *rest = digits + whole;
+    bool has_mark = whole && (*rest == '.' || *rest == ',');
+    if (whole && (strstr(rest, "E+") || strstr(rest, "e+")) && *rest != '\0' &&
+        strspn(rest, DIGITS ".,eE+") == strlen(rest))
+        return expected("an id that a spreadsheet has not rounded", cell);
+    /* A column with gaps often comes back from a data frame as 12.0. */
+    bool is_whole = whole && (!*rest || (has_mark && strcmp(rest + 1, "0") == 0));
+    errno = 0;
+    if (is_whole) *id = *cell == '-' ? (uint64_t)strtoll(cell, NULL, 10) : strtoull(cell, NULL, 10);
+    if (!is_whole || errno) *id = hash_of_string(0, cell);
+    return STATUS_OK;
+}
+
+status cell_count_id(const char *cell, uint64_t *id)
+{
+    if (!*cell) return cell_id(cell, id);
+    double count;
+    TRY(plain_number(cell, &count));
+    if (count != floor(count) || fabs(count) > 1e18) return expected("a whole number", cell);
+    *id = (uint64_t)(int64_t)(count > 2 ? 2 + log(count) * log(count) : count);
+    return STATUS_OK;
+}

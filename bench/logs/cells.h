@@ -1,0 +1,39 @@
+/* Splits a line into cells, and reads the values in them. Messages say what was expected. */
+#ifndef BENCH_LOGS_CELLS_H
+#define BENCH_LOGS_CELLS_H
+
+#include "kvstore/base/status.h"
+
+#include <stddef.h>
+#include <stdint.h>
+
+enum { MAX_CELLS = 256 };
+
+typedef struct cells {
+    char *at[MAX_CELLS];
+    size_t count;
+    size_t filled; /* up to the last that is not empty */
+} cells;
+
+/* In place. Takes off quotes, and the spaces around each cell. */
+status cells_split(char *line, const char *separator, cells *row);
+
+/* With a decimal point or a decimal comma. */
+status cell_number(const char *cell, double *value);
+
+/* 0 or 1. */
+status cell_click(const char *cell, double *value);
+
+/* Seconds since 1970: from those, from milliseconds, or from an ISO 8601 date. */
+status cell_time(const char *cell, double *seconds);
+
+/* The same from YYMMDDHH. */
+status cell_hour(const char *cell, double *seconds);
+
+/* A whole number that fits 64 bits is its own id, however it is padded. Other text is hashed. */
+status cell_id(const char *cell, uint64_t *id);
+
+/* An id for a count, which is shared by larger counts that are close to each other. */
+status cell_count_id(const char *cell, uint64_t *id);
+
+#endif

@@ -1,0 +1,24 @@
+/* The modes of ebbkv-bench. Each parses its own arguments and fills a report. */
+#ifndef BENCH_MODES_H
+#define BENCH_MODES_H
+
+#include "bench/base/setup.h"
+
+typedef struct invocation {
+    char **arguments; /* after the mode's name; ends with NULL */
+    common_options options;
+    report results;
+    bool wants_help;      /* the mode prints its help, and does not run */
+    bool running;         /* the mode has accepted its arguments */
+    bool failed_together; /* every rank has the failure that rank 0 has */
+} invocation;
+
+/* Prints the help if that is wanted, and otherwise parses the arguments. */
+status invocation_parse(invocation *call, const command *line);
+
+status qps_mode(invocation *call);
+status grow_mode(invocation *call);
+status evict_mode(invocation *call);
+status train_mode(invocation *call);
+
+#endif

@@ -1,0 +1,140 @@
+#include "bench/peers/bags.h"
+
+status row_groups_init(row_groups *groups, const workload *load)
+{
+    size_t count = workload_table_ids(load);
+    TRY(ALLOC(groups->rows, count + 1));
+    TRY(ALLOC(groups->starts, count + 1));
+    return ALLOC(groups->terms, count);
+}
+
+void row_groups_free(row_groups *groups)
+{
+    free(groups->rows);
+    free(groups->starts);
+    free(groups->terms);
+}
+
+status bags_init(bags *work, const workload *load)
+{
+    size_t count = workload_table_ids(load);
+    work->load = load;
+    work->kernels = cpu_kernels_choose();
+    if (!work->kernels)
+        return FAIL(STATUS_INVALID_ARGUMENT, "this CPU cannot run what EBBKV_KERNELS names");
+    TRY(ALLOC(work->keys[0], count));
+    TRY(ALLOC(work->keys[1], count));
+    TRY(ALLOC(work->gradient_rows, count));
+    TRY(ALLOC(work->hashes, count));
+    for (size_t i = 0; i < count; i++) {
+        work->gradient_rows[i] = (uint32_t)(load->pooling == POOLING_NONE ? i : i / load->bag);
+        work->hashes[i] = hash_of_id(i);
+    }
+    TRY(row_groups_init(&work->groups, load));
+    return buffer_reserve(&work->packed, load->batch * load->dim * sizeof(float));
+}
+
+void bags_free(bags *work)
+{
+    free(work->keys[0]);
+    free(work->keys[1]);
+    free(work->gradient_rows);
+    free(work->hashes);
+    row_groups_free(&work->groups);
+    buffer_free(&work->packed);
+}
+
+static row_shape shape_of(const workload *load)
+{
+    uint32_t dim = (uint32_t)load->dim;
+    return (row_shape){dim, load->dtype, optimizer_state_floats(load->optimizer, dim)};
+}
+
+size_t bags_rows_bytes(const workload *load, size_t rows)
+{
+    row_shape shape = shape_of(load);
+    return (rows + 1) * (shape_weight_bytes(&shape) + shape_state_bytes(&shape) + sizeof(float));
+}
+
+row_view bags_rows_at(const workload *load, size_t rows, void *memory)
+{
+    row_view view = {.shape = shape_of(load), .weights = memory, .rowwise_stride = 1};
+    view.state = (float *)(view.weights + (rows + 1) * shape_weight_bytes(&view.shape));
+    view.rowwise = view.state + (rows + 1) * view.shape.state_floats;
+    return view;
+}
+
+void bags_pool(const bags *work, const row_view *rows, const uint32_t *slots, size_t table,
+               const step_data *data)
+{
+    const workload *load = work->load;
+    size_t count = workload_table_ids(load);
+    /* All tables have bags of the same lengths, so the first one's offsets serve. */
+    bag_list list = {slots, NULL, data->offsets, load->batch, load->pooling == POOLING_MEAN};
+    if (load->pooling == POOLING_NONE)
+        work->kernels->gather(rows, slots, NULL, count, data->output + table * count * load->dim);
+    else
+        work->kernels->pool(rows, &list, data->output + table * load->dim,
+                            load->tables * load->dim);
+}
+
+enum { MAX_DIGIT_BITS = 11 };
+
+/* A radix sort by the keys' upper halves, which are below 2^bits. Returns the sorted array. */
+static const uint64_t *sort_keys(uint64_t *keys, uint64_t *spare, size_t count, unsigned bits)
+{
+    unsigned digit_bits = divide_up(bits, divide_up(bits, MAX_DIGIT_BITS));
+    uint32_t mask = (1U << digit_bits) - 1, places[1 << MAX_DIGIT_BITS];
+    for (unsigned shift = 32; shift < 32 + bits; shift += digit_bits) {
+        memset(places, 0, sizeof *places << digit_bits);
+        for (size_t i = 0; i < count; i++) places[keys[i] >> shift & mask]++;
+        for (uint32_t digit = 0, total = 0; digit <= mask; digit++) {
+            total += places[digit];
+            places[digit] = total - places[digit];
+        }
+        for (size_t i = 0; i < count; i++) spare[places[keys[i] >> shift & mask]++] = keys[i];
+        uint64_t *sorted = spare;
+        spare = keys;
+        keys = sorted;
+    }
+    return keys;
+}
+
+void bags_group(bags *work, const uint32_t *rows, const uint32_t *terms, row_groups *groups)
+{
+    size_t count = workload_table_ids(work->load), distinct = 0;
+    for (size_t i = 0; i < count; i++) work->keys[0][i] = (uint64_t)rows[i] << 32 | terms[i];
+    unsigned bits = 64 - (unsigned)__builtin_clzll(work->load->rows);
+    const uint64_t *keys = sort_keys(work->keys[0], work->keys[1], count, bits);
+    /* Without a branch, which Zipf ids would defeat. */
+    uint32_t previous = NO_SLOT;
+    for (size_t i = 0; i < count; i++) {
+        uint32_t row = (uint32_t)(keys[i] >> 32);
+        groups->terms[i] = (uint32_t)keys[i];
+        groups->rows[distinct] = row;
+        groups->starts[distinct] = (uint32_t)i;
+        distinct += row != previous;
+        previous = row;
+    }
+    groups->starts[distinct] = (uint32_t)count;
+    groups->count = distinct;
+}
+
+void bags_update(bags *work, const row_view *rows, const uint32_t *slots, const row_groups *groups,
+                 size_t table, const step_data *data, uint64_t step)
+{
+    const workload *load = work->load;
+    gradient_groups gradients = {work->packed.data, groups->terms, NULL, groups->starts,
+                                 groups->count};
+    /* Packed, a table's gradients stay in the cache. At the output's stride they share few sets. */
+    if (load->pooling == POOLING_NONE)
+        gradients.gradients = data->gradient + table * workload_table_ids(load) * load->dim;
+    else
+        work->kernels->pack(data->gradient + table * load->dim, load->tables * load->dim,
+                            load->batch, (uint32_t)load->dim,
+                            load->pooling == POOLING_MEAN ? 1 / (float)load->bag : 1,
+                            work->packed.data);
+    optimizer learning = workload_optimizer(load);
+    update_rule rule = update_rule_at(&learning, step, hash_combine(step, table));
+    work->kernels->update(rows, slots, work->hashes, &gradients, &rule);
+}

@@ -1,0 +1,62 @@
+/* What is timed, and where it runs. An engine is the store or a peer. A device is the CPU or a GPU.
+ */
+#ifndef BENCH_SPEED_ENGINE_H
+#define BENCH_SPEED_ENGINE_H
+
+#include "bench/speed/workload.h"
+
+#include <stdlib.h>
+
+/* One step's arrays, all on the device. */
+typedef struct step_data {
+    const uint64_t *ids;
+    const uint64_t *next_ids; /* those of the step after this one */
+    const uint32_t *rows;     /* for peers: each id's slot in a dense table, from 1 */
+    const int64_t *offsets;   /* tables * batch + 1 */
+    const float *gradient;    /* workload_output_floats, as is the output */
+    float *output;
+} step_data;
+
+/* The first member of each engine's own struct. An engine opens with the rows of workload_id and
+ * workload_first_row. On a GPU its calls may return while work is queued on the default stream. */
+typedef struct engine {
+    status (*train)(struct engine *self, const step_data *data);
+    status (*lookup)(struct engine *self, const step_data *data);
+    void (*close)(struct engine *self); /* also frees it; NULL for the store */
+} engine;
+
+/* Sets *opened as soon as there is something to close, and so perhaps before failing. */
+typedef status peer_open_fn(const workload *load, unsigned threads, engine **opened);
+
+typedef struct bench_device {
+    /* Zeroed, and already resident. *memory is NULL on failure. */
+    status (*allocate)(size_t bytes, void **memory);
+    void (*release)(void *memory, size_t bytes);
+    /* Between the host and the device, either way, and done on return. */
+    status (*copy)(void *to, const void *from, size_t bytes);
+    /* Waits for queued work. */
+    status (*finish)(void);
+    peer_open_fn *open_dense;
+} bench_device;
+
+/* Its memory is on huge pages. */
+extern const bench_device cpu_device;
+
+/* `name` is cpu or cuda:N. */
+status bench_device_find(const char *name, const bench_device **found);
+
+/* Makes GPU `ordinal` the current one. Exists where BENCH_CUDA is defined. */
+status cuda_device_open(int ordinal, const bench_device **found);
+
+peer_open_fn dense_peer_open, rocksdb_peer_open;
+
+/* The store and the RocksDB peer both read past the page cache when this is 1. */
+#define DIRECT_READS_VARIABLE "EBBKV_DIRECT_READS"
+
+static inline bool direct_reads_wanted(void)
+{
+    const char *value = getenv(DIRECT_READS_VARIABLE);
+    return value && strcmp(value, "1") == 0;
+}
+
+#endif

@@ -1,0 +1,263 @@
+/* The qps mode: the store and a peer take turns on the same batches. */
+#include "bench/base/ranks.h"
+#include "bench/modes.h"
+#include "bench/speed/timeline.h"
+
+#include <stdlib.h>
+
+#define PEERS "auto|none|dense|rocksdb"
+
+enum { PEER_AUTO, PEER_NONE, PEER_DENSE, PEER_ROCKSDB };
+enum { STORE, PEER, SIDES };
+enum {
+    WINDOWS = 10,
+    COMPARED_STEPS = 3,
+    /* A peer has no rounds to settle into. By then RocksDB's cache is full and it is compacting. */
+    PEER_WARMUP = 30,
+    /* Untimed at the start of a turn, to win the CPU's caches back from the other side. */
+    LEAD_IN = 2
+};
+
+typedef struct qps_options {
+    unsigned workload, peer;
+    workload load;
+    uint64_t turn;
+    const char *device;
+    bool direct_reads, no_prefetch, no_lookup;
+} qps_options;
+
+#define AT(field) offsetof(qps_options, field)
+
+static const flag qps_flags[] = {
+    {"workload", FLAG_CHOICE, AT(workload), WORKLOAD_NAMES,
+     "(hot); the next group of flags overrides its parameters", 0, 0},
+    {"peer", FLAG_CHOICE, AT(peer), PEERS,
+     "auto: none with a memory limit, rocksdb with a share, else dense", 0, 0},
+    {"device", FLAG_STRING, AT(device), "cpu|cuda:N", "(cpu)", 0, 0},
+    {"steps", FLAG_COUNT, AT(load.steps), "N", "timed steps (300; drift 3000; tiered 100)", 1, 1e8},
+    {"warmup", FLAG_COUNT, AT(load.warmup), "N", "steps before those (20; tiered 200)", 0, 1e8},
+    {"turn", FLAG_COUNT, AT(turn), "N", "timed steps in a turn (20)", 1, 1e8},
+    {"direct-reads", FLAG_SWITCH, AT(direct_reads), "", "read from disk past the page cache", 0, 0},
+    {"no-prefetch", FLAG_SWITCH, AT(no_prefetch), "", "do not prefetch, even with a memory share",
+     0, 0},
+    {"no-lookup", FLAG_SWITCH, AT(no_lookup), "", "time training steps only", 0, 0},
+    {0}};
+
+typedef struct qps_run {
+    qps_options options;
+    store_engine store;
+    timeline line;
+    engine *peer;
+    feeder peer_feed;
+    size_t sides;
+    double *seconds[SIDES]; /* of each step */
+    double *ratios;         /* of each turn */
+} qps_run;
+
+static status time_step(qps_run *run, size_t side, bool training, bool recorded, double *seconds)
+{
+    if (side == PEER)
+        return feeder_time(&run->peer_feed, run->peer,
+                           training ? run->peer->train : run->peer->lookup, seconds);
+    if (!training)
+        return feeder_time(&run->store.feed, &run->store.base, run->store.base.lookup, seconds);
+    step_sample sample;
+    TRY(recorded ? timeline_step(&run->line, &run->store)
+                 : store_engine_time_step(&run->store, &sample));
+    *seconds = recorded ? run->line.samples[run->line.count - 1].seconds : sample.seconds;
+    return STATUS_OK;
+}
+
+static status run_untimed(qps_run *run, size_t side, bool training, size_t steps)
+{
+    double unused;
+    for (size_t step = 0; step < steps; step++) TRY(time_step(run, side, training, false, &unused));
+    return STATUS_OK;
+}
+
+static status take_turn(qps_run *run, size_t side, bool training, size_t first, size_t end,
+                        double *total)
+{
+    (void)ranks_max(0);
+    TRY(run_untimed(run, side, training, run->sides > 1 ? LEAD_IN : 0));
+    double sum = 0;
+    for (size_t step = first; step < end; step++) {
+        TRY(time_step(run, side, training, true, &run->seconds[side][step]));
+        sum += run->seconds[side][step];
+    }
+    *total = ranks_max(sum);
+    return STATUS_OK;
+}
+
+static status time_in_turns(qps_run *run, bool training, size_t steps, report *results)
+{
+    size_t turns = divide_up(steps, run->options.turn);
+    double totals[SIDES] = {0};
+    for (size_t turn = 0; turn < turns; turn++) {
+        size_t first = turn * run->options.turn, end = MIN(first + run->options.turn, steps);
+        double taken[SIDES] = {0};
+        for (size_t side = 0; side < run->sides; side++) {
+            TRY(take_turn(run, side, training, first, end, &taken[side]));
+            totals[side] += taken[side];
+        }
+        run->ratios[turn] = taken[PEER] / taken[STORE];
+    }
+    report_section(results, training ? "training" : "lookup");
+    for (size_t side = 0; side < run->sides; side++) {
+        summary seconds = summarize(run->seconds[side], steps);
+        seconds.mean = totals[side] / (double)steps; /* the slowest rank's */
+        report_section(results, side == STORE ? "ebbkv" : "peer");
+        report_step_times(results, &run->options.load, &seconds);
+        report_end(results);
+    }
+    if (run->peer) {
+        summary ratios = summarize(run->ratios, turns);
+        report_spread(results, "speed_over_peer", &ratios);
+    }
+    report_end(results);
+    return STATUS_OK;
+}
+
+/* The largest difference between the outputs that the two sides have just given. */
+static status output_difference(qps_run *run, double *difference)
+{
+    size_t count = workload_output_floats(&run->options.load);
+    const bench_device *device = run->peer_feed.device;
+    float *both;
+    TRY(ALLOC(both, 2 * count));
+    status result = device->copy(both, run->store.feed.data.output, count * sizeof *both);
+    if (result == STATUS_OK)
+        result = device->copy(both + count, run->peer_feed.data.output, count * sizeof *both);
+    *difference = 0;
+    for (size_t i = 0; i < count; i++) {
+        double gap = fabsf(both[i] - both[count + i]);
+        *difference = isnan(gap) ? INFINITY : fmax(*difference, gap);
+    }
+    free(both);
+    return result;
+}
+
+static status open_peer(qps_run *run, const common_options *common, report *results)
+{
+    const workload *load = &run->options.load;
+    const bench_device *device = run->store.feed.device;
+    peer_open_fn *open = run->options.peer == PEER_DENSE ? device->open_dense : rocksdb_peer_open;
+    TRY(open(load, (unsigned)common->threads, &run->peer));
+    TRY(feeder_init(&run->peer_feed, load, device, true));
+    TRY(feeder_start(&run->peer_feed, common->seed));
+    for (size_t side = 0; side < SIDES; side++) TRY(run_untimed(run, side, true, COMPARED_STEPS));
+    /* A peer learns from its own rank's batches only, and gives a new id the old one's row. */
+    double difference = NAN;
+    if (ranks_count() == 1 && load->new_ids == 0) TRY(output_difference(run, &difference));
+    if (isinf(difference)) return FAIL(STATUS_NOT_FINITE, "an output is not finite");
+    report_real(results, "output_difference", difference);
+    return STATUS_OK;
+}
+
+static status warm_up(qps_run *run, const common_options *common)
+{
+    const workload *load = &run->options.load;
+    TRY(run_untimed(run, STORE, true, load->warmup));
+    if (!run->peer) return STATUS_OK;
+    if (load->new_ids > 0) return run_untimed(run, PEER, true, load->warmup);
+    TRY(run_untimed(run, PEER, true, MIN(load->warmup, PEER_WARMUP)));
+    TRY(feeder_start(&run->store.feed, ~common->seed));
+    return feeder_start(&run->peer_feed, ~common->seed);
+}
+
+static status report_row_bytes(qps_run *run, report *results)
+{
+    double counted, resident;
+    TRY(store_engine_row_bytes(&run->store, &counted, &resident));
+    report_real(results, "bytes_per_row", counted);
+    report_real(results, "resident_bytes_per_row", resident);
+    return STATUS_OK;
+}
+
+static status measure(qps_run *run, const common_options *common, report *results)
+{
+    const qps_options *options = &run->options;
+    const workload *load = &options->load;
+    TRY(timeline_init(&run->line, load->steps, WINDOWS));
+    TRY(ALLOC(run->ratios, divide_up(load->steps, options->turn)));
+    for (size_t side = 0; side < run->sides; side++) TRY(ALLOC(run->seconds[side], load->steps));
+    TRY(store_engine_open(&run->store, load, common, options->device, NULL));
+    run->store.prefetch = load->memory_share > 0 && !options->no_prefetch;
+    report_flag(results, "prefetch", run->store.prefetch);
+    TRY(report_row_bytes(run, results));
+    if (run->sides > 1) TRY(open_peer(run, common, results));
+    TRY(warm_up(run, common));
+
+    ebb_store_stats before = {.size = sizeof before}, after = before;
+    TRY_EBB(ebb_stats(run->store.opened.store, &before));
+    TRY(time_in_turns(run, true, load->steps, results));
+    TRY_EBB(ebb_stats(run->store.opened.store, &after));
+    /* Lookups change nothing, so a long run of them would show nothing more. */
+    if (!options->no_lookup) TRY(time_in_turns(run, false, MIN(load->steps, 300), results));
+
+    report_section(results, "eviction");
+    report_count(results, "rounds", after.rounds - before.rounds);
+    report_count(results, "emergencies", ranks_count_up(after.emergencies - before.emergencies));
+    report_real(results, "disk_wait_seconds", after.disk_wait_seconds - before.disk_wait_seconds);
+    timeline_report_rounds(&run->line, load, results);
+    report_end(results);
+    if (after.rounds > 0) timeline_report_windows(&run->line, load, results);
+    return bench_store_report_ranks(&run->store.opened, results);
+}
+
+static status choose_peer(qps_options *options, const common_options *common)
+{
+    const workload *load = &options->load;
+    bool limited = common->memory_limits ? strcmp(common->memory_limits, "auto") != 0
+                                         : load->memory_limit != NULL;
+    bool fits_rocksdb = load->memory_share > 0 && load->new_ids == 0 && ranks_count() == 1 &&
+                        strcmp(options->device, "cpu") == 0;
+    if (options->peer == PEER_AUTO && !limited && load->memory_share == 0)
+        options->peer = PEER_DENSE;
+    if (options->peer == PEER_AUTO)
+        options->peer = !limited && fits_rocksdb ? PEER_ROCKSDB : PEER_NONE;
+    if (options->peer != PEER_NONE && limited)
+        return FAIL(STATUS_INVALID_ARGUMENT, "a peer's memory would count against the store's "
+                                             "limit; give --peer none or --memory-limit auto");
+    if (options->peer == PEER_ROCKSDB && !fits_rocksdb)
+        return FAIL(STATUS_INVALID_ARGUMENT, "--peer rocksdb needs one rank, the CPU, no new ids, "
+                                             "and a --memory-share for its block cache");
+    return STATUS_OK;
+}
+
+status qps_mode(invocation *call)
+{
+    qps_run run = {.options = {.turn = 20, .device = "cpu"}};
+    qps_options *options = &run.options;
+    flag_group groups[] = {
+        {qps_flags, options}, {workload_flags, &options->load}, {common_flags, &call->options}};
+    command line = {"Usage: ebbkv-bench qps [FLAG...]\n\n"
+                    "Times training steps (forward, backward, step) and lookups, in turns with a "
+                    "peer.",
+                    groups, COUNT_OF(groups), NULL};
+    TRY(invocation_parse(call, &line));
+    if (call->wants_help) return STATUS_OK;
+    /* Now that the workload is known, the flags go over its parameters. */
+    options->load = workload_named(options->workload);
+    TRY(invocation_parse(call, &line));
+    TRY(workload_check(&options->load));
+    TRY(choose_peer(options, &call->options));
+    call->running = true;
+
+    if (options->direct_reads) setenv(DIRECT_READS_VARIABLE, "1", 1);
+    run.sides = options->peer == PEER_NONE ? 1 : SIDES;
+    report *results = &call->results;
+    report_string(results, "workload", choice_at(WORKLOAD_NAMES, options->workload).chars);
+    workload_report(&options->load, results);
+    report_count(results, "threads", call->options.threads);
+    report_string(results, "device", options->device);
+    report_string(results, "peer", choice_at(PEERS, options->peer).chars);
+    report_flag(results, "direct_reads", direct_reads_wanted());
+    status result = store_engine_close(&run.store, measure(&run, &call->options, results));
+    if (run.peer) run.peer->close(run.peer);
+    feeder_free(&run.peer_feed);
+    timeline_free(&run.line);
+    for (size_t side = 0; side < SIDES; side++) free(run.seconds[side]);
+    free(run.ratios);
+    return result;
+}

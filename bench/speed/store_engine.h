@@ -1,0 +1,47 @@
+/* The store as an engine, driven through the public API alone. */
+#ifndef BENCH_SPEED_STORE_ENGINE_H
+#define BENCH_SPEED_STORE_ENGINE_H
+
+#include "bench/base/setup.h"
+#include "bench/speed/feeder.h"
+
+typedef struct store_engine {
+    engine base;
+    const workload *load;
+    bench_store opened;
+    feeder feed;
+    bool prefetch;
+    double dense_seconds; /* slept between forward and backward, in place of a dense model */
+    bool lockstep;        /* ranks wait for each other at the end of a step, as that model would */
+    bool routed;
+    float **output_rows;
+    const float **gradient_rows;
+    float *scores;
+    double step_call_seconds; /* of the last ebb_step */
+    bool round_started, round_active;
+    uint64_t empty_resident; /* the resident set before any row was written */
+} store_engine;
+
+/* What one training step took. */
+typedef struct step_sample {
+    double seconds;
+    double step_call_seconds;
+    bool round_started, in_round;
+} step_sample;
+
+/* Collective. Zero `store` first, and close it even if this fails. `policy` is YAML that overrides
+ * the --config file, or NULL. */
+status store_engine_open(store_engine *store, const workload *load, const common_options *options,
+                         const char *device_name, const char *policy);
+status store_engine_close(store_engine *store, status result);
+
+/* Adds about `count` rows to each table on this rank, which no batch will ask for. */
+status store_engine_add_unused_rows(store_engine *store, uint64_t count);
+
+/* Times a training step on the next batch. */
+status store_engine_time_step(store_engine *store, step_sample *sample);
+
+/* Collective. Bytes for each row in memory: by the store's count, and by the resident set. */
+status store_engine_row_bytes(store_engine *store, double *counted, double *resident);
+
+#endif

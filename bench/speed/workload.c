@@ -1,0 +1,119 @@
+#include "bench/speed/workload.h"
+
+#include "bench/base/ranks.h"
+#include "bench/base/zipf.h"
+
+#include <inttypes.h>
+
+#define OPTIMIZERS "sgd|adagrad|rowwise_adagrad|adam|partial_rowwise_adam"
+#define DTYPES "fp32|fp16|bf16"
+#define POOLINGS "sum|mean|none"
+#define AT(field) offsetof(workload, field)
+
+enum { MAX_BATCH_IDS = 1 << 28 };
+
+const flag workload_flags[] = {
+    {"tables", FLAG_COUNT, AT(tables), "N", "tables, named t0, t1, ...", 1, 4096},
+    {"rows", FLAG_COUNT, AT(rows), "N", "live ids of each table", 1, 2e9},
+    {"dim", FLAG_COUNT, AT(dim), "N", "floats in a row", 1, ROW_MAX_DIM},
+    {"batch", FLAG_COUNT, AT(batch), "N", "samples in each rank's batch", 1, MAX_BATCH_IDS},
+    {"bag", FLAG_COUNT, AT(bag), "N", "ids of a sample in each table", 1, MAX_BATCH_IDS},
+    {"zipf", FLAG_REAL, AT(zipf), "EXPONENT", "how skewed the ids are; 0 is uniform", 0, 4},
+    {"new-ids", FLAG_REAL, AT(new_ids), "SHARE", "ids of a batch that were never seen before", 0,
+     1},
+    {"memory-share", FLAG_REAL, AT(memory_share), "SHARE",
+     "MEM_UTIL, as a share of the rows' bytes; 0 is off", 0, 100},
+    {"optimizer", FLAG_CHOICE, AT(optimizer), OPTIMIZERS, "(rowwise_adagrad)", 0, 0},
+    {"dtype", FLAG_CHOICE, AT(dtype), DTYPES, "(fp32)", 0, 0},
+    {"pooling", FLAG_CHOICE, AT(pooling), POOLINGS, "(sum)", 0, 0},
+    {0}};
+
+workload workload_named(workload_name name)
+{
+    workload load = {.tables = 8, .rows = 1000000, .dim = 64, .batch = 2048, .bag = 10};
+    load.zipf = 1.05;
+    load.optimizer = OPTIMIZER_ROWWISE_ADAGRAD;
+    load.warmup = 20;
+    load.steps = 300;
+    switch (name) {
+    case WORKLOAD_HOT:
+        break;
+    case WORKLOAD_UNIFORM:
+        load.zipf = 0;
+        break;
+    case WORKLOAD_ONEHOT:
+        load.tables = 26, load.dim = 16, load.batch = 4096, load.bag = 1;
+        break;
+    case WORKLOAD_WIDE:
+        load.tables = 32, load.rows = 100000, load.dim = 128, load.batch = 512, load.bag = 20;
+        break;
+    case WORKLOAD_DRIFT:
+        load.rows = 200000, load.new_ids = 0.01, load.memory_limit = "1GiB", load.steps = 3000;
+        break;
+    case WORKLOAD_TIERED:
+        load.memory_share = 0.25, load.warmup = 200, load.steps = 100;
+        break;
+    }
+    return load;
+}
+
+status workload_check(const workload *load)
+{
+    if ((double)load->tables * (double)load->batch * (double)load->bag > MAX_BATCH_IDS)
+        return FAIL(STATUS_INVALID_ARGUMENT,
+                    "--tables, --batch and --bag make a batch of more than %d ids", MAX_BATCH_IDS);
+    return STATUS_OK;
+}
+
+optimizer workload_optimizer(const workload *load)
+{
+    return (optimizer){
+        .type = load->optimizer, .lr = 0.01, .eps = 1e-8, .beta1 = 0.9, .beta2 = 0.999};
+}
+
+uint64_t workload_memory_bytes(const workload *load)
+{
+    uint64_t row_bytes = load->tables * load->rows * load->dim * dtype_size(load->dtype);
+    return (uint64_t)(load->memory_share * (double)row_bytes / ranks_count());
+}
+
+void workload_config(const workload *load, text *defaults, text *fixed)
+{
+    if (load->memory_limit) text_append(defaults, "memory: {limit: %s}\n", load->memory_limit);
+    if (load->memory_share > 0)
+        text_append(fixed, "eviction: {triggers: {MEM_UTIL: {above: %" PRIu64 "B}}}\n",
+                    workload_memory_bytes(load));
+    text_append(fixed, "optimizer: {type: %s}\n", choice_at(OPTIMIZERS, load->optimizer).chars);
+    text_append(defaults, "tables:\n");
+    for (uint64_t table = 0; table < load->tables; table++)
+        text_append(defaults, "- {name: t%" PRIu64 ", dim: %" PRIu64 ", dtype: %s, pooling: %s}\n",
+                    table, load->dim, choice_at(DTYPES, load->dtype).chars,
+                    choice_at(POOLINGS, load->pooling).chars);
+}
+
+void workload_report(const workload *load, report *results)
+{
+    report_count(results, "tables", load->tables);
+    report_count(results, "rows", load->rows);
+    report_count(results, "dim", load->dim);
+    report_count(results, "batch", load->batch);
+    report_count(results, "bag", load->bag);
+    report_real(results, "zipf", load->zipf);
+    report_real(results, "new_ids", load->new_ids);
+    report_string(results, "optimizer", choice_at(OPTIMIZERS, load->optimizer).chars);
+    report_string(results, "dtype", choice_at(DTYPES, load->dtype).chars);
+    report_string(results, "pooling", choice_at(POOLINGS, load->pooling).chars);
+    report_count(results, "world_size", ranks_count());
+}
+
+const float *workload_first_row(uint64_t id)
+{
+    /* Windows on one random sequence, since billions of draws would take longer than the run. */
+    enum { STARTS = 8192 };
+    static float values[STARTS + ROW_MAX_DIM];
+    static uint64_t state;
+    if (!state)
+        for (size_t i = 0; i < COUNT_OF(values); i++)
+            values[i] = (float)(0.02 * fraction_of_bits(draw_bits(&state)) - 0.01);
+    return values + id % STARTS;
+}

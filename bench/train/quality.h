@@ -1,0 +1,27 @@
+/* How good the predictions were over the second half of a stream whose length is not known. They
+ * wait in a temporary file, so that memory use does not grow with it. */
+#ifndef BENCH_TRAIN_QUALITY_H
+#define BENCH_TRAIN_QUALITY_H
+
+#include "bench/base/report.h"
+
+#include <stdio.h>
+
+typedef struct quality {
+    FILE *spool;
+    FILE *listing; /* --predictions, or NULL */
+    uint64_t count;
+    uint64_t digest;    /* of every logit's bits, in order */
+    double recent_loss; /* a moving average, for the progress line */
+} quality;
+
+/* Zero `tally` first, and close it even if this fails. `listing_path` may be NULL. */
+status quality_open(quality *tally, const char *listing_path);
+void quality_close(quality *tally);
+
+status quality_add(quality *tally, const float *logits, const uint8_t *labels, size_t count);
+
+/* Adds auc, log_loss and the digest. */
+status quality_report(quality *tally, report *results);
+
+#endif
