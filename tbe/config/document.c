@@ -4,6 +4,7 @@
 #include "kvstore/hash.h"
 
 #include <stdbool.h>
+#include <stdlib.h>
 #include <string.h>
 #include <yaml.h>
 
@@ -17,6 +18,7 @@ typedef struct anchor {
 typedef struct builder {
     document *tree;
     const char *yaml;
+    size_t length;
     yaml_parser_t parser;
     yaml_event_t event;
     anchor anchors[DOCUMENT_MAX_ANCHORS];
@@ -29,24 +31,37 @@ static node *node_at(const builder *build, uint32_t index)
     return (node *)build->tree->nodes.data + index;
 }
 
+static uint32_t line_at(const builder *build, size_t offset)
+{
+    uint32_t line = 1;
+    for (size_t i = 0; i < offset; i++) line += build->yaml[i] == '\n';
+    return line;
+}
+
 static status syntax_error(builder *build)
 {
     const yaml_parser_t *parser = &build->parser;
     if (parser->error == YAML_MEMORY_ERROR || !parser->problem)
         return FAIL(STATUS_NO_MEMORY, "out of memory while reading the config");
     if (parser->error == YAML_READER_ERROR) {
-        build->tree->error_line = 1;
-        for (size_t i = 0; i < parser->problem_offset; i++)
-            build->tree->error_line += build->yaml[i] == '\n';
+        build->tree->error_line = line_at(build, parser->problem_offset);
         return FAIL(STATUS_BAD_CONFIG, "expected text in UTF-8 or UTF-16: %s", parser->problem);
     }
     build->tree->error_line = (uint32_t)parser->problem_mark.line + 1;
-    bool at_tab =
-        parser->buffer.pointer < parser->buffer.last && *parser->buffer.pointer == (int)'\t';
-    if (at_tab) return FAIL(STATUS_BAD_CONFIG, "not valid YAML: indent with spaces, not tabs");
-    if (!parser->context) return FAIL(STATUS_BAD_CONFIG, "not valid YAML: %s", parser->problem);
-    return FAIL(STATUS_BAD_CONFIG, "not valid YAML: %s, %s that starts on line %zu",
-                parser->problem, parser->context, parser->context_mark.line + 1);
+    int next = parser->buffer.pointer < parser->buffer.last ? *parser->buffer.pointer : 0;
+    if (next == '\t')
+        return FAIL(STATUS_BAD_CONFIG, "not valid YAML: indent with spaces, not tabs");
+    if (next == '`') return FAIL(STATUS_BAD_CONFIG, "not valid YAML: remove the backticks");
+    status_set_message("not valid YAML: %s", parser->problem);
+    if (parser->context)
+        status_set_message("%s, %s that starts on line %zu", status_message(), parser->context,
+                           parser->context_mark.line + 1);
+    /* Text copied from a web page has these, and they cannot be seen. */
+    const char *no_break = memmem(build->yaml, build->length, "\xc2\xa0", 2);
+    if (no_break)
+        status_set_message("%s. Line %u has a no-break space, where YAML needs a plain one",
+                           status_message(), line_at(build, (size_t)(no_break - build->yaml)));
+    return STATUS_BAD_CONFIG;
 }
 
 static status advance(builder *build)
@@ -212,6 +227,53 @@ static size_t count_tag_directives(const char *yaml, size_t length)
     return count;
 }
 
+static bool is_json_with_escapes(const char *yaml, size_t length)
+{
+    size_t start = 0;
+    while (start < length && strchr(" \t\r\n\xef\xbb\xbf", yaml[start])) start++;
+    return start < length && yaml[start] == '{' && memmem(yaml, length, "\\u", 2);
+}
+
+/* The 10 bits that an escape adds, if it is one of the 1024 from `first` on, or else -1. */
+static long surrogate_bits(const char *escape, long first)
+{
+    char digits[5] = "";
+    if (strncmp(escape, "\\u", 2) != 0) return -1;
+    long bits = strtol(strncat(digits, escape + 2, 4), NULL, 16) - first;
+    return bits >= 0 && bits < 0x400 ? bits : -1;
+}
+
+/* JSON escapes a character past U+FFFF as two halves, which YAML refuses. Rewrites such pairs in
+ * YAML's shorter way, and returns the new length. */
+static size_t join_surrogates(char *json, size_t length)
+{
+    enum { HALF_BYTES = 6 };
+    char *to = json;
+    for (const char *at = json, *end = json + length; at < end;) {
+        long high = surrogate_bits(at, 0xd800);
+        long low = high < 0 ? -1 : surrogate_bits(at + HALF_BYTES, 0xdc00);
+        if (low >= 0) {
+            to += snprintf(to, 2 * HALF_BYTES, "\\U%08lx", 0x10000 + (high << 10 | low));
+            at += 2 * HALF_BYTES;
+            continue;
+        }
+        if (*at == '\\' && at + 1 < end) *to++ = *at++;
+        *to++ = *at++;
+    }
+    return (size_t)(to - json);
+}
+
+static status parse_yaml(document *tree, const char *yaml, size_t length)
+{
+    builder build = {.tree = tree, .yaml = yaml, .length = length};
+    if (!yaml_parser_initialize(&build.parser)) return syntax_error(&build);
+    yaml_parser_set_input_string(&build.parser, (const unsigned char *)yaml, length);
+    status result = read_stream(&build);
+    yaml_event_delete(&build.event);
+    yaml_parser_delete(&build.parser);
+    return result;
+}
+
 status document_parse(document *tree, const char *yaml, size_t length)
 {
     if (length > DOCUMENT_MAX_BYTES)
@@ -219,12 +281,12 @@ status document_parse(document *tree, const char *yaml, size_t length)
                     DOCUMENT_MAX_BYTES >> 20);
     if (count_tag_directives(yaml, length) > MAX_TAG_DIRECTIVES)
         return FAIL(STATUS_BAD_CONFIG, "too many %%TAG lines: the limit is %d", MAX_TAG_DIRECTIVES);
-    builder build = {.tree = tree, .yaml = yaml};
-    if (!yaml_parser_initialize(&build.parser)) return syntax_error(&build);
-    yaml_parser_set_input_string(&build.parser, (const unsigned char *)yaml, length);
-    status result = read_stream(&build);
-    yaml_event_delete(&build.event);
-    yaml_parser_delete(&build.parser);
+    if (!is_json_with_escapes(yaml, length)) return parse_yaml(tree, yaml, length);
+    char *joined;
+    TRY(ALLOC(joined, length + 1));
+    memcpy(joined, yaml, length);
+    status result = parse_yaml(tree, joined, join_surrogates(joined, length));
+    free(joined);
     return result;
 }
 

@@ -281,6 +281,14 @@ static void names_stay_text(void **state)
     settings_free(&got);
 }
 
+static void json_may_escape_any_character(void **state)
+{
+    (void)state;
+    settings got = resolve(" {\"path\": \"\\u00e9\\uD83D\\ude00\\\\ud83d\\\\ude00\"}");
+    assert_string_equal(got.path, "é😀\\ud83d\\ude00");
+    settings_free(&got);
+}
+
 static char *describe_with(describe_scope scope, const char *layer)
 {
     ebb_config *config = config_of(every_key);
@@ -322,6 +330,7 @@ int main(void)
         cmocka_unit_test(code_adds_tables_to_a_policy_in_its_own_order),
         cmocka_unit_test(a_later_layer_overrides_single_keys),
         cmocka_unit_test(names_stay_text),
+        cmocka_unit_test(json_may_escape_any_character),
         cmocka_unit_test(a_description_keeps_to_its_scope),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
