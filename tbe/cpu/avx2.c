@@ -50,23 +50,17 @@ INLINE halves halves_of_words(words values)
                                     _mm256_extracti128_si256(wide, 1));
 }
 
-INLINE __m256i mask_of_bytes(size_t bytes)
+INLINE quad quad_at(words values, size_t index)
 {
-    return (__m256i)words_below(words_from(0), words_all((uint32_t)bytes / 4));
+    __m256i wide = (__m256i)values;
+    return (quad)(index ? _mm256_extracti128_si256(wide, 1) : _mm256_castsi256_si128(wide));
 }
 
-INLINE words load_part(const void *from, size_t bytes)
+INLINE words with_quad(words values, size_t index, quad part)
 {
-    if (bytes % 4) return load_part_by_copy(from, bytes);
-    return (words)_mm256_maskload_epi32(from, mask_of_bytes(bytes));
-}
-
-INLINE void store_part(void *to, words values, size_t bytes)
-{
-    if (bytes % 4)
-        store_part_by_copy(to, values, bytes);
-    else
-        _mm256_maskstore_epi32(to, mask_of_bytes(bytes), (__m256i)values);
+    __m256i wide = (__m256i)values;
+    return (words)(index ? _mm256_inserti128_si256(wide, (__m128i)part, 1)
+                         : _mm256_inserti128_si256(wide, (__m128i)part, 0));
 }
 
 #include "tbe/cpu/variant.h"

@@ -46,19 +46,15 @@ INLINE halves halves_of_words(words values)
     return (halves)_mm512_cvtepi32_epi16((__m512i)values);
 }
 
-INLINE __mmask32 mask_of_bytes(size_t bytes)
+INLINE quad quad_at(words values, size_t index)
 {
-    return (1U << bytes / 2) - 1;
+    return (quad)_mm512_castsi512_si128(
+        _mm512_permutexvar_epi32((__m512i)words_from(4 * index), (__m512i)values));
 }
 
-INLINE words load_part(const void *from, size_t bytes)
+INLINE words with_quad(words values, size_t index, quad part)
 {
-    return (words)_mm512_maskz_loadu_epi16(mask_of_bytes(bytes), from);
-}
-
-INLINE void store_part(void *to, words values, size_t bytes)
-{
-    _mm512_mask_storeu_epi16(to, mask_of_bytes(bytes), (__m512i)values);
+    return (words)_mm512_mask_broadcast_i32x4((__m512i)values, 0xfU << 4 * index, (__m128i)part);
 }
 
 #include "tbe/cpu/variant.h"

@@ -4,14 +4,28 @@
 
 #include "tbe/cpu/forward.h"
 
-INLINE row_walk walk_terms(const gradient_groups *groups, uint32_t dim)
+/* Gradients have just been written, so up to this many are in cache, and prefetching them only
+ * gets in the way of the rows. */
+#define CACHED_GRADIENT_BYTES MIB
+
+static uint32_t last_term(const gradient_groups *groups)
 {
-    return walk_start(float_rows(groups->gradients, dim, dim), groups->terms, groups->starts[0],
-                      groups->starts[groups->count]);
+    uint32_t last = 0;
+    for (size_t i = groups->starts[0]; i < groups->starts[groups->count]; i++)
+        last = MAX(last, groups->terms[i]);
+    return last;
 }
 
-INLINE row_sum group_sum(const gradient_groups *groups, const row_walk *terms, size_t group,
-                         float *out)
+INLINE row_walk walk_terms(gradient_groups groups, uint32_t dim)
+{
+    row_walk walk = walk_of(float_rows(groups.gradients, dim, dim), groups.terms, groups.starts[0],
+                            groups.starts[groups.count]);
+    if (last_term(&groups) * walk.array.stride < CACHED_GRADIENT_BYTES)
+        walk.progress.due = SIZE_MAX;
+    return walk;
+}
+
+INLINE row_sum group_sum(const gradient_groups *groups, row_walk *terms, size_t group, float *out)
 {
     return (row_sum){.walk = terms,
                      .weights = groups->weights,
@@ -71,18 +85,20 @@ INLINE void update_as(row_view rows, const uint32_t *slots, const uint64_t *hash
     bool is_rowwise = optimizer_is_rowwise(method);
     row_array weights = weight_rows(&rows, type, dim);
     row_array states = float_rows(rows.state, state_floats, state_floats);
-    size_t ahead = items_ahead(weights.bytes + states.bytes + (is_rowwise ? CACHE_LINE : 0));
-    row_walk terms = walk_terms(&groups, dim);
+    row_array rowwise = {(char *)rows.rowwise, rows.rowwise_stride * sizeof(float), sizeof(float),
+                         false};
+    pace progress =
+        pace_of(0, groups.count, weights.bytes + states.bytes + (is_rowwise ? CACHE_LINE : 0));
+    row_walk terms = walk_terms(groups, dim);
     row_update row = {method, type, dim, &rule, gradient, NULL, NULL, 0, 0};
 
-    for (size_t next = 0; next < groups.count + ahead; next++) {
-        if (next < groups.count) {
-            prefetch_row(&weights, slots[next]);
-            if (state_floats) prefetch_row(&states, slots[next]);
-            if (is_rowwise) __builtin_prefetch(rows.rowwise + slots[next] * rows.rowwise_stride);
+    for (size_t group = 0; group < groups.count; group++) {
+        if (burst_is_due(&progress, group)) {
+            span burst = next_burst(&progress, group);
+            if (is_rowwise) prefetch_rows(&rowwise, slots, burst);
+            prefetch_rows(&weights, slots, burst);
+            if (state_floats) prefetch_rows(&states, slots, burst);
         }
-        if (next < ahead) continue;
-        size_t group = next - ahead;
         size_t slot = slots[group];
         if (slot == NO_SLOT) continue;
 
@@ -92,7 +108,7 @@ INLINE void update_as(row_view rows, const uint32_t *slots, const uint64_t *hash
         row.weights = row_at(&weights, slot);
         if (state_floats) row.state = row_at(&states, slot);
         if (is_rowwise)
-            row.rate = rowwise_step(method, &rule, rows.rowwise + slot * rows.rowwise_stride,
+            row.rate = rowwise_step(method, &rule, row_at(&rowwise, slot),
                                     sum_of_squares(gradient, dim), dim);
         if (type != DTYPE_FP32) row.rounding_key = row_key(rule.rounding_key, hashes[group]);
         FOR_EACH_VECTOR(dim, update_vector, &row);
@@ -123,8 +139,8 @@ static void update(const row_view *rows, const uint32_t *slots, const uint64_t *
 
 INLINE void reduce_as(gradient_groups groups, const uint32_t *out_rows, float *out, uint32_t dim)
 {
-    row_walk terms = walk_terms(&groups, dim);
-    row_walk outputs = walk_start(float_rows(out, dim, dim), out_rows, 0, groups.count);
+    row_walk terms = walk_terms(groups, dim);
+    row_walk outputs = walk_of(float_rows(out, dim, dim), out_rows, 0, groups.count);
     for (size_t group = 0; group < groups.count; group++) {
         walk_prefetch(&outputs, group);
         row_sum sum = group_sum(&groups, &terms, group, walk_row(&outputs, group));
@@ -142,10 +158,10 @@ INLINE void pack_as(const float *in, size_t in_stride, size_t count, float scale
                     uint32_t dim)
 {
     row_array inputs = float_rows(in, in_stride, dim);
-    size_t ahead = items_ahead(inputs.bytes);
+    size_t ahead = items_in(LEAD_LINES, inputs.bytes);
     for (size_t i = 0; i < count; i++) {
-        if (i + ahead < count) prefetch_row(&inputs, i + ahead);
-        FOR_EACH_VECTOR(dim, copy_scaled, row_at(&inputs, i), DTYPE_FP32, scale, out + i * dim);
+        if (i + ahead < count) prefetch_row(&inputs, i + ahead, inputs.straddles);
+        FOR_EACH_VECTOR(dim, copy_scaled, in + i * in_stride, DTYPE_FP32, scale, out + i * dim);
     }
 }
 

@@ -6,39 +6,7 @@
 #include "tbe/cpu/sum.h"
 #include "tbe/optim.h"
 
-enum { BAGS_AHEAD = 8 };
-
-INLINE void pool_as(const row_view *rows, bag_list bags, float *out, size_t out_stride, dtype type,
-                    uint32_t dim)
-{
-    row_walk walk = walk_start(weight_rows(rows, type, dim), bags.slots, (size_t)bags.offsets[0],
-                               (size_t)bags.offsets[bags.count]);
-    /* Outputs lie too far apart for the hardware to see them coming. */
-    row_array outputs = float_rows(out, out_stride, dim);
-    row_sum sum = {.walk = &walk, .weights = bags.weights, .type = type, .mean = bags.mean};
-    sum.end = (size_t)bags.offsets[0];
-    for (size_t bag = 0; bag < bags.count; bag++) {
-        if (bag + BAGS_AHEAD < bags.count) prefetch_row(&outputs, bag + BAGS_AHEAD);
-        sum.begin = sum.end;
-        sum.end = (size_t)bags.offsets[bag + 1];
-        sum.out = row_at(&outputs, bag);
-        sum_rows(&sum, dim);
-    }
-}
-
-static void pool(const row_view *rows, const bag_list *bags, float *out, size_t out_stride)
-{
-    if (bags->count == 0) return;
-    uint32_t dim = rows->shape.dim;
-    if (rows->shape.type == DTYPE_FP32)
-        WITH_CONSTANT_DIM(dim, pool_as, rows, *bags, out, out_stride, DTYPE_FP32);
-    else if (rows->shape.type == DTYPE_FP16)
-        WITH_CONSTANT_DIM(dim, pool_as, rows, *bags, out, out_stride, DTYPE_FP16);
-    else
-        WITH_CONSTANT_DIM(dim, pool_as, rows, *bags, out, out_stride, DTYPE_BF16);
-}
-
-INLINE void copy_scaled(const char *row, dtype type, float scale, float *out, size_t column,
+INLINE void copy_scaled(const void *row, dtype type, float scale, float *out, size_t column,
                         uint32_t lanes)
 {
     store_floats(out + column, load_weights(row, type, column, lanes) * scale, lanes);
@@ -47,7 +15,7 @@ INLINE void copy_scaled(const char *row, dtype type, float scale, float *out, si
 INLINE void gather_as(const row_view *rows, const uint32_t *slots, const float *weights,
                       size_t count, float *out, dtype type, uint32_t dim)
 {
-    row_walk walk = walk_start(weight_rows(rows, type, dim), slots, 0, count);
+    row_walk walk = walk_of(weight_rows(rows, type, dim), slots, 0, count);
     for (size_t i = 0; i < count; i++) {
         walk_prefetch(&walk, i);
         const char *row = walk_row(&walk, i);
@@ -59,13 +27,28 @@ INLINE void gather_as(const row_view *rows, const uint32_t *slots, const float *
 static void gather(const row_view *rows, const uint32_t *slots, const float *weights, size_t count,
                    float *out)
 {
-    uint32_t dim = rows->shape.dim;
-    if (rows->shape.type == DTYPE_FP32)
-        WITH_CONSTANT_DIM(dim, gather_as, rows, slots, weights, count, out, DTYPE_FP32);
-    else if (rows->shape.type == DTYPE_FP16)
-        gather_as(rows, slots, weights, count, out, DTYPE_FP16, dim);
-    else
-        gather_as(rows, slots, weights, count, out, DTYPE_BF16, dim);
+    WITH_CONSTANT_SHAPE(rows->shape, gather_as, rows, slots, weights, count, out);
+}
+
+INLINE void pool_as(const row_view *rows, bag_list bags, float *out, size_t out_stride, dtype type,
+                    uint32_t dim)
+{
+    row_walk walk = walk_of(weight_rows(rows, type, dim), bags.slots, (size_t)bags.offsets[0],
+                            (size_t)bags.offsets[bags.count]);
+    row_sum sum = {.walk = &walk, .weights = bags.weights, .type = type, .mean = bags.mean};
+    sum.end = (size_t)bags.offsets[0];
+    for (size_t bag = 0; bag < bags.count; bag++) {
+        sum.begin = sum.end;
+        sum.end = (size_t)bags.offsets[bag + 1];
+        sum.out = out + bag * out_stride;
+        sum_rows(&sum, dim);
+    }
+}
+
+static void pool(const row_view *rows, const bag_list *bags, float *out, size_t out_stride)
+{
+    if (bags->count == 0) return;
+    WITH_CONSTANT_SHAPE(rows->shape, pool_as, rows, *bags, out, out_stride);
 }
 
 INLINE void initialize_vector(void *row, dtype type, const initializer *init, uint64_t key,
@@ -82,7 +65,7 @@ static void initialize(const row_view *rows, const uint32_t *slots, const uint64
                        size_t count, const initializer *init, uint64_t table_key)
 {
     row_shape shape = rows->shape;
-    row_walk walk = walk_start(weight_rows(rows, shape.type, shape.dim), slots, 0, count);
+    row_walk walk = walk_of(weight_rows(rows, shape.type, shape.dim), slots, 0, count);
     for (size_t i = 0; i < count; i++) {
         walk_prefetch(&walk, i);
         void *row = walk_row(&walk, i);

@@ -46,16 +46,6 @@ INLINE halves halves_of_words(words values)
     return vmovn_u32(values);
 }
 
-INLINE words load_part(const void *from, size_t bytes)
-{
-    return load_part_by_copy(from, bytes);
-}
-
-INLINE void store_part(void *to, words values, size_t bytes)
-{
-    store_part_by_copy(to, values, bytes);
-}
-
 #include "tbe/cpu/variant.h"
 
 const cpu_kernels neon_kernels = KERNELS_NAMED("neon");

@@ -55,16 +55,6 @@ INLINE halves halves_of_words(words values)
     return __builtin_convertvector(values, halves);
 }
 
-INLINE words load_part(const void *from, size_t bytes)
-{
-    return load_part_by_copy(from, bytes);
-}
-
-INLINE void store_part(void *to, words values, size_t bytes)
-{
-    store_part_by_copy(to, values, bytes);
-}
-
 #include "tbe/cpu/variant.h"
 
 const cpu_kernels portable_kernels = KERNELS_NAMED("portable");

@@ -1,11 +1,17 @@
-/* Fetching rows before they are needed. A row is usually a miss to DRAM, so the kernels' speed is
- * set by how many cache lines are on their way at once. */
+/* Fetching rows before they are needed. A row is usually a miss in both the cache and the TLB, so
+ * the kernels' speed is set by how many are on their way at once.
+ *
+ * Prefetches go out in bursts, from loops that do nothing else. On Zen 5 that made pooling and
+ * updates about a fifth faster than one prefetch beside each row's work, at any distance.
+ *
+ *     ... done ...|<- lead: fetched ->|<- burst: fetched now ->|
+ *                 ^ due                                         */
 #ifndef TBE_CPU_PREFETCH_H
 #define TBE_CPU_PREFETCH_H
 
 #include "tbe/cpu/vector.h"
 
-enum { CACHE_LINE = 64, LINES_AHEAD = 128 };
+enum { CACHE_LINE = 64, LEAD_LINES = 96, BURST_LINES = 288 };
 
 /* Rows of `bytes` each, `stride` bytes apart. */
 typedef struct row_array {
@@ -37,39 +43,75 @@ INLINE void *row_at(const row_array *array, size_t index)
     return array->base + index * array->stride;
 }
 
-INLINE void prefetch_row(const row_array *array, size_t index)
+INLINE void prefetch_row(const row_array *array, size_t index, bool straddles)
 {
     const char *row = row_at(array, index);
     for (size_t at = 0; at < array->bytes; at += CACHE_LINE) __builtin_prefetch(row + at);
-    if (array->straddles) __builtin_prefetch(row + array->bytes - 1);
+    if (straddles) __builtin_prefetch(row + array->bytes - 1);
 }
 
-/* How many items ahead to fetch, when each takes `bytes`. */
-INLINE size_t items_ahead(size_t bytes)
+/* How far the prefetches for a list have got. */
+typedef struct pace {
+    size_t fetched, end; /* positions in the list */
+    size_t due;          /* where the next burst starts */
+    size_t lead, burst;  /* in items */
+} pace;
+
+typedef struct span {
+    size_t begin, end;
+} span;
+
+INLINE size_t items_in(size_t lines, size_t item_bytes)
 {
-    return divide_up(LINES_AHEAD, divide_up(bytes, CACHE_LINE));
+    return divide_up(lines, divide_up(item_bytes, CACHE_LINE));
 }
 
-/* Rows that are visited in the order of `indices`, up to position `end`. */
+INLINE pace pace_of(size_t begin, size_t end, size_t item_bytes)
+{
+    return (pace){begin, end, begin, items_in(LEAD_LINES, item_bytes),
+                  items_in(BURST_LINES, item_bytes)};
+}
+
+INLINE bool burst_is_due(const pace *list, size_t position)
+{
+    return position >= list->due;
+}
+
+INLINE span next_burst(pace *list, size_t position)
+{
+    list->due = position + list->burst;
+    span burst = {MAX(list->fetched, position), MIN(list->due + list->lead, list->end)};
+    list->fetched = burst.end;
+    return burst;
+}
+
+INLINE void prefetch_rows(const row_array *array, const uint32_t *indices, span burst)
+{
+    if (array->bytes <= CACHE_LINE && !array->straddles)
+        for (size_t i = burst.begin; i < burst.end; i++)
+            __builtin_prefetch(row_at(array, indices[i]));
+    else if (array->straddles)
+        for (size_t i = burst.begin; i < burst.end; i++) prefetch_row(array, indices[i], true);
+    else
+        for (size_t i = burst.begin; i < burst.end; i++) prefetch_row(array, indices[i], false);
+}
+
+/* Rows that are visited in the order of `indices`. */
 typedef struct row_walk {
     row_array array;
     const uint32_t *indices;
-    size_t end;
-    size_t ahead;
+    pace progress;
 } row_walk;
 
-/* Starts to fetch the first rows. */
-INLINE row_walk walk_start(row_array array, const uint32_t *indices, size_t begin, size_t end)
+INLINE row_walk walk_of(row_array array, const uint32_t *indices, size_t begin, size_t end)
 {
-    row_walk walk = {array, indices, end, items_ahead(array.bytes)};
-    for (size_t i = begin; i < MIN(begin + walk.ahead, end); i++) prefetch_row(&array, indices[i]);
-    return walk;
+    return (row_walk){array, indices, pace_of(begin, end, array.bytes)};
 }
 
-INLINE void walk_prefetch(const row_walk *walk, size_t position)
+INLINE void walk_prefetch(row_walk *walk, size_t position)
 {
-    size_t later = position + walk->ahead;
-    if (__builtin_expect(later < walk->end, 1)) prefetch_row(&walk->array, walk->indices[later]);
+    if (burst_is_due(&walk->progress, position))
+        prefetch_rows(&walk->array, walk->indices, next_burst(&walk->progress, position));
 }
 
 INLINE void *walk_row(const row_walk *walk, size_t position)

@@ -5,16 +5,16 @@
 #include "tbe/cpu/prefetch.h"
 
 /* Accumulators that stay in registers. A wider row takes several passes. */
-enum { BLOCK_VECTORS = 8 };
+enum { BLOCK_VECTORS = MIN(128 / LANES, 16) };
 
 typedef struct row_sum {
-    const row_walk *walk;
+    row_walk *walk;
     const float *weights; /* or NULL */
     dtype type;
     size_t begin, end; /* positions in the walk */
     bool mean;
     float *out;
-    bool out_is_padded; /* with zeros, to whole vectors */
+    bool out_is_padded; /* `out` has room for whole vectors, and the last is filled with zeros */
 } row_sum;
 
 INLINE void sum_block(const row_sum *sum, size_t column, int vectors, uint32_t lanes)
@@ -44,6 +44,7 @@ INLINE void sum_rows(const row_sum *sum, uint32_t dim)
     size_t vectors = dim / LANES;
     for (size_t block = 0; block < vectors / BLOCK_VECTORS; block++)
         sum_block(sum, block * BLOCK_VECTORS * LANES, BLOCK_VECTORS, LANES);
+    if (vectors % BLOCK_VECTORS & 8) sum_block(sum, (vectors & ~15U) * LANES, 8, LANES);
     if (vectors & 4) sum_block(sum, (vectors & ~7U) * LANES, 4, LANES);
     if (vectors & 2) sum_block(sum, (vectors & ~3U) * LANES, 2, LANES);
     if (vectors & 1) sum_block(sum, (vectors & ~1U) * LANES, 1, LANES);
@@ -57,5 +58,13 @@ INLINE void sum_rows(const row_sum *sum, uint32_t dim)
      : (dim) == 64  ? function(__VA_ARGS__, 64)                                                    \
      : (dim) == 128 ? function(__VA_ARGS__, 128)                                                   \
                     : function(__VA_ARGS__, dim))
+
+/* Calls function(..., type, dim) likewise. */
+#define WITH_CONSTANT_SHAPE(shape, function, ...)                                                  \
+    ((shape).type == DTYPE_FP32                                                                    \
+         ? WITH_CONSTANT_DIM((shape).dim, function, __VA_ARGS__, DTYPE_FP32)                       \
+     : (shape).type == DTYPE_FP16                                                                  \
+         ? WITH_CONSTANT_DIM((shape).dim, function, __VA_ARGS__, DTYPE_FP16)                       \
+         : WITH_CONSTANT_DIM((shape).dim, function, __VA_ARGS__, DTYPE_BF16))
 
 #endif

@@ -14,6 +14,7 @@
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef int32_t signed_words __attribute__((vector_size(4 * LANES)));
+typedef uint32_t quad __attribute__((vector_size(16)));
 typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
 
 /* ---- What an instruction set provides ---- */
@@ -27,9 +28,14 @@ INLINE words words_min(words a, words b);
 INLINE words words_of_halves(halves values);
 INLINE halves halves_of_words(words values);
 
-/* These touch only the first `bytes`, an even number below a vector's. The rest load as zeros. */
-INLINE words load_part(const void *from, size_t bytes);
-INLINE void store_part(void *to, words values, size_t bytes);
+/* Quad `index` of a vector, as the 16 bytes at that place in memory would be. */
+#if LANES > 4
+INLINE quad quad_at(words values, size_t index);
+INLINE words with_quad(words values, size_t index, quad part);
+#else
+#define quad_at(values, index) (values)
+#define with_quad(values, index, part) (part)
+#endif
 
 /* ---- The rest of tbe/lanes.h ---- */
 
@@ -74,17 +80,67 @@ INLINE words words_from(uint32_t first)
 
 /* ---- Memory. `lanes` is 1 to LANES, and only that many elements are touched ---- */
 
-/* load_part and store_part, for an instruction set without masks. */
-INLINE words load_part_by_copy(const void *from, size_t bytes)
+/* A row's last, partial vector moves in pieces of exact sizes. A masked load would also wait for
+ * the cache line that it masks, which made dim 8 four times slower. `bytes` is even. */
+INLINE quad load_short_quad(const char *from, size_t bytes)
+{
+    quad part = {0};
+    for (size_t i = 0; i < 3; i++) {
+        uint32_t word;
+        if (bytes < 4 * i + 4) break;
+        memcpy(&word, from + 4 * i, sizeof word);
+        part[i] = word;
+    }
+    if (bytes % 4) {
+        uint16_t last;
+        memcpy(&last, from + bytes - sizeof last, sizeof last);
+        part |= (quad)((quad){0, 1, 2, 3} == (uint32_t)(bytes / 4)) & last;
+    }
+    return part;
+}
+
+INLINE void store_short_quad(char *to, quad part, size_t bytes)
+{
+    for (size_t i = 0; i < 3; i++) {
+        uint32_t word = part[i];
+        if (bytes < 4 * i + 4) break;
+        memcpy(to + 4 * i, &word, sizeof word);
+    }
+    if (bytes % 4) {
+        uint16_t last = (uint16_t)part[bytes / 4];
+        memcpy(to + bytes - sizeof last, &last, sizeof last);
+    }
+}
+
+/* The lanes past `bytes` are zeros. */
+INLINE words load_part(const void *from, size_t bytes)
 {
     words values = {0};
-    memcpy(&values, from, bytes);
+    size_t whole = bytes / sizeof(quad);
+    for (size_t i = 0; i + 1 < LANES / 4; i++) {
+        quad part;
+        if (i >= whole) break;
+        memcpy(&part, (const char *)from + i * sizeof part, sizeof part);
+        values = with_quad(values, i, part);
+    }
+    if (bytes % sizeof(quad))
+        values = with_quad(
+            values, whole,
+            load_short_quad((const char *)from + whole * sizeof(quad), bytes % sizeof(quad)));
     return values;
 }
 
-INLINE void store_part_by_copy(void *to, words values, size_t bytes)
+INLINE void store_part(void *to, words values, size_t bytes)
 {
-    memcpy(to, &values, bytes);
+    size_t whole = bytes / sizeof(quad);
+    for (size_t i = 0; i + 1 < LANES / 4; i++) {
+        quad part = quad_at(values, i);
+        if (i >= whole) break;
+        memcpy((char *)to + i * sizeof part, &part, sizeof part);
+    }
+    if (bytes % sizeof(quad))
+        store_short_quad((char *)to + whole * sizeof(quad), quad_at(values, whole),
+                         bytes % sizeof(quad));
 }
 
 typedef floats unaligned_floats __attribute__((aligned(4)));

@@ -105,13 +105,14 @@ row_view random_table(trial *run)
 
 gradient_groups random_groups(trial *run, size_t count, bool weighted)
 {
-    enum { GRADIENTS = 9 };
+    /* The kernels prefetch gradients only when there are many. */
+    uint32_t gradients = run->dim == ROW_MAX_DIM && run->type == DTYPE_FP32 ? 80 : 9;
     uint32_t *starts = guarded(run, (count + 1) * sizeof *starts);
     for (size_t i = 0; i < count; i++)
         starts[i + 1] = starts[i] + 1 + (i % 3 ? 0 : (uint32_t)random_below(&run->seed, 6));
     gradient_groups groups = {.starts = starts, .count = count};
-    groups.gradients = random_floats(run, GRADIENTS * run->dim);
-    groups.terms = random_indices(run, starts[count], GRADIENTS);
+    groups.gradients = random_floats(run, gradients * run->dim);
+    groups.terms = random_indices(run, starts[count], gradients);
     groups.weights = weighted ? random_floats(run, starts[count]) : NULL;
     return groups;
 }

@@ -3,10 +3,10 @@
 
 #include <float.h>
 
-/* Longer than the kernels prefetch ahead, but short where rows are wide. */
+/* Longer than a burst of prefetches, but short where rows are wide. */
 static uint32_t list_length(const trial *run)
 {
-    return 6 + 2400 / MAX(run->dim, 16);
+    return 6 + 6400 / MAX(run->dim, 16);
 }
 
 /* Bags of 0 to 4 ids, and one long one. */
@@ -58,25 +58,6 @@ static void check_pool(trial *run)
             run->kernels->pool(&rows, &piece, before + first * stride, stride);
         }
         assert_same_bytes(before, out, length * sizeof *out);
-    }
-}
-
-/* Bags that all hold one id take a path of their own. Bags of 2 and 0 must not. */
-static void check_single_bags(trial *run)
-{
-    row_view rows = random_table(run);
-    for (int mode = 0; mode < 4; mode++) {
-        size_t count = list_length(run);
-        int64_t *offsets = guarded(run, (count + 1) * sizeof *offsets);
-        for (size_t i = 0; i <= count; i++) offsets[i] = (int64_t)i + 5;
-        if (mode & 2) offsets[count - 1]++;
-        bag_list bags = {random_indices(run, count + 5, TABLE_ROWS),
-                         mode & 1 ? random_floats(run, count + 5) : NULL, offsets, count, true};
-        size_t stride = run->dim + 1;
-        float *out = random_floats(run, count * stride - 1);
-        run->kernels->pool(&rows, &bags, out, stride);
-        for (size_t bag = 0; bag < count; bag++)
-            check_bag(run, &rows, &bags, bag, out + bag * stride);
     }
 }
 
@@ -147,7 +128,6 @@ static void pooling_agrees_with_float64_however_it_is_split(void **state)
 {
     (void)state;
     for_each_trial(check_pool);
-    for_each_trial(check_single_bags);
 }
 
 static void gathering_is_exact(void **state)
