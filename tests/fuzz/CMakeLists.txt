@@ -29,3 +29,6 @@ function(add_fuzzer name)
 endfunction()
 
 add_fuzzer(config)
+if(TARGET bench_logs)
+  add_fuzzer(logs bench_logs)
+endif()

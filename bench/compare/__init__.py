@@ -1,0 +1,1 @@
+"""Times ebbkv beside FBGEMM, FBGEMM with TorchRec's id remapping, and PyTorch."""

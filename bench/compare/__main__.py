@@ -1,0 +1,86 @@
+"""The command line of bench/compare.sh."""
+
+import argparse
+import dataclasses
+import json
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from .workloads import WORKLOADS, Data
+
+PEER_NAMES = ["fbgemm", "fbgemm-zch", "pytorch"]
+HEADING = (
+    "workload  threads  call    peer        ebbkv M ids/s  peer M ids/s  "
+    "ebbkv/peer (least-most)  output difference"
+)
+
+
+def _positive(word: str) -> int:
+    if not word.isdecimal() or int(word) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {word!r}")
+    return int(word)
+
+
+def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="bench/compare.sh BUILD_DIR",
+        description="Times ebbkv and its peers in turns, on the same ids. Needs 14 GiB of memory.",
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+    )
+    add = parser.add_argument
+    add("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    add("--peers", nargs="+", choices=PEER_NAMES, default=PEER_NAMES)
+    add("--threads", nargs="+", type=_positive, default=[1, 2], help="of each contender")
+    add("--turns", type=_positive, default=7, help="of each contender")
+    add("--steps", type=_positive, default=8, help="timed in each turn")
+    add("--rows", type=_positive, help="of each table, in place of the workload's")
+    add("--seed", type=_positive, default=1, help="of the ids")
+    add("--peer-huge-pages", action="store_true", help="turn on PyTorch's THP_MEM_ALLOC_ENABLE")
+    add("--json", action="store_true", help="print the results as JSON")
+    return parser.parse_args(arguments)
+
+
+def _line(row: dict[str, Any]) -> str:
+    ratio = "{median:.2f} ({least:.2f}-{most:.2f})".format(**row)
+    return (
+        f"{row['workload']:<10}{row['threads']:>7}  {row['call']:<8}{row['peer']:<12}"
+        f"{row['ebbkv_ids_per_second'] / 1e6:>13.1f}{row['peer_ids_per_second'] / 1e6:>14.1f}"
+        f"{ratio:>25}{row['output_difference']:>19.1e}"
+    )
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    options = _parse(arguments)
+    if options.peer_huge_pages:
+        os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
+    # Imported late: PyTorch reads that variable once, and --help should not wait for it.
+    from .turns import DisagreementError, compare
+
+    rows = []
+    if not options.json:
+        print(HEADING, flush=True)
+    for name in options.workloads:
+        workload = WORKLOADS[name]
+        data = Data(dataclasses.replace(workload, rows=options.rows or workload.rows), options.seed)
+        for threads in options.threads:
+            try:
+                results = compare(data, options.peers, threads, options.turns, options.steps)
+            except DisagreementError as error:
+                sys.exit(f"{name}: {error}")
+            for result in results:
+                rows.append({"workload": name, "threads": threads, **dataclasses.asdict(result)})
+                if not options.json:
+                    print(_line(rows[-1]), flush=True)
+    if options.json:
+        print(json.dumps(rows, indent=2))
+
+
+if __name__ == "__main__":
+    # The peers warn about their own internals, which would break up the table.
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    main()

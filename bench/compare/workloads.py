@@ -1,0 +1,68 @@
+"""The workloads of ebbkv-bench whose rows all fit in memory, and their batches."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Integers = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Workload:
+    tables: int
+    rows: int
+    dim: int
+    batch: int
+    bag: int
+    zipf: float  # 0 is uniform
+
+
+WORKLOADS = {
+    "hot": Workload(8, 1_000_000, 64, 2048, 10, 1.05),
+    "uniform": Workload(8, 1_000_000, 64, 2048, 10, 0),
+    "onehot": Workload(26, 1_000_000, 16, 4096, 1, 1.05),
+    "wide": Workload(32, 100_000, 128, 512, 20, 1.05),
+}
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The same ids twice, with a line for each table."""
+
+    ids: Integers  # scattered over 64 bits
+    rows: Integers  # their places in a dense table
+
+
+class Data:
+    """A workload's ids, first rows and gradient, and batches that are never repeated."""
+
+    def __init__(self, workload: Workload, seed: int) -> None:
+        self.workload = workload
+        self._random = np.random.default_rng(seed)
+        bounds = np.iinfo(np.int64)
+        self.ids: Integers = self._random.integers(
+            bounds.min, bounds.max, (workload.tables, workload.rows)
+        )
+        self.offsets: Integers = np.arange(workload.tables * workload.batch + 1) * workload.bag
+        self.gradient = self._small_values((workload.batch, workload.tables * workload.dim))
+        self._first_rows = self._small_values((workload.rows + workload.tables, workload.dim))
+        chances = np.cumsum(np.arange(1.0, workload.rows + 1) ** -workload.zipf)
+        self._chances = chances / chances[-1]
+        # Popular ids are not neighbours in any table.
+        self._row_at = self._random.permutation(workload.rows)
+
+    def _small_values(self, shape: tuple[int, int]) -> Floats:
+        return (self._random.random(shape, np.float32) - np.float32(0.5)) / np.float32(50)
+
+    def first_rows(self, table: int) -> Floats:
+        return self._first_rows[table : table + self.workload.rows]
+
+    def draw(self) -> Batch:
+        shape = (self.workload.tables, self.workload.batch * self.workload.bag)
+        if self.workload.zipf:
+            rows = self._row_at[np.searchsorted(self._chances, self._random.random(shape))]
+        else:
+            rows = self._random.integers(self.workload.rows, size=shape)
+        return Batch(np.take_along_axis(self.ids, rows, axis=1), rows)
