@@ -2,8 +2,11 @@
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2_flags -mavx2 -mfma -mf16c)
   set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  foreach(variant avx2 avx512)
-    set_property(SOURCE ${CMAKE_CURRENT_LIST_DIR}/${variant}.c TARGET_DIRECTORY ebbkv_core
-                 APPEND PROPERTY COMPILE_OPTIONS ${${variant}_flags})
-  endforeach()
 endif()
+if(EBBKV_SANITIZE)
+  set(sanitizer_flags -DSANITIZED_BUILD -O2)
+endif()
+foreach(variant avx512 avx2 neon portable)
+  set_property(SOURCE ${CMAKE_CURRENT_LIST_DIR}/${variant}.c TARGET_DIRECTORY ebbkv_core
+               APPEND PROPERTY COMPILE_OPTIONS ${${variant}_flags} ${sanitizer_flags})
+endforeach()

@@ -8,8 +8,13 @@
 
 #define LANES_ARE_VECTORS
 
-/* Kernels are specialised by inlining them into callers that pass constants. */
+/* Kernels are specialised by inlining them into callers that pass constants. With a sanitizer's
+ * checks in every copy, that takes minutes to compile. */
+#if defined(__OPTIMIZE__) && !defined(SANITIZED_BUILD)
 #define INLINE static inline __attribute__((always_inline))
+#else
+#define INLINE static inline
+#endif
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));

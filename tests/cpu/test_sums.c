@@ -28,10 +28,15 @@ static void check_bag(const trial *run, const row_view *rows, const bag_list *ba
     double length = (double)(bags->offsets[bag + 1] - bags->offsets[bag]);
     double share = bags->mean ? 1 / MAX(length, 1) : 1;
     for (uint32_t column = 0; column < run->dim; column++) {
-        double sum = 0;
-        for (int64_t i = bags->offsets[bag]; i < bags->offsets[bag + 1]; i++)
-            sum += weight_of(rows, bags->slots[i], column) * (bags->weights ? bags->weights[i] : 1);
-        assert_near(run, out[column], sum * share, 3e-7 * length * share);
+        double sum = 0, magnitude = 0;
+        for (int64_t i = bags->offsets[bag]; i < bags->offsets[bag + 1]; i++) {
+            double term =
+                weight_of(rows, bags->slots[i], column) * (bags->weights ? bags->weights[i] : 1);
+            sum += term;
+            magnitude += fabs(term);
+        }
+        assert_near(run, out[column], sum * share,
+                    (length + 2) * FLT_EPSILON / 2 * magnitude * share);
     }
 }
 
