@@ -76,10 +76,9 @@ INLINE float sum_of_squares(const floats *gradient, uint32_t dim)
     return floats_sum(total);
 }
 
-/* `gradient` is room for one row's. With a constant dim it lives in registers. */
 INLINE void update_as(row_view rows, const uint32_t *slots, const uint64_t *hashes,
-                      gradient_groups groups, update_rule rule, floats *gradient,
-                      optimizer_type method, dtype type, uint32_t dim)
+                      gradient_groups groups, update_rule rule, optimizer_type method, dtype type,
+                      uint32_t dim)
 {
     uint32_t state_floats = optimizer_state_floats(method, dim);
     bool is_rowwise = optimizer_is_rowwise(method);
@@ -90,6 +89,7 @@ INLINE void update_as(row_view rows, const uint32_t *slots, const uint64_t *hash
     pace progress =
         pace_of(0, groups.count, weights.bytes + states.bytes + (is_rowwise ? CACHE_LINE : 0));
     row_walk terms = walk_terms(groups, dim);
+    floats gradient[ROW_MAX_DIM / LANES];
     row_update row = {method, type, dim, &rule, gradient, NULL, NULL, 0, 0};
 
     for (size_t group = 0; group < groups.count; group++) {
@@ -115,26 +115,27 @@ INLINE void update_as(row_view rows, const uint32_t *slots, const uint64_t *hash
     }
 }
 
-INLINE void update_fp32(const row_view *rows, const uint32_t *slots, const gradient_groups *groups,
-                        const update_rule *rule, optimizer_type method, uint32_t dim)
+/* The default optimizer has code of its own. The others share theirs, to keep the build short. */
+static __attribute__((noinline)) void
+update_rowwise_adagrad(const row_view *rows, const uint32_t *slots, const uint64_t *hashes,
+                       const gradient_groups *groups, const update_rule *rule)
 {
-    floats gradient[ROW_MAX_DIM / LANES];
-    update_as(*rows, slots, NULL, *groups, *rule, gradient, method, DTYPE_FP32, dim);
+    WITH_CONSTANT_SHAPE(rows->shape, update_as, *rows, slots, hashes, *groups, *rule,
+                        OPTIMIZER_ROWWISE_ADAGRAD);
 }
 
 static void update(const row_view *rows, const uint32_t *slots, const uint64_t *hashes,
                    const gradient_groups *groups, const update_rule *rule)
 {
     if (groups->count == 0) return;
-    uint32_t dim = rows->shape.dim;
-    floats gradient[ROW_MAX_DIM / LANES];
-    if (rows->shape.type != DTYPE_FP32)
-        update_as(*rows, slots, hashes, *groups, *rule, gradient, rule->type, rows->shape.type,
-                  dim);
-    else if (rule->type == OPTIMIZER_ROWWISE_ADAGRAD)
-        WITH_CONSTANT_DIM(dim, update_fp32, rows, slots, groups, rule, OPTIMIZER_ROWWISE_ADAGRAD);
+    row_shape shape = rows->shape;
+    if (rule->type == OPTIMIZER_ROWWISE_ADAGRAD)
+        update_rowwise_adagrad(rows, slots, hashes, groups, rule);
+    else if (shape.type == DTYPE_FP32)
+        WITH_CONSTANT_DIM(shape.dim, update_as, *rows, slots, hashes, *groups, *rule, rule->type,
+                          DTYPE_FP32);
     else
-        WITH_CONSTANT_DIM(dim, update_fp32, rows, slots, groups, rule, rule->type);
+        update_as(*rows, slots, hashes, *groups, *rule, rule->type, shape.type, shape.dim);
 }
 
 INLINE void reduce_as(gradient_groups groups, const uint32_t *out_rows, float *out, uint32_t dim)

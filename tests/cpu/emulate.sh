@@ -23,7 +23,7 @@ mkdir -p "$2"
 cd "$2"
 
 compile() {
-    aarch64-linux-gnu-gcc -std=gnu11 -D_GNU_SOURCE -O2 -ffp-contract=off -fno-math-errno \
+    aarch64-linux-gnu-gcc -std=gnu11 -D_GNU_SOURCE -O1 -ffp-contract=off -fno-math-errno \
         -Wall -Wextra -Wshadow -I "$root" -I "$root/tests/cpu/cross" "$@"
 }
 
