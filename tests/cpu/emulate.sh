@@ -27,8 +27,9 @@ compile() {
         -Wall -Wextra -Wshadow -I "$root" -I "$root/tests/cpu/cross" "$@"
 }
 
-compile -c "$root"/tbe/cpu/*.c "$root/tests/cpu/fixture.c"
+compile -c "$root/tbe/cpu/neon.c" "$root/tbe/cpu/kernels.c" "$root/tests/cpu/fixture.c"
+compile -c -O0 "$root/tbe/cpu/portable.c" # the native tests cover it
 for source in "$root"/tests/cpu/test_*.c; do
     compile -static "$source" ./*.o -lm -o program
-    qemu-aarch64 ./program neon
+    EBBKV_KERNELS=neon qemu-aarch64 ./program neon
 done

@@ -19,7 +19,9 @@ void for_each_trial(void (*check)(trial *run))
 {
     static const uint32_t dims[] = {1,  2,  3,  4,  7,  8,   13,  16,  17,  24,  31,   32,
                                     48, 63, 64, 65, 96, 100, 128, 130, 255, 256, 1021, 4096};
+    assert_true(cpu_kernels_choose() != NULL);
     for (size_t variant = 0; cpu_kernels_at(variant); variant++) {
+        if (getenv("EBBKV_KERNELS") && cpu_kernels_at(variant) != cpu_kernels_choose()) continue;
         for (size_t i = 0; i < COUNT_OF(dims); i++) {
             for (dtype type = DTYPE_FP32; type <= DTYPE_BF16; type++) {
                 trial run = {cpu_kernels_at(variant), dims[i], type, hash_combine(i, type)};
