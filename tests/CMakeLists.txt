@@ -20,8 +20,7 @@ set(mpi_test_environment
   OMPI_MCA_hwloc_base_binding_policy=none OMPI_MCA_mpi_yield_when_idle=1
   OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader OMPI_MCA_osc=^ucx OMPI_MCA_oob_tcp_if_include=lo
   CMOCKA_TEST_ABORT=1           # a failure ends the job, and leaves no rank waiting
-  ASAN_OPTIONS=detect_leaks=0   # Open MPI leaks from modules that it has unloaded by then
-  TSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/support/mpi.tsan)
+  ASAN_OPTIONS=detect_leaks=0)  # Open MPI leaks from modules that it has unloaded by then
 
 # Adds a test that runs a command on that many ranks.
 function(add_mpirun_test name ranks)
