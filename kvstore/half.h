@@ -39,4 +39,12 @@ SHARED_INLINE float weight_at(const void *weights, dtype type, size_t index)
     return type == DTYPE_FP16 ? float_of_fp16(half) : float_of_bf16(half);
 }
 
+SHARED_INLINE void widen_weights(const void *weights, const row_shape *shape, float *values)
+{
+    if (shape->type == DTYPE_FP32)
+        memcpy(values, weights, shape->dim * sizeof(float));
+    else
+        for (size_t i = 0; i < shape->dim; i++) values[i] = weight_at(weights, shape->type, i);
+}
+
 #endif

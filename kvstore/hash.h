@@ -38,15 +38,18 @@ SHARED_INLINE uint32_t hash_owner(uint64_t hash, uint32_t ranks)
     return (uint32_t)multiply_high(hash, ranks);
 }
 
-/* The first and last hash that a rank owns. */
-static inline uint64_t owner_first_hash(uint32_t rank, uint32_t ranks)
-{
-    return (uint64_t)((((__uint128_t)rank << 64) + ranks - 1) / ranks);
-}
+typedef struct hash_range {
+    uint64_t first, last;
+} hash_range;
 
-static inline uint64_t owner_last_hash(uint32_t rank, uint32_t ranks)
+#define ALL_HASHES ((hash_range){0, UINT64_MAX})
+
+static inline hash_range owner_range(uint32_t rank, uint32_t ranks)
 {
-    return owner_first_hash(rank + 1, ranks) - 1;
+    hash_range range;
+    range.first = (uint64_t)((((__uint128_t)rank << 64) + ranks - 1) / ranks);
+    range.last = (uint64_t)((((__uint128_t)(rank + 1) << 64) - 1) / ranks);
+    return range;
 }
 
 #endif

@@ -260,6 +260,10 @@ ebb_status ebb_release(ebb_store *store, ebb_batch batch);
 /* Local. Sets the learning rate of one table, or of all if `table` is NULL. */
 ebb_status ebb_set_lr(ebb_store *store, double lr, const char *table);
 
+/* Collective. Sums `values` over the ranks, in place, with the store's checks and timeout: to
+ * learn, say, whether any rank has data left. `count` is the same on all. */
+ebb_status ebb_all_reduce(ebb_store *store, int64_t *values, size_t count);
+
 /* ---- Eviction ---- */
 
 /* Ends a step. Every rank calls it after each batch; it waits for the others only when it needs a

@@ -1,1 +1,3 @@
 add_c_test(test_hash)
+add_c_test(test_row_set)
+add_c_test(test_base)

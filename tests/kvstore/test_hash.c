@@ -17,11 +17,11 @@ static void owners_ranges_tile_all_hashes(void **state)
 {
     (void)state;
     for (uint32_t ranks = 1; ranks <= 1024; ranks++) {
-        assert_int_equal(owner_first_hash(0, ranks), 0);
-        assert_int_equal(owner_last_hash(ranks - 1, ranks), UINT64_MAX);
+        assert_int_equal(owner_range(0, ranks).first, 0);
+        assert_int_equal(owner_range(ranks - 1, ranks).last, UINT64_MAX);
         for (uint32_t rank = 0; rank < ranks; rank++) {
-            assert_int_equal(hash_owner(owner_first_hash(rank, ranks), ranks), rank);
-            assert_int_equal(hash_owner(owner_last_hash(rank, ranks), ranks), rank);
+            assert_int_equal(hash_owner(owner_range(rank, ranks).first, ranks), rank);
+            assert_int_equal(hash_owner(owner_range(rank, ranks).last, ranks), rank);
         }
     }
 }

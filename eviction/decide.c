@@ -1,0 +1,228 @@
+#include "eviction/decide.h"
+
+/* Work is counted in removals. Sweeping past a row costs a fraction of one. A step does one for
+ * every IDS_PER_REMOVAL ids of its batch, which slows it by about a tenth. */
+enum { SWEPT_PER_REMOVAL = 12, IDS_PER_REMOVAL = 24, MIN_REMOVALS_PER_STEP = 4096 };
+
+/* A round frees at least this many times as fast as the store grows. */
+static const double OUTPACE = 1.25;
+
+levels free_mem_levels(const eviction_policy *policy, int64_t total)
+{
+    int64_t below = amount_bytes(policy->free_mem.threshold, total);
+    return (levels){below, MAX(below, amount_bytes(policy->free_mem.target, total))};
+}
+
+levels mem_util_levels(const eviction_policy *policy, int64_t share)
+{
+    int64_t above = amount_bytes(policy->mem_util.threshold, share);
+    return (levels){above, MIN(above, amount_bytes(policy->mem_util.target, share))};
+}
+
+/* `wanted`, unless its result would still be pending at the next regular check. */
+static uint64_t land_check(const eviction_policy *policy, uint64_t step, uint64_t wanted)
+{
+    uint64_t regular = round_up(step + 1, policy->check_interval);
+    return wanted + policy->check_lag < regular ? wanted : regular;
+}
+
+uint64_t first_check_after(const eviction_policy *policy, uint64_t step)
+{
+    bool watches_memory = policy->free_mem.on || policy->mem_util.on;
+    return land_check(policy, step, step + (watches_memory ? 1 : policy->check_interval));
+}
+
+static void sum_pools(const eviction_policy *policy, const check_records *records,
+                      rank_duty *duties)
+{
+    for (uint32_t r = 0; r < records->rank_count; r++) {
+        const rank_record *rank = &records->ranks[r];
+        /* Ranks of a host are mostly neighbours, which saves the search. */
+        uint32_t first = r && rank[-1].pool == rank->pool ? duties[r - 1].first_of_pool : 0;
+        while (records->ranks[first].pool != rank->pool) first++;
+        duties[r] = (rank_duty){.first_of_pool = first, .pool_free = rank->shared_free};
+        rank_duty *pool = &duties[first];
+        pool->pool_free = MIN(pool->pool_free, rank->shared_free);
+        pool->pool_growth += rank->growth_bytes;
+        pool->pool_owed += rank->owed_bytes;
+        pool->pool_evictable += rank->evictable_bytes;
+        pool->pool_target = MAX(pool->pool_target, free_mem_levels(policy, rank->total).target);
+    }
+}
+
+/* Half the time until free memory falls to `below`, but no less than a round's worth of growth. */
+static double steps_until_short(double free_bytes, double growth, levels free_mem)
+{
+    if (growth <= 0) return INFINITY;
+    return fmax((double)(free_mem.target - free_mem.threshold),
+                (free_bytes - (double)free_mem.threshold) / 2) /
+           growth;
+}
+
+static uint32_t choose_interval(const check_context *context, const check_records *records,
+                                const rank_duty *duties)
+{
+    const eviction_policy *policy = context->policy;
+    if (!policy->free_mem.on && !policy->mem_util.on) return policy->check_interval;
+    double steps = 2.0 * context->last_interval;
+    for (uint32_t r = 0; r < records->rank_count; r++) {
+        const rank_record *rank = &records->ranks[r];
+        const rank_duty *pool = &duties[duties[r].first_of_pool];
+        double growth = (double)rank->growth_bytes;
+        if (policy->free_mem.on) {
+            levels free_mem = free_mem_levels(policy, rank->total);
+            steps = fmin(steps, steps_until_short((double)rank->limit_free, growth, free_mem));
+            steps = fmin(steps, steps_until_short((double)pool->pool_free,
+                                                  (double)pool->pool_growth, free_mem));
+        }
+        if (policy->mem_util.on && growth > 0) {
+            /* This trigger has no forecast, so aim just past the crossing. */
+            levels util = mem_util_levels(policy, rank->share);
+            double room = (double)(util.threshold - rank->store_bytes + rank->owed_bytes);
+            steps =
+                fmin(steps, fmax(room, (double)(util.threshold - util.target) / 4) / growth + 1);
+        }
+    }
+    return (uint32_t)CLAMP(steps, policy->check_lag + 1.0, (double)policy->check_interval);
+}
+
+static int64_t whole_bytes(double bytes)
+{
+    return (int64_t)CLAMP(bytes, 0, 0x1p62);
+}
+
+/* Fills in what the rank must free if FREE_MEM fires, and says whether it fires here. */
+static bool assess_free_mem(const eviction_policy *policy, const rank_record *rank,
+                            const rank_duty *pool, double horizon, rank_duty *duty)
+{
+    levels free_mem = free_mem_levels(policy, rank->total);
+    double own_forecast = (double)rank->growth_bytes * horizon;
+    double limit_left = (double)rank->limit_free - own_forecast;
+    double pool_left = (double)pool->pool_free - (double)pool->pool_growth * horizon;
+    double portion =
+        pool->pool_evictable ? (double)rank->evictable_bytes / (double)pool->pool_evictable : 1;
+    double for_limit = (double)free_mem.target - limit_left;
+    double for_pool = ((double)pool->pool_target - pool_left) * portion;
+    double gap = (double)(free_mem.target - free_mem.threshold);
+
+    duty->for_free_mem = whole_bytes(fmax(for_limit, for_pool));
+    duty->own_shortfall = whole_bytes(fmin(
+        (double)duty->for_free_mem, gap * (for_pool > for_limit ? portion : 1) + own_forecast));
+    return fmin(limit_left + (double)rank->owed_bytes, pool_left + (double)pool->pool_owed) <
+           (double)free_mem.threshold;
+}
+
+static bool assess_mem_util(const eviction_policy *policy, const rank_record *rank, rank_duty *duty)
+{
+    levels util = mem_util_levels(policy, rank->share);
+    duty->for_mem_util = MAX(rank->store_bytes - util.target, 0);
+    return rank->store_bytes - rank->owed_bytes > util.threshold;
+}
+
+/* The most steps in which freeing this much still outpaces the growth. */
+static double steps_to_outpace(double freed, int64_t growth)
+{
+    return growth > 0 && freed > 0 ? freed / (OUTPACE * (double)growth) : INFINITY;
+}
+
+static double decide_memory(const check_context *context, const check_records *records,
+                            rank_duty *duties, decision *made)
+{
+    const eviction_policy *policy = context->policy;
+    double horizon =
+        context->manual ? 0 : (double)(made->next_check - context->step + policy->check_lag);
+    double deadline = INFINITY;
+    for (uint32_t r = 0; r < records->rank_count; r++) {
+        const rank_record *rank = &records->ranks[r];
+        rank_duty *duty = &duties[r];
+        uint32_t fired = 0;
+        if (policy->free_mem.on &&
+            assess_free_mem(policy, rank, &duties[duty->first_of_pool], horizon, duty))
+            fired |= TRIGGER_FREE_MEM;
+        if (policy->mem_util.on && assess_mem_util(policy, rank, duty)) fired |= TRIGGER_MEM_UTIL;
+        if (!fired || context->manual) continue;
+        made->triggers |= fired;
+        if (made->cause_rank < 0) made->cause_rank = (int)r;
+        int64_t freed = MAX(duty->for_free_mem, duty->for_mem_util);
+        deadline = fmin(deadline, steps_to_outpace((double)freed, rank->growth_bytes));
+    }
+    /* Ranks that are not short top up, but only for a trigger that fired somewhere. */
+    for (uint32_t r = 0; r < records->rank_count; r++) {
+        const rank_record *rank = &records->ranks[r];
+        rank_duty *duty = &duties[r];
+        if (!(made->triggers & (TRIGGER_FREE_MEM | TRIGGER_MANUAL)))
+            duty->for_free_mem = duty->own_shortfall = 0;
+        if (!(made->triggers & (TRIGGER_MEM_UTIL | TRIGGER_MANUAL))) duty->for_mem_util = 0;
+        duty->tolerance = (duty->for_free_mem > duty->for_mem_util
+                               ? free_mem_levels(policy, rank->total).target
+                               : mem_util_levels(policy, rank->share).target) /
+                          50;
+    }
+    return deadline;
+}
+
+static double decide_counts(const check_context *context, const check_records *records,
+                            double *keep_shares, decision *made)
+{
+    bool regular = context->step % context->policy->check_interval == 0;
+    double deadline = INFINITY;
+    for (uint32_t t = 0; t < records->table_count; t++) {
+        const table_policy *policy = &context->tables[t];
+        const table_record *table = &records->tables[t];
+        keep_shares[t] = 1;
+        if (!policy->rows_above || policy->action == ACTION_KEEP) continue;
+        bool over = context->manual ? (uint64_t)table->rows > policy->rows_target
+                                    : regular && (uint64_t)(table->rows - table->owed_rows) >
+                                                     policy->rows_above;
+        if (!over) continue;
+        keep_shares[t] = (double)policy->rows_target / (double)table->rows;
+        if (!context->manual) made->triggers |= TRIGGER_ID_COUNT;
+        double freed = (double)table->rows - (double)policy->rows_target;
+        deadline = fmin(deadline, steps_to_outpace(freed, table->growth_rows));
+    }
+    return deadline;
+}
+
+/* The steps that the busiest rank needs, if each does a small share of a step's work. */
+static double unhurried_spread(const check_records *records, const rank_duty *duties,
+                               const double *keep_shares)
+{
+    double counted_rows = 0;
+    for (uint32_t t = 0; t < records->table_count; t++)
+        counted_rows += (double)records->tables[t].rows * (1 - keep_shares[t]);
+    double steps = 1;
+    for (uint32_t r = 0; r < records->rank_count; r++) {
+        const rank_record *rank = &records->ranks[r];
+        double bytes = (double)MAX(duties[r].for_free_mem, duties[r].for_mem_util);
+        double share = rank->evictable_bytes ? fmin(bytes / (double)rank->evictable_bytes, 1) : 0;
+        double removals = fmax(share * (double)rank->rows, counted_rows / records->rank_count);
+        double pace = fmax((double)rank->ids_per_step / IDS_PER_REMOVAL, MIN_REMOVALS_PER_STEP);
+        steps = fmax(steps, ceil((removals + (double)rank->rows / SWEPT_PER_REMOVAL) / pace));
+    }
+    return steps;
+}
+
+decision decide(const check_context *context, const check_records *records, rank_duty *duties,
+                double *keep_shares)
+{
+    const eviction_policy *policy = context->policy;
+    decision made = {.triggers = context->manual ? TRIGGER_MANUAL : 0, .cause_rank = -1};
+    for (uint32_t r = 0; r < records->rank_count; r++)
+        made.second = MAX(made.second, (uint32_t)records->ranks[r].second);
+
+    sum_pools(policy, records, duties);
+    made.interval = choose_interval(context, records, duties);
+    made.next_check = land_check(policy, context->step, context->step + made.interval);
+
+    double deadline = decide_memory(context, records, duties, &made);
+    deadline = fmin(deadline, decide_counts(context, records, keep_shares, &made));
+    if (policy->iteration_every) {
+        deadline = fmin(deadline, (double)policy->iteration_every);
+        if (!context->manual && context->step % policy->iteration_every == 0)
+            made.triggers |= TRIGGER_ITERATION;
+    }
+    double automatic = fmin(unhurried_spread(records, duties, keep_shares), deadline);
+    made.spread = policy->spread ? policy->spread : (uint32_t)CLAMP(automatic, 1, INT32_MAX);
+    if (context->manual) made.spread = 1;
+    return made;
+}

@@ -1,0 +1,332 @@
+#include "eviction/evictor.h"
+
+#include "kvstore/base/clock.h"
+#include "kvstore/base/log.h"
+#include "kvstore/base/text.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+static uint64_t steps_ended(const evictor *self)
+{
+    return self->gauge->shard->now.step - 1;
+}
+
+static uint32_t voters(const evictor *self)
+{
+    return self->gauge->policy->local ? 1 : self->comm->ranks;
+}
+
+static uint32_t own_place(const evictor *self)
+{
+    return self->gauge->policy->local ? 0 : self->comm->rank;
+}
+
+static check_records records_of(const evictor *self)
+{
+    return records_over(self->reduced.data, voters(self), self->gauge->shard->table_count);
+}
+
+static round_report *latest_report(const evictor *self)
+{
+    return &self->history[(self->rounds - 1) % HISTORY_ROUNDS];
+}
+
+static uint64_t freed_so_far(const evictor *self)
+{
+    return self->bytes_freed + (self->active ? self->sweep.tally.bytes : 0);
+}
+
+status evictor_init(evictor *self, memory_gauge *gauge, communicator *comm)
+{
+    *self = (evictor){.gauge = gauge, .comm = comm};
+    uint32_t tables = gauge->shard->table_count;
+    TRY(buffer_reserve(&self->reduced, records_bytes(voters(self), tables)));
+    TRY(ALLOC(self->duties, voters(self)));
+    TRY(ALLOC(self->keep_shares, tables));
+    TRY(ALLOC(self->keep_rows, tables));
+    TRY(ALLOC(self->history, HISTORY_ROUNDS));
+    return round_init(&self->sweep, gauge->shard, gauge->tables, &gauge->hooks);
+}
+
+void evictor_free(evictor *self)
+{
+    if (!self->comm) return;
+    comm_free_buffer(self->comm, &self->reduced);
+    free(self->duties);
+    free(self->keep_shares);
+    free(self->keep_rows);
+    free(self->history);
+    round_free(&self->sweep);
+}
+
+void evictor_start(evictor *self)
+{
+    gauge_restart(self->gauge);
+    self->next_check = first_check_after(self->gauge->policy, steps_ended(self));
+    self->interval = 1;
+    self->added_at_memory_round = gauge_bytes_added(self->gauge);
+    self->step_of_memory_round = steps_ended(self);
+}
+
+/* ---- The round ---- */
+
+static void update_report(evictor *self)
+{
+    const round_tally *tally = &self->sweep.tally;
+    latest_report(self)->rows = tally->spilled + tally->dropped + tally->expired;
+    latest_report(self)->bytes_freed = tally->bytes;
+}
+
+static void log_round(const evictor *self)
+{
+    const round_report *report = latest_report(self);
+    const round_tally *tally = &self->sweep.tally;
+    char names[64] = "";
+    for (int bit = 0, length = 0; bit < TRIGGER_KINDS; bit++)
+        if (report->triggers >> bit & 1)
+            length += snprintf(names + length, sizeof names - (size_t)length, "%s%s",
+                               length ? "+" : "", trigger_name(bit));
+    log_line(LOG_INFO,
+             "round %" PRIu64 ", steps %" PRIu64 "-%" PRIu64 ": %s%s; rank %u freed %s: %" PRIu64
+             " rows spilled, %" PRIu64 " dropped, %" PRIu64 " expired",
+             self->rounds, report->start_step, report->end_step, names, self->cause,
+             self->comm->rank, size_label((int64_t)tally->bytes).chars, tally->spilled,
+             tally->dropped, tally->expired);
+}
+
+static void end_round(evictor *self)
+{
+    round_end(&self->sweep);
+    latest_report(self)->end_step = steps_ended(self);
+    self->bytes_freed += self->sweep.tally.bytes;
+    self->active = false;
+    log_round(self);
+}
+
+static status advance_round(evictor *self, bool to_the_end)
+{
+    const round_report *report = latest_report(self);
+    uint64_t slices = report->end_step - report->start_step + 1;
+    uint64_t done = to_the_end ? slices : steps_ended(self) - report->start_step + 1;
+    failure swept;
+    failure_capture(&swept, round_advance(&self->sweep, done, slices));
+    update_report(self);
+    if (done < slices) return failure_raise(&swept);
+
+    end_round(self);
+    /* Buffers free themselves when idle. Only a rare, deep round is worth waiting for them. */
+    bool deep = self->sweep.tally.bytes > self->bytes_at_start / 3;
+    if (swept.code == STATUS_OK && (deep || self->sweep.kind == ROUND_AT_ONCE))
+        return gauge_shed_buffers(self->gauge);
+    if (self->sweep.tally.bytes) alloc_purge();
+    return failure_raise(&swept);
+}
+
+static void describe_cause(evictor *self, const decision *made, const check_records *records)
+{
+    self->cause[0] = '\0';
+    if (made->cause_rank >= 0) {
+        const rank_record *rank = &records->ranks[made->cause_rank];
+        (void)snprintf(self->cause, sizeof self->cause,
+                       " on rank %d (%s free of %s; the store holds %s and grows by %s a step)",
+                       latest_report(self)->cause_rank,
+                       size_label(MIN(rank->shared_free, rank->limit_free)).chars,
+                       size_label(rank->total).chars, size_label(rank->store_bytes).chars,
+                       size_label(rank->growth_bytes).chars);
+    } else if (made->triggers & TRIGGER_ID_COUNT) {
+        uint32_t t = 0;
+        while (t + 1 < records->table_count && self->keep_shares[t] == 1) t++;
+        (void)snprintf(self->cause, sizeof self->cause,
+                       " (table %.64s has %" PRId64 " rows in memory, above %" PRIu64 ")",
+                       self->gauge->table_names[t], records->tables[t].rows,
+                       self->gauge->tables[t].rows_above);
+    }
+}
+
+static void warn_of_shortfall(evictor *self, const rank_record *own, const rank_duty *duty)
+{
+    int64_t wanted = MAX(duty->for_free_mem, duty->for_mem_util);
+    bool unreachable = wanted > own->evictable_bytes + duty->tolerance;
+    bool foreign = duty->for_free_mem > 2 * duty->own_shortfall + duty->tolerance ||
+                   (duty->for_free_mem > duty->tolerance && !own->growth_bytes);
+    if (!unreachable && !foreign) self->shortfalls = 0;
+    if ((!unreachable && !foreign) || !log_is_due(&self->shortfalls)) return;
+
+    bool for_free_mem = duty->for_free_mem > duty->for_mem_util;
+    int64_t free_bytes = MIN(own->shared_free, own->limit_free);
+    int64_t others = own->total - free_bytes - own->store_bytes;
+    int64_t fixed = own->store_bytes - own->evictable_bytes;
+    bool blames_others = for_free_mem && others > fixed;
+    log_line(LOG_WARNING,
+             "rank %u, step %" PRIu64 ": %s %s: it must free %s, and %s of rows can leave. %s %s%s",
+             self->comm->rank, steps_ended(self), for_free_mem ? "FREE_MEM" : "MEM_UTIL",
+             unreachable ? "cannot reach its target" : "is short for a reason other than growth",
+             size_label(wanted).chars, size_label(own->evictable_bytes).chars,
+             blames_others ? "Other memory use, outside the store, takes"
+                           : "Tables with `action: keep` and buffers take",
+             size_label(blames_others ? others : fixed).chars,
+             blames_others ? "; rows that leave for its sake are spilled, not dropped" : "");
+}
+
+/* Someone else's memory use must never erase a model, so `drop` is bounded by the store's growth.
+ */
+static double droppable_bytes(evictor *self, const rank_record *own, const rank_duty *duty,
+                              double for_mem_util)
+{
+    uint64_t added = gauge_bytes_added(self->gauge);
+    double grown = (double)(added - self->added_at_memory_round);
+    /* Twice the present rate, so that this binds only once a table has all but stopped growing. */
+    double growing =
+        2.0 * (double)own->growth_bytes * (double)(steps_ended(self) - self->step_of_memory_round);
+    self->added_at_memory_round = added;
+    self->step_of_memory_round = steps_ended(self);
+    return fmin(grown, fmax(for_mem_util, fmin((double)duty->own_shortfall, growing)));
+}
+
+static void set_memory_goal(evictor *self, const rank_record *own, round_goal *goal)
+{
+    const rank_duty *duty = &self->duties[own_place(self)];
+    warn_of_shortfall(self, own, duty);
+    double evictable = (double)gauge_evictable_bytes(self->gauge);
+    if ((!duty->for_free_mem && !duty->for_mem_util) || evictable == 0) return;
+
+    /* The duty is as of the record. FREE_MEM's forecast already covers the growth since. */
+    double freed = (double)(freed_so_far(self) - self->freed_when_posted);
+    double grown = (double)(gauge_bytes_added(self->gauge) - self->added_when_posted);
+    double for_mem_util = duty->for_mem_util ? (double)duty->for_mem_util + grown - freed : 0;
+    double wanted = fmax(fmax((double)duty->for_free_mem - freed, for_mem_util), 0);
+    double droppable = fmin(droppable_bytes(self, own, duty, for_mem_util), wanted);
+    goal->leave_share = wanted / evictable;
+    goal->drop_share = droppable / evictable;
+    goal->drop_is_enough = wanted - droppable <= (double)duty->tolerance;
+}
+
+static status start_round(evictor *self, const decision *made, const check_records *records)
+{
+    row_shard *shard = self->gauge->shard;
+    uint64_t step = steps_ended(self);
+    for (uint32_t t = 0; t < shard->table_count; t++)
+        self->keep_rows[t] =
+            self->keep_shares[t] < 1
+                ? (uint64_t)llround((double)self->keep_rows[t] * self->keep_shares[t])
+                : UINT64_MAX;
+    round_goal goal = {.kind = made->triggers & TRIGGER_MANUAL ? ROUND_AT_ONCE : ROUND_PACED,
+                       .at = {(uint32_t)step, made->second},
+                       .keep_rows = self->keep_rows};
+    set_memory_goal(self, &records->ranks[own_place(self)], &goal);
+
+    bool takes_over = self->active;
+    if (takes_over) end_round(self);
+    self->rounds++;
+    self->active = true;
+    self->bytes_at_start = gauge_evictable_bytes(self->gauge);
+    int cause_rank =
+        made->cause_rank < 0 ? -1 : made->cause_rank + (int)(self->comm->rank - own_place(self));
+    *latest_report(self) =
+        (round_report){made->triggers, cause_rank, step, step + made->spread - 1, 0, 0};
+    describe_cause(self, made, records);
+    return round_begin(&self->sweep, &goal, takes_over);
+}
+
+/* ---- The check ---- */
+
+static status post_check(evictor *self)
+{
+    TRY(failure_raise(&self->comm->broken));
+    const row_shard *shard = self->gauge->shard;
+    size_t bytes = records_bytes(voters(self), shard->table_count);
+    memset(self->reduced.data, 0, bytes);
+    check_records records = records_of(self);
+    gauge_fill_record(self->gauge, self->active ? &self->sweep : NULL,
+                      self->comm->ranks / voters(self), &records.ranks[own_place(self)],
+                      records.tables);
+    for (uint32_t t = 0; t < shard->table_count; t++)
+        self->keep_rows[t] = table_rows(&shard->tables[t]);
+
+    self->checks++;
+    self->pending = true;
+    self->posted_step = steps_ended(self);
+    self->added_when_posted = gauge_bytes_added(self->gauge);
+    self->freed_when_posted = freed_so_far(self);
+    if (self->gauge->policy->local) return STATUS_OK;
+    return comm_start_sum(self->comm, CHANNEL_CHECK, self->reduced.data, bytes / sizeof(int64_t));
+}
+
+static status conclude_check(evictor *self, bool manual, bool *round_started)
+{
+    self->pending = false;
+    if (!self->gauge->policy->local) TRY(comm_wait(self->comm, CHANNEL_CHECK));
+    check_records records = records_of(self);
+    check_context context = {self->gauge->policy, self->gauge->tables, self->posted_step,
+                             self->interval, manual};
+    decision made = decide(&context, &records, self->duties, self->keep_shares);
+    moment *now = &self->gauge->shard->now;
+    now->second = MAX(now->second, made.second);
+    if (!manual) {
+        self->interval = made.interval;
+        self->next_check = made.next_check;
+    }
+    *round_started = made.triggers != 0;
+    if (made.triggers) return start_round(self, &made, &records);
+    if (!self->active) self->shortfalls = 0;
+    return STATUS_OK;
+}
+
+/* Does the round's work even after `result` is a failure, and returns the first. */
+static status go_on(evictor *self, status result, bool to_the_end, double started)
+{
+    failure first;
+    failure_capture(&first, result);
+    if (self->active) {
+        result = advance_round(self, to_the_end);
+        if (first.code == STATUS_OK) failure_capture(&first, result);
+    }
+    self->seconds += monotonic_seconds() - started;
+    return failure_raise(&first);
+}
+
+status evictor_step(evictor *self, bool *round_started)
+{
+    const eviction_policy *policy = self->gauge->policy;
+    uint64_t step = steps_ended(self);
+    *round_started = false;
+    gauge_note_step(self->gauge);
+    if (!policy->local) TRY(failure_raise(&self->comm->broken));
+    if (!self->pending && !self->active && step != self->next_check) return STATUS_OK;
+
+    double started = monotonic_seconds();
+    status result = step == self->next_check ? post_check(self) : STATUS_OK;
+    if (step % policy->check_interval == 0) gauge_mark_rates(self->gauge);
+    if (result == STATUS_OK && self->pending && step == self->posted_step + policy->check_lag)
+        result = conclude_check(self, false, round_started);
+    return go_on(self, result, false, started);
+}
+
+status evictor_finish(evictor *self)
+{
+    double started = monotonic_seconds();
+    bool round_started;
+    status result = self->pending ? conclude_check(self, false, &round_started) : STATUS_OK;
+    return go_on(self, result, true, started);
+}
+
+status evictor_evict(evictor *self)
+{
+    double started = monotonic_seconds();
+    bool round_started;
+    if (self->gauge->hooks.release_buffers)
+        self->gauge->hooks.release_buffers(self->gauge->hooks.context);
+    status result = post_check(self);
+    if (result == STATUS_OK) result = conclude_check(self, true, &round_started);
+    TRY(go_on(self, result, true, started));
+    tier_await_reclaim(self->gauge->shard->cold);
+    return STATUS_OK;
+}
+
+round_report evictor_report(const evictor *self, size_t index)
+{
+    uint64_t oldest = self->rounds > HISTORY_ROUNDS ? self->rounds - HISTORY_ROUNDS : 0;
+    return self->history[(oldest + index) % HISTORY_ROUNDS];
+}

@@ -1,0 +1,131 @@
+#include "eviction/headroom.h"
+
+#include "eviction/decide.h"
+#include "kvstore/base/log.h"
+#include "kvstore/base/text.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+/* A second sweep makes up for the buffers that the first one filled. */
+enum { EMERGENCY_SWEEPS = 3 };
+
+status headroom_init(headroom *self, memory_gauge *gauge, uint32_t rank, uint32_t ranks)
+{
+    *self = (headroom){.gauge = gauge, .rank = rank, .ranks = ranks};
+    TRY(ALLOC(self->tables, gauge->shard->table_count));
+    TRY(ALLOC(self->keep_shares, gauge->shard->table_count));
+    TRY(ALLOC(self->keep_rows, gauge->shard->table_count));
+    return round_init(&self->sweep, gauge->shard, gauge->tables, &gauge->hooks);
+}
+
+void headroom_free(headroom *self)
+{
+    round_free(&self->sweep);
+    free(self->tables);
+    free(self->keep_shares);
+    free(self->keep_rows);
+}
+
+static status sweep_now(headroom *self, round_kind kind, int64_t bytes, const uint64_t *keep_rows)
+{
+    uint64_t evictable = gauge_evictable_bytes(self->gauge);
+    round_goal goal = {.kind = kind,
+                       .at = self->gauge->shard->now,
+                       .leave_share = evictable ? (double)bytes / (double)evictable : 0,
+                       .keep_rows = keep_rows};
+    TRY(round_begin(&self->sweep, &goal, false));
+    status result = round_advance(&self->sweep, 1, 1);
+    round_end(&self->sweep);
+    return result;
+}
+
+static int64_t floor_of(const memory_gauge *gauge)
+{
+    int64_t total = reading_total(&gauge->reading);
+    return MIN(total / 50, free_mem_levels(gauge->policy, total).threshold / 2);
+}
+
+/* What would be left above the floor. */
+static int64_t spare_after(memory_gauge *gauge, int64_t bytes)
+{
+    int64_t free_bytes = reading_free(gauge_read(gauge));
+    return free_bytes - bytes - floor_of(gauge);
+}
+
+static status spill_for(headroom *self, int64_t bytes, int64_t *spare)
+{
+    memory_gauge *gauge = self->gauge;
+    if (log_is_due(&self->emergencies))
+        log_line(LOG_WARNING,
+                 "rank %u, step %u: emergency %" PRIu64 ": a call needs %s with %s free, so this "
+                 "rank spills alone. The store holds %s",
+                 self->rank, gauge->shard->now.step, self->emergencies, size_label(bytes).chars,
+                 size_label(reading_free(&gauge->reading)).chars,
+                 size_label((int64_t)gauge_store_bytes(gauge)).chars);
+    for (int sweeps = 0; sweeps < EMERGENCY_SWEEPS && *spare < 0; sweeps++) {
+        /* Well clear of the floor, or the next call would be an emergency too. */
+        TRY(sweep_now(self, ROUND_EMERGENCY, 4 * floor_of(gauge) - *spare, NULL));
+        TRY(gauge_shed_buffers(gauge));
+        *spare = spare_after(gauge, bytes);
+        if (!self->sweep.tally.spilled) break;
+    }
+    if (*spare >= 0) return STATUS_OK;
+    return FAIL(
+        STATUS_NO_MEMORY,
+        "out of memory: the call needs %s, %s of %s is free, and %s must stay free. No more "
+        "rows can leave: the store holds %s, in buffers, open batches and `keep` tables",
+        size_label(bytes).chars, size_label(reading_free(&gauge->reading)).chars,
+        size_label(reading_total(&gauge->reading)).chars, size_label(floor_of(gauge)).chars,
+        size_label((int64_t)gauge_store_bytes(gauge)).chars);
+}
+
+status headroom_take(headroom *self, size_t bytes)
+{
+    if ((int64_t)bytes <= self->allowance) {
+        self->allowance -= (int64_t)bytes;
+        return STATUS_OK;
+    }
+    self->allowance = 0;
+    int64_t spare = spare_after(self->gauge, (int64_t)bytes);
+    if (spare < 0) TRY(spill_for(self, (int64_t)bytes, &spare));
+    self->allowance = MIN(spare / 2, (int64_t)MIB);
+    return STATUS_OK;
+}
+
+status headroom_fit_cache(headroom *self)
+{
+    memory_gauge *gauge = self->gauge;
+    const row_shard *shard = gauge->shard;
+    rank_record own;
+    gauge_fill_record(gauge, NULL, self->ranks, &own, self->tables);
+    check_records records = {&own, 1, self->tables, shard->table_count};
+    eviction_policy policy = *gauge->policy;
+    policy.iteration_every = 0;
+    check_context context = {&policy, gauge->tables, policy.check_interval, 1, false};
+    rank_duty duty;
+    if (!decide(&context, &records, &duty, self->keep_shares).triggers) return STATUS_OK;
+
+    for (uint32_t t = 0; t < shard->table_count; t++)
+        self->keep_rows[t] =
+            (uint64_t)((double)table_rows(&shard->tables[t]) * self->keep_shares[t]);
+    return sweep_now(self, ROUND_DISCARD, MAX(duty.for_free_mem, duty.for_mem_util),
+                     self->keep_rows);
+}
+
+int64_t headroom_for_loading(headroom *self)
+{
+    memory_gauge *gauge = self->gauge;
+    const memory_reading *reading = gauge_read(gauge);
+    int64_t total = reading_total(reading);
+    int64_t reserve =
+        gauge->policy->free_mem.on ? free_mem_levels(gauge->policy, total).target : total / 10;
+    int64_t room =
+        MIN(reading->limit_free - reserve, (reading->shared_free - reserve) / gauge->host_ranks);
+    if (gauge->policy->mem_util.on) {
+        /* Less what the filter, the cache and the slabs' slack will take. */
+        int64_t above = gauge_budget(gauge);
+        room = MIN(room, above - above / 16 - (int64_t)gauge_store_bytes(gauge));
+    }
+    return MAX(room, 0);
+}

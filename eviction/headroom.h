@@ -1,0 +1,32 @@
+/* What a rank does alone, between checks, to stay within its memory. */
+#ifndef EVICTION_HEADROOM_H
+#define EVICTION_HEADROOM_H
+
+#include "eviction/gauge.h"
+
+typedef struct headroom {
+    memory_gauge *gauge;
+    uint32_t rank, ranks;
+    eviction_round sweep;
+    int64_t allowance; /* bytes that may be taken before the next reading */
+    uint64_t emergencies;
+    table_record *tables;
+    double *keep_shares;
+    uint64_t *keep_rows;
+} headroom;
+
+/* After a failure it can still be freed. */
+status headroom_init(headroom *self, memory_gauge *gauge, uint32_t rank, uint32_t ranks);
+void headroom_free(headroom *self);
+
+/* Call it before taking `bytes`. If that would pass the floor, it first spills rows that no claim
+ * holds, and fails if that is not enough. */
+status headroom_take(headroom *self, size_t bytes);
+
+/* For a reader: empties its cache down to the targets, if any trigger holds. */
+status headroom_fit_cache(headroom *self);
+
+/* The bytes of rows that can be loaded now without setting a trigger off. */
+int64_t headroom_for_loading(headroom *self);
+
+#endif

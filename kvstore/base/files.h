@@ -1,0 +1,52 @@
+/* Every file operation of the library but RocksDB's own. Errors name the file and the cause. */
+#ifndef KVSTORE_BASE_FILES_H
+#define KVSTORE_BASE_FILES_H
+
+#include "kvstore/base/alloc.h"
+
+#include <limits.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+typedef struct file_path {
+    char chars[PATH_MAX];
+} file_path;
+
+status path_format(file_path *path, const char *format, ...) PRINTF_LIKE(2);
+
+/* Stays right if the process changes its working directory. */
+status path_absolute(file_path *path, const char *given);
+
+/* Fails with errno's text: "cannot VERB PATH: ...". A missing file is STATUS_NOT_FOUND. */
+status file_error(const char *verb, const char *path);
+
+typedef struct file_digest {
+    uint64_t size;
+    uint32_t crc;
+} file_digest;
+
+status file_measure(const char *path, file_digest *digest);
+status file_read(const char *path, size_t size_limit, buffer *contents, size_t *size);
+
+/* These two create a file, and sync it. */
+status file_write(const char *path, const void *bytes, size_t count);
+status file_copy(const char *from, const char *to);
+
+/* Of a file or a folder. */
+status file_sync(const char *path);
+status file_rename(const char *from, const char *to);
+
+/* Asks the kernel to read a file into its page cache. */
+void file_warm(const char *path);
+
+/* Creates any missing parents too, and syncs each new entry. */
+status folder_create(const char *path);
+
+/* Calls `visit` with the name of each entry. A missing folder has none. */
+status folder_visit(const char *path, status (*visit)(void *context, const char *name),
+                    void *context);
+
+/* Removes a folder with all in it. A missing one is no error. */
+status folder_remove(const char *path);
+
+#endif

@@ -1,0 +1,498 @@
+#include "kvstore/disk.h"
+
+#include "kvstore/base/clock.h"
+#include "kvstore/base/files.h"
+#include "kvstore/base/threads.h"
+#include "kvstore/disk_tuning.h"
+
+#include <endian.h>
+#include <inttypes.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+enum { KEY_BYTES = 12, READ_BATCH = 256 };
+
+struct disk_db {
+    file_path folder;
+    bool readonly;
+    uint32_t table_count;
+    row_shape *shapes;
+    disk_tuning tuning;
+    atomic_bool cancelled;
+
+    pthread_mutex_t rules_lock;
+    expiry_rule *rules;
+
+    /* Taken exclusively only to open or reopen. */
+    pthread_rwlock_t lock;
+    rocksdb_t *rocks; /* or NULL */
+    rocksdb_column_family_handle_t *family;
+    bool writable;
+    bool has_files; /* so a closed database is an error, not an empty one */
+};
+
+typedef struct disk_key {
+    char bytes[KEY_BYTES];
+} disk_key;
+
+static disk_key key_of(uint32_t table, uint64_t hash)
+{
+    disk_key key;
+    table = htobe32(table);
+    hash = htobe64(hash);
+    memcpy(key.bytes, &table, sizeof table);
+    memcpy(key.bytes + sizeof table, &hash, sizeof hash);
+    return key;
+}
+
+static bool parse_key(const char *key, size_t size, uint32_t *table, uint64_t *hash)
+{
+    if (size != KEY_BYTES) return false;
+    memcpy(table, key, sizeof *table);
+    memcpy(hash, key + sizeof *table, sizeof *hash);
+    *table = be32toh(*table);
+    *hash = be64toh(*hash);
+    return true;
+}
+
+/* Frees `error`, which may be NULL. */
+static status outcome(const disk_db *db, const char *verb, char *error)
+{
+    if (!error) return STATUS_OK;
+    status code = strncmp(error, "Corruption", 10) == 0 ? STATUS_CORRUPT : STATUS_IO_ERROR;
+    status_set_message("cannot %s the rows in %s: %s", verb, db->folder.chars, error);
+    rocksdb_free(error);
+    return code;
+}
+
+/* ---- The compaction filter: each compaction gets one, with an aligned place for a record ---- */
+
+typedef struct expiry_filter {
+    disk_db *db;
+    uint32_t table;
+    expiry_rule rule;
+    buffer record;
+} expiry_filter;
+
+static unsigned char filter_expired(void *state, int level, const char *key, size_t key_size,
+                                    const char *value, size_t size, char **new_value,
+                                    size_t *new_size, unsigned char *changed)
+{
+    (void)level, (void)new_value, (void)new_size, (void)changed;
+    expiry_filter *filter = state;
+    uint32_t table;
+    uint64_t hash;
+    if (!filter || !parse_key(key, key_size, &table, &hash) || table >= filter->db->table_count)
+        return false;
+    if (table != filter->table) {
+        filter->table = table;
+        pthread_mutex_lock(&filter->db->rules_lock);
+        filter->rule = filter->db->rules[table];
+        pthread_mutex_unlock(&filter->db->rules_lock);
+    }
+    const row_shape *shape = &filter->db->shapes[table];
+    if (!expiry_is_set(&filter->rule.limits) || !record_is_valid(shape, value, size) ||
+        buffer_reserve(&filter->record, size) != STATUS_OK)
+        return false;
+    memcpy(filter->record.data, value, size);
+    return record_has_expired(&filter->rule, shape, filter->record.data);
+}
+
+static void filter_destroy(void *state)
+{
+    expiry_filter *filter = state;
+    if (filter) buffer_free(&filter->record);
+    free(filter);
+}
+
+static const char *filter_name(void *state)
+{
+    (void)state;
+    return "ebbkv.expiry";
+}
+
+static rocksdb_compactionfilter_t *filter_create(void *db, rocksdb_compactionfiltercontext_t *job)
+{
+    (void)job;
+    expiry_filter *filter;
+    if (ALLOC(filter, 1) == STATUS_OK) *filter = (expiry_filter){.db = db, .table = UINT32_MAX};
+    return rocksdb_compactionfilter_create(filter, filter_destroy, filter_expired, filter_name);
+}
+
+static void factory_destroy(void *db)
+{
+    (void)db;
+}
+
+void disk_set_rule(disk_db *db, uint32_t table, const expiry_rule *rule)
+{
+    pthread_mutex_lock(&db->rules_lock);
+    db->rules[table] = *rule;
+    pthread_mutex_unlock(&db->rules_lock);
+}
+
+/* ---- Opening and closing ---- */
+
+static void close_rocks(disk_db *db)
+{
+    if (db->family) rocksdb_column_family_handle_destroy(db->family);
+    if (db->rocks) rocksdb_close(db->rocks);
+    db->rocks = NULL;
+    db->family = NULL;
+    db->writable = false;
+}
+
+static status open_rocks(disk_db *db, bool writable)
+{
+    const char *name = "default";
+    const rocksdb_options_t *options = db->tuning.options;
+    char *error = NULL;
+    if (writable)
+        db->rocks = rocksdb_open_column_families(options, db->folder.chars, 1, &name, &options,
+                                                 &db->family, &error);
+    else
+        db->rocks = rocksdb_open_for_read_only_column_families(options, db->folder.chars, 1, &name,
+                                                               &options, &db->family, 0, &error);
+    db->writable = writable && db->rocks;
+    return outcome(db, "open", error);
+}
+
+/* A build of RocksDB with assertions aborts if it cannot write the head of its LOG. */
+static status check_room_to_open(const disk_db *db)
+{
+    static const char filler[128 * 1024];
+    file_path probe;
+    TRY(folder_create(db->folder.chars));
+    TRY(path_format(&probe, "%s/probe", db->folder.chars));
+    status result = file_write(probe.chars, filler, sizeof filler);
+    unlink(probe.chars);
+    return result;
+}
+
+/* After an I/O error RocksDB refuses writes, and its C API has no way to resume but this. */
+static status reopen(disk_db *db)
+{
+    TRY(check_room_to_open(db));
+    if (db->rocks) rocksdb_cancel_all_background_work(db->rocks, false);
+    pthread_rwlock_wrlock(&db->lock);
+    close_rocks(db);
+    failure opened;
+    failure_capture(&opened, open_rocks(db, true));
+    if (opened.code == STATUS_OK)
+        db->has_files = true;
+    else if (db->has_files)
+        (void)open_rocks(db, false); /* reads go on meanwhile */
+    pthread_rwlock_unlock(&db->lock);
+    return failure_raise(&opened);
+}
+
+status disk_start(disk_db *db)
+{
+    return db->writable ? STATUS_OK : reopen(db);
+}
+
+static status set_up(disk_db *db, const char *folder, const disk_options *options)
+{
+    TRY(path_format(&db->folder, "%s", folder));
+    TRY(ALLOC(db->shapes, db->table_count));
+    TRY(ALLOC(db->rules, db->table_count));
+    memcpy(db->shapes, options->shapes, db->table_count * sizeof *db->shapes);
+    disk_tuning_init(&db->tuning, options);
+    if (db->readonly) return open_rocks(db, false);
+    rocksdb_options_set_compaction_filter_factory(
+        db->tuning.options,
+        rocksdb_compactionfilterfactory_create(db, factory_destroy, filter_create, filter_name));
+    return STATUS_OK;
+}
+
+status disk_open(const char *folder, const disk_options *options, disk_db **opened)
+{
+    disk_db *db;
+    TRY(ALLOC(db, 1));
+    db->readonly = options->readonly;
+    db->table_count = options->table_count;
+    pthread_mutex_init(&db->rules_lock, NULL);
+    shared_lock_init(&db->lock);
+    status result = set_up(db, folder, options);
+    if (result == STATUS_OK)
+        *opened = db;
+    else
+        disk_close(db);
+    return result;
+}
+
+void disk_cancel(disk_db *db)
+{
+    db->cancelled = true;
+    pthread_rwlock_rdlock(&db->lock);
+    if (db->writable) rocksdb_cancel_all_background_work(db->rocks, false);
+    pthread_rwlock_unlock(&db->lock);
+}
+
+void disk_close(disk_db *db)
+{
+    if (!db) return;
+    close_rocks(db);
+    disk_tuning_free(&db->tuning);
+    pthread_rwlock_destroy(&db->lock);
+    pthread_mutex_destroy(&db->rules_lock);
+    free(db->shapes);
+    free(db->rules);
+    free(db);
+}
+
+/* ---- Reading ---- */
+
+typedef struct reader {
+    disk_db *db;
+    uint32_t table;
+    record_visitor visit;
+    void *context;
+    buffer aligned;
+} reader;
+
+/* Holds the lock until end_read, whatever the result. */
+static status begin_read(reader *read)
+{
+    disk_db *db = read->db;
+    pthread_rwlock_rdlock(&db->lock);
+    if (!db->rocks && db->has_files)
+        return FAIL(STATUS_IO_ERROR, "cannot read the rows in %s: it did not reopen after an error",
+                    db->folder.chars);
+    return buffer_reserve(&read->aligned, record_size(&db->shapes[read->table], true));
+}
+
+static status end_read(reader *read, status result)
+{
+    pthread_rwlock_unlock(&read->db->lock);
+    buffer_free(&read->aligned);
+    return result;
+}
+
+static status deliver(reader *read, uint64_t tag, const char *value, size_t size)
+{
+    if (!record_is_valid(&read->db->shapes[read->table], value, size))
+        return FAIL(STATUS_CORRUPT, "%s holds a malformed row of %zu bytes in table number %u",
+                    read->db->folder.chars, size, read->table);
+    memcpy(read->aligned.data, value, size);
+    return read->visit(read->context, tag, read->aligned.data);
+}
+
+static status read_batch(reader *read, const sort_item *wanted, size_t count)
+{
+    disk_key keys[READ_BATCH];
+    const char *key_pointers[READ_BATCH];
+    size_t key_sizes[READ_BATCH];
+    rocksdb_pinnableslice_t *values[READ_BATCH];
+    char *errors[READ_BATCH];
+    for (size_t i = 0; i < count; i++) {
+        keys[i] = key_of(read->table, wanted[i].key);
+        key_pointers[i] = keys[i].bytes;
+        key_sizes[i] = KEY_BYTES;
+    }
+    disk_db *db = read->db;
+    rocksdb_batched_multi_get_cf(db->rocks, db->tuning.point_reads, db->family, count, key_pointers,
+                                 key_sizes, values, errors, true);
+    status result = STATUS_OK;
+    for (size_t i = 0; i < count; i++) {
+        if (errors[i]) result = outcome(db, "read", errors[i]);
+        if (!values[i]) continue;
+        size_t size;
+        const char *value = rocksdb_pinnableslice_value(values[i], &size);
+        if (result == STATUS_OK) result = deliver(read, wanted[i].value, value, size);
+        rocksdb_pinnableslice_destroy(values[i]);
+    }
+    return result;
+}
+
+status disk_read(disk_db *db, uint32_t table, const sort_item *wanted, size_t count,
+                 record_visitor visit, void *context)
+{
+    reader read = {db, table, visit, context, {0}};
+    status result = begin_read(&read);
+    for (size_t done = 0; db->rocks && done < count && result == STATUS_OK; done += READ_BATCH)
+        result = read_batch(&read, wanted + done, MIN(count - done, READ_BATCH));
+    return end_read(&read, result);
+}
+
+static status scan_range(reader *read, rocksdb_iterator_t *cursor, uint64_t first, uint64_t last,
+                         size_t limit)
+{
+    disk_key start = key_of(read->table, first);
+    rocksdb_iter_seek(cursor, start.bytes, KEY_BYTES);
+    for (; limit && rocksdb_iter_valid(cursor); rocksdb_iter_next(cursor), limit--) {
+        size_t size;
+        const char *key = rocksdb_iter_key(cursor, &size);
+        uint32_t table;
+        uint64_t hash;
+        if (!parse_key(key, size, &table, &hash))
+            return FAIL(STATUS_CORRUPT, "%s holds a malformed key", read->db->folder.chars);
+        if (table != read->table || hash > last) break;
+        const char *value = rocksdb_iter_value(cursor, &size);
+        TRY(deliver(read, hash, value, size));
+    }
+    char *error = NULL;
+    rocksdb_iter_get_error(cursor, &error);
+    return outcome(read->db, "read", error);
+}
+
+status disk_scan(disk_db *db, uint32_t table, uint64_t first, uint64_t last, size_t limit,
+                 record_visitor visit, void *context)
+{
+    reader read = {db, table, visit, context, {0}};
+    status result = begin_read(&read);
+    if (result == STATUS_OK && db->rocks) {
+        rocksdb_iterator_t *cursor = rocksdb_create_iterator(db->rocks, db->tuning.scans);
+        result = scan_range(&read, cursor, first, last, limit);
+        rocksdb_iter_destroy(cursor);
+    }
+    return end_read(&read, result);
+}
+
+static uint64_t property(disk_db *db, const char *name)
+{
+    pthread_rwlock_rdlock(&db->lock);
+    char *digits = db->rocks ? rocksdb_property_value(db->rocks, name) : NULL;
+    pthread_rwlock_unlock(&db->lock);
+    uint64_t value = digits ? strtoull(digits, NULL, 10) : 0;
+    rocksdb_free(digits);
+    return value;
+}
+
+uint64_t disk_file_bytes(disk_db *db)
+{
+    return property(db, "rocksdb.total-sst-files-size");
+}
+
+uint64_t disk_memory_bytes(disk_db *db)
+{
+    return rocksdb_cache_get_usage(db->tuning.cache) +
+           property(db, "rocksdb.estimate-table-readers-mem");
+}
+
+uint64_t disk_table_bytes(disk_db *db, uint32_t table)
+{
+    disk_key first = key_of(table, 0);
+    disk_key end = key_of(table + 1, 0);
+    const char *first_bytes = first.bytes;
+    const char *end_bytes = end.bytes;
+    size_t key_size = KEY_BYTES;
+    uint64_t bytes = 0;
+    char *error = NULL;
+    pthread_rwlock_rdlock(&db->lock);
+    if (db->rocks)
+        rocksdb_approximate_sizes(db->rocks, 1, &first_bytes, &key_size, &end_bytes, &key_size,
+                                  &bytes, &error);
+    pthread_rwlock_unlock(&db->lock);
+    rocksdb_free(error);
+    return bytes;
+}
+
+/* ---- Writing ---- */
+
+/* Values are entry indexes. */
+static void sort_by_key(const record_map *rows, sort_item *order)
+{
+    for (size_t i = 0; i < rows->count; i++)
+        order[i] = (sort_item){record_map_entry(rows, i)->hash, i};
+    sort_items(order, rows->count);
+    for (size_t i = 0; i < rows->count; i++)
+        order[i].key = record_map_entry(rows, order[i].value)->table;
+    sort_items(order, rows->count);
+}
+
+static status write_table_file(disk_db *db, const record_map *rows, const sort_item *order,
+                               const char *path)
+{
+    char *error = NULL;
+    rocksdb_sstfilewriter_t *file =
+        rocksdb_sstfilewriter_create(db->tuning.file_options, db->tuning.options);
+    rocksdb_sstfilewriter_open(file, path, &error);
+    for (size_t i = 0; i < rows->count && !error; i++) {
+        const map_entry *entry = record_map_entry(rows, order[i].value);
+        disk_key key = key_of(entry->table, entry->hash);
+        if (entry->size)
+            rocksdb_sstfilewriter_put(file, key.bytes, KEY_BYTES,
+                                      (const char *)record_map_record(rows, entry), entry->size,
+                                      &error);
+        else
+            rocksdb_sstfilewriter_delete(file, key.bytes, KEY_BYTES, &error);
+    }
+    if (!error) rocksdb_sstfilewriter_finish(file, &error);
+    rocksdb_sstfilewriter_destroy(file);
+    return outcome(db, "write", error);
+}
+
+/* RocksDB never stalls ingestion, so without this level 0 would grow until reads crawl. */
+static void wait_for_compaction(disk_db *db)
+{
+    while (!db->cancelled && property(db, "rocksdb.num-files-at-level0") >= LEVEL0_FILE_LIMIT &&
+           property(db, "rocksdb.num-running-compactions") > 0)
+        sleep_seconds(0.002);
+}
+
+static status ingest(disk_db *db, const char *path)
+{
+    char *error = NULL;
+    rocksdb_ingest_external_file(db->rocks, &path, 1, db->tuning.ingestion, &error);
+    return outcome(db, "write", error);
+}
+
+status disk_write(disk_db *db, const record_map *rows)
+{
+    file_path path;
+    TRY(path_format(&path, "%s/incoming", db->folder.chars));
+    TRY(disk_start(db));
+    sort_item *order;
+    TRY(ALLOC(order, 2 * rows->count));
+    sort_by_key(rows, order);
+    status result = write_table_file(db, rows, order, path.chars);
+    free(order);
+
+    if (result == STATUS_OK) {
+        /* The writer evicts its file from the page cache, though new spills are read the most. */
+        if (!db->tuning.direct_reads) file_warm(path.chars);
+        wait_for_compaction(db);
+        result = ingest(db, path.chars);
+        if (result != STATUS_OK && !db->cancelled && (result = reopen(db)) == STATUS_OK)
+            result = ingest(db, path.chars);
+    }
+    unlink(path.chars);
+    return result;
+}
+
+void disk_compact(disk_db *db, uint32_t table)
+{
+    disk_key first = key_of(table, 0);
+    disk_key last = key_of(table, UINT64_MAX);
+    pthread_rwlock_rdlock(&db->lock);
+    if (db->writable && !db->cancelled)
+        rocksdb_compact_range_opt(db->rocks, db->tuning.compaction, first.bytes, KEY_BYTES,
+                                  last.bytes, KEY_BYTES);
+    pthread_rwlock_unlock(&db->lock);
+}
+
+static status link_files(disk_db *db, const char *folder)
+{
+    char *error = NULL;
+    rocksdb_checkpoint_t *snapshot = rocksdb_checkpoint_object_create(db->rocks, &error);
+    /* There is never a memtable to flush. */
+    if (snapshot) rocksdb_checkpoint_create(snapshot, folder, UINT64_MAX, &error);
+    rocksdb_checkpoint_object_destroy(snapshot);
+    return outcome(db, "checkpoint", error);
+}
+
+status disk_link_snapshot(disk_db *db, const char *folder)
+{
+    TRY(disk_start(db));
+    if (link_files(db, folder) == STATUS_OK) return STATUS_OK;
+    TRY(reopen(db));
+    return link_files(db, folder);
+}
+
+bool disk_file_is_immutable(const char *name)
+{
+    const char *extension = strrchr(name, '.');
+    return extension && strcmp(extension, ".sst") == 0;
+}

@@ -1,0 +1,27 @@
+/* The RocksDB options that disk.c works with. */
+#ifndef KVSTORE_DISK_TUNING_H
+#define KVSTORE_DISK_TUNING_H
+
+#include "kvstore/disk.h"
+
+#include <rocksdb/c.h>
+
+/* Every read may have to ask each of these files. */
+enum { LEVEL0_FILE_LIMIT = 16 };
+
+typedef struct disk_tuning {
+    rocksdb_options_t *options;
+    rocksdb_cache_t *cache;
+    rocksdb_readoptions_t *point_reads, *scans;
+    rocksdb_envoptions_t *file_options;
+    rocksdb_ingestexternalfileoptions_t *ingestion;
+    rocksdb_compactoptions_t *compaction;
+    bool direct_reads;
+} disk_tuning;
+
+void disk_tuning_init(disk_tuning *tuning, const disk_options *wanted);
+
+/* It may be all zeros. */
+void disk_tuning_free(disk_tuning *tuning);
+
+#endif
