@@ -13,6 +13,13 @@ void check_status(int result, int expected, const char *message_part, const char
     _fail(file, line);
 }
 
+void *zeroed(size_t count, size_t size)
+{
+    void *memory = calloc(MAX(count, 1), size);
+    if (!memory) abort();
+    return memory;
+}
+
 char *temp_folder_create(void)
 {
     const char *parent = getenv("TMPDIR");

@@ -37,6 +37,9 @@ static inline float random_float(uint64_t *seed)
     return (float)(random_next(seed) >> 40) * 0x1p-23F - 1;
 }
 
+/* calloc that cannot fail, even for no items. */
+void *zeroed(size_t count, size_t size);
+
 /* A new, empty folder. temp_folder_remove deletes it with its contents, and frees the name. */
 char *temp_folder_create(void);
 void temp_folder_remove(char *folder);

@@ -1,0 +1,37 @@
+/* What tests observe of their own process: its memory and the library's log. */
+#ifndef TESTS_SUPPORT_PROCESS_H
+#define TESTS_SUPPORT_PROCESS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* Sanitizers keep freed memory and add their own, so the resident set means little under them. */
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define SANITIZED 1
+#elif defined(__has_feature)
+#define SANITIZED (__has_feature(address_sanitizer) || __has_feature(thread_sanitizer))
+#else
+#define SANITIZED 0
+#endif
+
+/* Whether EBBKV_LONG_TESTS=1 asks for the full sizes. */
+bool long_tests(void);
+
+int64_t resident_bytes(void);
+
+/* The highest resident set since the last call. */
+int64_t take_peak_resident_bytes(void);
+
+/* Resident memory that is not the store's. */
+void *ballast_create(size_t bytes);
+void ballast_free(void *ballast, size_t bytes);
+
+/* Forgets the lines so far, and collects the library's from now on. */
+void logs_capture(void);
+
+/* How many of them, at that ebb_log_level, contain `part`; and the last of those, or "". */
+size_t logs_count(int level, const char *part);
+const char *logs_last(int level, const char *part);
+
+#endif
