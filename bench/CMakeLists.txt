@@ -12,12 +12,12 @@ target_link_libraries(bench_logs PUBLIC ebbkv_core ZLIB::ZLIB)
 # The store is driven through the shared library, which is linked first. ebbkv_core gives only
 # helpers and the peers' kernels.
 file(GLOB sources CONFIGURE_DEPENDS base/*.c evict/*.c peers/*.c speed/*.c train/*.c)
-add_library(bench_modes STATIC EXCLUDE_FROM_ALL ${sources})
+add_library(bench_modes STATIC ${sources})
 target_link_libraries(bench_modes PUBLIC ebbkv bench_logs)
 if(MPI_C_FOUND)
   target_compile_definitions(bench_modes PRIVATE BENCH_MPI)
   target_link_libraries(bench_modes PRIVATE ebbkv_mpi)
 endif()
 
-add_executable(ebbkv-bench EXCLUDE_FROM_ALL main.c)
+add_executable(ebbkv-bench main.c)
 target_link_libraries(ebbkv-bench PRIVATE ebbkv_allocator bench_modes)
