@@ -158,6 +158,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "weight_grads": (c_int, _Handle, POINTER(Gradient)),
     "release": (c_int, _Handle, c_uint64),
     "set_lr": (c_int, _Handle, c_double, c_char_p),
+    "all_reduce": (c_int, _Handle, c_void_p, c_size_t),
     "step": (c_int, _Handle, POINTER(c_double), POINTER(c_bool)),
     "evict": (c_int, _Handle),
     "read": (c_int, *_ByIds, POINTER(Rows)),

@@ -47,11 +47,16 @@ class Handle:
         finally:
             self._callers.remove(thread)
 
-    def call(self, function: Callable[..., int], *arguments: Any) -> None:
+    def call(
+        self,
+        function: Callable[..., int],
+        *arguments: Any,
+        on_success: Callable[[], object] | None = None,
+    ) -> None:
         with self.borrowed() as pointer:
             if self._dropped and self._callers.count(threading.get_ident()) == 1:
                 self._release_dropped()
-            call(function, pointer, *arguments)
+            call(function, pointer, *arguments, on_success=on_success)
 
     def text(self, function: Callable[..., int], *arguments: Any) -> str:
         """Calls a function whose last argument receives text."""

@@ -213,6 +213,13 @@ class Store:
         name = None if table is None else _arguments.name(table, "table")
         self._handle.call(lib.ebb_set_lr, _arguments.real(lr, "lr"), name)
 
+    def all_reduce(self, values: ArrayLike) -> NDArray[np.int64]:
+        """Sums integers over the ranks, such as how many samples each has left."""
+        with self._handle.failing_together(lib.ebb_all_reduce, None, 1):
+            sums = _arguments.integers(values, "values").copy()
+        self._handle.call(lib.ebb_all_reduce, address(sums), len(sums))
+        return sums
+
     # ---- Eviction ----
 
     def step(self, now: float | None = None) -> bool:
