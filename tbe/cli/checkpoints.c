@@ -1,0 +1,173 @@
+/* `ebbkv info` and `ebbkv verify`. They only read, and may run beside a trainer. */
+#include "kvstore/snapshot.h"
+#include "tbe/cli/commands.h"
+#include "tbe/config/settings.h"
+#include "tbe/config/units.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+/* What the manifests say of a checkpoint. */
+typedef struct summary {
+    manifest stored;
+    uint64_t bytes;
+    uint64_t *rows_in_memory; /* by table */
+} summary;
+
+typedef struct survey {
+    const request *asked;
+    text *report;
+    bool verifies;
+    size_t seen, damaged;
+    summary newest; /* of those that are not damaged */
+} survey;
+
+static void summary_free(summary *facts)
+{
+    manifest_free(&facts->stored);
+    free(facts->rows_in_memory);
+    *facts = (summary){0};
+}
+
+static status summarize(const char *path, snapshot_id id, summary *facts)
+{
+    TRY(snapshot_read_manifest(path, id, &facts->stored));
+    TRY(ALLOC(facts->rows_in_memory, facts->stored.table_count));
+    for (uint32_t rank = 0; rank < facts->stored.ranks; rank++) {
+        shard_manifest shard;
+        status result = snapshot_read_shard(path, id, &facts->stored, rank, &shard);
+        if (result == STATUS_OK) {
+            for (uint32_t i = 0; i < shard.file_count; i++)
+                facts->bytes += shard.files[i].digest.size;
+            for (uint32_t i = 0; i < shard.table_count; i++)
+                facts->rows_in_memory[i] += shard.resident[i].admitted + shard.resident[i].waiting;
+        }
+        shard_manifest_free(&shard);
+        TRY(result);
+    }
+    return STATUS_OK;
+}
+
+static void report_checkpoint(const survey *job, uint64_t step, const summary *facts, bool is_sound)
+{
+    text *report = job->report;
+    if (!job->asked->json) {
+        text_append(report, "step %" PRIu64 ": ", step);
+        if (is_sound)
+            text_append(report, "%s%u rank%s, %s\n", job->verifies ? "whole, " : "",
+                        facts->stored.ranks, facts->stored.ranks == 1 ? "" : "s",
+                        size_label((int64_t)facts->bytes).chars);
+        else
+            text_append(report, "%s\n", status_message());
+        return;
+    }
+    text_append(report, "%s{\"step\": %" PRIu64 ", ", job->seen ? ", " : "", step);
+    if (is_sound) {
+        text_append(report, "\"ranks\": %u, \"bytes\": %" PRIu64 ", \"ok\": true}",
+                    facts->stored.ranks, facts->bytes);
+    } else {
+        text_append(report, "\"error\": ");
+        text_append_json(report, status_message());
+        text_append(report, ", \"ok\": false}");
+    }
+}
+
+static void examine(survey *job, snapshot_id id)
+{
+    summary facts = {0};
+    status result = summarize(job->asked->subject, id, &facts);
+    if (result == STATUS_OK && job->verifies) result = snapshot_verify(job->asked->subject, id);
+    report_checkpoint(job, id.step, &facts, result == STATUS_OK);
+    job->seen++;
+    job->damaged += result != STATUS_OK;
+    summary_free(result == STATUS_OK ? &job->newest : &facts);
+    if (result == STATUS_OK) job->newest = facts;
+}
+
+/* Passes over one that a trainer has pruned or replaced since it was listed. */
+static status examine_if_current(survey *job, snapshot_id listed)
+{
+    snapshot_id id;
+    int hold = NO_HOLD;
+    status result = snapshot_choose(job->asked->subject, &listed.step, &id, &hold);
+    if (result == STATUS_OK && id.serial == listed.serial) examine(job, id);
+    snapshot_let_go(&hold);
+    return result == STATUS_NOT_FOUND ? STATUS_OK : result;
+}
+
+static status examine_all(survey *job)
+{
+    const request *asked = job->asked;
+    snapshot_id *ids, chosen;
+    size_t count;
+    /* Held throughout, so that something is left to show however fast a trainer prunes. */
+    int hold = NO_HOLD;
+    status result = snapshot_choose(asked->subject, asked->step, &chosen, &hold);
+    if (result == STATUS_OK && !chosen.serial)
+        result = FAIL(STATUS_NOT_FOUND, "there is no checkpoint in %s", asked->subject);
+    if (result == STATUS_OK) result = snapshot_list(asked->subject, &ids, &count);
+    if (result == STATUS_OK) {
+        if (asked->json) text_append(job->report, "\"checkpoints\": [");
+        for (size_t i = 0; i < count && result == STATUS_OK; i++) {
+            if (ids[i].serial == chosen.serial)
+                examine(job, chosen);
+            else if (!asked->step)
+                result = examine_if_current(job, ids[i]);
+        }
+        if (asked->json) text_append(job->report, "], ");
+        free(ids);
+    }
+    snapshot_let_go(&hold);
+    return result;
+}
+
+static void report_tables(const summary *facts, bool json, text *report)
+{
+    text_append(report,
+                json ? "\"step\": %" PRIu64 ", \"tables\": {" : "\nTables at step %" PRIu64 ":\n",
+                facts->stored.step);
+    for (uint32_t i = 0; i < facts->stored.table_count; i++) {
+        const stored_table *table = &facts->stored.tables[i];
+        if (json) {
+            if (i) text_append(report, ", ");
+            text_append_json(report, table->name);
+        } else {
+            text_append(report, "  %s", table->name);
+        }
+        text_append(report,
+                    json ? ": {\"dim\": %u, \"dtype\": \"%s\", \"optimizer\": \"%s\", \"lr\": %s, "
+                           "\"rows_in_memory\": %" PRIu64 "}"
+                         : ": dim %u, %s, %s at lr %s, %" PRIu64 " rows were in memory\n",
+                    table->shape.dim, dtype_name(table->shape.type),
+                    optimizer_name((optimizer_type)table->optimizer), print_number(table->lr).chars,
+                    facts->rows_in_memory[i]);
+    }
+    if (json) text_append(report, "}, ");
+}
+
+static status run_survey(const request *asked, bool verifies, text *report)
+{
+    survey job = {.asked = asked, .report = report, .verifies = verifies};
+    status result = examine_all(&job);
+    bool any_sound = job.damaged < job.seen;
+    if (any_sound && !verifies) report_tables(&job.newest, asked->json, report);
+    if (result == STATUS_OK && job.damaged) {
+        result =
+            FAIL(STATUS_CORRUPT, "%zu of %zu checkpoints cannot be used", job.damaged, job.seen);
+        if (any_sound && verifies)
+            status_set_message("%s. The newest whole one is at step %" PRIu64, status_message(),
+                               job.newest.stored.step);
+    }
+    summary_free(&job.newest);
+    return result;
+}
+
+status run_info(const request *asked, text *report)
+{
+    return run_survey(asked, false, report);
+}
+
+status run_verify(const request *asked, text *report)
+{
+    return run_survey(asked, true, report);
+}

@@ -1,0 +1,160 @@
+/* The `ebbkv` command: reads the arguments, runs a subcommand, and prints its report. */
+#include "tbe/cli/commands.h"
+#include "tbe/config/units.h"
+#include "tbe/config/words.h"
+
+#include <ebbkv.h>
+#include <getopt.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { EXIT_USAGE = 2 };
+
+typedef struct command {
+    const char *name, *subject, *summary;
+    const char *options; /* the codes of those that it takes, beside --json and --help */
+    const char *options_help;
+    status (*run)(const request *asked, text *report);
+} command;
+
+static const command commands[] = {
+    {"check", "CONFIG", "Validate a config, and show its settings and when each trigger fires", "r",
+     "  --ranks N     ranks that share this machine (default: 1)\n", run_check},
+    {"info", "PATH", "Show a store's checkpoints and tables", "s",
+     "  --step STEP   only this checkpoint (default: all, and the newest's tables)\n", run_info},
+    {"verify", "PATH", "Check every checksum of a store's checkpoints", "s",
+     "  --step STEP   only this checkpoint (default: all)\n", run_verify},
+    {"export", "PATH", "Write each table's ids and rows as TABLE.ids.npy and TABLE.rows.npy", "ots",
+     "  --out DIR     where to write (default: export)\n"
+     "  --table NAME  only this table (default: all)\n"
+     "  --step STEP   the checkpoint to export (default: the newest)\n",
+     run_export}};
+
+static void print_overview(FILE *to)
+{
+    (void)fprintf(to, "Usage: ebbkv COMMAND ARGUMENT [OPTION...]\n\n");
+    for (const command *each = commands; each < commands + COUNT_OF(commands); each++)
+        (void)fprintf(to, "  %-6s %-6s  %s\n", each->name, each->subject, each->summary);
+    (void)fprintf(to, "\n`ebbkv COMMAND --help` lists its options, and `ebbkv --version` gives the "
+                      "version.\nThe exit status is 0 on success, 1 on failure, and 2 for bad "
+                      "arguments.\n");
+}
+
+static void print_help(const command *chosen)
+{
+    printf("Usage: ebbkv %s %s [OPTION...]\n%s.\n\n%s"
+           "  --json        print one JSON object\n"
+           "  --help        show this help\n",
+           chosen->name, chosen->subject, chosen->summary, chosen->options_help);
+}
+
+static const command *find_command(const char *name)
+{
+    nearest_name nearest = {.typed = name};
+    for (const command *each = commands; each < commands + COUNT_OF(commands); each++) {
+        if (strcmp(name, each->name) == 0) return each;
+        nearest_name_offer(&nearest, each->name);
+    }
+    (void)fprintf(stderr, "ebbkv: unknown command \"%s\"\n", name);
+    if (nearest.name)
+        (void)fprintf(stderr, "Did you mean %s?\n", nearest.name);
+    else
+        print_overview(stderr);
+    return NULL;
+}
+
+typedef struct arguments {
+    request asked;
+    uint64_t step;
+    bool wants_help;
+} arguments;
+
+static status take_option(int code, arguments *read)
+{
+    request *asked = &read->asked;
+    if (code == 'h') read->wants_help = true;
+    if (code == 'j') asked->json = true;
+    if (code == 'o') asked->out = optarg;
+    if (code == 't') asked->table = optarg;
+    if (code == 's') asked->step = &read->step;
+    if (code == 's' && !parse_count(optarg, &read->step))
+        return FAIL(STATUS_INVALID_ARGUMENT, "--step takes a whole number, not \"%s\"", optarg);
+    if (code == 'r' && !(parse_count(optarg, &asked->ranks) && asked->ranks - 1 < INT32_MAX))
+        return FAIL(STATUS_INVALID_ARGUMENT, "--ranks takes a number above 0, not \"%s\"", optarg);
+    return STATUS_OK;
+}
+
+/* words[0] is the command's name. */
+static status read_arguments(const command *chosen, int count, char **words, arguments *read)
+{
+    static const struct option options[] = {{"help", no_argument, NULL, 'h'},
+                                            {"json", no_argument, NULL, 'j'},
+                                            {"out", required_argument, NULL, 'o'},
+                                            {"ranks", required_argument, NULL, 'r'},
+                                            {"step", required_argument, NULL, 's'},
+                                            {"table", required_argument, NULL, 't'},
+                                            {0}};
+    for (int code, index = 0; (code = getopt_long(count, words, ":h", options, &index)) != -1;) {
+        if (code == ':')
+            return FAIL(STATUS_INVALID_ARGUMENT, "%s needs a value", words[optind - 1]);
+        if (code == '?' && optopt && strncmp(words[optind - 1], "--", 2) != 0)
+            return FAIL(STATUS_INVALID_ARGUMENT, "unknown option -%c", optopt);
+        if (code == '?')
+            return FAIL(STATUS_INVALID_ARGUMENT, "unknown option %s", words[optind - 1]);
+        if (!strchr("hj", code) && !strchr(chosen->options, code))
+            return FAIL(STATUS_INVALID_ARGUMENT, "unknown option --%s", options[index].name);
+        TRY(take_option(code, read));
+    }
+    read->asked.subject = words[optind];
+    if (read->wants_help || count - optind == 1) return STATUS_OK;
+    return FAIL(STATUS_INVALID_ARGUMENT, "expected one %s", chosen->subject);
+}
+
+static status run_and_print(const command *chosen, const request *asked)
+{
+    text report = {0};
+    if (asked->json) text_append(&report, "{");
+    failure outcome;
+    failure_capture(&outcome, chosen->run(asked, &report));
+    if (asked->json && outcome.code != STATUS_OK) {
+        text_append(&report, "\"error\": ");
+        text_append_json(&report, outcome.message);
+        text_append(&report, ", ");
+    }
+    if (asked->json) text_append(&report, "\"ok\": %s}\n", outcome.code ? "false" : "true");
+    char *printed_report;
+    TRY(text_finish(&report, &printed_report));
+    bool written = fputs(printed_report, stdout) >= 0 && fflush(stdout) == 0;
+    status result = written ? failure_raise(&outcome)
+                            : FAIL(STATUS_IO_ERROR, "cannot write to standard output: %m");
+    free(printed_report);
+    return result;
+}
+
+int main(int argc, char **argv)
+{
+    static const char *const help_words[] = {"--help", "-h", "help", NULL};
+    if (argc < 2 || word_index(argv[1], help_words) >= 0) {
+        print_overview(argc < 2 ? stderr : stdout);
+        return argc < 2 ? EXIT_USAGE : EXIT_SUCCESS;
+    }
+    if (strcmp(argv[1], "--version") == 0) {
+        printf("ebbkv %s\n", EBB_VERSION);
+        return EXIT_SUCCESS;
+    }
+    const command *chosen = find_command(argv[1]);
+    if (!chosen) return EXIT_USAGE;
+    arguments read = {.asked = {.ranks = 1, .out = "export"}};
+    if (read_arguments(chosen, argc - 1, argv + 1, &read) != STATUS_OK) {
+        (void)fprintf(stderr, "ebbkv %s: %s. See ebbkv %s --help\n", chosen->name, status_message(),
+                      chosen->name);
+        return EXIT_USAGE;
+    }
+    if (read.wants_help) {
+        print_help(chosen);
+        return EXIT_SUCCESS;
+    }
+    if (run_and_print(chosen, &read.asked) == STATUS_OK) return EXIT_SUCCESS;
+    (void)fprintf(stderr, "ebbkv %s: %s\n", chosen->name, status_message());
+    return EXIT_FAILURE;
+}
