@@ -16,7 +16,7 @@ export OMPI_MCA_hwloc_base_binding_policy=none OMPI_MCA_mpi_yield_when_idle=1
 export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader OMPI_MCA_osc=^ucx OMPI_MCA_oob_tcp_if_include=lo
 
 limit_mib=256
-flags=(--dim 128 --samples 1500000)
+flags=(--dim 128 --samples 700k)
 if [[ -n $log ]]; then
     # A log with few ids gets wide rows, so that it does not fit either.
     ids=$("$bench" train --json --dim 1 --samples 1M -- "$log" |
@@ -30,7 +30,7 @@ command=(mpirun -n 2 "$bench" train --memory-limit "auto,${limit_mib}MiB" "${fla
 cat <<END
 Two ranks train a click model on ${log:-a generated stream of drifting ids}. Rank 1 has only $limit_mib MiB.
 There are no eviction settings: when rank 1 runs short, both ranks start a FREE_MEM round at the
-same step, and its coldest rows go to RocksDB.
+same step. Rank 1 moves the coldest rows of every table to RocksDB, and rank 0 has room to spare.
 
 \$ ${command[*]}
 

@@ -151,11 +151,18 @@ status cell_time(const char *cell, double *seconds)
     return STATUS_OK;
 }
 
+/* Whole numbers often come back from a data frame as 12.0. */
+static bool ends_a_whole_number(const char *rest)
+{
+    return !*rest || strcmp(rest, ".0") == 0 || strcmp(rest, ",0") == 0;
+}
+
 status cell_hour(const char *cell, double *seconds)
 {
     struct tm date = {0};
     const char *rest = strspn(cell, DIGITS) == 8 ? strptime(cell, "%y%m%d%H", &date) : NULL;
-    bool valid = rest && !*rest ? seconds_of_date(date, seconds) : parse_iso_date(cell, seconds);
+    bool valid = rest && ends_a_whole_number(rest) ? seconds_of_date(date, seconds)
+                                                   : parse_iso_date(cell, seconds);
     return valid ? STATUS_OK : expected("an hour as YYMMDDHH", cell);
 }
 
@@ -164,12 +171,10 @@ status cell_id(const char *cell, uint64_t *id)
     const char *digits = cell + (*cell == '-');
     size_t whole = strspn(digits, DIGITS);
     const char *rest = digits + whole;
-    bool has_mark = whole && (*rest == '.' || *rest == ',');
-    if (whole && (strstr(rest, "E+") || strstr(rest, "e+")) && *rest != '\0' &&
+    if (whole && (strstr(rest, "E+") || strstr(rest, "e+")) &&
         strspn(rest, DIGITS ".,eE+") == strlen(rest))
         return expected("an id that a spreadsheet has not rounded", cell);
-    /* A column with gaps often comes back from a data frame as 12.0. */
-    bool is_whole = whole && (!*rest || (has_mark && strcmp(rest + 1, "0") == 0));
+    bool is_whole = whole && ends_a_whole_number(rest);
     errno = 0;
     if (is_whole) *id = *cell == '-' ? (uint64_t)strtoll(cell, NULL, 10) : strtoull(cell, NULL, 10);
     if (!is_whole || errno) *id = hash_of_string(0, cell);

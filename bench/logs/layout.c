@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { CRITEO_COUNTS = 13, CRITEO_FIELDS = 39 };
+enum { CRITEO_COUNTS = 13, CRITEO_FIELDS = 39, AVAZU_FIELDS = 22 };
 
 /* A header's names, in lower case and with letters and digits only. */
 typedef struct header {
@@ -29,14 +29,18 @@ static void header_of(const cells *row, header *columns)
     }
 }
 
-/* `spellings` is "|first|second|". Gives the first such column from `from` on. */
+/* `spellings` is "|first|second|". */
+static bool is_one_of(const char *spellings, const char *name)
+{
+    char between_bars[MAX_FIELD_NAME + 2];
+    (void)snprintf(between_bars, sizeof between_bars, "|%s|", name);
+    return strstr(spellings, between_bars) != NULL;
+}
+
 static size_t find_column(const header *columns, const char *spellings, size_t from)
 {
-    for (size_t column = from; column < columns->count; column++) {
-        char name[MAX_FIELD_NAME + 2];
-        (void)snprintf(name, sizeof name, "|%s|", columns->names[column]);
-        if (strstr(spellings, name)) return column;
-    }
+    for (size_t column = from; column < columns->count; column++)
+        if (is_one_of(spellings, columns->names[column])) return column;
     return NO_COLUMN;
 }
 
@@ -105,7 +109,22 @@ static int compare_names(const void *left, const void *right)
     return strcmp(*(const char *const *)left, *(const char *const *)right);
 }
 
-/* Every named column is a field, but the click and the impression's own id. */
+/* Leaves only the published columns, if they are all there. */
+static void ignore_added_columns(const char **names, size_t *count)
+{
+    static const char published[] =
+        "|hour|c1|bannerpos|siteid|sitedomain|sitecategory|appid|appdomain|appcategory|deviceid|"
+        "deviceip|devicemodel|devicetype|deviceconntype|c14|c15|c16|c17|c18|c19|c20|c21|";
+    size_t kept = 0;
+    for (size_t i = 0; i < *count; i++) kept += is_one_of(published, names[i]);
+    if (kept < AVAZU_FIELDS) return;
+    kept = 0;
+    for (size_t i = 0; i < *count; i++)
+        if (is_one_of(published, names[i])) names[kept++] = names[i];
+    *count = kept;
+}
+
+/* The fields are the named columns, but for the click and the impression's own id. */
 static status map_avazu(const header *columns, log_layout *layout)
 {
     TRY(find_only_column(columns, CLICKS, &layout->label_column));
@@ -117,6 +136,7 @@ static status map_avazu(const header *columns, log_layout *layout)
         if (column != layout->label_column && *name && strcmp(name, "id") != 0)
             names[count++] = name;
     }
+    ignore_added_columns(names, &count);
     if (count > MAX_FIELDS)
         return FAIL(STATUS_INVALID_ARGUMENT, "more fields than the limit of %d", MAX_FIELDS);
     qsort(names, count, sizeof *names, compare_names);

@@ -65,6 +65,7 @@ status dense_peer_open(const workload *load, unsigned threads, engine **opened)
     *opened = &peer->base;
     peer->base = (engine){train, lookup, close_peer};
     peer->load = load;
+    peer->step = workload_fill_steps(load);
     peer->table_bytes = bags_rows_bytes(load, load->rows);
     TRY(crew_init(&peer->team, load, threads));
     TRY(ALLOC(peer->tables, load->tables));

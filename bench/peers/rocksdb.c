@@ -287,6 +287,7 @@ status rocksdb_peer_open(const workload *load, unsigned threads, engine **opened
     *opened = &peer->base;
     peer->base = (engine){train, lookup, close_peer};
     peer->load = load;
+    peer->step = workload_fill_steps(load);
     TRY(crew_init(&peer->team, load, threads));
     size_t count = workload_table_ids(load);
     TRY(ALLOC(peer->counting, count + 1));

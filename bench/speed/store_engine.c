@@ -75,8 +75,6 @@ status store_engine_time_step(store_engine *store, step_sample *sample)
     return sample->in_round ? read_round_state(store) : STATUS_OK;
 }
 
-enum { FILL_ROWS = 1024 };
-
 /* Writes those of `count` ids that are this rank's. */
 static status write_rows(store_engine *store, uint64_t table, uint64_t first_serial, size_t count)
 {

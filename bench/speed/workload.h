@@ -78,6 +78,15 @@ static inline uint64_t workload_id(uint64_t table, uint64_t serial)
     return id ^ (id >> 32);
 }
 
+/* The store takes a step after each FILL_ROWS of its first rows. A peer counts those steps too,
+ * since Adam's update depends on the count. */
+enum { FILL_ROWS = 1024 };
+
+static inline uint64_t workload_fill_steps(const workload *load)
+{
+    return divide_up(load->rows, FILL_ROWS);
+}
+
 /* The dim floats that the row of `id` starts with, in the store and in every peer. */
 const float *workload_first_row(uint64_t id);
 

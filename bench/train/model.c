@@ -14,7 +14,7 @@ double model_learning_rate(const click_model *model)
 
 static float pair_scale(const click_model *model)
 {
-    return 1 / (float)(model->dim * model->fields);
+    return 4 / (float)(model->dim * model->fields);
 }
 
 double probability_of(double logit)

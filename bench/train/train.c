@@ -206,7 +206,6 @@ static status learn_all(trainer *run)
 static status report_run(trainer *run, double seconds, report *results)
 {
     const log_schema *schema = &run->source.schema;
-    uint64_t peak = (uint64_t)ranks_max((double)peak_resident_bytes());
     report_string(results, "format", schema->format_name);
     if (run->source.clicks.held_count)
         report_real(results, "liked", run->source.clicks.options.liked);
@@ -216,7 +215,7 @@ static status report_run(trainer *run, double seconds, report *results)
     if (ranks_self() == 0) TRY(quality_report(&run->tally, results));
     report_real(results, "seconds", seconds);
     report_real(results, "qps", (double)run->tally.count / seconds);
-    report_bytes(results, "peak_resident", peak);
+    report_bytes(results, "peak_resident", (uint64_t)ranks_max((double)peak_resident_bytes()));
     TRY(bench_store_report_ranks(&run->opened, results));
     return round_log_report(&run->rounds, run->opened.store, results);
 }

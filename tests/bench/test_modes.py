@@ -1,0 +1,112 @@
+"""The timed modes at tiny sizes, and the command line. No test depends on a time."""
+
+from xml.etree import ElementTree
+
+from running import BenchCase, run
+
+TINY = "--tables 3 --rows 3000 --batch 64 --steps 6 --turn 2 --warmup 2"
+
+
+class Qps(BenchCase):
+    def test_the_dense_peer_gives_the_stores_outputs(self):
+        for flags, dim, bag in (
+            ("--workload hot", 64, 10),
+            ("--workload uniform --threads 2 --optimizer adam", 64, 10),
+            ("--workload onehot --pooling none --optimizer sgd", 16, 1),
+            ("--dim 13 --workload wide --pooling mean", 13, 20),
+        ):
+            got = self.report(f"qps {TINY} {flags}")
+            self.assertEqual((got["peer"], got["dim"], got["bag"]), ("dense", dim, bag))
+            self.assertLess(got["output_difference"], 1e-5)
+            self.assertEqual(got["ranks"][0]["rows_in_memory"], 9000)
+            self.assertGreater(got["bytes_per_row"], 4 * dim)
+            for call in (got["training"], got["lookup"]):
+                ours = call["ebbkv"]
+                self.assertAlmostEqual(ours["ids_per_second"] / ours["qps"], 3 * bag, places=4)
+                self.assertEqual(set(call["speed_over_peer"]), {"median", "least", "most"})
+
+    def test_a_store_that_learns_otherwise_differs_from_its_peer(self):
+        got = self.report(f"qps {TINY} --set optimizer.lr=0.02")
+        self.assertGreater(got["output_difference"], 1e-3)
+
+    def test_tiered_reads_from_disk_beside_rocksdb(self):
+        got = self.report(
+            "qps --workload tiered --tables 2 --rows 10k --dim 1024 --batch 16 --steps 10 "
+            "--warmup 10 --memory-share 0.6"
+        )
+        self.assertEqual((got["peer"], got["prefetch"]), ("rocksdb", True))
+        self.assertLess(got["output_difference"], 1e-5)
+        self.assertGreater(got["ranks"][0]["disk_reads"], 0)
+
+    def test_drift_goes_through_rounds_on_each_rank(self):
+        got = self.report(
+            f"qps --workload drift {TINY} --steps 100 --new-ids 10% --set eviction.action=drop "
+            "--set eviction.check_interval=10 --set eviction.triggers.ID_COUNT.above=5000",
+            ranks=2,
+        )
+        self.assertIn(got["eviction"]["steps_inside_rounds"], range(1, 100))
+        self.assertEqual([window["end_step"] for window in got["windows"]], [*range(10, 101, 10)])
+        self.assertTrue(all(rank["dropped"] > 0 for rank in got["ranks"]))
+
+
+class Grow(BenchCase):
+    def test_a_table_grows_in_ten_stages(self):
+        got = self.report("grow --rows 20k --batch 40 --zipf 1.05")
+        self.assertEqual([stage["rows"] for stage in got["stages"]], [*range(2000, 20_001, 2000)])
+
+
+class Evict(BenchCase):
+    def test_rounds_are_together_only_with_all_reduce(self):
+        plot = self.folder / "plot.svg"
+        got = self.report(
+            "evict --tables 2 --rows 1000 --dim 512 --batch 50 --new-ids 40% --period 40 "
+            "--steps 120 --plot",
+            plot,
+            ranks=2,
+        )
+        for trigger in ("FREE_MEM", "MEM_UTIL", "ID_COUNT", "ITERATION"):
+            together, alone = got[trigger]["runs"]
+            self.assertEqual((together["sync"], together["share_together"]), ("all_reduce", 1))
+            self.assertGreater(alone["rounds"], 0)
+            sizes = [row["ranks"] for row in got[trigger]["projection_not_measured"]]
+            self.assertEqual(sizes, [64, 1024])
+        self.assertEqual(got["ID_COUNT"]["runs"][1]["share_together"], 0)
+        # For each of the two runs: the job's QPS, and each rank's memory.
+        self.assertEqual(len(ElementTree.parse(plot).findall("{*}polyline")), 6)
+
+
+class CommandLine(BenchCase):
+    def test_every_mode_has_help(self):
+        for mode in ("qps", "evict", "train", "grow"):
+            self.assertIn(mode, run("--help").stdout.decode())
+            self.assertIn("--config FILE", run(mode, "--help").stdout.decode())
+
+    def test_bad_flags_are_named(self):
+        for words, message in (
+            ("", "no mode was given"),
+            ("fly", "unknown mode 'fly'"),
+            ("qps --worklod hot", "unknown flag --worklod"),
+            ("qps --workload cold", "expected hot|uniform|"),
+            ("qps --rows", "--rows needs N"),
+            ("qps --dim 4097", "--dim: expected a whole number from 1 to 4096, not '4097'"),
+            ("qps --batch 1.5", "--batch: expected a whole number"),
+            ("qps --batch 100M", "more than 268435456 ids"),
+            ("qps --json=no", "--json takes no value"),
+            ("qps hot", "unexpected argument 'hot'"),
+            ("qps --workload drift --peer dense", "would count against"),
+            ("train --sort", "need a file of ratings"),
+            ("grow --new-ids 0", "expected 10 to 100M"),
+            ("evict --memory-limit 1GiB", "sets its own memory limits"),
+        ):
+            self.assert_refused(words, status=2, message=message)
+
+    def test_bad_settings_are_named(self):
+        (self.folder / "config").write_text("tables: [{name: other, dim: 4}]")
+        for flags, message in (
+            (["--set", "eviction.acton=drop"], "acton"),
+            (["--set", "seed"], "expected KEY=VALUE"),
+            (["--memory-limit", "512"], "unit"),
+            (["--device", "gpu"], "expected cpu or cuda:N"),
+            (["--config", self.folder / "config"], "the config adds tables"),
+        ):
+            self.assert_refused(f"qps {TINY}", *flags, status=1, message=message)
