@@ -18,12 +18,12 @@ check = ctest --test-dir $(1) -j $(JOBS) --output-on-failure --no-tests=error $(
 
 all:
 	@.ci/packages build mpi
-	$(call configure,$(BUILD),-DEBBKV_TESTS=OFF)
-	$(call compile,$(BUILD))
+	$(call configure,$(BUILD))
+	$(call compile,$(BUILD),products)
 
 test-c:
 	@.ci/packages build mpi test python
-	$(call configure,$(BUILD),-DEBBKV_TESTS=ON)
+	$(call configure,$(BUILD))
 	$(call compile,$(BUILD))
 	$(call check,$(BUILD),$(CTEST_FLAGS))
 
@@ -44,12 +44,12 @@ compare:
 
 gpu-bundle:
 	@.ci/packages build mpi test
-	$(call configure,$(BUILD),-DEBBKV_TESTS=ON)
+	$(call configure,$(BUILD))
 	$(call compile,$(BUILD),gpu-bundle)
 
 lint:
 	@.ci/packages build mpi test python lint
-	$(call configure,$(BUILD),-DEBBKV_TESTS=ON)
+	$(call configure,$(BUILD))
 	.ci/lint $(BUILD) $(JOBS)
 
 sanitize: asan tsan

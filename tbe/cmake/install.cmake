@@ -13,9 +13,13 @@ endif()
 install(TARGETS ${libraries} EXPORT ebbkv)
 install(FILES ${PROJECT_SOURCE_DIR}/tbe/include/ebbkv.h TYPE INCLUDE)
 
+# Everything that is installed, and so no test.
+add_custom_target(products DEPENDS ebbkv_static)
+
 file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 foreach(target ebbkv ebbkv_mpi ebbkv_cuda ebbkv_cli ebbkv-bench)
   if(TARGET ${target})
+    add_dependencies(products ${target})
     set_target_properties(${target} PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/${bin_to_lib}"
                                                INSTALL_RPATH_USE_LINK_PATH ON)
     if(NOT target IN_LIST libraries)
