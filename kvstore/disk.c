@@ -13,6 +13,11 @@
 
 enum { KEY_BYTES = 12, READ_BATCH = 256 };
 
+typedef struct instance {
+    rocksdb_t *rocks; /* or NULL */
+    rocksdb_column_family_handle_t *family;
+} instance;
+
 struct disk_db {
     file_path folder;
     bool readonly;
@@ -24,12 +29,13 @@ struct disk_db {
     pthread_mutex_t rules_lock;
     expiry_rule *rules;
 
-    /* Taken exclusively only to open or reopen. */
+    /* Taken exclusively only to change `live`, which only the thread that writes does. */
     pthread_rwlock_t lock;
-    rocksdb_t *rocks; /* or NULL */
-    rocksdb_column_family_handle_t *family;
-    bool writable;
-    bool has_files; /* so a closed database is an error, not an empty one */
+    instance live;
+
+    /* That thread's own. */
+    bool failed;       /* `live` only serves reads, until it is replaced */
+    unsigned replaced; /* times */
 };
 
 typedef struct disk_key {
@@ -134,62 +140,90 @@ void disk_set_rule(disk_db *db, uint32_t table, const expiry_rule *rule)
 
 /* ---- Opening and closing ---- */
 
-static void close_rocks(disk_db *db)
+static void instance_close(instance *self)
 {
-    if (db->family) rocksdb_column_family_handle_destroy(db->family);
-    if (db->rocks) rocksdb_close(db->rocks);
-    db->rocks = NULL;
-    db->family = NULL;
-    db->writable = false;
+    if (self->family) rocksdb_column_family_handle_destroy(self->family);
+    if (self->rocks) rocksdb_close(self->rocks);
 }
 
-static status open_rocks(disk_db *db, bool writable)
+static status instance_open(const disk_db *db, const char *folder, instance *self)
 {
     const char *name = "default";
     const rocksdb_options_t *options = db->tuning.options;
     char *error = NULL;
-    if (writable)
-        db->rocks = rocksdb_open_column_families(options, db->folder.chars, 1, &name, &options,
-                                                 &db->family, &error);
+    *self = (instance){0};
+    if (db->readonly)
+        self->rocks = rocksdb_open_for_read_only_column_families(
+            options, folder, 1, &name, &options, &self->family, 0, &error);
     else
-        db->rocks = rocksdb_open_for_read_only_column_families(options, db->folder.chars, 1, &name,
-                                                               &options, &db->family, 0, &error);
-    db->writable = writable && db->rocks;
+        self->rocks = rocksdb_open_column_families(options, folder, 1, &name, &options,
+                                                   &self->family, &error);
     return outcome(db, "open", error);
 }
 
 /* A build of RocksDB with assertions aborts if it cannot write the head of its LOG. */
-static status check_room_to_open(const disk_db *db)
+static status check_room_to_open(const char *folder)
 {
     static const char filler[128 * 1024];
     file_path probe;
-    TRY(folder_create(db->folder.chars));
-    TRY(path_format(&probe, "%s/probe", db->folder.chars));
+    TRY(folder_create(folder));
+    TRY(path_format(&probe, "%s/probe", folder));
     status result = file_write(probe.chars, filler, sizeof filler);
     unlink(probe.chars);
     return result;
 }
 
-/* After an I/O error RocksDB refuses writes, and its C API has no way to resume but this. */
-static status reopen(disk_db *db)
+static status go_live(disk_db *db, const char *folder)
 {
-    TRY(check_room_to_open(db));
-    if (db->rocks) rocksdb_cancel_all_background_work(db->rocks, false);
+    instance next;
+    TRY(check_room_to_open(folder));
+    TRY(instance_open(db, folder, &next));
     pthread_rwlock_wrlock(&db->lock);
-    close_rocks(db);
-    failure opened;
-    failure_capture(&opened, open_rocks(db, true));
-    if (opened.code == STATUS_OK)
-        db->has_files = true;
-    else if (db->has_files)
-        (void)open_rocks(db, false); /* reads go on meanwhile */
+    instance old = db->live;
+    db->live = next;
     pthread_rwlock_unlock(&db->lock);
-    return failure_raise(&opened);
+    instance_close(&old);
+    return STATUS_OK;
+}
+
+static status link_files(disk_db *db, const char *folder)
+{
+    TRY(folder_remove(folder));
+    char *error = NULL;
+    rocksdb_checkpoint_t *snapshot = rocksdb_checkpoint_object_create(db->live.rocks, &error);
+    /* There is never a memtable to flush. */
+    if (snapshot) rocksdb_checkpoint_create(snapshot, folder, UINT64_MAX, &error);
+    rocksdb_checkpoint_object_destroy(snapshot);
+    return outcome(db, "snapshot", error);
+}
+
+static status live_folder(const disk_db *db, unsigned replaced, file_path *folder)
+{
+    return path_format(folder, "%s%s", db->folder.chars, replaced % 2 ? ".second" : "");
+}
+
+/* After an I/O error RocksDB refuses writes, and its C API cannot resume. Nor is it safe to close
+ * and reopen: its manifest may name the file of a failed ingestion, which it has deleted. A
+ * snapshot has only what succeeded, and the old database serves reads until the new one is open. */
+static status replace_failed(disk_db *db)
+{
+    file_path old;
+    file_path next;
+    TRY(live_folder(db, db->replaced, &old));
+    TRY(live_folder(db, db->replaced + 1, &next));
+    rocksdb_cancel_all_background_work(db->live.rocks, true);
+    TRY(link_files(db, next.chars));
+    TRY(go_live(db, next.chars));
+    db->failed = false;
+    db->replaced++;
+    (void)folder_remove(old.chars);
+    return STATUS_OK;
 }
 
 status disk_start(disk_db *db)
 {
-    return db->writable ? STATUS_OK : reopen(db);
+    if (!db->live.rocks) return go_live(db, db->folder.chars);
+    return db->failed ? replace_failed(db) : STATUS_OK;
 }
 
 static status set_up(disk_db *db, const char *folder, const disk_options *options)
@@ -199,7 +233,7 @@ static status set_up(disk_db *db, const char *folder, const disk_options *option
     TRY(ALLOC(db->rules, db->table_count));
     memcpy(db->shapes, options->shapes, db->table_count * sizeof *db->shapes);
     disk_tuning_init(&db->tuning, options);
-    if (db->readonly) return open_rocks(db, false);
+    if (db->readonly) return instance_open(db, folder, &db->live);
     rocksdb_options_set_compaction_filter_factory(
         db->tuning.options,
         rocksdb_compactionfilterfactory_create(db, factory_destroy, filter_create, filter_name));
@@ -226,14 +260,14 @@ void disk_cancel(disk_db *db)
 {
     db->cancelled = true;
     pthread_rwlock_rdlock(&db->lock);
-    if (db->writable) rocksdb_cancel_all_background_work(db->rocks, false);
+    if (db->live.rocks) rocksdb_cancel_all_background_work(db->live.rocks, false);
     pthread_rwlock_unlock(&db->lock);
 }
 
 void disk_close(disk_db *db)
 {
     if (!db) return;
-    close_rocks(db);
+    instance_close(&db->live);
     disk_tuning_free(&db->tuning);
     pthread_rwlock_destroy(&db->lock);
     pthread_mutex_destroy(&db->rules_lock);
@@ -257,9 +291,6 @@ static status begin_read(reader *read)
 {
     disk_db *db = read->db;
     pthread_rwlock_rdlock(&db->lock);
-    if (!db->rocks && db->has_files)
-        return FAIL(STATUS_IO_ERROR, "cannot read the rows in %s: it did not reopen after an error",
-                    db->folder.chars);
     return buffer_reserve(&read->aligned, record_size(&db->shapes[read->table], true));
 }
 
@@ -292,8 +323,8 @@ static status read_batch(reader *read, const sort_item *wanted, size_t count)
         key_sizes[i] = KEY_BYTES;
     }
     disk_db *db = read->db;
-    rocksdb_batched_multi_get_cf(db->rocks, db->tuning.point_reads, db->family, count, key_pointers,
-                                 key_sizes, values, errors, true);
+    rocksdb_batched_multi_get_cf(db->live.rocks, db->tuning.point_reads, db->live.family, count,
+                                 key_pointers, key_sizes, values, errors, true);
     status result = STATUS_OK;
     for (size_t i = 0; i < count; i++) {
         if (errors[i]) result = outcome(db, "read", errors[i]);
@@ -311,7 +342,7 @@ status disk_read(disk_db *db, uint32_t table, const sort_item *wanted, size_t co
 {
     reader read = {db, table, visit, context, {0}};
     status result = begin_read(&read);
-    for (size_t done = 0; db->rocks && done < count && result == STATUS_OK; done += READ_BATCH)
+    for (size_t done = 0; db->live.rocks && done < count && result == STATUS_OK; done += READ_BATCH)
         result = read_batch(&read, wanted + done, MIN(count - done, READ_BATCH));
     return end_read(&read, result);
 }
@@ -342,8 +373,8 @@ status disk_scan(disk_db *db, uint32_t table, uint64_t first, uint64_t last, siz
 {
     reader read = {db, table, visit, context, {0}};
     status result = begin_read(&read);
-    if (result == STATUS_OK && db->rocks) {
-        rocksdb_iterator_t *cursor = rocksdb_create_iterator(db->rocks, db->tuning.scans);
+    if (result == STATUS_OK && db->live.rocks) {
+        rocksdb_iterator_t *cursor = rocksdb_create_iterator(db->live.rocks, db->tuning.scans);
         result = scan_range(&read, cursor, first, last, limit);
         rocksdb_iter_destroy(cursor);
     }
@@ -353,7 +384,7 @@ status disk_scan(disk_db *db, uint32_t table, uint64_t first, uint64_t last, siz
 static uint64_t property(disk_db *db, const char *name)
 {
     pthread_rwlock_rdlock(&db->lock);
-    char *digits = db->rocks ? rocksdb_property_value(db->rocks, name) : NULL;
+    char *digits = db->live.rocks ? rocksdb_property_value(db->live.rocks, name) : NULL;
     pthread_rwlock_unlock(&db->lock);
     uint64_t value = digits ? strtoull(digits, NULL, 10) : 0;
     rocksdb_free(digits);
@@ -381,8 +412,8 @@ uint64_t disk_table_bytes(disk_db *db, uint32_t table)
     uint64_t bytes = 0;
     char *error = NULL;
     pthread_rwlock_rdlock(&db->lock);
-    if (db->rocks)
-        rocksdb_approximate_sizes(db->rocks, 1, &first_bytes, &key_size, &end_bytes, &key_size,
+    if (db->live.rocks)
+        rocksdb_approximate_sizes(db->live.rocks, 1, &first_bytes, &key_size, &end_bytes, &key_size,
                                   &bytes, &error);
     pthread_rwlock_unlock(&db->lock);
     rocksdb_free(error);
@@ -434,16 +465,20 @@ static void wait_for_compaction(disk_db *db)
 
 static status ingest(disk_db *db, const char *path)
 {
+    TRY(disk_start(db));
     char *error = NULL;
-    rocksdb_ingest_external_file(db->rocks, &path, 1, db->tuning.ingestion, &error);
+    rocksdb_ingest_external_file(db->live.rocks, &path, 1, db->tuning.ingestion, &error);
+    db->failed = error != NULL;
     return outcome(db, "write", error);
 }
 
 status disk_write(disk_db *db, const record_map *rows)
 {
     file_path path;
-    TRY(path_format(&path, "%s/incoming", db->folder.chars));
+    TRY(path_format(&path, "%s.incoming", db->folder.chars));
     TRY(disk_start(db));
+    /* One that is left over is a link to a live table file, which writing would truncate. */
+    TRY(folder_remove(path.chars));
     sort_item *order;
     TRY(ALLOC(order, 2 * rows->count));
     sort_by_key(rows, order);
@@ -455,8 +490,8 @@ status disk_write(disk_db *db, const record_map *rows)
         if (!db->tuning.direct_reads) file_warm(path.chars);
         wait_for_compaction(db);
         result = ingest(db, path.chars);
-        if (result != STATUS_OK && !db->cancelled && (result = reopen(db)) == STATUS_OK)
-            result = ingest(db, path.chars);
+        /* The error may be an old one, of a compaction. */
+        if (result != STATUS_OK && !db->cancelled) result = ingest(db, path.chars);
     }
     unlink(path.chars);
     return result;
@@ -467,28 +502,22 @@ void disk_compact(disk_db *db, uint32_t table)
     disk_key first = key_of(table, 0);
     disk_key last = key_of(table, UINT64_MAX);
     pthread_rwlock_rdlock(&db->lock);
-    if (db->writable && !db->cancelled)
-        rocksdb_compact_range_opt(db->rocks, db->tuning.compaction, first.bytes, KEY_BYTES,
+    if (db->live.rocks && !db->cancelled)
+        rocksdb_compact_range_opt(db->live.rocks, db->tuning.compaction, first.bytes, KEY_BYTES,
                                   last.bytes, KEY_BYTES);
     pthread_rwlock_unlock(&db->lock);
-}
-
-static status link_files(disk_db *db, const char *folder)
-{
-    char *error = NULL;
-    rocksdb_checkpoint_t *snapshot = rocksdb_checkpoint_object_create(db->rocks, &error);
-    /* There is never a memtable to flush. */
-    if (snapshot) rocksdb_checkpoint_create(snapshot, folder, UINT64_MAX, &error);
-    rocksdb_checkpoint_object_destroy(snapshot);
-    return outcome(db, "checkpoint", error);
 }
 
 status disk_link_snapshot(disk_db *db, const char *folder)
 {
     TRY(disk_start(db));
-    if (link_files(db, folder) == STATUS_OK) return STATUS_OK;
-    TRY(reopen(db));
     return link_files(db, folder);
+}
+
+bool disk_file_is_needed(const char *name)
+{
+    return disk_file_is_immutable(name) || strcmp(name, "CURRENT") == 0 ||
+           strncmp(name, "MANIFEST-", strlen("MANIFEST-")) == 0;
 }
 
 bool disk_file_is_immutable(const char *name)

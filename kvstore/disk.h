@@ -4,7 +4,7 @@
  *     value:  a row_record
  *
  * Rows go in as sorted table files, never through a memtable or a log. So a failed write leaves
- * the rows with the caller, and the database can be reopened at any time without loss. */
+ * the rows with the caller, and the database is whole in its files at any time. */
 #ifndef KVSTORE_DISK_H
 #define KVSTORE_DISK_H
 
@@ -22,7 +22,8 @@ typedef struct disk_options {
     bool readonly;      /* then every file is held open, and so survives its deletion */
 } disk_options;
 
-/* A writable database is not opened or created until disk_start or the first write. */
+/* A writable database is not opened or created until disk_start or the first write. It also uses
+ * names beside `folder` that start with it. */
 status disk_open(const char *folder, const disk_options *options, disk_db **db);
 status disk_start(disk_db *db);
 
@@ -53,10 +54,11 @@ status disk_write(disk_db *db, const record_map *rows);
 /* Rewrites a table's files without deleted and expired rows. */
 void disk_compact(disk_db *db, uint32_t table);
 
-/* Creates `folder`, on the same file system, as a database of hard links. */
+/* Makes `folder`, on the same file system, a database of hard links. What it held is removed. */
 status disk_link_snapshot(disk_db *db, const char *folder);
 
-/* Whether a file of a database never changes once written. */
+/* Whether a database needs a file of that name to open, and whether the file never changes. */
+bool disk_file_is_needed(const char *name);
 bool disk_file_is_immutable(const char *name);
 
 uint64_t disk_table_bytes(disk_db *db, uint32_t table);

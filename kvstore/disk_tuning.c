@@ -46,6 +46,14 @@ static void tune_compaction(rocksdb_options_t *options, size_t write_bytes)
     rocksdb_options_set_writable_file_max_buffer_size(options, 256 * KIB);
 }
 
+/* By default each table file records the host's name, and would take it wherever it is sent. */
+static void leave_out_host_name(rocksdb_options_t *options)
+{
+    char *error = NULL;
+    rocksdb_get_options_from_string(options, "db_host_id=", options, &error);
+    rocksdb_free(error);
+}
+
 void disk_tuning_init(disk_tuning *tuning, const disk_options *wanted)
 {
     const char *direct = getenv("EBBKV_DIRECT_READS");
@@ -60,6 +68,7 @@ void disk_tuning_init(disk_tuning *tuning, const disk_options *wanted)
         .direct_reads = direct && strcmp(direct, "1") == 0,
     };
     rocksdb_options_t *options = tuning->options;
+    leave_out_host_name(options);
     rocksdb_options_set_create_if_missing(options, !wanted->readonly);
     rocksdb_options_set_compression(options, rocksdb_no_compression);
     rocksdb_options_set_use_direct_reads(options, tuning->direct_reads);

@@ -184,12 +184,14 @@ static status decode(const file_kind *kind, const char *bytes, size_t size, cons
     if (size < head + sizeof crc || memcmp(bytes, kind->magic, MAGIC_BYTES) != 0)
         return FAIL(STATUS_CORRUPT, "%s is damaged: it does not start as an ebbkv manifest", name);
     memcpy(&version, bytes + MAGIC_BYTES, sizeof version);
-    if (version > FORMAT_VERSION)
-        return FAIL(STATUS_INCOMPATIBLE,
-                    "%s has format version %u, newer than the %d that this release of ebbkv reads",
-                    name, version, FORMAT_VERSION);
     memcpy(&crc, bytes + size - sizeof crc, sizeof crc);
-    if (!version || crc != crc32c(0, bytes, size - sizeof crc))
+    bool intact = crc == crc32c(0, bytes, size - sizeof crc);
+    if (version > FORMAT_VERSION)
+        return FAIL(
+            STATUS_INCOMPATIBLE,
+            "%s %shas format version %u, newer than the %d that this release of ebbkv reads", name,
+            intact ? "" : "is damaged, or ", version, FORMAT_VERSION);
+    if (!version || !intact)
         return FAIL(STATUS_CORRUPT, "%s is damaged: its checksum does not match", name);
 
     codec io = {.in = bytes + head, .left = size - head - sizeof crc};

@@ -323,6 +323,12 @@ status snapshot_begin(const char *path, uint64_t step, snapshot_id *id)
     size_t count;
     TRY(list_folders(path, &ids, &count));
     *id = (snapshot_id){count ? ids[count - 1].serial + 1 : 1, step};
+    /* What a killed writer left may take the room that this one needs. */
+    for (size_t i = 0; i < count; i++) {
+        bool committed;
+        if (is_committed(path, ids[i], &committed) == STATUS_OK && !committed)
+            (void)snapshot_remove(path, ids[i]);
+    }
     free(ids);
     file_path folder;
     file_path marker;
@@ -371,6 +377,7 @@ static status add_file(void *context, const char *name)
 {
     shard_writer *writer = context;
     shard_manifest *shard = writer->shard;
+    if (!disk_file_is_needed(name)) return STATUS_OK;
     TRY(buffer_extend(&writer->files, (shard->file_count + 1) * sizeof(stored_file)));
     shard->files = writer->files.data;
     stored_file *file = &shard->files[shard->file_count];

@@ -46,7 +46,6 @@ static status write_shard(checkpoint_job *job)
 
     file_path staged;
     TRY(path_format(&staged, "%s/staged", store->files.scratch.path.chars));
-    TRY(folder_remove(staged.chars));
     status result = tier_link_snapshot(store->shard.cold, staged.chars);
     if (result == STATUS_OK)
         result = snapshot_write_shard(job->path.chars, job->id, store->comm.rank, staged.chars,
