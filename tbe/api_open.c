@@ -144,6 +144,8 @@ static status create_tables(ebb_store *store)
         const table_settings *table = &store->config.tables[t];
         store->table_names[t] = table->name;
         store->policies[t] = table->policy;
+        /* A reader's memory is a cache, which must stay in budget whatever the trainer keeps. */
+        if (store->readonly) store->policies[t].action = ACTION_SPILL;
         store->table_keys[t] = hash_of_string(store->config.seed, table->name);
         store->learning_rates[t] = table->learning.lr;
         TRY(table_init(&store->shard.tables[t], &table->shape, store->comm.ranks));

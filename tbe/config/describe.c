@@ -181,7 +181,7 @@ static void put_features(writer *json, const settings *resolved, uint32_t table,
     text_append(&json->out, "]");
 }
 
-static void put_tables(writer *json, const settings *resolved)
+static void put_tables(writer *json, const settings *resolved, bool with_policies)
 {
     put_key(json, KEY_TABLES);
     text_append(&json->out, "[");
@@ -196,7 +196,7 @@ static void put_tables(writer *json, const settings *resolved)
         put_features(json, resolved, i, &next_feature);
         put_init(json, &table->init);
         put_optimizer(json, &table->learning);
-        put_eviction(json, NULL, &table->policy);
+        if (with_policies) put_eviction(json, NULL, &table->policy);
         close_map(json);
     }
     text_append(&json->out, resolved->table_count ? "\n  ]" : "]");
@@ -234,7 +234,7 @@ status settings_describe(const settings *resolved, describe_scope scope, char **
     open_map(&to, KEY_ROOT);
     if (scope == DESCRIBE_ALL) put_local(&to, resolved);
     if (scope != DESCRIBE_TABLES) put_shared(&to, resolved);
-    put_tables(&to, resolved);
+    put_tables(&to, resolved, scope != DESCRIBE_TABLES);
     close_map(&to);
     return text_finish(&to.out, json);
 }

@@ -55,7 +55,7 @@ void settings_free(settings *resolved);
 typedef enum describe_scope {
     DESCRIBE_ALL,
     DESCRIBE_SHARED, /* what all ranks must agree on: no path, scratch, threads, device or memory */
-    DESCRIBE_TABLES  /* the `tables` key alone, with everything that they inherit written out */
+    DESCRIBE_TABLES  /* the `tables` key alone, with what they inherit, but no `eviction` */
 } describe_scope;
 
 /* JSON that ebb_config_parse accepts, with one top-level key or table on each line. Equal settings

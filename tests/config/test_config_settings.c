@@ -312,8 +312,9 @@ static void a_description_keeps_to_its_scope(void **state)
     char *tables = describe_with(DESCRIBE_TABLES, "");
     settings got = resolve(tables);
     assert_int_equal(got.seed, 0);
-    check_inheriting_table(&got.tables[0]);
-    check_overriding_table(&got.tables[1]);
+    assert_true(got.tables[0].shape.type == DTYPE_BF16 && got.tables[0].learning.lr == 1e-3);
+    assert_true(got.tables[1].init.type == INIT_NORMAL && got.tables[1].learning.beta1 == 0.8);
+    assert_null(strstr(tables, "eviction"));
     settings_free(&got);
     free(plain), free(local), free(reseeded), free(tables);
 }
