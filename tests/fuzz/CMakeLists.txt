@@ -29,6 +29,8 @@ function(add_fuzzer name)
 endfunction()
 
 add_fuzzer(config)
+add_fuzzer(manifest)
+add_fuzzer(row)
 if(TARGET bench_logs)
   add_fuzzer(logs bench_logs)
 endif()
