@@ -5,6 +5,7 @@
 #include "eviction/policy.h"
 #include "kvstore/half.h"
 #include "kvstore/table.h"
+#include "kvstore/window.h"
 
 /* Lower keys leave first. */
 #define KEY_EXPIRED UINT64_C(0)
@@ -61,6 +62,9 @@ typedef struct demand {
     uint64_t rows;
     double byte_share;
 } demand;
+
+/* The rows that cutoffs_find looks at. */
+position_window sample_window(const row_table *table);
 
 /* Draws one sample, and sets a cut-off for each demand. The sample depends on hashes alone, never
  * on slots. `items` and `found` are scratch. */

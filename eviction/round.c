@@ -10,12 +10,14 @@ status round_init(eviction_round *sweep, row_shard *shard, const table_policy *p
                   const round_hooks *hooks)
 {
     *sweep = (eviction_round){.shard = shard, .policies = policies, .hooks = hooks};
+    TRY(ALLOC(sweep->windows, shard->table_count));
     return ALLOC(sweep->sweeps, shard->table_count);
 }
 
 void round_free(eviction_round *sweep)
 {
     free(sweep->sweeps);
+    free(sweep->windows);
     buffer_free(&sweep->found);
     buffer_free(&sweep->chosen);
 }
@@ -30,9 +32,10 @@ uint64_t round_owed_rows(const eviction_round *sweep, uint32_t table)
     return MIN(owed(&sweep->sweeps[table], CUT_LEAVE), table_rows(&sweep->shard->tables[table]));
 }
 
-static status flush(const eviction_round *sweep)
+static status announce_windows(const eviction_round *sweep)
 {
-    return sweep->hooks->flush ? sweep->hooks->flush(sweep->hooks->context) : STATUS_OK;
+    const round_hooks *hooks = sweep->hooks;
+    return hooks->sweeping ? hooks->sweeping(hooks->context, sweep->windows) : STATUS_OK;
 }
 
 static row_ranking ranking_for(const table_policy *policy, const round_goal *goal)
@@ -73,7 +76,9 @@ status round_begin(eviction_round *sweep, const round_goal *goal, bool takes_ove
     sweep->kind = goal->kind;
     sweep->tally = (round_tally){0};
 
-    status result = flush(sweep);
+    for (uint32_t t = 0; t < shard->table_count; t++)
+        sweep->windows[t] = sample_window(&shard->tables[t]);
+    status result = announce_windows(sweep);
     for (uint32_t t = 0; t < shard->table_count; t++) {
         demand demands[CUTS];
         set_demands(sweep, goal, t, takes_over, demands);
@@ -163,13 +168,12 @@ static status sweep_piece(eviction_round *sweep, uint32_t t, int which, uint64_t
     cutoff cuts[CUTS] = {part->cuts[CUT_LEAVE], part->cuts[CUT_DROP]};
     judge(&part->ranking, cuts, set, sweep->found.data, count, &going);
     size_t rows = verdict_rows(&going);
+    TRY(take_rows_back(sweep->hooks, t, going.hashes, rows, false));
     if (sweep->kind == ROUND_DISCARD)
         row_set_remove(set, going.slots, rows);
     else
         TRY(table_evict(table, which, sweep->shard->cold, going.slots, going.spilled, rows));
 
-    if (rows && sweep->hooks->evicted)
-        sweep->hooks->evicted(sweep->hooks->context, t, going.hashes, rows);
     memcpy(part->cuts, cuts, sizeof cuts);
     sweep->tally.spilled += going.spilled;
     sweep->tally.dropped += going.dropped;
@@ -197,10 +201,20 @@ static status sweep_table(eviction_round *sweep, uint32_t t, uint64_t up_to)
     return STATUS_OK;
 }
 
+static position_window slice_window(const eviction_round *sweep, uint32_t t, uint64_t up_to)
+{
+    const table_sweep *part = &sweep->sweeps[t];
+    if (part->finished || part->swept > up_to) return (position_window){0};
+    return (position_window){sweep->shard->tables[t].sets[SET_ADMITTED].index.stretch,
+                             sweep->origin + part->swept, up_to - part->swept, UINT64_MAX};
+}
+
 status round_advance(eviction_round *sweep, uint64_t done, uint64_t slices)
 {
     uint64_t up_to = done < slices ? UINT64_MAX / slices * done : UINT64_MAX;
-    TRY(flush(sweep));
+    for (uint32_t t = 0; t < sweep->shard->table_count; t++)
+        sweep->windows[t] = slice_window(sweep, t, up_to);
+    TRY(announce_windows(sweep));
     for (uint32_t t = 0; t < sweep->shard->table_count; t++) {
         if (sweep->sweeps[t].finished) continue;
         row_table *table = &sweep->shard->tables[t];

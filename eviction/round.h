@@ -10,11 +10,23 @@
 /* How a round keeps in step with whoever else holds rows or memory. Each may be NULL. */
 typedef struct round_hooks {
     void *context;
-    status (*flush)(void *context); /* brings host rows up to date */
-    void (*evicted)(void *context, uint32_t table, const uint64_t *hashes, size_t count);
+    /* Before a sweep reads the rows in each table's window: brings up to date what ranks them, and
+     * holds the claims of open batches. */
+    status (*sweeping)(void *context, const position_window *windows);
+    /* Before rows leave: brings all of them up to date and, unless they are only to be read, drops
+     * its own copies. */
+    status (*take_back)(void *context, uint32_t table, const uint64_t *hashes, size_t count,
+                        bool only_to_read);
     size_t (*buffer_bytes)(void *context);
     void (*release_buffers)(void *context);
 } round_hooks;
+
+static inline status take_rows_back(const round_hooks *hooks, uint32_t table,
+                                    const uint64_t *hashes, size_t count, bool only_to_read)
+{
+    if (!hooks->take_back || !count) return STATUS_OK;
+    return hooks->take_back(hooks->context, table, hashes, count, only_to_read);
+}
 
 typedef enum round_kind {
     ROUND_PACED,     /* rows used after it began stay */
@@ -51,6 +63,7 @@ typedef struct eviction_round {
     const round_hooks *hooks;
     round_kind kind;
     table_sweep *sweeps;
+    position_window *windows;
     uint64_t origin;
     round_tally tally;
     buffer found, chosen;

@@ -35,6 +35,7 @@ static status adopt_comm(ebb_store *store, const ebb_open_options *options)
                                  .poll = given.poll,
                                  .abort = given.abort,
                                  .error = given.error,
+                                 .all_to_all_device = given.all_to_all_device,
                                  .timeout_seconds = DEFAULT_TIMEOUT_SECONDS,
                                  .interrupted = options->interrupted,
                                  .interrupted_context = options->interrupted_context};
@@ -94,13 +95,22 @@ static status compare_settings(opening *job, status own)
     peer_group *peers = &store->peers;
     char *json = NULL;
     if (own == STATUS_OK) own = settings_describe(&store->config, DESCRIBE_SHARED, &json);
-    uint64_t options = hash_combine(store->readonly + 2 * store->files.has_path +
-                                        4 * (store->config.cuda_device >= 0),
+    uint64_t options = hash_combine(store->readonly + 2 * store->files.has_path,
                                     job->options.step ? *job->options.step + 1 : 0);
-    status result = peers_agree(peers, own, options, json ? hash_of_string(0, json) : 0);
+    uint64_t digest = json ? hash_of_string(0, json) : 0;
+    status result =
+        peers_agree(peers, own, options, digest << 1 | (store->config.cuda_device >= 0));
     bool differ = false;
-    for (uint32_t r = 1; result == STATUS_OK && r < store->comm.ranks; r++)
-        differ |= peers_value(peers, r) != peers_value(peers, 0);
+    for (uint32_t r = 1; result == STATUS_OK && r < store->comm.ranks; r++) {
+        uint64_t difference = peers_value(peers, r) ^ peers_value(peers, 0);
+        differ |= difference > 1;
+        /* The two engines lay rows out differently on their way between ranks. */
+        if ((difference & 1) && store->routed && !differ)
+            result = FAIL(STATUS_RANK_MISMATCH,
+                          "of ranks 0 and %u only one has a GPU as its `device`. Under `routing: "
+                          "auto`, all must or none",
+                          r);
+    }
     if (differ && json) result = compare_lines(peers, json);
     free(json);
     return result;

@@ -55,6 +55,8 @@ static status export_fetched(void *context, uint64_t tag, const row_record *reco
 /* Exports the rows that exist from `first` on, and sets reader->found. Overwrites `hashes`. */
 static status read_block(row_reader *reader, uint64_t *hashes, size_t count, size_t first)
 {
+    uint32_t table = (uint32_t)(reader->table - reader->store->shard.tables);
+    TRY(take_rows_back(&reader->store->bags->hooks, table, hashes, count, true));
     reader->first = first;
     memset(reader->found, 0, sizeof reader->found);
     /* A reader's memory is only a cache, whose metadata is its own. */
@@ -88,8 +90,7 @@ static status begin_reading(row_reader *reader, ebb_store *store, const char *ta
     reader->store = store;
     reader->table = &store->shard.tables[index];
     reader->rowwise = optimizer_is_rowwise(store->config.tables[index].learning.type);
-    TRY(buffer_reserve(&reader->record, record_size(table_shape(reader->table), true)));
-    return engine_flush(store->bags);
+    return buffer_reserve(&reader->record, record_size(table_shape(reader->table), true));
 }
 
 static status read_ids(row_reader *reader, const uint64_t *ids, size_t count)

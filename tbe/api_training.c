@@ -3,6 +3,7 @@
 #include "kvstore/base/log.h"
 #include "tbe/api.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 
 static const double DISK_WATCH_SECONDS = 2;
@@ -60,8 +61,13 @@ static status import_gradients(ebb_gradient **copies, const ebb_gradient *gradie
         return FAIL(STATUS_NOT_FINITE, "grad_scale is not finite: %g", (double)grad_scale);
     if (count) TRY(require(gradients, "gradients"));
     TRY(ALLOC(*copies, count));
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count; i++) {
         TRY(IMPORT(&(*copies)[i], (const char *)gradients + i * gradients->size, "gradient"));
+        for (size_t earlier = 0; earlier < i; earlier++)
+            if ((*copies)[earlier].batch == (*copies)[i].batch)
+                return FAIL(STATUS_INVALID_ARGUMENT, "backward names batch %" PRIu64 " twice",
+                            (*copies)[i].batch);
+    }
     return STATUS_OK;
 }
 

@@ -98,8 +98,9 @@ static status write_rows(row_writer *writer, const uint64_t *ids, size_t count)
     ebb_store *store = writer->store;
     id_set *distinct = &writer->ids;
     TRY(check_rows(writer, ids, count));
-    TRY(engine_flush(store->bags));
     TRY(id_set_of_ids(distinct, ids, count));
+    TRY(take_rows_back(&store->bags->hooks, writer->table, distinct->hashes, distinct->count,
+                       false));
     TRY(ALLOC(writer->admitted, distinct->count));
     for (size_t i = 0; i < count; i++)
         writer->admitted[distinct->places[i]] = !writer->in.admitted || writer->in.admitted[i];
@@ -116,8 +117,6 @@ static status write_rows(row_writer *writer, const uint64_t *ids, size_t count)
         if (slot == NO_SLOT) row_set_find(set, &distinct->hashes[place], 1, &slot);
         overwrite(writer, i, set, slot);
     }
-    if (store->bags->overwritten)
-        store->bags->overwritten(store->bags, writer->table, distinct->hashes, distinct->count);
     store->changed |= count > 0;
     return STATUS_OK;
 }
@@ -145,12 +144,10 @@ static status erase_rows(ebb_store *store, const char *name, const uint64_t *ids
     uint32_t table;
     TRY(store_find_table(store, name, &table));
     TRY(check_ids(ids, count));
-    TRY(engine_flush(store->bags));
     TRY(id_set_of_ids(distinct, ids, count));
+    TRY(take_rows_back(&store->bags->hooks, table, distinct->hashes, distinct->count, false));
     TRY(table_erase(&store->shard.tables[table], store->shard.cold, distinct->hashes,
                     distinct->count));
-    const round_hooks *hooks = &store->bags->hooks;
-    if (hooks->evicted) hooks->evicted(hooks->context, table, distinct->hashes, distinct->count);
     store->changed |= count > 0;
     return STATUS_OK;
 }

@@ -46,6 +46,12 @@ status gradient_check_arrays(const open_batch *batch, const ebb_gradient *gradie
                              gradient->rows);
 }
 
+status gradient_check_result(const open_batch *batch, const ebb_gradient *gradient)
+{
+    if (gradient->weight_grads || !batch->plan.id_count) return STATUS_OK;
+    return FAIL(STATUS_INVALID_ARGUMENT, "weight_grads is NULL");
+}
+
 typedef struct finite_job {
     const cpu_kernels *kernels;
     const float *values;

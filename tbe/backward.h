@@ -37,8 +37,10 @@ void backward_reduce(const backward_job *job, const backward_source *source, uin
 void backward_from_rows(const backward_job *job, uint32_t table, lane_scratch *lane,
                         const float *rows);
 
-/* The first checks the gradient's arrays, and that it has a place for what the second writes. */
 status gradient_check_arrays(const open_batch *batch, const ebb_gradient *gradient);
+
+/* The first checks that the gradient has a place for what the second writes. */
+status gradient_check_result(const open_batch *batch, const ebb_gradient *gradient);
 void write_weight_grads(const ebb_store *store, const open_batch *batch,
                         const ebb_gradient *gradient, float scale);
 

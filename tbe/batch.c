@@ -1,5 +1,6 @@
 #include "tbe/batch.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 
 enum { MIN_PARALLEL_IDS = 4096 };
@@ -45,6 +46,39 @@ size_t batch_bytes(const open_batch *batch)
     return tally_batch((open_batch *)batch, false);
 }
 
+void batch_free(open_batch *batch)
+{
+    tally_batch(batch, true);
+    free(batch->tables);
+    free(batch);
+}
+
+void batch_list_add(batch_list *list, open_batch *batch, ebb_batch ticket)
+{
+    batch->ticket = ticket;
+    batch->next = list->first;
+    list->first = batch;
+    list->count++;
+}
+
+void batch_list_remove(batch_list *list, open_batch *batch)
+{
+    open_batch **link = &list->first;
+    while (*link != batch) link = &(*link)->next;
+    *link = batch->next;
+    list->count--;
+}
+
+status batch_list_find(const batch_list *list, ebb_batch ticket, ebb_batch latest,
+                       open_batch **batch)
+{
+    for (*batch = list->first; *batch; *batch = (*batch)->next)
+        if ((*batch)->ticket == ticket) return STATUS_OK;
+    return FAIL(STATUS_INVALID_ARGUMENT, "batch %" PRIu64 " is not open: %s", ticket,
+                ticket && ticket <= latest ? "it has had its backward or its release"
+                                           : "forward has not returned it");
+}
+
 void batch_pool_init(batch_pool *pool, unsigned lanes)
 {
     *pool = (batch_pool){.lanes = lanes};
@@ -54,11 +88,7 @@ void batch_pool_init(batch_pool *pool, unsigned lanes)
 void batch_pool_empty(batch_pool *pool)
 {
     pthread_mutex_lock(&pool->lock);
-    for (open_batch *batch; (batch = pool->batches); free(batch)) {
-        pool->batches = batch->next;
-        tally_batch(batch, true);
-        free(batch->tables);
-    }
+    for (open_batch *batch; (batch = pool->batches); batch_free(batch)) pool->batches = batch->next;
     for (workspace *work; (work = pool->workspaces); free(work)) {
         pool->workspaces = work->next;
         tally_workspace(work, true);

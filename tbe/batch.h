@@ -33,6 +33,22 @@ typedef struct open_batch {
     struct open_batch *next;
 } open_batch;
 
+/* Frees a batch that is in no list. */
+void batch_free(open_batch *batch);
+
+/* An engine's open batches. */
+typedef struct batch_list {
+    open_batch *first;
+    size_t count;
+} batch_list;
+
+void batch_list_add(batch_list *list, open_batch *batch, ebb_batch ticket);
+void batch_list_remove(batch_list *list, open_batch *batch);
+
+/* `latest` is the last ticket that forward gave out. */
+status batch_list_find(const batch_list *list, ebb_batch ticket, ebb_batch latest,
+                       open_batch **batch);
+
 /* One thread's scratch. */
 typedef struct lane_scratch {
     buffer cells, hashes, slots, rows, starts, terms, weights;

@@ -39,7 +39,7 @@ static status describe_shard(const ebb_store *store, shard_manifest *shard)
 static status write_shard(checkpoint_job *job)
 {
     ebb_store *store = job->store;
-    TRY(engine_flush(store->bags));
+    if (store->bags->flush) TRY(store->bags->flush(store->bags));
     for (uint32_t t = 0; t < store->shard.table_count; t++)
         TRY(table_save_dirty(&store->shard.tables[t], store->shard.cold));
     TRY(describe_shard(store, &job->shard));

@@ -3,15 +3,13 @@
 #include "tbe/route.h"
 #include "tbe/store.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 
 typedef struct cpu_engine {
     engine base;
     ebb_store *store;
     batch_pool spare;
-    open_batch *open;
-    size_t open_count;
+    batch_list open;
     router routes;
     bool routing; /* a call is using the router's buffers */
 } cpu_engine;
@@ -23,20 +21,12 @@ static cpu_engine *cpu_of(void *base)
 
 static status find_open(cpu_engine *self, ebb_batch ticket, open_batch **batch)
 {
-    for (*batch = self->open; *batch; *batch = (*batch)->next)
-        if ((*batch)->ticket == ticket) return STATUS_OK;
-    return FAIL(STATUS_INVALID_ARGUMENT, "batch %" PRIu64 " is not open: %s", ticket,
-                ticket && ticket <= self->store->last_batch
-                    ? "it has had its backward or its release"
-                    : "forward has not returned it");
+    return batch_list_find(&self->open, ticket, self->store->last_batch, batch);
 }
 
 static void close_batch(cpu_engine *self, open_batch *batch)
 {
-    open_batch **link = &self->open;
-    while (*link != batch) link = &(*link)->next;
-    *link = batch->next;
-    self->open_count--;
+    batch_list_remove(&self->open, batch);
     batch_return(&self->spare, batch);
 }
 
@@ -67,10 +57,7 @@ static status forward(engine *base, status checked, const ebb_input *input,
         batch_return(&self->spare, job.batch);
         return result;
     }
-    job.batch->ticket = ticket;
-    job.batch->next = self->open;
-    self->open = job.batch;
-    self->open_count++;
+    batch_list_add(&self->open, job.batch, ticket);
     return STATUS_OK;
 }
 
@@ -118,10 +105,6 @@ static status prepare_backward(cpu_engine *self, backward_job *job, const ebb_gr
     for (size_t s = 0; s < job->count; s++) {
         job->sources[s].gradient = &gradients[s];
         TRY(find_open(self, gradients[s].batch, &job->sources[s].batch));
-        for (size_t earlier = 0; earlier < s; earlier++)
-            if (gradients[earlier].batch == gradients[s].batch)
-                return FAIL(STATUS_INVALID_ARGUMENT, "backward names batch %" PRIu64 " twice",
-                            gradients[s].batch);
     }
     TRY(workspace_take(&self->spare, &job->work));
     return backward_prepare(job);
@@ -154,8 +137,7 @@ static status weight_grads(engine *base, const ebb_gradient *gradient)
     open_batch *batch;
     TRY(find_open(cpu_of(base), gradient->batch, &batch));
     TRY(gradient_check_arrays(batch, gradient));
-    if (!gradient->weight_grads && batch->plan.id_count)
-        return FAIL(STATUS_INVALID_ARGUMENT, "weight_grads is NULL");
+    TRY(gradient_check_result(batch, gradient));
     write_weight_grads(cpu_of(base)->store, batch, gradient, 1);
     return STATUS_OK;
 }
@@ -170,14 +152,14 @@ static status release(engine *base, ebb_batch ticket)
 
 static size_t open_batches(engine *base)
 {
-    return cpu_of(base)->open_count;
+    return cpu_of(base)->open.count;
 }
 
 static size_t buffer_bytes(void *base)
 {
     cpu_engine *self = cpu_of(base);
     size_t bytes = batch_pool_bytes(&self->spare) + router_bytes(&self->routes);
-    for (const open_batch *batch = self->open; batch; batch = batch->next)
+    for (const open_batch *batch = self->open.first; batch; batch = batch->next)
         bytes += batch_bytes(batch);
     return bytes;
 }
@@ -192,7 +174,7 @@ static void release_buffers(void *base)
 static void destroy(engine *base)
 {
     cpu_engine *self = cpu_of(base);
-    while (self->open) close_batch(self, self->open);
+    while (self->open.first) close_batch(self, self->open.first);
     batch_pool_destroy(&self->spare);
     router_free(&self->routes, self->store);
     free(self);

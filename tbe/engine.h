@@ -27,18 +27,12 @@ struct engine {
     size_t (*open_batches)(engine *self);
     void (*destroy)(engine *self);
 
-    /* For an engine that caches rows. `flush` also comes before host rows are read, written, erased
-     * or checkpointed. `evicted` also follows an erase, and `overwritten` a write. A refresh calls
-     * `emptied`. Any may be NULL. */
+    /* For an engine that caches rows. `take_back` also comes before rows are read, written or
+     * erased. A checkpoint calls `flush`, and a refresh `emptied`. Any may be NULL. */
     round_hooks hooks;
-    void (*overwritten)(engine *self, uint32_t table, const uint64_t *hashes, size_t count);
+    status (*flush)(engine *self);
     void (*emptied)(engine *self);
 };
-
-static inline status engine_flush(const engine *self)
-{
-    return self->hooks.flush ? self->hooks.flush(self->hooks.context) : STATUS_OK;
-}
 
 status cpu_engine_open(ebb_store *store, engine **opened);
 

@@ -112,16 +112,20 @@ status plan_offsets(call_plan *plan, const int64_t *offsets)
         signs |= (uint64_t)offsets[i] | ((uint64_t)offsets[i] - (uint64_t)offsets[i - 1]);
     if (signs >> 63 || offsets[0] != 0 || (size_t)offsets[last] != plan->id_count)
         return explain_bad_offsets(offsets, last, plan->id_count);
+    plan_place_features(plan, offsets, plan->samples);
+    return STATUS_OK;
+}
 
+void plan_place_features(call_plan *plan, const int64_t *starts, size_t stride)
+{
     for (uint32_t f = 0; f < plan->feature_count; f++) {
         plan_feature *feature = &plan->features[f];
         plan_table *table = &plan->tables[feature->table];
-        feature->first_id = (size_t)offsets[f * plan->samples];
-        feature->id_count = (size_t)offsets[(f + 1) * plan->samples] - feature->first_id;
+        feature->first_id = (size_t)starts[f * stride];
+        feature->id_count = (size_t)starts[(f + 1) * stride] - feature->first_id;
         feature->table_start = table->id_count;
         table->id_count += feature->id_count;
     }
-    return STATUS_OK;
 }
 
 status plan_check_arrays(const call_plan *plan, const char *what, const void *pooled,

@@ -58,6 +58,10 @@ status plan_features(call_plan *plan, const ebb_store *store, const ebb_input *i
 /* Goes on from there, with offsets in host memory. */
 status plan_offsets(call_plan *plan, const int64_t *offsets);
 
+/* In its place, for offsets that a device has checked. Feature f's ids start at starts[f * stride].
+ */
+void plan_place_features(call_plan *plan, const int64_t *starts, size_t stride);
+
 /* Of an ebb_output, or of its gradient. Call it after plan_offsets. */
 status plan_check_arrays(const call_plan *plan, const char *what, const void *pooled,
                          size_t pooled_len, const float *const *rows);

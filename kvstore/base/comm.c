@@ -1,5 +1,6 @@
 #include "kvstore/base/comm.h"
 
+#include "kvstore/base/arith.h"
 #include "kvstore/base/clock.h"
 
 #include <inttypes.h>
@@ -42,28 +43,41 @@ void comm_progress(communicator *comm)
             (void)note_answer(comm, channel, comm->poll(comm->context, channel));
 }
 
+static status check_patience(communicator *comm, double waited)
+{
+    if (waited > comm->timeout_seconds)
+        return give_up(comm, FAIL(STATUS_TIMEOUT,
+                                  "rank %u timed out after %g s in %s at step %" PRIu64
+                                  ": another rank is dead, stuck, or did not make this call",
+                                  comm->rank, comm->timeout_seconds, comm->call, comm->step));
+    double now = monotonic_seconds();
+    if (MIN(waited, now - comm->interrupt_checked) <= INTERRUPT_INTERVAL) return STATUS_OK;
+    comm->interrupt_checked = now;
+    if (!comm->interrupted || !comm->interrupted(comm->interrupted_context)) return STATUS_OK;
+    return give_up(comm, FAIL(STATUS_INTERRUPTED,
+                              "interrupted while waiting for other ranks in %s at step %" PRIu64,
+                              comm->call, comm->step));
+}
+
+status comm_watch(communicator *comm, double waited)
+{
+    if (comm->ranks == 1) return STATUS_OK;
+    if (comm_is_broken(comm))
+        return waited > comm->timeout_seconds ? failure_raise(&comm->broken) : STATUS_OK;
+    comm_progress(comm);
+    TRY(failure_raise(&comm->broken));
+    return check_patience(comm, waited);
+}
+
 static status poll_until_done(communicator *comm, int channel, double started)
 {
-    double next_interrupt_check = INTERRUPT_INTERVAL;
     for (;;) {
         comm_progress(comm);
         TRY(failure_raise(&comm->broken));
         if (!comm->pending[channel]) return STATUS_OK;
 
         double waited = monotonic_seconds() - started;
-        if (waited > comm->timeout_seconds)
-            return give_up(comm, FAIL(STATUS_TIMEOUT,
-                                      "rank %u timed out after %g s in %s at step %" PRIu64
-                                      ": another rank is dead, stuck, or did not make this call",
-                                      comm->rank, comm->timeout_seconds, comm->call, comm->step));
-        if (waited > next_interrupt_check) {
-            next_interrupt_check = waited + INTERRUPT_INTERVAL;
-            if (comm->interrupted && comm->interrupted(comm->interrupted_context))
-                return give_up(comm, FAIL(STATUS_INTERRUPTED,
-                                          "interrupted while waiting for other ranks in %s at "
-                                          "step %" PRIu64,
-                                          comm->call, comm->step));
-        }
+        TRY(check_patience(comm, waited));
         if (waited < SPIN_SECONDS)
             sched_yield();
         else
@@ -90,6 +104,16 @@ status comm_exchange(communicator *comm, const void *send, const uint64_t *send_
     TRY(note_answer(
         comm, CHANNEL_CALLS,
         comm->all_to_all(comm->context, CHANNEL_CALLS, send, send_bytes, receive, receive_bytes)));
+    return comm_wait(comm, CHANNEL_CALLS);
+}
+
+status comm_exchange_device(communicator *comm, const void *send, const uint64_t *send_bytes,
+                            void *receive, const uint64_t *receive_bytes, void *stream)
+{
+    TRY(failure_raise(&comm->broken));
+    TRY(note_answer(
+        comm, CHANNEL_CALLS,
+        comm->all_to_all_device(comm->context, send, send_bytes, receive, receive_bytes, stream)));
     return comm_wait(comm, CHANNEL_CALLS);
 }
 

@@ -22,10 +22,13 @@ typedef struct communicator {
     int (*poll)(void *context, int channel);
     void (*abort)(void *context);
     const char *(*error)(void *context);
+    int (*all_to_all_device)(void *context, const void *send, const uint64_t *send_bytes,
+                             void *receive, const uint64_t *receive_bytes, void *stream);
 
     double timeout_seconds;
     int (*interrupted)(void *context);
     void *interrupted_context;
+    double interrupt_checked;
 
     /* For messages: what this rank is doing. */
     const char *call;
@@ -51,6 +54,13 @@ status comm_wait(communicator *comm, int channel);
 /* A blocking all-to-all on the calls' channel. */
 status comm_exchange(communicator *comm, const void *send, const uint64_t *send_bytes,
                      void *receive, const uint64_t *receive_bytes);
+
+/* The same for device memory, if the communicator has the callback. */
+status comm_exchange_device(communicator *comm, const void *send, const uint64_t *send_bytes,
+                            void *receive, const uint64_t *receive_bytes, void *stream);
+
+/* Call it throughout a wait for a GPU, whose stream may be held up by another rank. */
+status comm_watch(communicator *comm, double waited);
 
 /* Gives up on whatever is under way. */
 void comm_abandon(communicator *comm);

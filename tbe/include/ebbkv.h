@@ -126,6 +126,10 @@ typedef struct ebb_comm {
     void (*abort)(void *context);
     /* Optional. Why the last callback failed. */
     const char *(*error)(void *context);
+    /* Optional. As all_to_all on EBB_CHANNEL_CALLS, but between device buffers, in order with the
+     * cudaStream_t `stream`. Without it, a GPU's rows travel through host memory. */
+    int (*all_to_all_device)(void *context, const void *send, const uint64_t *send_bytes,
+                             void *receive, const uint64_t *receive_bytes, void *stream);
 } ebb_comm;
 
 #ifdef MPI_VERSION /* include <mpi.h> first, and link libebbkv_mpi */
@@ -139,6 +143,31 @@ void ebb_mpi_comm_destroy(ebb_comm *comm);
 /* Why this thread's last ebb_mpi_comm_create failed. ebb_last_error does not cover that call. */
 const char *ebb_mpi_last_error(void);
 #endif
+
+enum { EBB_NCCL_ID_BYTES = 256 };
+
+typedef struct ebb_nccl_options {
+    size_t size;
+    int device;   /* this rank's GPU. No two ranks may share one */
+    void *stream; /* the trainer's cudaStream_t, which must outlive the communicator. NCCL's
+                     kernels take turns with it, and so with the trainer's own collectives */
+    /* If there is a host communicator, it carries the check and all else but device buffers. The
+     * struct is copied; its context must outlive this one. */
+    const ebb_comm *host;
+    /* Otherwise these three are needed, and NCCL carries everything. */
+    int rank;
+    int world_size;
+    const void *id;         /* from one rank's ebb_nccl_id */
+    double timeout_seconds; /* for the ranks to meet and to part. 0: ten minutes */
+} ebb_nccl_options;
+
+/* Writes EBB_NCCL_ID_BYTES, for the caller to pass to all ranks. Like the next two calls, it needs
+ * libebbkv_cuda at run time. */
+ebb_status ebb_nccl_id(void *id);
+
+/* Collective. Destroy it after ebb_close. */
+ebb_status ebb_nccl_comm_create(const ebb_nccl_options *options, ebb_comm **comm);
+void ebb_nccl_comm_destroy(ebb_comm *comm);
 
 /* ---- Opening and closing ---- */
 

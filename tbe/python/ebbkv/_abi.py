@@ -56,6 +56,7 @@ class Comm(Sized):
         ("poll", PollFn),
         ("abort", AbortFn),
         ("error", ErrorFn),
+        ("all_to_all_device", c_void_p),
     )
 
 

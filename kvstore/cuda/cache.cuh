@@ -1,0 +1,102 @@
+/* The cache of rows in GPU memory. A call resolves its distinct rows in three steps:
+ *
+ *     cache_probe    finds the hits, and picks a victim for each miss. Then the caller waits
+ *     cache_locate   writes changed victims back, and has the host find the misses. May fail
+ *     cache_commit   brings the misses in, and counts the uses
+ *
+ * Only the last changes anything that a user can see. A miss whose whole set is wanted by the same
+ * call is a visitor: it stays in the transfer buffer, until the next probe. */
+#ifndef KVSTORE_CUDA_CACHE_CUH
+#define KVSTORE_CUDA_CACHE_CUH
+
+#include "kvstore/cuda/grouping.cuh"
+#include "kvstore/cuda/sets.cuh"
+#include "kvstore/window.h"
+
+/* A record on its way to the host. */
+struct departure {
+    const record_header *record;
+    uint64_t offset;
+    uint32_t slot, bytes;
+};
+
+struct cache_tally {
+    uint32_t misses, departures;
+    counter departing_bytes;
+    counter newest_victim; /* its stamp */
+};
+
+struct row_cache {
+    host_tiers host;
+    uint32_t table_count;
+    uint32_t team_size; /* suits the widest row */
+    host_array<cached_table> tables;
+    device_array<cached_table> device_tables;
+    device_block memory;
+    cache_view sets;
+    uint64_t slot_count;
+
+    counter clock;     /* the stamp of the latest probe */
+    counter last_loss; /* no row with a later stamp has left */
+    uint8_t changes;   /* that any slot may have */
+
+    /* The call under way. */
+    group_view groups;
+    row_purpose purpose;
+    const row_use *uses;
+    uint32_t misses, visitors, absent;
+    device_array<char *> rows; /* by group, after cache_commit. Null: no vector */
+    device_array<uint32_t> slots, misses_so_far, miss_groups;
+    device_array<row_request> requests;
+    device_array<char> arrivals;   /* the replies, and then their records */
+    device_array<char *> new_rows; /* by miss: a row to initialize, or null */
+    size_t arrival_bytes;
+    pinned_array<row_request> host_requests;
+    pinned_array<char> host_arrivals;
+    pinned_array<uint32_t> table_starts; /* the first group of each table */
+    device_block scratch;
+
+    /* Write-back, which may also happen in the middle of cache_locate. */
+    device_array<cache_tally> tally;
+    pinned_array<cache_tally> host_tally;
+    device_array<departure> departures;
+    device_array<char> departing;
+    pinned_array<char> host_departing;
+    device_array<uint64_t> named;
+    device_array<position_window> windows;
+};
+
+/* The caller has set `host`, and each of `table_count` tables' shape and fading. */
+status cache_open(row_cache *cache, work_queue *queue, double budget, bool is_fraction);
+
+/* The segments of `groups` are tables. `uses` is by group, FOR_TRAINING. */
+status cache_probe(row_cache *cache, work_queue *queue, const grouping *groups, row_purpose purpose,
+                   const row_use *uses);
+status cache_locate(row_cache *cache, work_queue *queue);
+status cache_commit(row_cache *cache, work_queue *queue, moment now);
+
+/* Resolves rows FOR_UPDATE without the host, and so with no wait. Misses get no row. */
+status cache_resolve_hits(row_cache *cache, work_queue *queue, const grouping *groups);
+
+/* After an update, sends its visitors home. */
+status cache_return_visitors(row_cache *cache, work_queue *queue);
+
+/* ---- Bringing the host's copies up to date: flush.cu ---- */
+
+/* `windows` is in host memory, by table. Null means all rows. */
+status cache_flush(row_cache *cache, work_queue *queue, const position_window *windows,
+                   bool usage_only);
+
+/* Writes back those of the rows that are cached. Unless `only_to_read`, they leave the cache.
+ * `hashes` is host memory. */
+status cache_take_back(row_cache *cache, work_queue *queue, uint32_t table, const uint64_t *hashes,
+                       size_t count, bool only_to_read);
+
+/* Forgets every row, changed or not. */
+status cache_clear(row_cache *cache, work_queue *queue);
+
+/* Checks in `count` departures from `first`, whose offsets span `bytes`. Waits. */
+status cache_write_back(row_cache *cache, work_queue *queue, uint32_t first, uint32_t count,
+                        size_t bytes, bool usage_only);
+
+#endif

@@ -1,0 +1,167 @@
+#include "kvstore/cuda/queue.cuh"
+
+#include <sched.h>
+
+status cuda_status(cudaError_t result, const char *call)
+{
+    if (result == cudaSuccess) return STATUS_OK;
+    (void)cudaGetLastError(); /* or CUB would report it again, as its own */
+    return FAIL(STATUS_DEVICE_ERROR, "CUDA error in %s: %s", call, cudaGetErrorString(result));
+}
+
+static status allocation_status(cudaError_t result, const char *memory, size_t bytes)
+{
+    status code = cuda_status(result, "an allocation");
+    if (result != cudaErrorMemoryAllocation) return code;
+    return FAIL(STATUS_NO_MEMORY, "out of %s memory: could not allocate %zu bytes", memory, bytes);
+}
+
+status device_exists(int device)
+{
+    int count = 0;
+    cudaError_t result = cudaGetDeviceCount(&count);
+    if (cuda_status(result, "cudaGetDeviceCount") != STATUS_OK)
+        return FAIL(STATUS_DEVICE_ERROR,
+                    "cuda:%d needs an NVIDIA GPU and its driver; CUDA says: %s", device,
+                    cudaGetErrorString(result));
+    if (device < 0 || device >= count)
+        return FAIL(STATUS_DEVICE_ERROR, "cuda:%d does not exist; CUDA sees %d GPU%s", device,
+                    count, count == 1 ? "" : "s");
+    return STATUS_OK;
+}
+
+status device_scope::enter(int device)
+{
+    int current;
+    CUDA_TRY(cudaGetDevice(&current));
+    CUDA_TRY(cudaSetDevice(device));
+    if (current != device) previous = current;
+    return STATUS_OK;
+}
+
+device_scope::~device_scope()
+{
+    if (previous >= 0) (void)cudaSetDevice(previous);
+}
+
+status queue_open(work_queue *queue)
+{
+    CUDA_TRY(cudaStreamCreateWithFlags(&queue->side, cudaStreamNonBlocking));
+    CUDA_TRY(cudaEventCreateWithFlags(&queue->marker, cudaEventDisableTiming));
+    queue->stream = queue->side;
+    return STATUS_OK;
+}
+
+void queue_close(work_queue *queue)
+{
+    if (queue->marker) (void)cudaEventDestroy(queue->marker);
+    if (queue->side) (void)cudaStreamDestroy(queue->side);
+}
+
+status stream_follow(cudaStream_t later, cudaStream_t earlier, cudaEvent_t marker)
+{
+    if (later == earlier) return STATUS_OK;
+    CUDA_TRY(cudaEventRecord(marker, earlier));
+    CUDA_TRY(cudaStreamWaitEvent(later, marker, 0));
+    return STATUS_OK;
+}
+
+status queue_wait(work_queue *queue)
+{
+    CUDA_TRY(cudaEventRecord(queue->marker, queue->stream));
+    double start = monotonic_seconds();
+    cudaError_t result;
+    while ((result = cudaEventQuery(queue->marker)) == cudaErrorNotReady) {
+        (void)cudaGetLastError();
+        TRY(queue->keep_waiting(queue->context, monotonic_seconds() - start));
+        sched_yield();
+    }
+    return cuda_status(result, "work on the stream");
+}
+
+/* A launch copies its parameters at once, so they carry small arrays with no staging buffer to
+ * wait for. 4 KiB is the limit for all of a kernel's parameters. */
+struct parcel {
+    uint32_t words[1000];
+};
+
+KERNEL unpack_parcel(const __grid_constant__ parcel sent, uint32_t count, uint32_t *to)
+{
+    if (thread_index() < count) to[thread_index()] = sent.words[thread_index()];
+}
+
+status queue_write(work_queue *queue, void *to, const void *from, size_t bytes)
+{
+    parcel sent = {};
+    for (size_t done = 0; done < bytes; done += sizeof sent) {
+        size_t part = MIN(bytes - done, sizeof sent);
+        memcpy(&sent, static_cast<const char *>(from) + done, part);
+        uint32_t count = (uint32_t)divide_up(part, sizeof(uint32_t));
+        TRY(launch(queue->stream, count, unpack_parcel, sent, count,
+                   static_cast<uint32_t *>(to) + done / sizeof(uint32_t)));
+    }
+    return STATUS_OK;
+}
+
+status queue_transfer(work_queue *queue, void *to, const void *from, size_t bytes,
+                      cudaMemcpyKind kind)
+{
+    if (bytes == 0) return STATUS_OK;
+    TRY(stream_follow(queue->side, queue->stream, queue->marker));
+    CUDA_TRY(cudaMemcpyAsync(to, from, bytes, kind, queue->side));
+    return stream_follow(queue->stream, queue->side, queue->marker);
+}
+
+status queue_read(work_queue *queue, void *to, const void *from, size_t bytes)
+{
+    if (bytes > 0)
+        CUDA_TRY(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, queue->stream));
+    return STATUS_OK;
+}
+
+status queue_fill(work_queue *queue, void *to, int byte, size_t bytes)
+{
+    if (bytes > 0) CUDA_TRY(cudaMemsetAsync(to, byte, bytes, queue->stream));
+    return STATUS_OK;
+}
+
+/* Batches vary in size, and should not each cost an allocation. */
+static size_t with_room_to_grow(size_t bytes)
+{
+    return round_up(bytes + bytes / 4 + 1, 256);
+}
+
+/* In stream order, because cudaFree would wait for the whole device. */
+status device_block::reserve_bytes(cudaStream_t stream, size_t bytes)
+{
+    if (start && bytes <= capacity) return STATUS_OK;
+    if (start) CUDA_TRY(cudaFreeAsync(start, stream));
+    start = nullptr;
+    capacity = with_room_to_grow(bytes);
+    void *memory;
+    TRY(allocation_status(cudaMallocAsync(&memory, capacity, stream), "GPU", capacity));
+    start = memory;
+    return STATUS_OK;
+}
+
+device_block::~device_block()
+{
+    if (start) (void)cudaFree(start);
+}
+
+status pinned_block::reserve_bytes(size_t bytes)
+{
+    if (start && bytes <= capacity) return STATUS_OK;
+    if (start) CUDA_TRY(cudaFreeHost(start));
+    start = nullptr;
+    capacity = with_room_to_grow(bytes);
+    void *memory;
+    TRY(allocation_status(cudaMallocHost(&memory, capacity), "pinned", capacity));
+    start = memory;
+    return STATUS_OK;
+}
+
+pinned_block::~pinned_block()
+{
+    if (start) (void)cudaFreeHost(start);
+}

@@ -1,0 +1,15 @@
+/* CUB's sort and scan, instantiated once because they take most of the build's time. */
+#ifndef KVSTORE_CUDA_SORT_CUH
+#define KVSTORE_CUDA_SORT_CUH
+
+#include "kvstore/cuda/queue.cuh"
+
+/* Stable, by the keys' low `bits`. */
+status sort_pairs(work_queue *queue, device_block *scratch, const uint64_t *keys,
+                  const uint32_t *values, uint32_t count, int bits, uint64_t *sorted_keys,
+                  uint32_t *sorted_values);
+
+/* Replaces each value by the sum up to and including it. */
+status running_sums(work_queue *queue, device_block *scratch, uint32_t *values, uint32_t count);
+
+#endif

@@ -1,0 +1,401 @@
+/* Each channel has a non-blocking NCCL communicator of its own, which can therefore be aborted.
+ *
+ * NCCL kernels wait for their peers while they hold part of the GPU, so those of two communicators
+ * can deadlock unless all ranks run them in one order. Every operation here therefore follows the
+ * trainer's stream, and the trainer's stream follows it. */
+#include "tbe/comm/nccl.cuh"
+
+#include <nccl.h>
+#include <sched.h>
+#include <stdio.h>
+
+enum { CHANNELS = 2 };
+static_assert(CHANNELS * sizeof(ncclUniqueId) == EBB_NCCL_ID_BYTES, "an id for each channel");
+
+/* NCCL enqueues from a thread of its own. Once connected that takes microseconds. */
+static constexpr double LAUNCH_PATIENCE_SECONDS = 0.05;
+
+enum phase { IDLE, LAUNCHING, RUNNING };
+
+struct nccl_channel {
+    ncclComm_t comm;
+    cudaStream_t own_stream;
+    cudaEvent_t marker;
+
+    /* Host buffers pass through these. Freeing pinned memory would wait for the whole device, and
+     * so perhaps for a dead rank: an outgrown block is kept, and the next is twice its size. */
+    device_array<char> device_staging;
+    pinned_array<char> generations[40];
+    int generation;
+
+    phase state;
+    cudaStream_t stream;
+    void *result; /* in host memory */
+    size_t result_at, result_bytes;
+
+    char *host_staging() const
+    {
+        return generations[generation].data();
+    }
+};
+
+struct nccl_comm {
+    ebb_comm table;
+    ebb_comm host; /* all_reduce is null if there is none */
+    int device;
+    cudaStream_t trainer;
+    double timeout_seconds;
+    nccl_channel channels[CHANNELS];
+    bool failed; /* in NCCL, and not in the host's communicator */
+    char message[STATUS_MESSAGE_SIZE];
+};
+
+static status nccl_status(ncclResult_t result, const char *call)
+{
+    if (result == ncclSuccess || result == ncclInProgress) return STATUS_OK;
+    return FAIL(STATUS_COMM_ERROR, "NCCL error in %s: %s", call, ncclGetErrorString(result));
+}
+
+/* Waits at most `seconds` for NCCL's own threads to finish the last call. */
+static status await_nccl(ncclComm_t comm, double seconds, bool *ready)
+{
+    for (double start = monotonic_seconds();; sched_yield()) {
+        ncclResult_t state;
+        TRY(nccl_status(ncclCommGetAsyncError(comm, &state), "ncclCommGetAsyncError"));
+        *ready = state == ncclSuccess;
+        if (state != ncclInProgress || monotonic_seconds() - start >= seconds)
+            return nccl_status(state, "an operation under way");
+    }
+}
+
+/* ---- Operations ---- */
+
+static status begin(nccl_comm *self, nccl_channel *channel, cudaStream_t stream)
+{
+    if (!channel->comm) return FAIL(STATUS_COMM_ERROR, "the NCCL communicator was aborted");
+    channel->state = LAUNCHING;
+    channel->stream = stream;
+    channel->result_bytes = 0;
+    return stream_follow(stream, self->trainer, channel->marker);
+}
+
+/* Puts `sent` at the start of the device's staging. The result is to appear at `result_at`. */
+static status stage(nccl_channel *channel, const void *sent, size_t sent_bytes, void *result,
+                    size_t result_at, size_t result_bytes)
+{
+    size_t bytes = MAX(sent_bytes, result_at + result_bytes);
+    pinned_array<char> *pinned = &channel->generations[channel->generation];
+    if (pinned->start && bytes > pinned->capacity)
+        pinned = &channel->generations[++channel->generation];
+    if (!pinned->start) TRY(pinned->reserve(2 * bytes));
+    TRY(channel->device_staging.reserve_bytes(channel->stream, bytes));
+    channel->result = result;
+    channel->result_at = result_at;
+    channel->result_bytes = result_bytes;
+    if (sent_bytes == 0) return STATUS_OK;
+    memcpy(pinned->data(), sent, sent_bytes);
+    CUDA_TRY(cudaMemcpyAsync(channel->device_staging.data(), pinned->data(), sent_bytes,
+                             cudaMemcpyHostToDevice, channel->stream));
+    return STATUS_OK;
+}
+
+/* Nothing may join the stream until NCCL's kernel is on it. */
+static status finish_launch(nccl_comm *self, nccl_channel *channel)
+{
+    if (channel->result_bytes > 0)
+        CUDA_TRY(cudaMemcpyAsync(channel->host_staging() + channel->result_at,
+                                 channel->device_staging.data() + channel->result_at,
+                                 channel->result_bytes, cudaMemcpyDeviceToHost, channel->stream));
+    CUDA_TRY(cudaEventRecord(channel->marker, channel->stream));
+    CUDA_TRY(cudaStreamWaitEvent(self->trainer, channel->marker, 0));
+    channel->state = RUNNING;
+    return STATUS_OK;
+}
+
+static status advance(nccl_comm *self, nccl_channel *channel, double patience)
+{
+    bool ready;
+    TRY(await_nccl(channel->comm, patience, &ready));
+    if (channel->state == LAUNCHING) return ready ? finish_launch(self, channel) : STATUS_OK;
+
+    cudaError_t result = cudaEventQuery(channel->marker);
+    if (result == cudaErrorNotReady) {
+        (void)cudaGetLastError();
+        return STATUS_OK;
+    }
+    TRY(cuda_status(result, "work on NCCL's stream"));
+    if (channel->result_bytes > 0)
+        memcpy(channel->result, channel->host_staging() + channel->result_at,
+               channel->result_bytes);
+    channel->state = IDLE;
+    return STATUS_OK;
+}
+
+/* ncclAlltoAll takes only equal parts. */
+static status send_and_receive(nccl_comm *self, nccl_channel *channel, const char *send,
+                               const uint64_t *send_bytes, char *receive,
+                               const uint64_t *receive_bytes)
+{
+    TRY(nccl_status(ncclGroupStart(), "ncclGroupStart"));
+    status result = STATUS_OK;
+    for (int peer = 0; peer < self->table.world_size && result == STATUS_OK; peer++) {
+        if (send_bytes[peer] > 0)
+            result = nccl_status(
+                ncclSend(send, send_bytes[peer], ncclUint8, peer, channel->comm, channel->stream),
+                "ncclSend");
+        if (receive_bytes[peer] > 0 && result == STATUS_OK)
+            result = nccl_status(ncclRecv(receive, receive_bytes[peer], ncclUint8, peer,
+                                          channel->comm, channel->stream),
+                                 "ncclRecv");
+        send += send_bytes[peer];
+        receive += receive_bytes[peer];
+    }
+    ncclResult_t ended = ncclGroupEnd();
+    TRY(result);
+    TRY(nccl_status(ended, "ncclGroupEnd"));
+    return advance(self, channel, LAUNCH_PATIENCE_SECONDS);
+}
+
+static status start_all_reduce(nccl_comm *self, nccl_channel *channel, int64_t *values,
+                               size_t count)
+{
+    TRY(begin(self, channel, channel->own_stream));
+    TRY(stage(channel, values, count * sizeof *values, values, 0, count * sizeof *values));
+    char *staged = channel->device_staging.data();
+    TRY(nccl_status(
+        ncclAllReduce(staged, staged, count, ncclInt64, ncclSum, channel->comm, channel->stream),
+        "ncclAllReduce"));
+    return advance(self, channel, LAUNCH_PATIENCE_SECONDS);
+}
+
+static size_t total(const nccl_comm *self, const uint64_t *bytes)
+{
+    size_t sum = 0;
+    for (int peer = 0; peer < self->table.world_size; peer++) sum += bytes[peer];
+    return sum;
+}
+
+/* ---- The callbacks ---- */
+
+template <typename Step>
+static int run_callback(nccl_comm *self, nccl_channel *channel, Step step)
+{
+    device_scope scope;
+    status result = scope.enter(self->device);
+    if (result == STATUS_OK) result = step();
+    if (result == STATUS_OK) return channel->state == IDLE ? EBB_COMM_DONE : EBB_COMM_PENDING;
+    snprintf(self->message, sizeof self->message, "%s", status_message());
+    self->failed = true;
+    channel->state = IDLE;
+    return EBB_COMM_FAILED;
+}
+
+static int all_reduce(void *context, int index, int64_t *values, size_t count)
+{
+    nccl_comm *self = static_cast<nccl_comm *>(context);
+    if (self->host.all_reduce)
+        return self->host.all_reduce(self->host.context, index, values, count);
+    nccl_channel *channel = &self->channels[index];
+    return run_callback(self, channel,
+                        [&] { return start_all_reduce(self, channel, values, count); });
+}
+
+static int all_to_all(void *context, int index, const void *send, const uint64_t *send_bytes,
+                      void *receive, const uint64_t *receive_bytes)
+{
+    nccl_comm *self = static_cast<nccl_comm *>(context);
+    if (self->host.all_reduce)
+        return self->host.all_to_all(self->host.context, index, send, send_bytes, receive,
+                                     receive_bytes);
+    nccl_channel *channel = &self->channels[index];
+    return run_callback(self, channel, [&] {
+        size_t sent = total(self, send_bytes), result_at = round_up(sent, 16);
+        TRY(begin(self, channel, channel->own_stream));
+        TRY(stage(channel, send, sent, receive, result_at, total(self, receive_bytes)));
+        char *staged = channel->device_staging.data();
+        return send_and_receive(self, channel, staged, send_bytes, staged + result_at,
+                                receive_bytes);
+    });
+}
+
+static int all_to_all_device(void *context, const void *send, const uint64_t *send_bytes,
+                             void *receive, const uint64_t *receive_bytes, void *stream)
+{
+    nccl_comm *self = static_cast<nccl_comm *>(context);
+    nccl_channel *channel = &self->channels[EBB_CHANNEL_CALLS];
+    return run_callback(self, channel, [&] {
+        TRY(begin(self, channel, static_cast<cudaStream_t>(stream)));
+        return send_and_receive(self, channel, static_cast<const char *>(send), send_bytes,
+                                static_cast<char *>(receive), receive_bytes);
+    });
+}
+
+static int poll_channel(void *context, int index)
+{
+    nccl_comm *self = static_cast<nccl_comm *>(context);
+    nccl_channel *channel = &self->channels[index];
+    if (channel->state != IDLE)
+        return run_callback(self, channel, [&] { return advance(self, channel, 0); });
+    return self->host.all_reduce ? self->host.poll(self->host.context, index) : EBB_COMM_FAILED;
+}
+
+/* Ends the kernels that wait for other ranks, and so frees the trainer's stream. */
+static void abort_nccl(nccl_comm *self)
+{
+    device_scope scope;
+    (void)scope.enter(self->device);
+    for (int i = CHANNELS; i-- > 0;) {
+        nccl_channel *channel = &self->channels[i];
+        if (channel->comm) (void)ncclCommAbort(channel->comm);
+        channel->comm = nullptr;
+        channel->state = IDLE;
+    }
+}
+
+static void abort_all(void *context)
+{
+    nccl_comm *self = static_cast<nccl_comm *>(context);
+    abort_nccl(self);
+    if (self->host.abort) self->host.abort(self->host.context);
+}
+
+static const char *last_error(void *context)
+{
+    nccl_comm *self = static_cast<nccl_comm *>(context);
+    return !self->failed && self->host.error ? self->host.error(self->host.context) : self->message;
+}
+
+/* ---- Creation ---- */
+
+static status not_joined(const nccl_comm *self)
+{
+    return FAIL(STATUS_TIMEOUT, "the other ranks did not join the NCCL communicator within %g s",
+                self->timeout_seconds);
+}
+
+static status sum_and_wait(nccl_comm *self, int index, int64_t *values, size_t count)
+{
+    double start = monotonic_seconds();
+    int state = all_reduce(self, index, values, count);
+    for (; state == EBB_COMM_PENDING; state = poll_channel(self, index)) {
+        if (monotonic_seconds() - start > self->timeout_seconds) return not_joined(self);
+        sched_yield();
+    }
+    if (state == EBB_COMM_DONE) return STATUS_OK;
+    return FAIL(STATUS_COMM_ERROR, "could not set up NCCL: %s", last_error(self));
+}
+
+/* Rank 0 sends the id, and all learn whether any rank has failed so far. */
+static status share_id(nccl_comm *self, status so_far, ncclUniqueId *id)
+{
+    enum { WORDS = sizeof *id / sizeof(int64_t) };
+    int64_t *values; /* on the heap, as an abandoned operation may write to it at any time */
+    TRY(ALLOC(values, WORDS + 1));
+    if (so_far == STATUS_OK && self->table.rank == 0) {
+        so_far = nccl_status(ncclGetUniqueId(id), "ncclGetUniqueId");
+        memcpy(values, id, sizeof *id);
+    }
+    values[WORDS] = so_far != STATUS_OK;
+    TRY(sum_and_wait(self, EBB_CHANNEL_CALLS, values, WORDS + 1));
+    memcpy(id, values, sizeof *id);
+    int64_t failures = values[WORDS];
+    free(values);
+    TRY(so_far);
+    return failures ? FAIL(STATUS_COMM_ERROR, "another rank could not set up NCCL") : STATUS_OK;
+}
+
+static status join(nccl_comm *self, int index, const ncclUniqueId *id)
+{
+    nccl_channel *channel = &self->channels[index];
+    CUDA_TRY(cudaStreamCreateWithFlags(&channel->own_stream, cudaStreamNonBlocking));
+    CUDA_TRY(cudaEventCreateWithFlags(&channel->marker, cudaEventDisableTiming));
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    if (index == EBB_CHANNEL_CHECK) config.minCTAs = config.maxCTAs = 1;
+    TRY(nccl_status(ncclCommInitRankConfig(&channel->comm, self->table.world_size, *id,
+                                           self->table.rank, &config),
+                    "ncclCommInitRankConfig"));
+    bool ready;
+    TRY(await_nccl(channel->comm, self->timeout_seconds, &ready));
+    return ready ? STATUS_OK : not_joined(self);
+}
+
+static status connect_ranks(nccl_comm *self, const void *given_id)
+{
+    device_scope scope;
+    status entered = device_exists(self->device);
+    if (entered == STATUS_OK) entered = scope.enter(self->device);
+    ncclUniqueId ids[CHANNELS] = {};
+    if (self->host.all_reduce) {
+        TRY(share_id(self, entered, ids));
+        return join(self, EBB_CHANNEL_CALLS, ids);
+    }
+    TRY(entered);
+    memcpy(ids, given_id, sizeof ids);
+    for (int i = 0; i < CHANNELS; i++) TRY(join(self, i, &ids[i]));
+    /* NCCL connects at first use, which the first check should not have to wait for. */
+    int64_t nothing = 0;
+    return sum_and_wait(self, EBB_CHANNEL_CHECK, &nothing, 1);
+}
+
+status nccl_make_id(void *id)
+{
+    ncclUniqueId ids[CHANNELS];
+    for (ncclUniqueId &each : ids) TRY(nccl_status(ncclGetUniqueId(&each), "ncclGetUniqueId"));
+    memcpy(id, ids, sizeof ids);
+    return STATUS_OK;
+}
+
+static void free_comm(nccl_comm *self)
+{
+    for (nccl_channel &channel : self->channels) {
+        if (channel.own_stream) (void)cudaStreamSynchronize(channel.own_stream);
+        if (channel.own_stream) (void)cudaStreamDestroy(channel.own_stream);
+        if (channel.marker) (void)cudaEventDestroy(channel.marker);
+    }
+    destroy(self);
+}
+
+status nccl_create(const ebb_nccl_options *options, ebb_comm **comm)
+{
+    nccl_comm *self;
+    TRY(create(&self));
+    if (options->host) self->host = *options->host;
+    self->table = {
+        sizeof self->table, self,         options->rank, options->world_size, all_reduce,
+        all_to_all,         poll_channel, abort_all,     last_error,          all_to_all_device};
+    self->device = options->device;
+    self->trainer = static_cast<cudaStream_t>(options->stream);
+    self->timeout_seconds = options->timeout_seconds;
+    status result = connect_ranks(self, options->id);
+    if (result == STATUS_OK) {
+        *comm = &self->table;
+        return STATUS_OK;
+    }
+    snprintf(self->message, sizeof self->message, "%s", status_message());
+    abort_nccl(self);
+    status_set_message("%s", self->message);
+    free_comm(self);
+    return result;
+}
+
+/* Lets what this rank has sent reach the others first. */
+static void leave(nccl_comm *self, nccl_channel *channel)
+{
+    bool ready = false;
+    if (nccl_status(ncclCommFinalize(channel->comm), "ncclCommFinalize") == STATUS_OK)
+        (void)await_nccl(channel->comm, self->timeout_seconds, &ready);
+    (void)(ready ? ncclCommDestroy(channel->comm) : ncclCommAbort(channel->comm));
+}
+
+void nccl_destroy(ebb_comm *comm)
+{
+    nccl_comm *self = static_cast<nccl_comm *>(comm->context);
+    device_scope scope;
+    (void)scope.enter(self->device);
+    for (nccl_channel &channel : self->channels)
+        if (channel.state != IDLE || self->failed) abort_nccl(self);
+    for (nccl_channel &channel : self->channels)
+        if (channel.comm) leave(self, &channel);
+    free_comm(self);
+}

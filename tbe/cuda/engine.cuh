@@ -1,0 +1,155 @@
+/* The GPU engine: what one store keeps on the device, and the steps that its calls share. */
+#ifndef TBE_CUDA_ENGINE_CUH
+#define TBE_CUDA_ENGINE_CUH
+
+#include "kvstore/cuda/cache.cuh"
+#include "tbe/cuda/kernels.cuh"
+
+extern "C" {
+#include "tbe/device_library.h"
+}
+
+/* Items that lie by rank and then by table, each table's being of one size. */
+struct packing {
+    uint64_t bytes;
+    host_array<uint64_t> rank_bytes;
+    device_array<char> buffer;
+    device_array<char *> items; /* the address of each */
+};
+
+/* Both ends of an all-to-all. */
+struct shipment {
+    packing sent, received;
+};
+
+struct gpu_batch {
+    gpu_batch *next_spare;
+
+    host_array<device_feature> features;
+    uint32_t feature_count, samples, id_count;
+    host_array<int64_t> feature_starts;
+    device_array<feature_view> views;
+    device_array<placement> places;
+    grouping groups; /* of this rank's ids */
+
+    /* Routed: the rows that all ranks asked this one for, and the first of each rank and table
+     * among those that were asked for by it and of it. */
+    grouping asked;
+    host_array<uint32_t> sent_starts, received_starts;
+    shipment gradients;
+
+    /* The weights of `groups` as forward saw them, in `received`: routed, or for weights' sake. */
+    shipment rows;
+
+    /* Of this rank's rows. */
+    device_array<uint8_t> updatable;
+    bool all_updatable, all_cached;
+    counter stamp;
+};
+
+struct gpu_engine {
+    int device;
+    uint32_t ranks;
+    bool exchanges_device_memory;
+    device_host host;
+    host_array<uint64_t *> hit_counters;
+
+    work_queue queue;
+    cudaEvent_t last_call; /* calls may come on different streams, and follow each other */
+    bool in_call;
+    kernel_context kernels;
+    row_cache cache;
+    device_array<row_recipe> recipes;
+    gpu_batch *spares;
+
+    /* Room for the call under way. */
+    grouper keys;
+    grouping merged;
+    host_array<feature_view> views;
+    device_array<int64_t> feature_starts;
+    pinned_array<int64_t> host_feature_starts;
+    device_array<device_faults> faults;
+    pinned_array<device_faults> host_faults;
+    device_array<row_use> uses;
+    device_array<gradient_term> terms;
+    device_array<float> chunks;
+    device_array<update_rule> rules;
+    pinned_array<char> listed;
+
+    /* Room for routing. */
+    shipment key_shipment;
+    pinned_array<uint32_t> segment_starts;
+    host_array<uint32_t> counts;
+    host_array<struct span> spans;
+    device_array<struct span> device_spans;
+    pinned_array<char> staged_send, staged_receive;
+};
+
+/* Runs `body` on `stream`, after the engine's earlier calls. Inside a call it just runs. */
+template <typename Body>
+status as_call(gpu_engine *engine, cudaStream_t stream, Body body)
+{
+    if (engine->in_call) return body();
+    device_scope scope;
+    TRY(scope.enter(engine->device));
+    CUDA_TRY(cudaStreamWaitEvent(stream, engine->last_call, 0));
+    engine->queue.stream = stream;
+    engine->in_call = true;
+    status result = body();
+    engine->in_call = false;
+    cudaError_t recorded = cudaEventRecord(engine->last_call, stream);
+    TRY(result);
+    return cuda_status(recorded, "cudaEventRecord");
+}
+
+/* The grouping of the rows that this rank holds for the batch. */
+static inline const grouping *own_groups(const gpu_engine *engine, const gpu_batch *batch)
+{
+    return engine->ranks > 1 ? &batch->asked : &batch->groups;
+}
+
+/* ---- arrays.cu: the caller's arrays ---- */
+
+/* Refuses an array that this GPU cannot reach. Null passes. */
+status check_reachable(const gpu_engine *engine, const void *array, const char *name);
+
+/* Points the batch's features at an output or a gradient. */
+status view_features(gpu_engine *engine, gpu_batch *batch, const float *pooled,
+                     const float *const *rows);
+
+/* ---- resolve.cu and update.cu ---- */
+
+status engine_resolve(gpu_engine *engine, const device_input *input, gpu_batch **batch);
+void engine_release(gpu_engine *engine, gpu_batch *batch);
+status engine_backward(gpu_engine *engine, const device_update *update);
+status engine_weight_grads(gpu_engine *engine, const device_gradient *gradient);
+
+/* ---- route.cu ---- */
+
+/* Where the items of one rank and table lie. */
+struct span {
+    uint64_t offset;
+    uint32_t first, item_bytes;
+};
+
+enum item_kind { ITEM_KEY, ITEM_WEIGHTS, ITEM_GRADIENT };
+
+/* Makes room for items, given the first of each rank and table. */
+status pack_items(gpu_engine *engine, packing *packed, item_kind kind, const uint32_t *starts);
+
+/* Waits until `received` is filled. */
+status ship(gpu_engine *engine, shipment *goods);
+
+/* Fails on all ranks if it has on any. */
+status agree(gpu_engine *engine, status mine);
+
+/* Sends the batch's distinct keys to their owners, which group them as `asked` and add up their
+ * uses. `mine` is this rank's result so far. The first result is common to all ranks; the second,
+ * which is only set if the first is good, is this rank's own. */
+status send_keys(gpu_engine *engine, gpu_batch *batch, status mine, status *grouped);
+
+/* Copies the weights of rows[group_of[i]], or of rows[i] if group_of is null, to item i. */
+status copy_weights(gpu_engine *engine, const grouping *groups, const uint32_t *group_of,
+                    uint32_t count, packing *packed);
+
+#endif

@@ -1,0 +1,133 @@
+/* The GPU kernels of the embedding bags. Each launch covers every table, and none uses
+ * floating-point atomics. They know a row by the address of its weights, so rows in the cache,
+ * visitors and rows from other ranks are all alike. Every pointer here is to device memory. */
+#ifndef TBE_CUDA_KERNELS_CUH
+#define TBE_CUDA_KERNELS_CUH
+
+#include "kvstore/cuda/grouping.cuh"
+#include "kvstore/cuda/sets.cuh"
+#include "tbe/model.h"
+
+struct kernel_context {
+    work_queue *queue;
+    const cached_table *tables;
+    uint32_t table_count, team_size, widest_dim;
+};
+
+/* One feature of a call, and where its output or gradient lies. */
+struct feature_view {
+    float *values;   /* its first column */
+    uint32_t stride; /* in floats */
+    uint32_t table, dim;
+    dtype type;
+    pooling pool;
+};
+
+struct bag_view {
+    const feature_view *features;
+    uint32_t feature_count, samples, id_count;
+    const uint64_t *ids;
+    const int64_t *offsets;
+    const float *weights; /* or null */
+};
+
+/* What the backward pass needs to know of an id, once the caller's arrays are gone. */
+struct alignas(16) placement {
+    uint32_t feature;
+    uint32_t line; /* of the feature's output */
+    float share;   /* 1, or 1 over a mean bag's length */
+    float weight;
+};
+
+/* What only a kernel can see. Zero it to start. */
+struct device_faults {
+    uint32_t found;          /* bad offsets, or a value that is not finite, in the call under way */
+    uint32_t skipped_update; /* outlasts its call, until another reports it */
+};
+
+/* ---- input.cu ---- */
+
+status forget_call_faults(work_queue *queue, device_faults *faults);
+
+/* Checks the offsets, and notes where each feature's ids start, and where the last one's end. */
+status check_offsets(work_queue *queue, bag_view bags, int64_t *feature_starts,
+                     device_faults *faults);
+
+status check_finite(work_queue *queue, const float *values, uint64_t count, device_faults *faults);
+
+/* Gives each id its key and placement. Safe even if the offsets are bad. The segment is the table
+ * plus `table_count` times the id's owner among `ranks`. */
+status place_ids(const kernel_context *context, bag_view bags, uint32_t ranks, grouper *keys,
+                 placement *places);
+
+/* `scores` may be null. */
+status count_uses(work_queue *queue, const grouping *groups, const float *scores, row_use *uses);
+
+/* Notes which groups have a row. */
+status note_updatable(work_queue *queue, group_view groups, char *const *rows, uint8_t *updatable);
+
+/* Writes the keys that were grouped into `keys` again, from `first` on. Those that are not
+ * updatable get the segment after the last. */
+status restore_keys(work_queue *queue, const grouping *groups, const uint8_t *updatable,
+                    grouper *keys, uint32_t first);
+
+/* ---- forward.cu ---- */
+
+struct row_recipe {
+    initializer init;
+    uint64_t key;
+};
+
+/* Fills the records of the rows that are not null, given their headers. */
+status initialize_rows(const kernel_context *context, const row_recipe *recipes, char *const *rows,
+                       uint32_t count);
+
+/* An id's row is rows[group_of[its position]]. */
+struct id_rows {
+    char *const *rows;
+    const uint32_t *group_of;
+
+    __device__ const char *at(uint64_t position) const
+    {
+        return rows[group_of[position]];
+    }
+};
+
+status pool_bags(const kernel_context *context, bag_view bags, id_rows rows);
+
+/* For the features with `pooling: none`. */
+status gather_rows(const kernel_context *context, bag_view bags, const placement *places,
+                   id_rows rows);
+
+/* ---- backward.cu ---- */
+
+/* One id's part in its row's gradient. */
+struct alignas(16) gradient_term {
+    const float *values;
+    float factor;
+};
+
+status make_terms(work_queue *queue, const feature_view *features, const placement *places,
+                  uint32_t count, float scale, gradient_term *terms);
+
+status weight_gradients(const kernel_context *context, const feature_view *features,
+                        const placement *places, uint32_t count, id_rows rows, float scale,
+                        float *out, const device_faults *faults);
+
+/* Makes each of `gradients` a term. */
+status make_whole_terms(work_queue *queue, char *const *gradients, uint32_t count, float factor,
+                        gradient_term *terms);
+
+/* The room that the next two calls need for `count` terms, which are by position. */
+status reserve_chunks(const kernel_context *context, uint32_t count, device_array<float> *chunks);
+
+/* Writes the sum of group g's terms to out[g], which is aligned and padded. */
+status reduce_gradients(const kernel_context *context, const grouping *groups,
+                        const gradient_term *terms, float *chunks, char *const *out);
+
+/* Applies those sums to the rows that are not null, unless a fault has been found. */
+status update_rows(const kernel_context *context, const grouping *groups,
+                   const gradient_term *terms, float *chunks, char *const *rows,
+                   const update_rule *rules, device_faults *faults);
+
+#endif

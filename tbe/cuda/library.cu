@@ -1,0 +1,201 @@
+/* What libebbkv sees of libebbkv_cuda: opening and closing an engine, and its smaller calls. */
+#include "tbe/comm/nccl.cuh"
+#include "tbe/cuda/engine.cuh"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+/* ---- kvstore/base, by way of libebbkv ---- */
+
+static const base_services *base;
+
+void status_set_message(const char *format, ...)
+{
+    char message[STATUS_MESSAGE_SIZE];
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    base->set_message("%s", message);
+}
+
+const char *status_message(void)
+{
+    return base->message();
+}
+
+status alloc_zeroed(void *pointer_address, size_t count, size_t item_size)
+{
+    return base->alloc_zeroed(pointer_address, count, item_size);
+}
+
+status buffer_reserve(buffer *array, size_t bytes)
+{
+    return base->buffer_reserve(array, bytes);
+}
+
+void buffer_free(buffer *array)
+{
+    base->buffer_free(array);
+}
+
+/* ---- Opening and closing ---- */
+
+static status describe_tables(gpu_engine *engine, const device_setup *setup)
+{
+    row_cache *cache = &engine->cache;
+    host_array<row_recipe> recipes;
+    TRY(recipes.reserve(setup->table_count));
+    TRY(cache->tables.reserve(setup->table_count));
+    TRY(engine->hit_counters.reserve(setup->table_count));
+    for (uint32_t i = 0; i < setup->table_count; i++) {
+        const device_table *table = &setup->tables[i];
+        cache->tables.data()[i] = {table->shape, table->fading, 0, 0, 0, nullptr};
+        recipes.data()[i] = {table->init, table->init_key};
+        engine->hit_counters.data()[i] = table->hits;
+        engine->kernels.widest_dim = MAX(engine->kernels.widest_dim, table->shape.dim);
+    }
+    cache->table_count = engine->kernels.table_count = setup->table_count;
+    return engine->recipes.assign(&engine->queue, recipes.data(), setup->table_count);
+}
+
+static status start_engine(gpu_engine *engine, const device_setup *setup)
+{
+    work_queue *queue = &engine->queue;
+    engine->device = setup->device;
+    engine->ranks = setup->ranks;
+    engine->exchanges_device_memory = setup->exchanges_device_memory;
+    engine->host = setup->host;
+    engine->cache.host = setup->host.tiers;
+    queue->keep_waiting = setup->host.keep_waiting;
+    queue->context = setup->host.tiers.context;
+    TRY(queue_open(queue));
+    CUDA_TRY(cudaEventCreateWithFlags(&engine->last_call, cudaEventDisableTiming));
+    TRY(describe_tables(engine, setup));
+    TRY(cache_open(&engine->cache, queue, setup->budget.value, setup->budget.is_fraction));
+    engine->kernels.queue = queue;
+    engine->kernels.tables = engine->cache.sets.tables;
+    engine->kernels.team_size = engine->cache.team_size;
+    TRY(engine->faults.reserve(queue, 1));
+    TRY(engine->host_faults.reserve(1));
+    TRY(queue_fill(queue, engine->faults.data(), 0, sizeof(device_faults)));
+    return queue_wait(queue);
+}
+
+/* For the calls that come with no stream. */
+template <typename Body>
+static status on_side_stream(gpu_engine *engine, Body body)
+{
+    return as_call(engine, engine->queue.side, body);
+}
+
+static void free_engine(gpu_engine *engine)
+{
+    if (engine->queue.side) (void)cudaStreamSynchronize(engine->queue.side);
+    while (gpu_batch *spare = engine->spares) {
+        engine->spares = spare->next_spare;
+        destroy(spare);
+    }
+    if (engine->last_call) (void)cudaEventDestroy(engine->last_call);
+    queue_close(&engine->queue);
+    destroy(engine);
+}
+
+static status open_engine(const device_setup *setup, gpu_engine **opened)
+{
+    TRY(device_exists(setup->device));
+    device_scope scope;
+    TRY(scope.enter(setup->device));
+    gpu_engine *engine;
+    TRY(create(&engine));
+    status result = start_engine(engine, setup);
+    if (result == STATUS_OK)
+        *opened = engine;
+    else
+        free_engine(engine);
+    return result;
+}
+
+static bool close_engine(gpu_engine *engine)
+{
+    device_scope scope;
+    (void)scope.enter(engine->device);
+    status result = on_side_stream(engine, [&] {
+        TRY(engine->host_faults.read(&engine->queue, engine->faults.data(), 1));
+        return queue_wait(&engine->queue);
+    });
+    bool skipped = result == STATUS_OK && engine->host_faults.data()->skipped_update;
+    free_engine(engine);
+    return skipped;
+}
+
+static size_t pinned_bytes(const gpu_engine *engine)
+{
+    const row_cache *cache = &engine->cache;
+    return cache->host_requests.capacity + cache->host_arrivals.capacity +
+           cache->host_departing.capacity + engine->listed.capacity + engine->staged_send.capacity +
+           engine->staged_receive.capacity;
+}
+
+/* ---- For the host's sweeps, reads and writes ---- */
+
+static status list_rows(gpu_engine *engine, gpu_batch *batch, batch_rows *rows)
+{
+    return on_side_stream(engine, [&] {
+        work_queue *queue = &engine->queue;
+        group_view groups = batch ? own_groups(engine, batch)->view() : engine->cache.groups;
+        size_t start_bytes = round_up((groups.segment_count + 1) * sizeof(uint32_t), 8);
+        TRY(engine->listed.reserve(start_bytes + (size_t)groups.keys * (sizeof(uint64_t) + 1)));
+        uint32_t *starts = reinterpret_cast<uint32_t *>(engine->listed.data());
+        TRY(queue_read(queue, starts, groups.segment_starts,
+                       (groups.segment_count + 1) * sizeof *starts));
+        TRY(queue_wait(queue));
+
+        uint32_t count = starts[groups.segment_count];
+        uint64_t *hashes = reinterpret_cast<uint64_t *>(engine->listed.data() + start_bytes);
+        uint8_t *updatable = batch ? reinterpret_cast<uint8_t *>(hashes + count) : nullptr;
+        TRY(queue_read(queue, hashes, groups.hashes, count * sizeof *hashes));
+        if (batch) TRY(queue_read(queue, updatable, batch->updatable.data(), count));
+        *rows = {starts, hashes, updatable};
+        return queue_wait(queue);
+    });
+}
+
+static status set_updatable(gpu_engine *engine, gpu_batch *batch, const uint8_t *updatable,
+                            size_t count)
+{
+    return on_side_stream(engine, [&] {
+        batch->all_updatable = false;
+        return queue_write(&engine->queue, batch->updatable.data(), updatable, count);
+    });
+}
+
+static status flush(gpu_engine *engine, const position_window *windows, bool usage_only)
+{
+    return on_side_stream(
+        engine, [&] { return cache_flush(&engine->cache, &engine->queue, windows, usage_only); });
+}
+
+static status take_back(gpu_engine *engine, uint32_t table, const uint64_t *hashes, size_t count,
+                        bool only_to_read)
+{
+    return on_side_stream(engine, [&] {
+        return cache_take_back(&engine->cache, &engine->queue, table, hashes, count, only_to_read);
+    });
+}
+
+static status clear(gpu_engine *engine)
+{
+    return on_side_stream(engine, [&] { return cache_clear(&engine->cache, &engine->queue); });
+}
+
+const device_library *ebb_cuda_library(const base_services *services)
+{
+    static const device_library library = {
+        EBB_VERSION,     open_engine,         close_engine,   pinned_bytes, engine_resolve,
+        engine_backward, engine_weight_grads, engine_release, list_rows,    set_updatable,
+        flush,           take_back,           clear,          nccl_make_id, nccl_create,
+        nccl_destroy};
+    base = services;
+    return &library;
+}

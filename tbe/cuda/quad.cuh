@@ -1,0 +1,86 @@
+/* Four neighbouring elements of a row: what one thread loads, works on and stores. */
+#ifndef TBE_CUDA_QUAD_CUH
+#define TBE_CUDA_QUAD_CUH
+
+#include "kvstore/cuda/queue.cuh"
+#include "tbe/optim.h"
+
+enum { QUAD = 4 };
+
+struct alignas(16) quad {
+    float at[QUAD];
+};
+
+#define FOR_QUAD(i) _Pragma("unroll") for (uint32_t i = 0; i < QUAD; i++)
+
+/* The columns at which a team's member has quads. */
+#define FOR_COLUMNS(column, us, dim)                                                               \
+    for (uint32_t column = QUAD * (us).lane; column < (dim); column += QUAD * (us).size)
+
+static inline __device__ quad load_aligned(const void *address)
+{
+    float4 values = *static_cast<const float4 *>(address);
+    return {{values.x, values.y, values.z, values.w}};
+}
+
+static inline __device__ void store_aligned(void *address, quad values)
+{
+    *static_cast<float4 *>(address) = {values.at[0], values.at[1], values.at[2], values.at[3]};
+}
+
+/* The caller's arrays have no padding, and need only a float's alignment. */
+static inline __device__ bool is_whole_quad(const float *row, uint32_t column, uint32_t dim)
+{
+    return column + QUAD <= dim && (uintptr_t)row % sizeof(quad) == 0;
+}
+
+/* Zeros past the row's end. */
+static inline __device__ quad load_floats(const float *row, uint32_t column, uint32_t dim)
+{
+    if (is_whole_quad(row, column, dim)) return load_aligned(row + column);
+    quad values;
+    FOR_QUAD(i) values.at[i] = column + i < dim ? row[column + i] : 0;
+    return values;
+}
+
+static inline __device__ void store_floats(float *row, uint32_t column, uint32_t dim, quad values)
+{
+    if (is_whole_quad(row, column, dim)) return store_aligned(row + column, values);
+    FOR_QUAD(i) if (column + i < dim) row[column + i] = values.at[i];
+}
+
+/* Rows are aligned and padded. What lies in the padding means nothing. A null row is zeros. */
+static inline __device__ quad load_weights(const char *row, dtype type, uint32_t column)
+{
+    if (!row) return {};
+    if (type == DTYPE_FP32) return load_aligned(row + column * sizeof(float));
+    ushort4 packed = *reinterpret_cast<const ushort4 *>(row + column * sizeof(uint16_t));
+    uint16_t halves[QUAD] = {packed.x, packed.y, packed.z, packed.w};
+    quad values;
+    FOR_QUAD(i) values.at[i] = weight_at(halves, type, i);
+    return values;
+}
+
+/* `round` gives the 16 bits of a value, given its column. */
+template <typename Round>
+__device__ void store_weights(char *row, dtype type, uint32_t column, quad values, Round round)
+{
+    if (type == DTYPE_FP32) return store_aligned(row + column * sizeof(float), values);
+    uint16_t halves[QUAD];
+    FOR_QUAD(i) halves[i] = (uint16_t)round(values.at[i], column + i);
+    *reinterpret_cast<ushort4 *>(row + column * sizeof(uint16_t)) = {halves[0], halves[1],
+                                                                     halves[2], halves[3]};
+}
+
+static inline __device__ void add_scaled(quad *sum, quad values, float scale)
+{
+    FOR_QUAD(i) sum->at[i] = fmaf(values.at[i], scale, sum->at[i]);
+}
+
+static inline __device__ quad scaled(quad values, float scale)
+{
+    FOR_QUAD(i) values.at[i] *= scale;
+    return values;
+}
+
+#endif

@@ -1,0 +1,213 @@
+/* Forward, lookup and prefetch. On one rank, a batch that hits the cache waits once: for the
+ * verdict on its input, together with the number of misses. */
+#include "tbe/cuda/engine.cuh"
+
+static bool is_routed(const gpu_engine *engine, const device_input *input)
+{
+    return engine->ranks > 1 && input->purpose != FOR_PREFETCH;
+}
+
+static bag_view bags_of(const device_input *input, const gpu_batch *batch)
+{
+    return {batch->views.data(), batch->feature_count,   batch->samples,        batch->id_count,
+            input->arrays->ids,  input->arrays->offsets, input->arrays->weights};
+}
+
+static status describe_batch(gpu_engine *engine, const device_input *input, gpu_batch *batch)
+{
+    const ebb_input *arrays = input->arrays;
+    TRY(check_reachable(engine, arrays->offsets, "offsets"));
+    if (arrays->num_ids > 0) {
+        TRY(check_reachable(engine, arrays->ids, "ids"));
+        TRY(check_reachable(engine, arrays->weights, "weights"));
+        TRY(check_reachable(engine, arrays->scores, "scores"));
+    }
+    TRY(grouper_reserve(&engine->keys, &engine->queue, arrays->num_ids));
+    TRY(batch->features.reserve(input->feature_count));
+    TRY(batch->feature_starts.reserve(input->feature_count + 1));
+    memcpy(batch->features.data(), input->features, input->feature_count * sizeof(device_feature));
+    batch->feature_count = input->feature_count;
+    batch->samples = input->samples;
+    batch->id_count = (uint32_t)arrays->num_ids;
+    if (!input->output) return view_features(engine, batch, nullptr, nullptr);
+    return view_features(engine, batch, input->output->pooled, input->output->rows);
+}
+
+static status start_checks(gpu_engine *engine, const device_input *input, const gpu_batch *batch)
+{
+    work_queue *queue = &engine->queue;
+    device_faults *faults = engine->faults.data();
+    TRY(engine->feature_starts.reserve(queue, batch->feature_count + 1));
+    TRY(forget_call_faults(queue, faults));
+    TRY(check_offsets(queue, bags_of(input, batch), engine->feature_starts.data(), faults));
+    if (input->purpose == FOR_TRAINING) {
+        TRY(check_finite(queue, input->arrays->weights, batch->id_count, faults));
+        TRY(check_finite(queue, input->arrays->scores, batch->id_count, faults));
+    }
+    TRY(engine->host_faults.read(queue, faults, 1));
+    return engine->host_feature_starts.read(queue, engine->feature_starts.data(),
+                                            batch->feature_count + 1);
+}
+
+static status explain_fault(gpu_engine *engine, const ebb_input *arrays)
+{
+    pinned_array<int64_t> offsets;
+    pinned_array<float> weights, scores;
+    TRY(offsets.read(&engine->queue, arrays->offsets, arrays->num_offsets));
+    if (arrays->weights) TRY(weights.read(&engine->queue, arrays->weights, arrays->num_ids));
+    if (arrays->scores) TRY(scores.read(&engine->queue, arrays->scores, arrays->num_ids));
+    TRY(queue_wait(&engine->queue));
+    return engine->host.explain_fault(engine->host.tiers.context, offsets.data(), weights.data(),
+                                      scores.data());
+}
+
+static status read_verdict(gpu_engine *engine, const device_input *input, gpu_batch *batch)
+{
+    device_faults faults = *engine->host_faults.data();
+    if (faults.skipped_update && input->purpose != FOR_PREFETCH) {
+        TRY(queue_fill(&engine->queue, engine->faults.data(), 0, sizeof faults));
+        return FAIL(STATUS_NOT_FINITE,
+                    "an earlier backward had a gradient that is not finite, and its update was "
+                    "skipped. This call changed nothing, and can be repeated");
+    }
+    if (faults.found) return explain_fault(engine, input->arrays);
+    memcpy(batch->feature_starts.data(), engine->host_feature_starts.data(),
+           (batch->feature_count + 1) * sizeof(int64_t));
+    return engine->host.check_input(engine->host.tiers.context, batch->feature_starts.data());
+}
+
+static status probe(gpu_engine *engine, const device_input *input, const grouping *groups)
+{
+    return cache_probe(&engine->cache, &engine->queue, groups, input->purpose,
+                       input->purpose == FOR_TRAINING ? engine->uses.data() : nullptr);
+}
+
+/* Checks and groups this rank's ids, and probes for them unless they are routed. */
+static status take_input(gpu_engine *engine, const device_input *input, gpu_batch *batch)
+{
+    work_queue *queue = &engine->queue;
+    uint32_t ranks = is_routed(engine, input) ? engine->ranks : 1;
+    uint32_t segments = ranks * engine->kernels.table_count;
+    TRY(describe_batch(engine, input, batch));
+    TRY(start_checks(engine, input, batch));
+    /* Ids without bags are a fault of the offsets, which the check will find. */
+    uint32_t count = batch->samples > 0 ? batch->id_count : 0;
+    TRY(batch->places.reserve(queue, count));
+    TRY(engine->uses.reserve(queue, count));
+    if (count > 0)
+        TRY(place_ids(&engine->kernels, bags_of(input, batch), ranks, &engine->keys,
+                      batch->places.data()));
+    TRY(group_keys(&engine->keys, queue, count, segments, &batch->groups));
+    if (input->purpose == FOR_TRAINING || ranks > 1)
+        TRY(count_uses(queue, &batch->groups,
+                       input->purpose == FOR_TRAINING ? input->arrays->scores : nullptr,
+                       engine->uses.data()));
+    TRY(ranks > 1 ? engine->segment_starts.read(queue, batch->groups.segment_starts, segments + 1)
+                  : probe(engine, input, &batch->groups));
+    TRY(queue_wait(queue));
+    return read_verdict(engine, input, batch);
+}
+
+static bool keeps_rows(const gpu_engine *engine, const device_input *input)
+{
+    return is_routed(engine, input) || (input->purpose == FOR_TRAINING && input->arrays->weights);
+}
+
+/* The last step that can fail for want of anything. */
+static status locate(gpu_engine *engine, const device_input *input, gpu_batch *batch)
+{
+    if (is_routed(engine, input)) {
+        TRY(probe(engine, input, &batch->asked));
+        TRY(pack_items(engine, &batch->rows.sent, ITEM_WEIGHTS, batch->received_starts.data()));
+        TRY(pack_items(engine, &batch->rows.received, ITEM_WEIGHTS, batch->sent_starts.data()));
+        TRY(queue_wait(&engine->queue));
+    } else if (keeps_rows(engine, input)) {
+        TRY(pack_items(engine, &batch->rows.received, ITEM_WEIGHTS,
+                       engine->cache.table_starts.data()));
+    }
+    TRY(batch->updatable.reserve(&engine->queue, engine->cache.groups.keys));
+    return cache_locate(&engine->cache, &engine->queue);
+}
+
+static void add_up_hits(gpu_engine *engine)
+{
+    const row_cache *cache = &engine->cache;
+    const uint32_t *starts = cache->table_starts.data();
+    for (uint32_t table = 0, miss = 0; table < cache->table_count; table++) {
+        uint64_t hits = starts[table + 1] - starts[table];
+        for (; miss < cache->misses && cache->host_requests.data()[miss].table == table; miss++)
+            hits--;
+        __atomic_fetch_add(engine->hit_counters.data()[table], hits, __ATOMIC_RELAXED);
+    }
+}
+
+static status commit(gpu_engine *engine, const device_input *input, gpu_batch *batch)
+{
+    row_cache *cache = &engine->cache;
+    TRY(cache_commit(cache, &engine->queue, input->now));
+    if (input->purpose != FOR_PREFETCH) add_up_hits(engine);
+    if (input->purpose != FOR_TRAINING) return STATUS_OK;
+    batch->stamp = cache->clock;
+    batch->all_cached = cache->visitors == 0;
+    batch->all_updatable = cache->absent == 0;
+    TRY(initialize_rows(&engine->kernels, engine->recipes.data(), cache->new_rows.data(),
+                        cache->misses));
+    return note_updatable(&engine->queue, cache->groups, cache->rows.data(),
+                          batch->updatable.data());
+}
+
+static status write_output(gpu_engine *engine, const device_input *input, gpu_batch *batch)
+{
+    id_rows rows = {engine->cache.rows.data(), batch->groups.group_of};
+    if (is_routed(engine, input)) {
+        TRY(copy_weights(engine, &batch->asked, batch->asked.group_of, batch->asked.keys,
+                         &batch->rows.sent));
+        TRY(ship(engine, &batch->rows));
+        rows.rows = batch->rows.received.items.data();
+    } else if (keeps_rows(engine, input)) {
+        TRY(copy_weights(engine, &batch->groups, nullptr,
+                         engine->cache.table_starts.data()[engine->cache.table_count],
+                         &batch->rows.received));
+    }
+    uint32_t unpooled = 0;
+    for (uint32_t i = 0; i < batch->feature_count; i++)
+        unpooled += input->features[i].pool == POOLING_NONE;
+    bag_view bags = bags_of(input, batch);
+    if (unpooled < batch->feature_count) TRY(pool_bags(&engine->kernels, bags, rows));
+    return unpooled ? gather_rows(&engine->kernels, bags, batch->places.data(), rows) : STATUS_OK;
+}
+
+static status resolve(gpu_engine *engine, const device_input *input, gpu_batch *batch,
+                      status so_far)
+{
+    if (so_far == STATUS_OK) so_far = take_input(engine, input, batch);
+    if (is_routed(engine, input)) TRY(send_keys(engine, batch, so_far, &so_far));
+    if (so_far == STATUS_OK) so_far = locate(engine, input, batch);
+    TRY(is_routed(engine, input) ? agree(engine, so_far) : so_far);
+    TRY(commit(engine, input, batch));
+    return input->output ? write_output(engine, input, batch) : STATUS_OK;
+}
+
+status engine_resolve(gpu_engine *engine, const device_input *input, gpu_batch **opened)
+{
+    /* A prefetch runs beside whatever the caller enqueues next. */
+    cudaStream_t caller = static_cast<cudaStream_t>(input->arrays->stream);
+    cudaStream_t stream = input->purpose == FOR_PREFETCH ? engine->queue.side : caller;
+    return as_call(engine, stream, [&] {
+        status so_far = stream_follow(stream, caller, engine->queue.marker);
+        if (so_far == STATUS_OK && !engine->spares) so_far = create(&engine->spares);
+        TRY(resolve(engine, input, engine->spares, so_far));
+        if (input->purpose == FOR_TRAINING) {
+            *opened = engine->spares;
+            engine->spares = engine->spares->next_spare;
+        }
+        return STATUS_OK;
+    });
+}
+
+/* Its arrays are kept for a later batch, whose work follows whatever still reads them. */
+void engine_release(gpu_engine *engine, gpu_batch *batch)
+{
+    batch->next_spare = engine->spares;
+    engine->spares = batch;
+}

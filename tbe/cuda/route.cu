@@ -1,0 +1,203 @@
+/* Keys, rows and gradients on their way between ranks. A buffer holds its items by rank and then by
+ * table, in the order of the sender's groups, and each item is padded to 16 bytes. */
+#include "tbe/cuda/engine.cuh"
+
+struct alignas(16) sent_key {
+    uint64_t hash;
+    row_use use;
+};
+
+static __device__ uint32_t span_of(const span *spans, uint32_t span_count, uint64_t item)
+{
+    return count_while(span_count, [&](uint32_t i) { return spans[i].first <= item; }) - 1;
+}
+
+KERNEL address_items(const span *spans, uint32_t span_count, uint32_t count, char *start,
+                     char **items)
+{
+    uint64_t item = thread_index();
+    if (item >= count) return;
+    span within = spans[span_of(spans, span_count, item)];
+    items[item] = start + within.offset + (item - within.first) * within.item_bytes;
+}
+
+static uint32_t item_bytes(item_kind kind, const row_shape *shape)
+{
+    if (kind == ITEM_KEY) return sizeof(sent_key);
+    return kind == ITEM_WEIGHTS ? padded_weight_bytes(shape) : padded_float_bytes(shape);
+}
+
+static uint32_t segment_count(const gpu_engine *engine)
+{
+    return engine->ranks * engine->kernels.table_count;
+}
+
+static bool stages_on_host(const gpu_engine *engine)
+{
+    return engine->ranks > 1 && !engine->exchanges_device_memory;
+}
+
+status pack_items(gpu_engine *engine, packing *packed, item_kind kind, const uint32_t *starts)
+{
+    uint32_t segments = segment_count(engine), tables = engine->kernels.table_count;
+    TRY(engine->spans.reserve(segments));
+    TRY(packed->rank_bytes.reserve(engine->ranks));
+    memset(packed->rank_bytes.data(), 0, engine->ranks * sizeof(uint64_t));
+    uint64_t bytes = 0;
+    for (uint32_t i = 0; i < segments; i++) {
+        uint32_t size = item_bytes(kind, &engine->cache.tables.data()[i % tables].shape);
+        uint64_t part = (uint64_t)(starts[i + 1] - starts[i]) * size;
+        engine->spans.data()[i] = {bytes, starts[i], size};
+        packed->rank_bytes.data()[i / tables] += part;
+        bytes += part;
+    }
+    if (stages_on_host(engine)) {
+        TRY(engine->staged_send.reserve(bytes));
+        TRY(engine->staged_receive.reserve(bytes));
+    }
+    work_queue *queue = &engine->queue;
+    uint32_t count = starts[segments];
+    TRY(packed->buffer.reserve(queue, bytes));
+    TRY(packed->items.reserve(queue, count));
+    TRY(engine->device_spans.assign(queue, engine->spans.data(), segments));
+    packed->bytes = bytes;
+    return launch(queue->stream, count, address_items, engine->device_spans.data(), segments, count,
+                  packed->buffer.data(), packed->items.data());
+}
+
+static status ship_through_host(gpu_engine *engine, shipment *goods)
+{
+    work_queue *queue = &engine->queue;
+    TRY(queue_transfer(queue, engine->staged_send.data(), goods->sent.buffer.data(),
+                       goods->sent.bytes, cudaMemcpyDeviceToHost));
+    TRY(queue_wait(queue));
+    status result = engine->host.exchange(
+        engine->host.tiers.context, engine->staged_send.data(), goods->sent.rank_bytes.data(),
+        engine->staged_receive.data(), goods->received.rank_bytes.data(), nullptr);
+    if (result != STATUS_OK) {
+        /* An operation that was given up on may use them at any time. */
+        engine->staged_send.start = engine->staged_receive.start = nullptr;
+        return result;
+    }
+    return queue_transfer(queue, goods->received.buffer.data(), engine->staged_receive.data(),
+                          goods->received.bytes, cudaMemcpyHostToDevice);
+}
+
+status ship(gpu_engine *engine, shipment *goods)
+{
+    if (stages_on_host(engine)) return ship_through_host(engine, goods);
+    void *stream = engine->queue.stream;
+    return engine->host.exchange(engine->host.tiers.context, goods->sent.buffer.data(),
+                                 goods->sent.rank_bytes.data(), goods->received.buffer.data(),
+                                 goods->received.rank_bytes.data(), &stream);
+}
+
+status agree(gpu_engine *engine, status mine)
+{
+    return engine->host.agree(engine->host.tiers.context, mine, nullptr, nullptr);
+}
+
+/* ---- Keys ---- */
+
+KERNEL pack_keys(group_view groups, const row_use *uses, sent_key *keys)
+{
+    uint64_t group = thread_index();
+    if (group < groups.count()) keys[group] = {groups.hashes[group], uses[group]};
+}
+
+KERNEL unpack_keys(const sent_key *keys, uint32_t count, const span *spans, uint32_t span_count,
+                   uint32_t table_count, uint64_t *hashes, uint32_t *segments)
+{
+    uint64_t item = thread_index();
+    if (item >= count) return;
+    hashes[item] = keys[item].hash;
+    segments[item] = span_of(spans, span_count, item) % table_count;
+}
+
+/* A group's keys are in rank order. */
+KERNEL add_up_uses(group_view groups, const sent_key *keys, row_use *uses)
+{
+    uint64_t group = thread_index();
+    if (group >= groups.count()) return;
+    row_use sum = {};
+    for (uint32_t i = groups.starts[group]; i < groups.starts[group + 1]; i++) {
+        row_use use = keys[groups.order[i]].use;
+        sum = {sum.count + use.count, sum.score + use.score};
+    }
+    uses[group] = sum;
+}
+
+static status count_sent(gpu_engine *engine, gpu_batch *batch)
+{
+    uint32_t segments = segment_count(engine);
+    TRY(engine->counts.reserve(2 * (size_t)segments));
+    TRY(batch->sent_starts.reserve(segments + 1));
+    TRY(batch->received_starts.reserve(segments + 1));
+    const uint32_t *starts = engine->segment_starts.data();
+    memcpy(batch->sent_starts.data(), starts, (segments + 1) * sizeof *starts);
+    for (uint32_t i = 0; i < segments; i++) engine->counts.data()[i] = starts[i + 1] - starts[i];
+    return STATUS_OK;
+}
+
+static status prepare_keys(gpu_engine *engine, gpu_batch *batch)
+{
+    uint32_t segments = segment_count(engine), *starts = batch->received_starts.data();
+    uint64_t total = starts[0] = 0;
+    for (uint32_t i = 0; i < segments; i++)
+        starts[i + 1] = (uint32_t)(total += engine->counts.data()[segments + i]);
+    TRY(grouper_reserve(&engine->keys, &engine->queue, total));
+    shipment *goods = &engine->key_shipment;
+    TRY(pack_items(engine, &goods->sent, ITEM_KEY, batch->sent_starts.data()));
+    /* Last, as group_received needs its spans. */
+    TRY(pack_items(engine, &goods->received, ITEM_KEY, starts));
+    return launch(engine->queue.stream, batch->groups.keys, pack_keys, batch->groups.view(),
+                  engine->uses.data(), reinterpret_cast<sent_key *>(goods->sent.buffer.data()));
+}
+
+static status group_received(gpu_engine *engine, gpu_batch *batch)
+{
+    work_queue *queue = &engine->queue;
+    uint32_t segments = segment_count(engine), tables = engine->kernels.table_count;
+    uint32_t count = batch->received_starts.data()[segments];
+    const sent_key *keys =
+        reinterpret_cast<sent_key *>(engine->key_shipment.received.buffer.data());
+    TRY(launch(queue->stream, count, unpack_keys, keys, count, engine->device_spans.data(),
+               segments, tables, engine->keys.hashes.data(), engine->keys.segments.data()));
+    TRY(group_keys(&engine->keys, queue, count, tables, &batch->asked));
+    TRY(engine->uses.reserve(queue, count));
+    return launch(queue->stream, count, add_up_uses, batch->asked.view(), keys,
+                  engine->uses.data());
+}
+
+status send_keys(gpu_engine *engine, gpu_batch *batch, status mine, status *grouped)
+{
+    if (mine == STATUS_OK) mine = count_sent(engine, batch);
+    if (mine != STATUS_OK) return agree(engine, mine);
+    uint32_t *counts = engine->counts.data();
+    TRY(engine->host.agree(engine->host.tiers.context, STATUS_OK, counts,
+                           counts + segment_count(engine)));
+    TRY(agree(engine, prepare_keys(engine, batch)));
+    TRY(ship(engine, &engine->key_shipment));
+    *grouped = group_received(engine, batch);
+    return STATUS_OK;
+}
+
+/* ---- Rows ---- */
+
+KERNEL copy_rows(kernel_context context, const uint32_t *tables, const uint32_t *group_of,
+                 char *const *rows, uint32_t count, char *const *items)
+{
+    team us(context.team_size);
+    if (us.index >= count) return;
+    uint64_t group = group_of ? group_of[us.index] : us.index;
+    us.copy(items[us.index], rows[group],
+            padded_weight_bytes(&context.tables[tables[group]].shape));
+}
+
+status copy_weights(gpu_engine *engine, const grouping *groups, const uint32_t *group_of,
+                    uint32_t count, packing *packed)
+{
+    return launch(engine->queue.stream, (uint64_t)count * engine->kernels.team_size, copy_rows,
+                  engine->kernels, groups->segments, group_of, engine->cache.rows.data(), count,
+                  packed->items.data());
+}

@@ -1,0 +1,62 @@
+/* The engine for `device: cuda:N`, as libebbkv sees it. device.c checks each call and passes it to
+ * libebbkv_cuda; device_rows.c serves that library's cache from the host's tables. */
+#ifndef TBE_DEVICE_H
+#define TBE_DEVICE_H
+
+#include "tbe/batch.h"
+#include "tbe/device_library.h"
+#include "tbe/store.h"
+
+/* Only the GPU knows a batch's rows, until the host is about to remove some. Then the batch gets
+ * claims, which protect its rows and notice erasures just as they do on the CPU. */
+typedef struct device_batch {
+    open_batch base; /* for its ticket, its plan and its tables' claims */
+    gpu_batch *on_gpu;
+    bool claimed;
+    buffer hashes;
+    size_t updatable; /* rows, as the GPU has it */
+} device_batch;
+
+/* One table's part of the rows that the cache has asked for. */
+typedef struct table_misses {
+    row_claim claim;
+    size_t first, count;
+} table_misses;
+
+typedef struct device_engine {
+    engine base;
+    ebb_store *store;
+    const device_library *library;
+    gpu_engine *gpu;
+    pthread_mutex_t lookups; /* they share the store's lock, but change the cache */
+    batch_list open;
+    device_batch *spare; /* takes the next call's plan */
+    uint64_t crowded_calls;
+
+    /* The call under way. */
+    device_input input;
+    buffer features, gradients, rules;
+    uint64_t signature;
+    buffer outbox, inbox;
+
+    /* Its misses. */
+    row_purpose purpose;
+    const row_request *requests;
+    table_misses *misses; /* by table */
+    buffer hashes, counts, scores;
+    bool locating;
+} device_engine;
+
+host_tiers device_tiers(device_engine *self);
+
+/* Ends a call: lets go of its misses. */
+void device_release_misses(device_engine *self);
+
+/* Gives every open batch its claims. */
+status device_claim_batches(device_engine *self);
+void device_release_claims(device_batch *batch);
+
+/* Tells the GPU which of a batch's rows have been erased since its forward. */
+status device_report_erasures(device_engine *self, device_batch *batch);
+
+#endif
