@@ -54,9 +54,5 @@ status bench_device_find(const char *name, const bench_device **found)
     size_t length = strlen(digits);
     if (length == 0 || length > 4 || strspn(digits, "0123456789") != length)
         return FAIL(STATUS_INVALID_ARGUMENT, "--device: expected cpu or cuda:N, not '%s'", name);
-#ifdef BENCH_CUDA
     return cuda_device_open((int)strtol(digits, NULL, 10), found);
-#else
-    return FAIL(STATUS_DEVICE_ERROR, "--device %s: this program was built without CUDA", name);
-#endif
 }

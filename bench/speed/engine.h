@@ -45,7 +45,7 @@ extern const bench_device cpu_device;
 /* `name` is cpu or cuda:N. */
 status bench_device_find(const char *name, const bench_device **found);
 
-/* Makes GPU `ordinal` the current one. Exists where BENCH_CUDA is defined. */
+/* Makes GPU `ordinal` the current one. */
 status cuda_device_open(int ordinal, const bench_device **found);
 
 peer_open_fn dense_peer_open, rocksdb_peer_open;

@@ -53,6 +53,10 @@ workload workload_named(workload_name name)
     case WORKLOAD_TIERED:
         load.memory_share = 0.25, load.warmup = 200, load.steps = 100;
         break;
+    case WORKLOAD_SEQUENCE:
+        load.tables = 10, load.dim = 128, load.batch = 104858, load.bag = 1, load.steps = 100;
+        load.pooling = POOLING_NONE, load.optimizer = OPTIMIZER_SGD;
+        break;
     }
     return load;
 }

@@ -7,7 +7,7 @@
 #include "kvstore/hash.h"
 #include "tbe/model.h"
 
-#define WORKLOAD_NAMES "hot|uniform|onehot|wide|drift|tiered"
+#define WORKLOAD_NAMES "hot|uniform|onehot|wide|drift|tiered|sequence"
 
 typedef enum workload_name {
     WORKLOAD_HOT,
@@ -15,7 +15,8 @@ typedef enum workload_name {
     WORKLOAD_ONEHOT,
     WORKLOAD_WIDE,
     WORKLOAD_DRIFT,
-    WORKLOAD_TIERED
+    WORKLOAD_TIERED,
+    WORKLOAD_SEQUENCE
 } workload_name;
 
 typedef struct workload {
