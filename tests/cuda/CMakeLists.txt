@@ -1,0 +1,75 @@
+# Each test is built twice: NAME_emulated runs the CUDA sources on the CPU, and NAME_gpu runs the
+# real library, or is skipped without a GPU.
+
+# ThreadSanitizer cannot follow the emulation's fibers.
+if(EBBKV_SANITIZE MATCHES thread)
+  return()
+endif()
+enable_language(CXX)
+set(CMAKE_CXX_STANDARD 17)
+list(REMOVE_ITEM c_options -Wstrict-prototypes)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${c_options};-O1;-Wno-unknown-pragmas>")
+
+file(GLOB emulation_sources CONFIGURE_DEPENDS emulation/*.cpp)
+add_library(cuda_emulation SHARED ${emulation_sources})
+target_include_directories(cuda_emulation PUBLIC emulation)
+
+# libebbkv takes the libebbkv_cuda that a process has already loaded.
+add_cuda_library(ebbkv_cuda_emulated CXX)
+target_link_libraries(ebbkv_cuda_emulated_parts PUBLIC cuda_emulation)
+set_target_properties(ebbkv_cuda_emulated PROPERTIES
+                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/emulated)
+
+add_library(on_emulated INTERFACE)
+target_link_libraries(on_emulated INTERFACE cuda_emulation
+  -Wl,--push-state,--no-as-needed ebbkv_cuda_emulated -Wl,--pop-state)
+set(variants emulated)
+if(TARGET ebbkv_cuda)
+  add_library(on_gpu INTERFACE)
+  target_link_libraries(on_gpu INTERFACE CUDA::cudart_static)
+  target_link_options(on_gpu INTERFACE LINKER:-rpath,${PROJECT_BINARY_DIR}/lib)
+  add_dependencies(on_gpu ebbkv_cuda)
+  list(APPEND variants gpu)
+endif()
+
+function(add_cuda_test name)
+  add_test(NAME ${name} COMMAND ${ARGN})
+  set_tests_properties(${name} PROPERTIES LABELS cuda SKIP_RETURN_CODE 77 TIMEOUT 600)
+endfunction()
+
+foreach(variant ${variants})
+  add_library(trainer_${variant} STATIC trainer.c)
+  target_link_libraries(trainer_${variant} PUBLIC test_support on_${variant})
+  foreach(topic kernels tiers calls ranks)
+    set(name test_${topic}_${variant})
+    add_executable(${name} test_${topic}.c)
+    target_link_libraries(${name} PRIVATE trainer_${variant})
+    add_cuda_test(${name} ${name})
+    list(APPEND tests_${variant} ${name})
+  endforeach()
+endforeach()
+
+add_executable(test_no_gpu test_no_gpu.c)
+target_link_libraries(test_no_gpu PRIVATE ebbkv test_support)
+target_compile_definitions(test_no_gpu PRIVATE HAS_CUDA_LIBRARY=$<TARGET_EXISTS:ebbkv_cuda>)
+add_cuda_test(test_no_gpu test_no_gpu)
+
+if(NOT TARGET ebbkv-bench)
+  return()
+endif()
+file(GLOB bench_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/bench/cuda/*.cu)
+set_source_files_properties(${bench_sources} PROPERTIES LANGUAGE CXX)
+add_executable(ebbkv-bench-emulated ${PROJECT_SOURCE_DIR}/bench/main.c ${bench_sources})
+target_link_libraries(ebbkv-bench-emulated PRIVATE ebbkv_cuda_emulated_parts bench_modes on_emulated)
+add_cuda_test(test_bench_emulated ${CMAKE_CURRENT_SOURCE_DIR}/test_bench.sh
+              $<TARGET_FILE:ebbkv-bench-emulated>)
+
+if(NOT TARGET ebbkv_cuda)
+  add_custom_target(gpu-bundle COMMAND ${CMAKE_COMMAND} -E echo
+                    "The bundle needs the CUDA Toolkit and NCCL." COMMAND ${CMAKE_COMMAND} -E false)
+  return()
+endif()
+add_cuda_test(test_bench_gpu ${CMAKE_CURRENT_SOURCE_DIR}/test_bench.sh $<TARGET_FILE:ebbkv-bench>)
+add_custom_target(gpu-bundle COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/bundle/make.sh ${PROJECT_BINARY_DIR}
+                                     ebbkv-bench ${tests_gpu})
+add_dependencies(gpu-bundle ebbkv-bench ebbkv_cuda ${tests_gpu})

@@ -1,0 +1,36 @@
+/* The standard library stands in for CUB's device-wide sort. */
+#ifndef TESTS_CUDA_EMULATION_CUB_DEVICE_RADIX_SORT_CUH
+#define TESTS_CUDA_EMULATION_CUB_DEVICE_RADIX_SORT_CUH
+
+#include "cub/scratch.cuh"
+
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+namespace cub
+{
+struct DeviceRadixSort {
+    template <typename Key, typename Value>
+    static cudaError_t SortPairs(void *scratch, size_t &scratch_bytes, const Key *keys,
+                                 Key *sorted_keys, const Value *values, Value *sorted_values,
+                                 int count, int first_bit, int end_bit, cudaStream_t stream)
+    {
+        return with_scratch(scratch, scratch_bytes, count, stream, [=] {
+            auto digits = [=](int i) {
+                return keys[i] << (64 - end_bit) >> (64 - end_bit + first_bit);
+            };
+            std::vector<int> order(count);
+            std::iota(order.begin(), order.end(), 0);
+            std::stable_sort(order.begin(), order.end(),
+                             [&](int a, int b) { return digits(a) < digits(b); });
+            for (int i = 0; i < count; i++) {
+                sorted_keys[i] = keys[order[i]];
+                sorted_values[i] = values[order[i]];
+            }
+        });
+    }
+};
+} // namespace cub
+
+#endif

@@ -1,0 +1,22 @@
+/* The standard library stands in for CUB's device-wide scan. */
+#ifndef TESTS_CUDA_EMULATION_CUB_DEVICE_SCAN_CUH
+#define TESTS_CUDA_EMULATION_CUB_DEVICE_SCAN_CUH
+
+#include "cub/scratch.cuh"
+
+#include <numeric>
+
+namespace cub
+{
+struct DeviceScan {
+    template <typename T, typename Add>
+    static cudaError_t InclusiveScan(void *scratch, size_t &scratch_bytes, T *values, T *sums,
+                                     Add add, size_t count, cudaStream_t stream)
+    {
+        return with_scratch(scratch, scratch_bytes, count, stream,
+                            [=] { std::partial_sum(values, values + count, sums, add); });
+    }
+};
+} // namespace cub
+
+#endif
