@@ -11,7 +11,7 @@
 namespace
 {
 constexpr size_t TOTAL = size_t(12) << 30; /* address space only, until it is written */
-constexpr size_t GUARD = 256, MOST_GARBAGE = 4 << 20;
+constexpr size_t GUARD = 256, HUGE_PAGE = 2 << 20, MOST_GARBAGE = 1 << 20;
 constexpr char GUARD_BYTE = 0x5a;
 
 struct block {
@@ -21,15 +21,24 @@ struct block {
 
 using block_map = std::map<char *, block, std::less<const void *>>;
 block_map device_blocks, pinned_blocks;
-size_t high_water;
+size_t exposed_bytes;
 int exposures;
+
+/* Huge pages make it cheap to change the protection, which happens at every wait. */
+char *map_arena()
+{
+    void *mapped = mmap(nullptr, TOTAL + HUGE_PAGE, PROT_NONE,
+                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (mapped == MAP_FAILED) emulation::die("no address space for device memory");
+    char *start = static_cast<char *>(mapped) + -reinterpret_cast<uintptr_t>(mapped) % HUGE_PAGE;
+    madvise(start, TOTAL, MADV_HUGEPAGE);
+    return start;
+}
 
 char *arena()
 {
-    static void *start =
-        mmap(nullptr, TOTAL, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (start == MAP_FAILED) emulation::die("no address space for device memory");
-    return static_cast<char *>(start);
+    static char *start = map_arena();
+    return start;
 }
 
 const block *block_holding(const block_map &blocks, const void *pointer, size_t bytes)
@@ -84,8 +93,12 @@ cudaError_t copy(void *to, const void *from, size_t bytes, cudaMemcpyKind kind, 
 void emulation::expose_memory(bool exposed)
 {
     exposures += exposed ? 1 : -1;
-    if (exposures == int(exposed))
-        mprotect(arena(), high_water, exposed ? PROT_READ | PROT_WRITE : PROT_NONE);
+    if (exposures != int(exposed)) return;
+    if (exposed && !device_blocks.empty()) {
+        auto &[start, last] = *device_blocks.rbegin();
+        exposed_bytes = (start + last.bytes + GUARD - arena()) / HUGE_PAGE * HUGE_PAGE + HUGE_PAGE;
+    }
+    mprotect(arena(), exposed_bytes, exposed ? PROT_READ | PROT_WRITE : PROT_NONE);
 }
 
 bool emulation::is_device_memory(const void *pointer, size_t bytes)
@@ -112,14 +125,13 @@ cudaError_t cudaMalloc(void **pointer, size_t bytes)
     }
     size_t end = gap - arena() + footprint(bytes);
     if (bytes > TOTAL || end > TOTAL || allocation_fails()) return cudaErrorMemoryAllocation;
-    high_water = std::max(high_water, end);
 
     char *start = gap + GUARD;
+    device_blocks[start].bytes = bytes;
     emulation::expose_memory(true);
     memset(start, 0xff, std::min(bytes, MOST_GARBAGE));
     for (char *guard : {gap, start + bytes}) memset(guard, GUARD_BYTE, GUARD);
     emulation::expose_memory(false);
-    device_blocks[start].bytes = bytes;
     emulation_seen.allocations++;
     *pointer = start;
     return cudaGetDevice(&device_blocks[start].device);
