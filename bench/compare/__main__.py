@@ -39,7 +39,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--steps", type=_positive, default=8, help="timed in each turn")
     add("--rows", type=_positive, help="of each table, in place of the workload's")
     add("--seed", type=_positive, default=1, help="of the ids")
-    add("--peer-huge-pages", action="store_true", help="turn on PyTorch's THP_MEM_ALLOC_ENABLE")
+    add("--peer-small-pages", action="store_true", help="as PyTorch has by default")
     add("--json", action="store_true", help="print the results as JSON")
     return parser.parse_args(arguments)
 
@@ -55,10 +55,9 @@ def _line(row: dict[str, Any]) -> str:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     options = _parse(arguments)
-    if options.peer_huge_pages:
-        os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
+    os.environ["THP_MEM_ALLOC_ENABLE"] = "0" if options.peer_small_pages else "1"
     # Imported late: PyTorch reads that variable once, and --help should not wait for it.
-    from .turns import DisagreementError, compare
+    from .turns import UnfairError, compare
 
     rows = []
     if not options.json:
@@ -69,7 +68,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         for threads in options.threads:
             try:
                 results = compare(data, options.peers, threads, options.turns, options.steps)
-            except DisagreementError as error:
+            except UnfairError as error:
                 sys.exit(f"{name}: {error}")
             for result in results:
                 rows.append({"workload": name, "threads": threads, **dataclasses.asdict(result)})

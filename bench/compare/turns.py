@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from . import fbgemm_simd
 from .contenders import Contender, Ebbkv, Fbgemm, FbgemmZch, PyTorch
 from .workloads import Batch, Data
 
@@ -20,8 +21,8 @@ TOLERANCE = 1e-5
 LEAD_IN = 2  # untimed steps at the start of a turn, to win the CPU's caches back
 
 
-class DisagreementError(Exception):
-    """A peer's output is not ebbkv's."""
+class UnfairError(Exception):
+    """A peer is not doing ebbkv's work, or is not at its best."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def _check(ours: Contender, peers: dict[str, Contender], data: Data) -> dict[str
             if step == 0 or peer.rowwise_adagrad:
                 difference = float(np.abs(np.hstack(peer.lookup(batch)) - expected).max())
                 if not difference <= TOLERANCE:
-                    raise DisagreementError(
+                    raise UnfairError(
                         f"after {step} steps, {name}'s output is {difference:g} from ebbkv's"
                     )
                 differences[name] = max(differences[name], difference)
@@ -68,6 +69,8 @@ def compare(
     data: Data, peer_names: list[str], threads: int, turns: int, steps: int
 ) -> list[Result]:
     """Times `turns` turns of `steps` training steps, and then as many of lookups."""
+    if not fbgemm_simd.is_on():
+        raise UnfairError("FBGEMM has not found the CPU's AVX2, and would run its scalar kernels")
     torch.set_num_threads(threads)
     ours = Ebbkv(data, threads)
     results = []

@@ -13,7 +13,7 @@
 
 enum { FREE_MEM, MEM_UTIL, ID_COUNT, ITERATION, ALL_TRIGGERS };
 enum { ALL_REDUCE, LOCAL, SYNCS };
-enum { CHECKS_PER_PERIOD = 20, MAX_REPEATS = 100 };
+enum { CHECKS_PER_PERIOD = 20, SPREADS_PER_PERIOD = 10, MAX_REPEATS = 100 };
 
 static const char *const sync_names[SYNCS] = {"all_reduce", "local"};
 
@@ -97,6 +97,8 @@ static void write_policy(const evict_run *run, unsigned trigger, unsigned sync, 
         text_append(policy, "memory: {limit: %.0fB}\n", size->resident + 2 * bytes + below);
     text_append(policy, "eviction:\n  sync: %s\n  action: %s\n  check_interval: %" PRIu64 "\n",
                 sync_names[sync], choice_at(ACTIONS, run->options.action).chars, interval);
+    /* Short rounds leave steps in between, against which their cost is measured. */
+    text_append(policy, "  spread: %" PRIu64 "\n", divide_up(period, SPREADS_PER_PERIOD));
     if (trigger == ITERATION)
         text_append(policy, "  expire: {ttl: %" PRIu64 " steps}\n", 2 * period);
     text_append(policy, "  triggers:\n    %s: ", choice_at(TRIGGERS, trigger).chars);
@@ -286,7 +288,8 @@ status evict_mode(invocation *call)
                                  .repeats = 1,
                                  .phase = 1}};
     workload *load = &run.options.load;
-    load->memory_limit = NULL, load->steps = 0;
+    /* With few live ids, rounds take only retired ones, and the tables grow at an even rate. */
+    load->rows = 50000, load->memory_limit = NULL, load->steps = 0;
     flag_group groups[] = {
         {evict_flags, &run.options}, {workload_flags, load}, {common_flags, &call->options}};
     command line = {"Usage: [mpirun -n RANKS] ebbkv-bench evict [FLAG...]\n\n"

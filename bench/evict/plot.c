@@ -157,9 +157,10 @@ static void draw_column(const column *at, const char *heading)
 {
     round_cost cost = trace_cost(at->run);
     char words[160];
-    (void)snprintf(words, sizeof words, "%s: %.1f%% of the time lost to rounds", heading,
+    (void)snprintf(words, sizeof words, "%s loses %.1f%% of its time to rounds", heading,
                    100 * cost.lost_seconds / cost.seconds);
-    put_text(at->svg, at->left, QPS_TOP - 32, "heading", words);
+    put_text(at->svg, at->left, QPS_TOP - 32, "heading",
+             isnan(cost.lost_seconds) ? heading : words);
     draw_rounds(at, at->run->job.samples, QPS_TOP, QPS_HEIGHT, "#fdeccb");
     draw_grid(at, &at->qps, QPS_TOP, QPS_HEIGHT, "Samples a second, shaded while any rank evicts");
     draw_curve(at, NULL, "#1f2328");
