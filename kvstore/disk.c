@@ -66,7 +66,9 @@ static bool parse_key(const char *key, size_t size, uint32_t *table, uint64_t *h
 static status outcome(const disk_db *db, const char *verb, char *error)
 {
     if (!error) return STATUS_OK;
-    status code = strncmp(error, "Corruption", 10) == 0 ? STATUS_CORRUPT : STATUS_IO_ERROR;
+    /* At open, RocksDB also calls it corruption when it merely failed to reach a file. */
+    bool corrupt = strncmp(error, "Corruption", 10) == 0 && !strstr(error, "IO error");
+    status code = corrupt ? STATUS_CORRUPT : STATUS_IO_ERROR;
     status_set_message("cannot %s the rows in %s: %s", verb, db->folder.chars, error);
     rocksdb_free(error);
     return code;

@@ -21,12 +21,21 @@ static status open_view_shard(const ebb_store *store, const chosen_checkpoint *c
     return tier_attach(view->cold, folder.chars, held.first, held.last, shard->rules);
 }
 
+/* A run that starts over on the same path repeats serials and steps, but not its files. */
+static uint64_t identity_of(const chosen_checkpoint *chosen)
+{
+    uint64_t identity = hash_combine(chosen->id.serial, chosen->id.step);
+    for (uint32_t rank = 0; rank < chosen->stored.ranks; rank++)
+        identity = hash_combine(identity, chosen->stored.shards[rank].crc);
+    return identity;
+}
+
 status view_open(const ebb_store *store, const chosen_checkpoint *chosen, uint32_t first_rank,
                  uint32_t last_rank, const checkpoint_view *known, checkpoint_view *view)
 {
     const manifest *stored = &chosen->stored;
     TRY(ALLOC(view->shards, last_rank - first_rank + 1));
-    view->id = chosen->id;
+    view->identity = identity_of(chosen);
     view->first_rank = first_rank;
     view->shard_count = last_rank - first_rank + 1;
 
@@ -136,9 +145,7 @@ static status refresh(ebb_store *store, chosen_checkpoint *chosen, successor *ne
         peers_enter(&store->peers, CALL_REFRESH);
     }
     status result = checkpoint_choose(store, STATUS_OK, NULL, store->routed, chosen);
-    snapshot_id served = store->serving.view.id;
-    bool moving = result == STATUS_OK &&
-                  (chosen->id.serial != served.serial || chosen->id.step != served.step);
+    bool moving = result == STATUS_OK && identity_of(chosen) != store->serving.view.identity;
     if (moving) result = prepare(store, chosen, next);
     if (moving && store->routed) result = peers_agree(&store->peers, result, 0, 0);
     if (!store->routed) TRY(api_enter(store, "refresh", ACCESS_EXCLUSIVE));

@@ -13,7 +13,7 @@
 
 /* Some consecutive shards of a checkpoint, verified and open. */
 typedef struct checkpoint_view {
-    snapshot_id id;
+    uint64_t identity; /* of the checkpoint */
     cold_tier *cold;
     uint32_t first_rank, shard_count;
     shard_manifest *shards;
