@@ -3,6 +3,7 @@
 #include "kvstore/base/clock.h"
 #include "kvstore/base/files.h"
 #include "kvstore/base/threads.h"
+#include "kvstore/disk_exit.h"
 #include "kvstore/disk_tuning.h"
 
 #include <endian.h>
@@ -160,6 +161,7 @@ static status instance_open(const disk_db *db, const char *folder, instance *sel
     else
         self->rocks = rocksdb_open_column_families(options, folder, 1, &name, &options,
                                                    &self->family, &error);
+    disk_exit_guard(db->readonly);
     return outcome(db, "open", error);
 }
 

@@ -8,7 +8,8 @@ add_library(ebbkv SHARED $<TARGET_OBJECTS:ebbkv_core>)
 add_dependencies(ebbkv ebbkv_core)
 target_include_directories(ebbkv INTERFACE ${public_headers})
 target_link_libraries(ebbkv PRIVATE ebbkv_dependencies)
-target_link_options(ebbkv PRIVATE LINKER:--version-script=${exports})
+# It registers an exit handler, so dlclose must not unmap it.
+target_link_options(ebbkv PRIVATE LINKER:--version-script=${exports} LINKER:-z,nodelete)
 set_target_properties(ebbkv PROPERTIES LINK_DEPENDS ${exports} VERSION ${PROJECT_VERSION}
                                        SOVERSION ${PROJECT_VERSION_MAJOR})
 
