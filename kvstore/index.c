@@ -1,8 +1,10 @@
 #include "kvstore/index.h"
 
-enum { BUCKET_WAYS = 5, PROBE_AHEAD = 32, PROBE_BLOCK = 1024, SCAN_AHEAD = 16 };
+enum { BUCKET_WAYS = 5, PROBE_BURST = 128, PROBE_BLOCK = 4096, SCAN_AHEAD = 16 };
 
-/* A free way has hash 0 and NO_SLOT. Only a full bucket has a chain. */
+#define IN_CHAIN (UINT32_C(1) << 31)
+
+/* Free ways come last, with hash 0 and NO_SLOT. Only a full bucket has a chain. */
 typedef struct bucket {
     uint64_t hashes[BUCKET_WAYS];
     uint32_t slots[BUCKET_WAYS];
@@ -66,64 +68,78 @@ void index_prefetch(const row_index *index, uint64_t hash)
     __builtin_prefetch(home_of(index, hash));
 }
 
-static uint32_t slot_in_bucket(const bucket *home, uint64_t hash)
+/* The hash's slot or, with IN_CHAIN set, the head of the chain that may hold it. The lowest way
+ * wins, so a free one cannot hide the row whose hash is 0. */
+static inline uint32_t look_in_bucket(const bucket *home, uint64_t hash)
 {
-    uint32_t slot = NO_SLOT;
-    for (int way = 0; way < BUCKET_WAYS; way++)
-        slot |= home->slots[way] & -(uint32_t)(home->hashes[way] == hash);
+    uint32_t slot = home->overflow | IN_CHAIN;
+    for (int way = BUCKET_WAYS - 1; way >= 0; way--) {
+        uint32_t candidate = home->slots[way];
+        __asm__("" : "+r"(candidate)); /* loaded in any case, so that no branch is needed */
+        slot = home->hashes[way] == hash ? candidate : slot;
+    }
     return slot;
 }
 
-/* `slots` of the listed hashes hold the heads of their chains. All chains advance one link at a
- * time, so that their cache misses overlap. Returns how many hashes are absent. */
-static size_t follow_chains(const row_meta *meta, const uint64_t *hashes, uint32_t *slots,
-                            size_t *listed, size_t count)
+/* All chains advance one link at a time, so that their cache misses overlap. */
+static void follow_chains(const row_meta *meta, const uint64_t *hashes, uint32_t *slots,
+                          uint32_t *listed, size_t count)
 {
-    size_t absent = 0;
+    for (size_t i = 0; i < count; i++) slots[listed[i]] &= ~IN_CHAIN;
     while (count) {
         size_t still_listed = 0;
         for (size_t i = 0; i < count; i++) __builtin_prefetch(&meta[slots[listed[i]]]);
         for (size_t i = 0; i < count; i++) {
-            size_t at = listed[i];
-            const row_meta *link = &meta[slots[at]];
-            bool ended = slots[at] == NO_SLOT;
-            bool goes_on = !ended & (link->hash != hashes[at]);
-            absent += ended;
-            slots[at] = goes_on ? link->next : slots[at];
+            uint32_t at = listed[i];
+            uint32_t slot = slots[at];
+            uint32_t goes_on = (slot != NO_SLOT) & (meta[slot].hash != hashes[at]);
+            slots[at] = slot ^ ((slot ^ meta[slot].next) & -goes_on);
             listed[still_listed] = at;
             still_listed += goes_on;
         }
         count = still_listed;
     }
-    return absent;
 }
 
-size_t index_find(const row_index *shared, const row_meta *meta, const uint64_t *hashes,
+/* Leaves the buckets' numbers in `slots`. The prefetches have a loop of their own: one that misses
+ * the TLB holds up all after it, so only those that lie close together overlap. */
+static void fetch_buckets(row_index index, const uint64_t *hashes, size_t first, size_t end,
+                          uint32_t *slots)
+{
+    for (size_t i = first; i < end; i++) slots[i] = bucket_number(&index, hashes[i]);
+    for (size_t i = first; i < end; i++) __builtin_prefetch(bucket_at(&index, slots[i]));
+}
+
+static void find_block(const row_index *index, const row_meta *meta, const uint64_t *hashes,
+                       size_t count, uint32_t *slots)
+{
+    const bucket *buckets = bucket_at(index, 0);
+    uint32_t chained[PROBE_BLOCK];
+    size_t chained_count = 0;
+    fetch_buckets(*index, hashes, 0, MIN(count, PROBE_BURST), slots);
+    for (size_t first = 0; first < count; first += PROBE_BURST) {
+        size_t end = MIN(count, first + PROBE_BURST);
+        fetch_buckets(*index, hashes, end, MIN(count, end + PROBE_BURST), slots);
+        for (size_t i = first; i < end; i++) {
+            uint32_t slot = look_in_bucket(&buckets[slots[i]], hashes[i]);
+            slots[i] = slot;
+            chained[chained_count] = (uint32_t)i;
+            chained_count += slot >> 31;
+        }
+    }
+    follow_chains(meta, hashes, slots, chained, chained_count);
+}
+
+size_t index_find(const row_index *index, const row_meta *meta, const uint64_t *hashes,
                   size_t count, uint32_t *slots)
 {
-    const row_index index = *shared; /* so that stores to `slots` cannot alias it */
-    /* Until a hash is probed, its entry in `slots` holds its bucket's number. */
-    for (size_t i = 0; i < MIN(count, PROBE_AHEAD); i++) {
-        slots[i] = bucket_number(&index, hashes[i]);
-        __builtin_prefetch(bucket_at(&index, slots[i]));
-    }
     size_t absent = 0;
     for (size_t first = 0; first < count; first += PROBE_BLOCK) {
-        size_t chained[PROBE_BLOCK];
-        size_t chained_count = 0;
-        for (size_t i = first, end = MIN(count, first + PROBE_BLOCK); i < end; i++) {
-            if (i + PROBE_AHEAD < count) {
-                uint32_t ahead = bucket_number(&index, hashes[i + PROBE_AHEAD]);
-                slots[i + PROBE_AHEAD] = ahead;
-                __builtin_prefetch(bucket_at(&index, ahead));
-            }
-            const bucket *home = bucket_at(&index, slots[i]);
-            uint32_t slot = slot_in_bucket(home, hashes[i]);
-            slots[i] = slot | (home->overflow & -(uint32_t)(slot == NO_SLOT));
-            chained[chained_count] = i;
-            chained_count += slot == NO_SLOT;
-        }
-        absent += follow_chains(meta, hashes, slots, chained, chained_count);
+        size_t length = MIN(count - first, PROBE_BLOCK);
+        find_block(index, meta, hashes + first, length, slots + first);
+        uint32_t zeros = 0;
+        for (size_t i = first; i < first + length; i++) zeros += slots[i] == NO_SLOT;
+        absent += zeros;
     }
     return absent;
 }
@@ -173,10 +189,13 @@ void index_remove(row_index *index, row_meta *meta, uint32_t slot)
         replace_link(home, meta, slot, meta[slot].next);
         return;
     }
-    /* Slot 0's metadata is zeros, so without a chain this frees the way. */
+    int last = way_of(home, NO_SLOT) - 1;
+    home->hashes[way] = home->hashes[last];
+    home->slots[way] = home->slots[last];
+    /* Slot 0's metadata is zeros, so without a chain this frees the last way. */
     uint32_t promoted = home->overflow;
-    home->hashes[way] = meta[promoted].hash;
-    home->slots[way] = promoted;
+    home->hashes[last] = meta[promoted].hash;
+    home->slots[last] = promoted;
     home->overflow = meta[promoted].next;
 }
 
@@ -284,7 +303,8 @@ bool index_check_invariants(const row_index *index, const row_meta *meta, size_t
     for (uint32_t number = 0; number < index->bucket_count; number++) {
         const bucket *home = bucket_at(index, number);
         for (int way = 0; way < BUCKET_WAYS; way++) {
-            if (home->slots[way] == NO_SLOT && (home->hashes[way] || home->overflow)) return false;
+            uint32_t follower = way + 1 < BUCKET_WAYS ? home->slots[way + 1] : home->overflow;
+            if (home->slots[way] == NO_SLOT && (home->hashes[way] || follower)) return false;
             entries += home->slots[way] != NO_SLOT;
         }
         for (uint32_t slot = home->overflow; slot != NO_SLOT; slot = meta[slot].next)

@@ -10,8 +10,6 @@
 /* Older headers lack these. Older kernels refuse them, which only costs speed. */
 enum { ADVICE_POPULATE_WRITE = 23, ADVICE_COLLAPSE = 25 };
 
-#define HUGE_PAGE (2 * MIB)
-
 static size_t growth_step(size_t bytes)
 {
     size_t step = (size_t)getpagesize();

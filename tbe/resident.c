@@ -3,7 +3,7 @@
 #include "kvstore/half.h"
 #include "tbe/store.h"
 
-enum { AHEAD = 16, BLOCK = 256 };
+enum { AHEAD = 16, BLOCK = 256, BURST = 512 };
 
 static uint32_t table_index(const ebb_store *store, const row_claim *claim)
 {
@@ -83,11 +83,14 @@ static void touch_hits(const committer *job)
     row_meta *meta = row_set_meta(&job->claim->table->sets[SET_ADMITTED]);
     const uint32_t *slots = claim_slots(job->claim);
     size_t count = job->claim->count;
-    for (size_t i = 0; i < count; i++) {
-        if (i + 2 * AHEAD < count) __builtin_prefetch(&meta[slots[i + 2 * AHEAD]], 1);
-        if (slots[i] == NO_SLOT) continue;
-        touch(job, &meta[slots[i]].usage, i);
-        meta[slots[i]].dirty = true;
+    for (size_t first = 0; first < count; first += BURST) {
+        size_t end = MIN(count, first + BURST);
+        for (size_t i = first; i < end; i++) __builtin_prefetch(&meta[slots[i]]);
+        for (size_t i = first; i < end; i++) {
+            if (slots[i] == NO_SLOT) continue;
+            touch(job, &meta[slots[i]].usage, i);
+            meta[slots[i]].dirty = true;
+        }
     }
 }
 

@@ -121,7 +121,7 @@ static status reserve_rows(router *self, size_t rows, uint32_t dim)
     if (rows > INT32_MAX)
         return FAIL(STATUS_INVALID_ARGUMENT,
                     "a call routes %zu rows through one rank; at most %d can be", rows, INT32_MAX);
-    return buffer_reserve(&self->rows, rows * dim * sizeof(float));
+    return buffer_reserve_huge(&self->rows, rows * dim * sizeof(float));
 }
 
 /* ---- Asking ---- */

@@ -6,6 +6,7 @@
 #include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 enum { CACHE_LINE = 64 };
 
@@ -29,11 +30,12 @@ status alloc_string(char **copy, const char *text)
     return STATUS_OK;
 }
 
-static status buffer_replace(buffer *array, size_t capacity, size_t kept_bytes)
+static status buffer_replace(buffer *array, size_t capacity, size_t alignment, size_t kept_bytes)
 {
-    capacity = round_up(capacity + 1, CACHE_LINE);
-    void *data = aligned_alloc(CACHE_LINE, capacity);
+    capacity = round_up(capacity + 1, alignment);
+    void *data = aligned_alloc(alignment, capacity);
     if (!data) return out_of_memory(capacity);
+    if (alignment == HUGE_PAGE) madvise(data, capacity, MADV_HUGEPAGE);
     if (kept_bytes) memcpy(data, array->data, kept_bytes);
     free(array->data);
     *array = (buffer){data, capacity};
@@ -43,13 +45,19 @@ static status buffer_replace(buffer *array, size_t capacity, size_t kept_bytes)
 status buffer_reserve(buffer *array, size_t bytes)
 {
     if (array->data && bytes <= array->capacity) return STATUS_OK;
-    return buffer_replace(array, bytes + bytes / 8, 0);
+    return buffer_replace(array, bytes + bytes / 8, CACHE_LINE, 0);
+}
+
+status buffer_reserve_huge(buffer *array, size_t bytes)
+{
+    if (bytes < HUGE_PAGE || bytes <= array->capacity) return buffer_reserve(array, bytes);
+    return buffer_replace(array, bytes + bytes / 8, HUGE_PAGE, 0);
 }
 
 status buffer_extend(buffer *array, size_t bytes)
 {
     if (array->data && bytes <= array->capacity) return STATUS_OK;
-    return buffer_replace(array, bytes + bytes / 2, array->data ? array->capacity : 0);
+    return buffer_replace(array, bytes + bytes / 2, CACHE_LINE, array->data ? array->capacity : 0);
 }
 
 void buffer_free(buffer *array)

@@ -20,6 +20,7 @@
 #define KIB (UINT64_C(1) << 10)
 #define MIB (UINT64_C(1) << 20)
 #define GIB (UINT64_C(1) << 30)
+#define HUGE_PAGE (2 * MIB)
 
 SHARED_INLINE uint64_t divide_up(uint64_t value, uint64_t divisor)
 {
