@@ -146,8 +146,10 @@ void row_set_trim_rows(row_set *set, bool exactly)
 void row_set_trim(row_set *set, bool exactly)
 {
     row_set_trim_rows(set, exactly);
-    /* With some slack, so that a table that grows during a round does not merge and split. */
-    index_contract(&set->index, row_set_meta(set), set->count + (exactly ? 0 : set->count / 16));
+    /* With some slack, so that a table that grows during a round does not merge and split. It is
+     * bounded, since the round's last step takes it all back. */
+    size_t slack = exactly ? 0 : MIN(set->count / 16, 4096);
+    index_contract(&set->index, row_set_meta(set), set->count + slack);
     slab_trim(&set->index.buckets, index_bytes(&set->index), exactly);
 }
 
