@@ -8,6 +8,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+enum { CALM_CHECKS = 20 };
+
 static uint64_t steps_ended(const evictor *self)
 {
     return self->gauge->shard->now.step - 1;
@@ -66,7 +68,7 @@ void evictor_start(evictor *self)
     gauge_restart(self->gauge);
     self->next_check = first_check_after(self->gauge->policy, steps_ended(self));
     self->interval = 1;
-    self->added_at_memory_round = gauge_bytes_added(self->gauge);
+    self->grown_at_memory_round = gauge_growth(self->gauge);
     self->step_of_memory_round = steps_ended(self);
 }
 
@@ -151,8 +153,13 @@ static void warn_of_shortfall(evictor *self, const rank_record *own, const rank_
     bool unreachable = wanted > own->evictable_bytes + duty->tolerance;
     bool foreign = duty->for_free_mem > 2 * duty->own_shortfall + duty->tolerance ||
                    (duty->for_free_mem > duty->tolerance && !own->growth_bytes);
-    if (!unreachable && !foreign) self->shortfalls = 0;
-    if ((!unreachable && !foreign) || !log_is_due(&self->shortfalls)) return;
+    if (!unreachable && !foreign) return;
+    /* Pressure that comes and goes is one spell, or each return would warn afresh. */
+    uint64_t calm_steps = steps_ended(self) - self->step_of_shortfall;
+    if (calm_steps > (uint64_t)CALM_CHECKS * self->gauge->policy->check_interval)
+        self->shortfalls = 0;
+    self->step_of_shortfall = steps_ended(self);
+    if (!log_is_due(&self->shortfalls)) return;
 
     bool for_free_mem = duty->for_free_mem > duty->for_mem_util;
     int64_t free_bytes = MIN(own->shared_free, own->limit_free);
@@ -170,17 +177,18 @@ static void warn_of_shortfall(evictor *self, const rank_record *own, const rank_
              blames_others ? "; rows that leave for its sake are spilled, not dropped" : "");
 }
 
-/* Someone else's memory use must never erase a model, so `drop` is bounded by the store's growth.
+/* Someone else's memory use must never erase a model, so `drop` is bounded by the store's new
+ * rows. Those that come back from disk do not count: it may be the neighbour who sent them there.
  */
-static double droppable_bytes(evictor *self, const rank_record *own, const rank_duty *duty,
-                              double for_mem_util)
+static double droppable_bytes(evictor *self, const rank_duty *duty, double for_mem_util)
 {
-    uint64_t added = gauge_bytes_added(self->gauge);
-    double grown = (double)(added - self->added_at_memory_round);
+    row_growth total = gauge_growth(self->gauge);
+    double grown = (double)MIN(total.added - self->grown_at_memory_round.added,
+                               total.created - self->grown_at_memory_round.created);
     /* Twice the present rate, so that this binds only once a table has all but stopped growing. */
-    double growing =
-        2.0 * (double)own->growth_bytes * (double)(steps_ended(self) - self->step_of_memory_round);
-    self->added_at_memory_round = added;
+    double growing = 2.0 * (double)gauge_growth_per_step(self->gauge).created *
+                     (double)(steps_ended(self) - self->step_of_memory_round);
+    self->grown_at_memory_round = total;
     self->step_of_memory_round = steps_ended(self);
     return fmin(grown, fmax(for_mem_util, fmin((double)duty->own_shortfall, growing)));
 }
@@ -194,10 +202,10 @@ static void set_memory_goal(evictor *self, const rank_record *own, round_goal *g
 
     /* The duty is as of the record. FREE_MEM's forecast already covers the growth since. */
     double freed = (double)(freed_so_far(self) - self->freed_when_posted);
-    double grown = (double)(gauge_bytes_added(self->gauge) - self->added_when_posted);
+    double grown = (double)(gauge_growth(self->gauge).added - self->added_when_posted);
     double for_mem_util = duty->for_mem_util ? (double)duty->for_mem_util + grown - freed : 0;
     double wanted = fmax(fmax((double)duty->for_free_mem - freed, for_mem_util), 0);
-    double droppable = fmin(droppable_bytes(self, own, duty, for_mem_util), wanted);
+    double droppable = fmin(droppable_bytes(self, duty, for_mem_util), wanted);
     goal->leave_share = wanted / evictable;
     goal->drop_share = droppable / evictable;
     goal->drop_is_enough = wanted - droppable <= (double)duty->tolerance;
@@ -248,7 +256,7 @@ static status post_check(evictor *self)
     self->checks++;
     self->pending = true;
     self->posted_step = steps_ended(self);
-    self->added_when_posted = gauge_bytes_added(self->gauge);
+    self->added_when_posted = gauge_growth(self->gauge).added;
     self->freed_when_posted = freed_so_far(self);
     if (self->gauge->policy->local) return STATUS_OK;
     return comm_start_sum(self->comm, CHANNEL_CHECK, self->reduced.data, bytes / sizeof(int64_t));
@@ -269,9 +277,7 @@ static status conclude_check(evictor *self, bool manual, bool *round_started)
         self->next_check = made.next_check;
     }
     *round_started = made.triggers != 0;
-    if (made.triggers) return start_round(self, &made, &records);
-    if (!self->active) self->shortfalls = 0;
-    return STATUS_OK;
+    return made.triggers ? start_round(self, &made, &records) : STATUS_OK;
 }
 
 /* Does the round's work even after `result` is a failure, and returns the first. */

@@ -47,8 +47,11 @@ typedef struct evictor {
     char cause[160];
 
     /* The start of the last memory round, which bounds what the next may drop. */
-    uint64_t added_at_memory_round, step_of_memory_round;
-    uint64_t shortfalls; /* in a row */
+    row_growth grown_at_memory_round;
+    uint64_t step_of_memory_round;
+
+    uint64_t shortfalls; /* in this spell of pressure */
+    uint64_t step_of_shortfall;
     double seconds;
 } evictor;
 

@@ -58,24 +58,43 @@ uint64_t gauge_evictable_bytes(const memory_gauge *gauge)
     return bytes;
 }
 
-uint64_t gauge_bytes_added(const memory_gauge *gauge)
+int64_t gauge_first_spill_cost(const memory_gauge *gauge)
 {
-    uint64_t bytes = 0;
-    for (uint32_t t = 0; t < gauge->shard->table_count; t++)
-        bytes += gauge->shard->tables[t].bytes_added;
-    return bytes;
+    if (!tier_is_empty(gauge->shard->cold) || !gauge_evictable_bytes(gauge)) return 0;
+    return MIN((int64_t)(8 * MIB), reading_total(&gauge->reading) / 8);
+}
+
+row_growth gauge_growth(const memory_gauge *gauge)
+{
+    row_growth total = {0};
+    for (uint32_t t = 0; t < gauge->shard->table_count; t++) {
+        const row_table *table = &gauge->shard->tables[t];
+        total.added += table->bytes_added;
+        total.created += table->counters.inserts * row_set_row_bytes(&table->sets[SET_ADMITTED]);
+    }
+    return total;
+}
+
+row_growth gauge_growth_per_step(const memory_gauge *gauge)
+{
+    uint64_t steps = MIN(gauge->steps_seen, GROWTH_WINDOW);
+    if (!steps) return (row_growth){0};
+    row_growth last = gauge->totals[gauge->steps_seen % COUNT_OF(gauge->totals)];
+    row_growth first = gauge->totals[(gauge->steps_seen - steps) % COUNT_OF(gauge->totals)];
+    return (row_growth){divide_up(last.added - first.added, steps),
+                        divide_up(last.created - first.created, steps)};
 }
 
 void gauge_restart(memory_gauge *gauge)
 {
     gauge->steps_seen = 0;
-    gauge->added[0] = gauge_bytes_added(gauge);
+    gauge->totals[0] = gauge_growth(gauge);
     gauge_mark_rates(gauge);
 }
 
 void gauge_note_step(memory_gauge *gauge)
 {
-    gauge->added[++gauge->steps_seen % COUNT_OF(gauge->added)] = gauge_bytes_added(gauge);
+    gauge->totals[++gauge->steps_seen % COUNT_OF(gauge->totals)] = gauge_growth(gauge);
 }
 
 void gauge_mark_rates(memory_gauge *gauge)
@@ -84,16 +103,6 @@ void gauge_mark_rates(memory_gauge *gauge)
     gauge->marked_ids = gauge->ids;
     for (uint32_t t = 0; t < gauge->shard->table_count; t++)
         gauge->marked_rows[t] = gauge->shard->tables[t].rows_added;
-}
-
-static int64_t growth_per_step(const memory_gauge *gauge)
-{
-    uint64_t steps = MIN(gauge->steps_seen, GROWTH_WINDOW);
-    if (!steps) return 0;
-    size_t ring = COUNT_OF(gauge->added);
-    return (int64_t)divide_up(gauge->added[gauge->steps_seen % ring] -
-                                  gauge->added[(gauge->steps_seen - steps) % ring],
-                              steps);
 }
 
 void gauge_fill_record(memory_gauge *gauge, const eviction_round *running, uint32_t table_scale,
@@ -108,23 +117,24 @@ void gauge_fill_record(memory_gauge *gauge, const eviction_round *running, uint3
         const row_table *table = &shard->tables[t];
         uint64_t rows = table_rows(table);
         uint64_t owed = running ? round_owed_rows(running, t) : 0;
-        uint64_t growth = divide_up(table->rows_added - gauge->marked_rows[t], steps);
+        uint64_t added = divide_up(table->rows_added - gauge->marked_rows[t], steps);
         tables[t] = (table_record){(int64_t)(rows * table_scale), (int64_t)(owed * table_scale),
-                                   (int64_t)(growth * table_scale)};
+                                   (int64_t)(added * table_scale)};
         rank->rows += (int64_t)rows;
         if (owed) rank->owed_bytes += (int64_t)(table_row_bytes(table) / rows * owed);
         slack += (int64_t)table_bytes(table) - (int64_t)table_row_bytes(table);
     }
     /* Write buffers drain, and new rows fill the slabs' slack first: neither calls for eviction. */
     const memory_reading *reading = gauge_read(gauge);
-    rank->shared_free = reading->shared_free + in_flight + slack;
-    rank->limit_free = gauge->limit ? reading->limit_free + in_flight + slack : INT64_MAX;
+    int64_t in_passing = in_flight + slack - gauge_first_spill_cost(gauge);
+    rank->shared_free = reading->shared_free + in_passing;
+    rank->limit_free = gauge->limit ? reading->limit_free + in_passing : INT64_MAX;
     rank->pool = reading->pool;
     rank->total = reading_total(reading);
     rank->share = gauge_share(gauge);
     rank->store_bytes = (int64_t)gauge_store_bytes(gauge) - in_flight;
     rank->evictable_bytes = (int64_t)gauge_evictable_bytes(gauge);
-    rank->growth_bytes = growth_per_step(gauge);
+    rank->growth_bytes = (int64_t)gauge_growth_per_step(gauge).added;
     rank->ids_per_step = (int64_t)((gauge->ids - gauge->marked_ids) / steps);
     rank->second = shard->now.second;
 }

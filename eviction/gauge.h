@@ -8,6 +8,11 @@
 
 enum { GROWTH_WINDOW = 8 };
 
+/* Bytes of rows that came into memory; and of new rows alone, without those back from disk. */
+typedef struct row_growth {
+    uint64_t added, created;
+} row_growth;
+
 typedef struct memory_gauge {
     /* Set these, then call gauge_init. */
     const eviction_policy *policy;
@@ -24,7 +29,7 @@ typedef struct memory_gauge {
 
     /* The store's own gross growth, never the change in free memory: that way a neighbour's
      * allocation cannot look like growth. A ring of running totals. */
-    uint64_t added[GROWTH_WINDOW + 1];
+    row_growth totals[GROWTH_WINDOW + 1];
     uint64_t steps_seen;
 
     /* The rates that pace a round run from the last regular check or checkpoint, so that a resumed
@@ -47,7 +52,13 @@ int64_t gauge_budget(const memory_gauge *gauge);
 
 uint64_t gauge_store_bytes(const memory_gauge *gauge);
 uint64_t gauge_evictable_bytes(const memory_gauge *gauge);
-uint64_t gauge_bytes_added(const memory_gauge *gauge);
+
+/* What the first spill will take before it frees anything: RocksDB's code, threads and buffers. */
+int64_t gauge_first_spill_cost(const memory_gauge *gauge);
+
+/* Since open, and per step of late. */
+row_growth gauge_growth(const memory_gauge *gauge);
+row_growth gauge_growth_per_step(const memory_gauge *gauge);
 
 /* Forgets the growth so far, as that of loading rows. */
 void gauge_restart(memory_gauge *gauge);

@@ -46,6 +46,15 @@ static int64_t floor_of(const memory_gauge *gauge)
     return MIN(total / 50, free_mem_levels(gauge->policy, total).threshold / 2);
 }
 
+/* A spill fills buffers before it frees a slab's end, so an emergency starts this much early. Under
+ * a large total the floor covers that by itself. */
+static int64_t cost_of_spilling(const memory_gauge *gauge)
+{
+    if (!gauge_evictable_bytes(gauge)) return 0;
+    int64_t buffers = MIN((int64_t)(3 * MIB), floor_of(gauge));
+    return buffers + gauge_first_spill_cost(gauge);
+}
+
 /* What would be left above the floor. */
 static int64_t spare_after(memory_gauge *gauge, int64_t bytes)
 {
@@ -63,9 +72,10 @@ static status spill_for(headroom *self, int64_t bytes, int64_t *spare)
                  self->rank, gauge->shard->now.step, self->emergencies, size_label(bytes).chars,
                  size_label(reading_free(&gauge->reading)).chars,
                  size_label((int64_t)gauge_store_bytes(gauge)).chars);
-    for (int sweeps = 0; sweeps < EMERGENCY_SWEEPS && *spare < 0; sweeps++) {
+    for (int sweeps = 0; sweeps < EMERGENCY_SWEEPS && *spare < cost_of_spilling(gauge); sweeps++) {
         /* Well clear of the floor, or the next call would be an emergency too. */
-        TRY(sweep_now(self, ROUND_EMERGENCY, 4 * floor_of(gauge) - *spare, NULL));
+        int64_t wanted = 4 * floor_of(gauge) + gauge_first_spill_cost(gauge) - *spare;
+        TRY(sweep_now(self, ROUND_EMERGENCY, wanted, NULL));
         TRY(gauge_shed_buffers(gauge));
         *spare = spare_after(gauge, bytes);
         if (!self->sweep.tally.spilled) break;
@@ -88,7 +98,7 @@ status headroom_take(headroom *self, size_t bytes)
     }
     self->allowance = 0;
     int64_t spare = spare_after(self->gauge, (int64_t)bytes);
-    if (spare < 0) TRY(spill_for(self, (int64_t)bytes, &spare));
+    if (spare < cost_of_spilling(self->gauge)) TRY(spill_for(self, (int64_t)bytes, &spare));
     self->allowance = MIN(spare / 2, (int64_t)MIB);
     return STATUS_OK;
 }
