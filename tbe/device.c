@@ -42,34 +42,6 @@ static status explain_fault(void *context, const int64_t *offsets, const float *
                                          "the call's stream, or before it");
 }
 
-static status agree(void *context, status mine, const uint32_t *send_counts,
-                    uint32_t *receive_counts)
-{
-    device_engine *self = context;
-    peer_group *peers = &self->store->peers;
-    TRY(peers_agree(peers, mine, self->signature, 0));
-    if (!send_counts) return STATUS_OK;
-    size_t bytes = self->store->config.table_count * sizeof *send_counts;
-    for (uint32_t r = 0; r < peers->comm->ranks; r++)
-        peers->send_bytes[r] = peers->receive_bytes[r] = bytes;
-    memcpy(self->outbox.data, send_counts, peers->comm->ranks * bytes);
-    TRY(peers_exchange(peers, self->outbox.data, self->inbox.data));
-    memcpy(receive_counts, self->inbox.data, peers->comm->ranks * bytes);
-    return STATUS_OK;
-}
-
-static status exchange(void *context, const void *send, const uint64_t *send_bytes, void *receive,
-                       const uint64_t *receive_bytes, void *const *stream)
-{
-    peer_group *peers = &device_of(context)->store->peers;
-    /* These arrays outlive an operation that is given up on. */
-    memcpy(peers->send_bytes, send_bytes, peers->comm->ranks * sizeof *send_bytes);
-    memcpy(peers->receive_bytes, receive_bytes, peers->comm->ranks * sizeof *receive_bytes);
-    if (!stream) return peers_exchange(peers, send, receive);
-    return comm_exchange_device(peers->comm, send, peers->send_bytes, receive, peers->receive_bytes,
-                                *stream);
-}
-
 /* ---- Batches ---- */
 
 static void free_batch(device_batch *batch)
@@ -134,6 +106,7 @@ static status resolve(device_engine *self, status checked, const ebb_input *inpu
     status result = self->library->resolve(self->gpu, &self->input, batch);
     device_release_misses(self);
     device_release_claims(self->spare);
+    if (result == STATUS_OK) (void)device_stage_hints(self); /* or the next batch reads the disk */
     return result;
 }
 
@@ -265,12 +238,18 @@ static size_t buffer_bytes(void *context)
 {
     device_engine *self = context;
     pthread_mutex_lock(&self->lookups);
-    size_t bytes = self->library->pinned_bytes(self->gpu) + self->hashes.capacity +
+    size_t bytes = self->library->pinned_bytes(self->gpu, false) + self->hashes.capacity +
                    self->counts.capacity + self->scores.capacity;
     for (uint32_t table = 0; table < self->store->config.table_count; table++)
         bytes += claim_bytes(&self->misses[table].claim);
     pthread_mutex_unlock(&self->lookups);
     return bytes;
+}
+
+static void release_buffers(void *context)
+{
+    device_engine *self = context;
+    (void)self->library->pinned_bytes(self->gpu, true);
 }
 
 /* ---- Opening and closing ---- */
@@ -289,8 +268,8 @@ static void destroy(engine *base)
     for (uint32_t table = 0; self->misses && table < self->store->config.table_count; table++)
         claim_free(&self->misses[table].claim);
     free(self->misses);
-    buffer *all[] = {&self->features, &self->gradients, &self->rules,
-                     &self->hashes,   &self->counts,    &self->scores};
+    buffer *all[] = {&self->features, &self->gradients, &self->rules, &self->hashes,
+                     &self->counts,   &self->scores,    &self->hints};
     for (size_t i = 0; i < COUNT_OF(all); i++) buffer_free(all[i]);
     comm_free_buffer(comm, &self->outbox);
     comm_free_buffer(comm, &self->inbox);
@@ -298,7 +277,7 @@ static void destroy(engine *base)
     free(self);
 }
 
-static status open_gpu(device_engine *self, uint32_t ranks)
+static status open_gpu(device_engine *self)
 {
     ebb_store *store = self->store;
     const settings *config = &store->config;
@@ -308,14 +287,14 @@ static status open_gpu(device_engine *self, uint32_t ranks)
         tables[t] = (device_table){config->tables[t].shape, config->tables[t].policy.fading,
                                    config->tables[t].init, store->table_keys[t],
                                    &store->shard.tables[t].counters.device_hits};
-    device_setup setup = {
-        .device = config->cuda_device,
-        .budget = config->device_memory,
-        .tables = tables,
-        .table_count = config->table_count,
-        .ranks = ranks,
-        .exchanges_device_memory = store->comm.all_to_all_device != NULL,
-        .host = {device_tiers(self), keep_waiting, check_input, explain_fault, agree, exchange}};
+    device_setup setup = {.device = config->cuda_device,
+                          .budget = config->device_memory,
+                          .tables = tables,
+                          .table_count = config->table_count,
+                          .ranks = store->routed ? store->comm.ranks : 1,
+                          .exchanges_device_memory = store->comm.all_to_all_device != NULL,
+                          .host = {device_tiers(self), keep_waiting, check_input, explain_fault,
+                                   device_agree, device_exchange}};
     status result = self->library->open(&setup, &self->gpu);
     free(tables);
     return result;
@@ -334,7 +313,9 @@ status device_engine_open(ebb_store *store, engine **opened)
         .release = release,
         .open_batches = open_batches,
         .destroy = destroy,
-        .hooks = {.context = self, .buffer_bytes = buffer_bytes},
+        .hooks = {.context = self,
+                  .buffer_bytes = buffer_bytes,
+                  .release_buffers = release_buffers},
         .flush = flush,
         .emptied = emptied,
     };
@@ -348,11 +329,8 @@ status device_engine_open(ebb_store *store, engine **opened)
     *opened = &self->base; /* the store destroys it after a failure too */
 
     size_t tables = store->config.table_count;
-    uint32_t ranks = store->routed ? store->comm.ranks : 1;
     TRY(ALLOC(self->misses, tables));
     TRY(buffer_reserve(&self->rules, tables * sizeof(update_rule)));
-    TRY(buffer_reserve(&self->outbox, ranks * tables * sizeof(uint32_t)));
-    TRY(buffer_reserve(&self->inbox, ranks * tables * sizeof(uint32_t)));
     TRY(device_library_load(&self->library));
-    return open_gpu(self, ranks);
+    return open_gpu(self);
 }

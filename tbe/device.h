@@ -1,5 +1,5 @@
 /* The engine for `device: cuda:N`, as libebbkv sees it. device.c checks each call and passes it to
- * libebbkv_cuda; device_rows.c serves that library's cache from the host's tables. */
+ * libebbkv_cuda, whose cache and routing the other files serve. */
 #ifndef TBE_DEVICE_H
 #define TBE_DEVICE_H
 
@@ -37,7 +37,6 @@ typedef struct device_engine {
     device_input input;
     buffer features, gradients, rules;
     uint64_t signature;
-    buffer outbox, inbox;
 
     /* Its misses. */
     row_purpose purpose;
@@ -45,7 +44,14 @@ typedef struct device_engine {
     table_misses *misses; /* by table */
     buffer hashes, counts, scores;
     bool locating;
+
+    /* Under routing. Hints are sort_items of table and hash. */
+    buffer outbox, inbox, hints;
+    size_t hint_count, hints_received;
+    bool any_cold_rows; /* on any rank, as of the last forward or lookup */
 } device_engine;
+
+/* ---- device_rows.c ---- */
 
 host_tiers device_tiers(device_engine *self);
 
@@ -58,5 +64,18 @@ void device_release_claims(device_batch *batch);
 
 /* Tells the GPU which of a batch's rows have been erased since its forward. */
 status device_report_erasures(device_engine *self, device_batch *batch);
+
+/* ---- device_route.c ---- */
+
+/* The routing callbacks of device_host. */
+status device_agree(void *context, status mine, const uint32_t *send_counts,
+                    uint32_t *receive_counts);
+status device_exchange(void *context, const void *send, const uint64_t *send_bytes, void *receive,
+                       const uint64_t *receive_bytes, void *const *stream);
+
+/* Keeps a prefetch's requests, to tell their owners in the next forward or lookup. After that call,
+ * the second starts the disk reads of what this rank was told. */
+status device_keep_hints(device_engine *self, size_t count);
+status device_stage_hints(device_engine *self);
 
 #endif

@@ -111,7 +111,8 @@ typedef struct device_library {
     status (*open)(const device_setup *setup, gpu_engine **engine);
     /* Batches must be released first. Returns whether a skipped update has gone unreported. */
     bool (*close)(gpu_engine *engine);
-    size_t (*pinned_bytes)(const gpu_engine *engine);
+    /* The host memory that rows pass through. Outside a call, it can be freed first. */
+    size_t (*pinned_bytes)(gpu_engine *engine, bool freeing);
 
     /* Forward, lookup or prefetch. *batch is set FOR_TRAINING. */
     status (*resolve)(gpu_engine *engine, const device_input *input, gpu_batch **batch);

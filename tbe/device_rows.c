@@ -69,7 +69,8 @@ static status locate(void *context, row_purpose purpose, const row_request *requ
     self->requests = requests;
     TRY(split_requests(self, count));
     TRY(pool_run(pool_for(self), tables, locate_table, self));
-    if (purpose == FOR_PREFETCH) return start_disk_reads(self);
+    if (purpose == FOR_PREFETCH)
+        return self->store->routed ? device_keep_hints(self, count) : start_disk_reads(self);
     if (purpose != FOR_TRAINING) return STATUS_OK;
     self->locating = true;
     status result =

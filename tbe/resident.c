@@ -230,3 +230,16 @@ status resident_prefetch(ebb_store *store, uint32_t table, uint64_t *hashes, siz
         if (rows->sets[set].count) count = keep_absent(&rows->sets[set], hashes, count);
     return tier_prefetch_add(store->shard.cold, rows->number, hashes, count);
 }
+
+status resident_prefetch_hints(ebb_store *store, sort_item *hints, size_t total, uint64_t *hashes)
+{
+    sort_items(hints, total);
+    tier_prefetch_begin(store->shard.cold);
+    for (size_t i = 0, count = 0; i < total; i++) {
+        hashes[count++] = hints[i].value;
+        if (i + 1 < total && hints[i + 1].key == hints[i].key) continue;
+        TRY(resident_prefetch(store, (uint32_t)hints[i].key, hashes, count));
+        count = 0;
+    }
+    return tier_prefetch_submit(store->shard.cold);
+}

@@ -44,4 +44,8 @@ void resident_gather(const ebb_store *store, const row_claim *claim, const uint3
  * tier_prefetch_begin and tier_prefetch_submit, once for a table. It overwrites `hashes`. */
 status resident_prefetch(ebb_store *store, uint32_t table, uint64_t *hashes, size_t count);
 
+/* A whole prefetch of what other ranks have hinted at: tables as keys and hashes as values, with
+ * room to sort them. `hashes` is scratch for `total` entries. */
+status resident_prefetch_hints(ebb_store *store, sort_item *hints, size_t total, uint64_t *hashes);
+
 #endif

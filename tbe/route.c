@@ -373,17 +373,7 @@ static status stage_hints(const route_job *job)
         for (size_t i = 0; i < cell->served; i++)
             by_table[at++] = (sort_item){hints[i].count, hints[i].hash};
     }
-    sort_items(by_table, total);
-
-    uint64_t *hashes = lane->hashes.data;
-    tier_prefetch_begin(store->shard.cold);
-    for (size_t i = 0, count = 0; i < total; i++) {
-        hashes[count++] = by_table[i].value;
-        if (i + 1 < total && by_table[i + 1].key == by_table[i].key) continue;
-        TRY(resident_prefetch(store, (uint32_t)by_table[i].key, hashes, count));
-        count = 0;
-    }
-    return tier_prefetch_submit(store->shard.cold);
+    return resident_prefetch_hints(store, by_table, total, lane->hashes.data);
 }
 
 /* ---- The calls ---- */

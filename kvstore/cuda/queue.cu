@@ -152,8 +152,7 @@ device_block::~device_block()
 status pinned_block::reserve_bytes(size_t bytes)
 {
     if (start && bytes <= capacity) return STATUS_OK;
-    if (start) CUDA_TRY(cudaFreeHost(start));
-    start = nullptr;
+    release();
     capacity = with_room_to_grow(bytes);
     void *memory;
     TRY(allocation_status(cudaMallocHost(&memory, capacity), "pinned", capacity));
@@ -161,7 +160,13 @@ status pinned_block::reserve_bytes(size_t bytes)
     return STATUS_OK;
 }
 
-pinned_block::~pinned_block()
+void pinned_block::release()
 {
     if (start) (void)cudaFreeHost(start);
+    start = nullptr;
+}
+
+pinned_block::~pinned_block()
+{
+    release();
 }

@@ -78,6 +78,7 @@ struct pinned_block {
     void *start = nullptr;
     size_t capacity = 0;
     status reserve_bytes(size_t bytes);
+    void release(); /* waits for the whole device */
     pinned_block() = default;
     pinned_block(const pinned_block &) = delete;
     ~pinned_block();

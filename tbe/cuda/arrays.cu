@@ -1,13 +1,13 @@
 /* The caller's arrays: whether the GPU can reach them, and where each feature's part lies. */
 #include "tbe/cuda/engine.cuh"
 
-/* A kernel that read ordinary host memory would break the whole CUDA context. */
+/* A kernel that read host memory could break the whole CUDA context. */
 status check_reachable(const gpu_engine *engine, const void *array, const char *name)
 {
     if (!array) return STATUS_OK;
     cudaPointerAttributes where;
     CUDA_TRY(cudaPointerGetAttributes(&where, array));
-    if (where.type == cudaMemoryTypeUnregistered)
+    if (where.type != cudaMemoryTypeDevice && where.type != cudaMemoryTypeManaged)
         return FAIL(STATUS_INVALID_ARGUMENT,
                     "`%s` is in host memory, but the store's device is cuda:%d", name,
                     engine->device);

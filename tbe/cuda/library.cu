@@ -129,12 +129,21 @@ static bool close_engine(gpu_engine *engine)
     return skipped;
 }
 
-static size_t pinned_bytes(const gpu_engine *engine)
+static size_t pinned_bytes(gpu_engine *engine, bool freeing)
 {
-    const row_cache *cache = &engine->cache;
-    return cache->host_requests.capacity + cache->host_arrivals.capacity +
-           cache->host_departing.capacity + engine->listed.capacity + engine->staged_send.capacity +
-           engine->staged_receive.capacity;
+    row_cache *cache = &engine->cache;
+    pinned_block *blocks[] = {&cache->host_requests,  &cache->host_arrivals,
+                              &cache->host_departing, &engine->listed,
+                              &engine->staged_send,   &engine->staged_receive};
+    device_scope scope;
+    freeing = freeing && !engine->in_call && scope.enter(engine->device) == STATUS_OK &&
+              on_side_stream(engine, [&] { return queue_wait(&engine->queue); }) == STATUS_OK;
+    size_t bytes = 0;
+    for (pinned_block *block : blocks) {
+        if (freeing) block->release();
+        if (block->start) bytes += block->capacity;
+    }
+    return bytes;
 }
 
 /* ---- For the host's sweeps, reads and writes ---- */

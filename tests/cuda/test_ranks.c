@@ -207,6 +207,59 @@ static void routed_training_matches_the_cpu(void **state)
     run_ranks(3, train_every_way);
 }
 
+static trace train_over_disk(const ebb_comm *comm, bool prefetches)
+{
+    trainer self;
+    open_rank(&self,
+              "{eviction: {check_interval: 1, triggers: {ID_COUNT: {above: 40}}},\n"
+              " tables: [{name: a, dim: 4}, {name: b, dim: 5}]}",
+              "8KiB", comm);
+    drawn_batch batches[10];
+    for (size_t i = 0; i < COUNT_OF(batches); i++) {
+        trainer_draw(&self, &USUAL, 0, &batches[i]);
+        trainer_draw_gradient(&self, 0, &batches[i]);
+    }
+    for (drawn_batch *batch = batches; batch + 1 < batches + COUNT_OF(batches); batch++) {
+        if (prefetches) assert_ok(ebb_prefetch(self.store, &batch[1].input));
+        assert_ok(ebb_forward(self.store, &batch->input, &batch->output, &batch->gradient.batch));
+        assert_ok(ebb_backward(self.store, &batch->gradient, 1, 1));
+        assert_ok(ebb_step(self.store, NULL, NULL));
+    }
+    assert_true(trainer_table_stats(&self, "b").disk_reads > 0);
+    trainer_close(&self, true);
+    return self.results;
+}
+
+static ebb_comm counted;
+static uint64_t host_bytes_sent;
+
+static int count_and_exchange(void *context, int channel, const void *send,
+                              const uint64_t *send_bytes, void *receive,
+                              const uint64_t *receive_bytes)
+{
+    host_bytes_sent += send_bytes[(rank + 1) % ranks];
+    return counted.all_to_all(context, channel, send, send_bytes, receive, receive_bytes);
+}
+
+static void train_with_and_without_prefetch(void)
+{
+    ebb_comm *nccl = create_comm(meet()), counting = counted = *nccl;
+    counting.all_to_all = count_and_exchange;
+    trace plain = train_over_disk(&counting, false);
+    uint64_t without_hints = host_bytes_sent;
+    trace prefetched = train_over_disk(&counting, true);
+    assert_true(traces_are_identical(&plain, &prefetched));
+    /* At least 5 steps' worth of 20 hints, of 16 bytes. */
+    assert_true(host_bytes_sent - 2 * without_hints > 5 * 20 * 16);
+    ebb_nccl_comm_destroy(nccl);
+}
+
+static void prefetched_ids_reach_their_owners(void **state)
+{
+    (void)state;
+    run_ranks(3, train_with_and_without_prefetch);
+}
+
 static void err_on_one_rank(void)
 {
     ebb_comm *comm = create_comm(meet());
@@ -357,6 +410,7 @@ int main(void)
         cmocka_unit_test(sums_and_uneven_exchanges),
         cmocka_unit_test(creation_fails_cleanly),
         cmocka_unit_test(routed_training_matches_the_cpu),
+        cmocka_unit_test(prefetched_ids_reach_their_owners),
         cmocka_unit_test(one_ranks_fault_is_an_error_on_all),
         cmocka_unit_test(a_stuck_rank_gives_the_others_a_timeout),
 #ifdef CUDA_EMULATION

@@ -1,8 +1,11 @@
 /* The cache over the host's tiers: rounds, reads, writes, open batches and checkpoints. */
 #include "tests/cuda/trainer.h"
 
+#include <inttypes.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 /* Room for all rows, for fewer than the tables have, and for fewer than one batch uses. */
 static const char *const CACHES[] = {"4MiB", "100KiB", "16KiB", NULL};
@@ -120,6 +123,59 @@ static void memory_rounds_lose_nothing(void **state)
     trace_free(&expected);
 }
 
+static uint64_t resident_bytes(void)
+{
+    char fields[128];
+    FILE *file = fopen("/proc/self/statm", "r");
+    assert_true(file && fgets(fields, sizeof fields, file));
+    (void)fclose(file);
+    return strtoull(strchr(fields, ' '), NULL, 10) * (uint64_t)sysconf(_SC_PAGESIZE);
+}
+
+/* No step is ended, so no check can help. Each batch hits the oldest rows, which are the first that
+ * an emergency would take, and adds new ones. */
+static trace outgrow_memory(uint64_t room, uint64_t *emergencies)
+{
+    char config[256];
+    (void)snprintf(config, sizeof config,
+                   "{memory: {limit: %" PRIu64 "B}, tables: [{name: wide, dim: 4096, "
+                   "optimizer: {type: adam}}]}",
+                   resident_bytes() + room);
+    trainer self;
+    trainer_open(&self, config, "16MiB");
+    for (uint64_t round = 0; round < 40; round++) {
+        drawn_batch batch;
+        batch_recipe recipe = {.samples = 1, .longest_bag = 200, .id_count = 60};
+        recipe.late_id_shift = 60 * round;
+        trainer_forward(&self, &recipe, &batch);
+        assert_ok(ebb_backward(self.store, &batch.gradient, 1, 1));
+        trainer_settle(&self);
+    }
+    ebb_store_stats stats = {.size = sizeof stats};
+    assert_ok(ebb_stats(self.store, &stats));
+    *emergencies = stats.emergencies;
+    trainer_note_rows(&self, 0, 80);
+    trainer_close(&self, false);
+    return self.results;
+}
+
+static void an_emergency_spares_the_call_that_it_is_for(void **state)
+{
+    (void)state;
+#ifdef __SANITIZE_ADDRESS__
+    skip(); /* its quarantine keeps freed memory resident */
+#endif
+    uint64_t emergencies;
+    trace roomy = outgrow_memory(4 * GIB, &emergencies);
+    assert_int_equal(emergencies, 0);
+    alloc_purge();
+    trace tight = outgrow_memory(48 * MIB, &emergencies);
+    assert_true(emergencies > 0);
+    assert_true(traces_are_identical(&roomy, &tight));
+    trace_free(&roomy);
+    trace_free(&tight);
+}
+
 static void write_rows(trainer *self, uint64_t first_id, uint8_t admitted)
 {
     enum { COUNT = 30, DIM = 8 };
@@ -213,6 +269,42 @@ static void any_order_of_calls_matches_the_cpu(void **state)
                        interleave_calls, CACHES);
 }
 
+typedef struct lookup_thread {
+    ebb_store *store;
+    drawn_batch batch;
+    int failures;
+} lookup_thread;
+
+static void *look_up_often(void *argument)
+{
+    lookup_thread *job = argument;
+    for (int i = 0; i < 10; i++)
+        job->failures += ebb_lookup(job->store, &job->batch.input, &job->batch.output) != EBB_OK;
+    return NULL;
+}
+
+static void look_up_from_threads(trainer *self)
+{
+    trainer_run(self, &USUAL, 10);
+    lookup_thread jobs[4];
+    pthread_t threads[COUNT_OF(jobs)];
+    for (int i = 0; i < (int)COUNT_OF(jobs); i++) {
+        jobs[i] = (lookup_thread){.store = self->store};
+        trainer_draw(self, &USUAL, i % 2, &jobs[i].batch);
+    }
+    for (size_t i = 0; i < COUNT_OF(jobs); i++)
+        assert_int_equal(pthread_create(&threads[i], NULL, look_up_often, &jobs[i]), 0);
+    for (size_t i = 0; i < COUNT_OF(jobs); i++) pthread_join(threads[i], NULL);
+    for (size_t i = 0; i < COUNT_OF(jobs); i++) assert_int_equal(jobs[i].failures, 0);
+    trainer_note_rows(self, 0, IDS);
+}
+
+static void threads_may_look_up_at_once(void **state)
+{
+    (void)state;
+    assert_matches_cpu(TABLES, look_up_from_threads, CACHES);
+}
+
 /* Trains with one cache, and after a checkpoint with another. */
 static trace train_and_resume(const char *before, const char *after, bool reopens)
 {
@@ -292,6 +384,8 @@ int main(void)
         cmocka_unit_test(any_order_of_calls_matches_the_cpu),
         cmocka_unit_test(rounds_take_the_rows_that_they_take_on_the_cpu),
         cmocka_unit_test(memory_rounds_lose_nothing),
+        cmocka_unit_test(an_emergency_spares_the_call_that_it_is_for),
+        cmocka_unit_test(threads_may_look_up_at_once),
         cmocka_unit_test(a_checkpoint_holds_the_cached_rows),
         cmocka_unit_test(a_reader_forgets_its_cache_at_a_refresh),
     };

@@ -173,6 +173,7 @@ static void draw_ids(trainer *self, const batch_recipe *recipe, ebb_input *input
     for (size_t i = 0; i < input->num_ids; i++) {
         bool is_hot = random_below(&self->seed, 100) < recipe->hot_percent;
         ids[i] = recipe->first_id + (is_hot ? 0 : random_below(&self->seed, recipe->id_count));
+        if (2 * i >= input->num_ids) ids[i] += recipe->late_id_shift;
     }
     input->ids = trainer_lend(self, ids, input->num_ids * sizeof *ids, input->stream);
     free(ids);

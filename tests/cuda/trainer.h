@@ -70,7 +70,8 @@ void trainer_settle(trainer *self);
 typedef struct batch_recipe {
     uint32_t samples, longest_bag;
     uint64_t first_id, id_count;
-    uint32_t hot_percent; /* of ids that are `first_id` */
+    uint32_t hot_percent;   /* of ids that are `first_id` */
+    uint64_t late_id_shift; /* added to the second half of the ids */
     bool weights, scores;
     bool misaligned; /* outputs and gradients start 4 bytes into their arrays */
 } batch_recipe;
