@@ -24,7 +24,7 @@ typedef struct disk_options {
 
 /* A writable database is not opened or created until disk_start or the first write. It also uses
  * names beside `folder` that start with it. */
-status disk_open(const char *folder, const disk_options *options, disk_db **db);
+status disk_open(const char *folder, const disk_options *options, disk_db **opened);
 status disk_start(disk_db *db);
 
 /* Makes writes and compactions under way give up, ahead of disk_close. */

@@ -9,7 +9,7 @@ typedef struct writer_lock writer_lock;
 
 /* Creates the folder if need be. The lock ends with its process, and no forked child inherits it.
  */
-status writer_lock_take(const char *path, writer_lock **lock);
+status writer_lock_take(const char *path, writer_lock **taken);
 void writer_lock_release(writer_lock *lock);
 bool writer_lock_covers(const writer_lock *lock, const char *path);
 

@@ -26,8 +26,8 @@ size_t router_bytes(const router *self);
 
 /* Collective. `prepared` is this rank's result so far; after a failure the job is not looked at,
  * but for its store. */
-status route_forward(router *self, forward_job *job, status prepared);
-status route_backward(router *self, backward_job *job, status prepared);
+status route_forward(router *self, forward_job *call, status prepared);
+status route_backward(router *self, backward_job *call, status prepared);
 
 /* Local. Keeps a future batch's hashes for their owners, in place of any that were kept. */
 status route_prefetch(router *self, const call_plan *plan, const uint64_t *ids);

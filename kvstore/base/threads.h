@@ -33,7 +33,7 @@ void shared_lock_init(pthread_rwlock_t *lock);
 typedef struct thread_pool thread_pool;
 
 /* `threads` counts the caller. */
-status pool_create(unsigned threads, thread_pool **pool);
+status pool_create(unsigned threads, thread_pool **created);
 void pool_destroy(thread_pool *pool);
 unsigned pool_threads(const thread_pool *pool);
 
