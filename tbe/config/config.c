@@ -170,9 +170,7 @@ ebb_status ebb_config_add_table(ebb_config *config, const char *name, uint32_t d
 {
     if (!config || !name) return null_argument(__func__);
     printed value = print_number(dim);
-    char copy[MAX_NAME_BYTES + 2]; /* the name may be one of the config's own, which can move */
-    (void)snprintf(copy, sizeof copy, "%s", name);
-    return add_layer(config, &(input){"", value.chars, strlen(value.chars), {copy, "dim"}});
+    return add_layer(config, &(input){"", value.chars, strlen(value.chars), {name, "dim"}});
 }
 
 ebb_status ebb_config_describe(const ebb_config *config, char **json)
