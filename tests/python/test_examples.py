@@ -1,0 +1,79 @@
+"""Runs the examples, and every Python block of the README and the Python and PyTorch pages."""
+
+import json
+import re
+import subprocess
+import sys
+import time
+
+import pytest
+
+import ebbkv
+from support import EXAMPLES, ROOT, python_blocks, run, run_python
+
+
+def test_quickstart_is_short_and_learns():
+    assert len((EXAMPLES / "quickstart.py").read_text().splitlines()) < 20
+    output = run(sys.executable, EXAMPLES / "quickstart.py")
+    assert output.split() == "[[ 1.  1.  1.  1.]  [-1. -1. -1. -1.]]".split()  # noqa: SIM905
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/pytorch.md"])
+def test_the_blocks_of_a_page_run_in_order(page, tmp_path):
+    blocks = python_blocks(ROOT / page)
+    if not blocks:
+        pytest.skip(f"{page} has no Python block")
+    assert run_python("\n".join(blocks), cwd=tmp_path)
+
+
+def test_the_click_model_learns_and_resumes_exactly(tmp_path):
+    def train(folder, epochs):
+        script = EXAMPLES / "click_model.py"
+        output = run(sys.executable, script, "--path", tmp_path / folder, f"--epochs={epochs}")
+        found = re.findall(r"log loss (\S+), (\d+) rounds", output)
+        assert all(int(rounds) > 0 for _, rounds in found)
+        return [float(loss) for loss, _ in found]
+
+    unbroken = train("unbroken", 2)
+    assert train("resumed", 1) + train("resumed", 2) == unbroken
+    assert len(unbroken) == 2 and unbroken[1] < 0.6
+
+
+def test_dlrm_trains_under_torchrun_with_uneven_data():
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    output = run(*torchrun, *loopback, EXAMPLES / "dlrm.py")
+    found = sorted(re.findall(r"rank (\d): (\d+) steps, log loss (\S+)", output))
+    assert [(rank, steps) for rank, steps, _ in found] == [("0", "31"), ("1", "31")]
+    assert all(float(loss) < 0.55 for _, _, loss in found)
+
+
+def test_the_server_follows_a_trainer(tmp_path):
+    tables = [{"name": "a", "dim": 1}, {"name": "b", "dim": 2}]
+    with ebbkv.Store(path=tmp_path, tables=tables) as trainer:
+        trainer.write("b", [1, 2], [[1, 2], [10, 20]])
+        trainer.checkpoint()
+        command = [sys.executable, EXAMPLES / "serve.py", tmp_path, "--refresh=0.05"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen(command, text=True, **pipes) as server:
+
+            def ask(**bags):
+                print(json.dumps(bags), file=server.stdin, flush=True)
+                return json.loads(server.stdout.readline())
+
+            assert ask(b=[1, 2], a=[7]) == [11, 22, 0]
+            assert "nowhere" in ask(nowhere=[1])["error"]
+            trainer.write("a", [7], [[5]])
+            trainer.step()
+            trainer.checkpoint()
+            deadline = time.monotonic() + 60
+            while ask(a=[7]) != [5]:
+                assert time.monotonic() < deadline
+                time.sleep(0.02)
+    assert server.returncode == 0
+
+
+def test_the_overhead_benchmark_runs():
+    sizes = ("--rows=100", "--turns=1", "--steps=1")
+    results = json.loads(run(sys.executable, ROOT / "bench/torch_overhead.py", *sizes, "--json"))
+    assert len(results) == 3 and results["C"]["speed_over_c"] == 1

@@ -1,0 +1,178 @@
+"""Several processes over Gloo, against one process that sees all their data."""
+
+import math
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import ebbkv
+from ebbkv.torch import Comm, Embedding, Optimizer
+from support import SGD, SPILLING, on_ranks
+from torch_support import assert_rows_match, copy_rows, paired_bags, random_bags, scattered
+
+
+def open_sharded(group=None, **config):
+    torch.manual_seed(0)
+    defaults = {"threads": 1, "timeout": "120s", "optimizer": SGD}
+    return ebbkv.Store(defaults | config, tables=[{"name": "t", "dim": 4}], comm=Comm(group))
+
+
+def train_uneven(rank, group=None):
+    """In turn, a rank has an empty batch, or leaves its output unused."""
+    with open_sharded(group, eviction=SPILLING) as store:
+        rank, world_size = store.rank, store.world_size
+        ours, theirs = paired_bags(store, "t")
+        optimizer, reference = Optimizer(store), torch.optim.SGD(theirs.parameters(), lr=0.1)
+        for step in range(12):
+            batches = [random_bags(0 if step % 4 == r else 9 + r) for r in range(world_size)]
+            used = [(step + 1) % 5 != r for r in range(world_size)]
+            indices, offsets = batches[rank]
+            loss = ours(scattered(indices), offsets).square().sum()
+            if used[rank]:
+                loss.backward()
+            del loss
+            optimizer.step()
+            reference.zero_grad()
+            for bags, counts in zip(batches, used, strict=True):
+                if len(bags[0]):
+                    (theirs(*bags).square().sum() * counts / world_size).backward()
+            reference.step()
+        assert_rows_match(store, "t", theirs.weight)
+        assert store.stats()["open_batches"] == 0
+        return [(r["start_step"], r["end_step"]) for r in store.stats()["eviction"]["history"]]
+
+
+def test_ranks_with_uneven_data_match_one_process():
+    first, second, third = on_ranks(3, train_uneven)
+    assert first and first == second == third
+
+
+def train_in_a_subgroup(rank):
+    group = dist.new_group([0, 2])
+    if rank != 1:
+        return train_uneven(rank, group)
+    with pytest.raises(ebbkv.StateError, match="not in the group"):
+        Comm(group)
+    return None
+
+
+def test_a_subgroup_has_a_store_of_its_own():
+    first, _, third = on_ranks(3, train_in_a_subgroup)
+    assert first and first == third
+
+
+def drop_and_delay(rank):
+    with open_sharded(optimizer=SGD | {"weight_decay": 1}) as store:
+        rows, optimizer = Embedding(store, "t"), Optimizer(store)
+        copy_rows(store, "t", torch.ones(20, 4))
+        ids = scattered(torch.arange(20))
+        rows(ids)
+        kept = [rows(ids)]
+        if rank == 1:
+            kept.clear()
+        optimizer.step()
+        assert store.stats()["open_batches"] == 1
+        assert_rows_match(store, "t", torch.ones(20, 4))
+        for output in kept:
+            output.sum().backward()
+        optimizer.step()
+        assert_rows_match(store, "t", torch.full((20, 4), 0.9 - 0.05))
+        return store.stats()["open_batches"]
+
+
+def test_a_batch_lives_while_any_rank_can_use_it_and_is_not_applied_unused():
+    assert on_ranks(2, drop_and_delay) == [0, 0]
+
+
+def overflow_on_one_rank(rank, routing):
+    with open_sharded(routing=routing, gradient_reduce="sum") as store:
+        rows, optimizer = Embedding(store, "t"), Optimizer(store)
+        head = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+        dense = torch.optim.SGD(head.parameters(), lr=0.1)
+        scaler, ids = torch.amp.GradScaler("cpu", init_scale=1024), torch.arange(20) + 20 * rank
+        changes = []
+        for overflow in (None, "loss", "rows", None):
+            dense.zero_grad()
+            before, weights = rows(ids), head.module.weight.detach().clone()
+            if (rank, overflow) == (1, "rows"):
+                before.register_hook(lambda grad: grad * math.inf)
+            factor = 1e38 if (rank, overflow) == (1, "loss") else 1
+            scaler.scale(head(before).sum() * factor).backward()
+            scaler.step(dense)
+            scaler.step(optimizer)
+            scaler.update()
+            with torch.no_grad():
+                moved = not torch.equal(rows(ids), before)
+            changes.append(
+                (moved, not torch.equal(head.module.weight, weights), scaler.get_scale())
+            )
+        return changes
+
+
+@pytest.mark.parametrize("routing", ["auto", "caller"])
+def test_an_overflow_on_one_rank_skips_the_update_on_all(routing):
+    expected = [(True, True, 1024), (False, False, 512), (False, True, 256), (True, True, 256)]
+    assert on_ranks(2, overflow_on_one_rank, routing) == [expected, expected]
+
+
+def disagree(rank):
+    with open_sharded() as store:
+        rows, optimizer = Embedding(store, "t"), Optimizer(store)
+        with pytest.raises(ebbkv.InvalidArgumentError, match="integers" if rank else "rank 1"):
+            rows(torch.ones(3, dtype=torch.float32 if rank else torch.int64))
+        (rows(torch.arange(3)).sum() * (math.nan if rank else 1)).backward()
+        with pytest.raises(ebbkv.NotFiniteError):
+            optimizer.step()
+        optimizer.step()
+        with pytest.raises(ebbkv.RankMismatchError) as caught:
+            optimizer.step() if rank else rows(torch.arange(3))
+        return str(caught.value)
+
+
+def test_one_ranks_mistake_is_an_error_on_all():
+    for message in on_ranks(2, disagree):
+        assert "forward" in message and "step" in message
+
+
+@pytest.mark.parametrize("ending", ["ctrl-c", "death"])
+def test_a_waiting_process_can_exit(tmp_path, ending):
+    script = """
+        import signal, sys
+        import torch.distributed as dist
+        import ebbkv, ebbkv.torch
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        rank = int(sys.argv[2])
+        dist.init_process_group("gloo", init_method=sys.argv[1], rank=rank, world_size=2)
+        comm = ebbkv.torch.Comm()
+        with ebbkv.Store(tables=[{"name": "t", "dim": 4}], comm=comm) as store:
+            if rank == 1:
+                sys.stdin.read()
+            poll = comm.poll
+            def announce(channel):
+                comm.poll = poll
+                print("waiting", flush=True)
+                return False
+            comm.poll = announce
+            store.forward([1], [0, 1])
+    """
+    command = [sys.executable, "-c", textwrap.dedent(script), f"file://{tmp_path}/rendezvous"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    waiter, idler = (
+        subprocess.Popen([*command, rank], text=True, env=environment, **pipes) for rank in "01"
+    )
+    try:
+        assert "waiting\n" in iter(waiter.stdout.readline, "")
+        waiter.send_signal(signal.SIGINT) if ending == "ctrl-c" else idler.kill()
+        last_line = waiter.communicate(timeout=120)[1].splitlines()[-1]
+        assert ("KeyboardInterrupt" if ending == "ctrl-c" else "ebbkv.CommError") in last_line
+    finally:
+        for process in (waiter, idler):
+            process.kill()
+            process.wait()
