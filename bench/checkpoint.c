@@ -29,8 +29,8 @@ static const flag checkpoint_flags[] = {
     {"dim", FLAG_COUNT, AT(dim), "N", "of a row (64)", 1, ROW_MAX_DIM},
     {"changed", FLAG_REAL, AT(changed), "SHARE", "of the rows, between checkpoints (1%)", 0, 1},
     {"repeats", FLAG_COUNT, AT(repeats), "N", "checkpoints after the first (3)", 1, 1000},
-    {"folder", FLAG_STRING, AT(parent), "DIR", "where to make the store, then remove it (TMPDIR)", 0,
-     0},
+    {"folder", FLAG_STRING, AT(parent), "DIR", "where to make the store, then remove it (TMPDIR)",
+     0, 0},
     {0}};
 
 /* All that the process has written, RocksDB's compactions included. */
@@ -137,10 +137,11 @@ status checkpoint_mode(invocation *call)
 {
     checkpoint_run run = {8000000, 64, 3, 0.01, .parent = temporary_folder()};
     flag_group groups[] = {{checkpoint_flags, &run}, {common_flags, &call->options}};
-    command line = {"Usage: ebbkv-bench checkpoint [FLAG...]\n\n"
-                    "Fills a table, and times its first checkpoint, those after a share of the rows "
-                    "changed, and a resume.",
-                    groups, COUNT_OF(groups), NULL};
+    command line = {
+        "Usage: ebbkv-bench checkpoint [FLAG...]\n\n"
+        "Fills a table, and times its first checkpoint, those after a share of the rows "
+        "changed, and a resume.",
+        groups, COUNT_OF(groups), NULL};
     TRY(invocation_parse(call, &line));
     if (call->wants_help) return STATUS_OK;
     call->running = true;

@@ -17,6 +17,7 @@ static const struct {
     {"evict", evict_mode, "the same through eviction rounds: all_reduce against local"},
     {"train", train_mode, "a click model on a log, or on a generated stream"},
     {"grow", grow_mode, "step times and bytes per row while a table grows from empty"},
+    {"checkpoint", checkpoint_mode, "time and bytes of a full checkpoint, and of the next ones"},
 };
 
 status invocation_parse(invocation *call, const command *line)
@@ -35,7 +36,7 @@ static void print_modes(FILE *to)
     if (ranks_self() != 0) return;
     (void)fputs("Usage: [mpirun -n RANKS] ebbkv-bench MODE [FLAG...]\n\n", to);
     for (size_t i = 0; i < COUNT_OF(modes); i++)
-        (void)fprintf(to, "  %-7s%s\n", modes[i].name, modes[i].help);
+        (void)fprintf(to, "  %-12s%s\n", modes[i].name, modes[i].help);
     (void)fputs("\nebbkv-bench MODE --help lists a mode's flags.\n", to);
 }
 

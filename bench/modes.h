@@ -20,5 +20,6 @@ status qps_mode(invocation *call);
 status grow_mode(invocation *call);
 status evict_mode(invocation *call);
 status train_mode(invocation *call);
+status checkpoint_mode(invocation *call);
 
 #endif

@@ -287,13 +287,12 @@ status restore_trainer(ebb_store *store, const chosen_checkpoint *chosen)
 {
     store_files *files = &store->files;
     file_path parent;
-    const char *temporary = getenv("TMPDIR");
     if (store->config.scratch)
         TRY(path_absolute(&parent, store->config.scratch));
     else if (files->has_path)
         TRY(path_format(&parent, "%s/scratch", files->path.chars));
     else
-        TRY(path_absolute(&parent, temporary && *temporary ? temporary : "/tmp"));
+        TRY(path_absolute(&parent, temporary_folder()));
     TRY(number_tables(store, chosen));
     TRY(scratch_create(parent.chars, meminfo_host(store->memory), &files->scratch));
     TRY(path_format(&files->database, "%s/rows", files->scratch.path.chars));

@@ -9,6 +9,7 @@
 #include <ftw.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -34,6 +35,12 @@ status path_absolute(file_path *path, const char *given)
     if (!getcwd(current.chars, sizeof current.chars))
         return file_error("find", "the working directory");
     return path_format(path, "%s/%s", current.chars, given);
+}
+
+const char *temporary_folder(void)
+{
+    const char *folder = getenv("TMPDIR");
+    return folder && *folder ? folder : "/tmp";
 }
 
 status file_error(const char *verb, const char *path)

@@ -17,6 +17,9 @@ status path_format(file_path *path, const char *format, ...) PRINTF_LIKE(2);
 /* Stays right if the process changes its working directory. */
 status path_absolute(file_path *path, const char *given);
 
+/* TMPDIR, or else /tmp. */
+const char *temporary_folder(void);
+
 /* Fails with errno's text: "cannot VERB PATH: ...". A missing file is STATUS_NOT_FOUND. */
 status file_error(const char *verb, const char *path);
 

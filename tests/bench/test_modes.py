@@ -55,6 +55,15 @@ class Grow(BenchCase):
         self.assertEqual([stage["rows"] for stage in got["stages"]], [*range(2000, 20_001, 2000)])
 
 
+class Checkpoint(BenchCase):
+    def test_later_checkpoints_write_a_small_share(self):
+        got = self.report("checkpoint --rows 40k --repeats 1 --folder", self.folder, ranks=2)
+        first, second = got["checkpoints"]
+        self.assertGreater(first["bytes"], 40_000 * 64 * 4)
+        self.assertTrue(0.005 < second["bytes_over_first"] < 0.02)
+        self.assertEqual(list(self.folder.glob("ebbkv-bench-*")), [])
+
+
 class Evict(BenchCase):
     def test_rounds_are_together_only_with_all_reduce(self):
         plot = self.folder / "plot.svg"
@@ -77,7 +86,7 @@ class Evict(BenchCase):
 
 class CommandLine(BenchCase):
     def test_every_mode_has_help(self):
-        for mode in ("qps", "evict", "train", "grow"):
+        for mode in ("qps", "evict", "train", "grow", "checkpoint"):
             self.assertIn(mode, run("--help").stdout.decode())
             self.assertIn("--config FILE", run(mode, "--help").stdout.decode())
 

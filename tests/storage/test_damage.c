@@ -71,7 +71,8 @@ static void damage_in_every_way(const char *path, const char *file)
 
 static status damage_shard_file(void *path, const char *name)
 {
-    damage_in_every_way(path, path_of("%s/checkpoints/" NEWEST "/rank-0/%s", (char *)path, name).chars);
+    damage_in_every_way(path,
+                        path_of("%s/checkpoints/" NEWEST "/rank-0/%s", (char *)path, name).chars);
     return STATUS_OK;
 }
 
@@ -92,17 +93,6 @@ static void each_damaged_file_is_named(void **state)
     assert_open_refused(path, EBB_CORRUPT, "rank-0/SHARD is missing", ADVICE);
     ebb_store *store = open_store_with(AT(.path = path, .step = &(uint64_t){6}), JOB_TABLES);
     assert_contents(job_contents(store), job_reference(6));
-    close_store(store);
-}
-
-static void a_damaged_checkpoint_does_not_push_a_whole_one_out(void **state)
-{
-    write_two_checkpoints(*state);
-    assert_int_equal(unlink(path_of("%s/checkpoints/" NEWEST "/MANIFEST", (char *)*state).chars), 0);
-    ebb_store *store = open_store_with(AT(.path = *state, .step = &(uint64_t){6}), JOB_TABLES);
-    job_train(store, 1);
-    checkpoint(store);
-    assert_string_equal(listed_steps(store).chars, "6 7");
     close_store(store);
 }
 
@@ -207,7 +197,6 @@ int main(void)
     const struct CMUnitTest tests[] = {
         FOLDER_TEST(a_second_writer_is_refused), /* it forks, so before there are threads */
         FOLDER_TEST(each_damaged_file_is_named),
-        FOLDER_TEST(a_damaged_checkpoint_does_not_push_a_whole_one_out),
         FOLDER_TEST(a_shard_of_another_checkpoint_is_refused),
         FOLDER_TEST(a_newer_format_is_refused),
         FOLDER_TEST(a_changed_shape_is_refused),

@@ -2,6 +2,7 @@
 #include "kvstore/base/clock.h"
 #include "tests/storage/job.h"
 
+#include <math.h>
 #include <pthread.h>
 #include <stdatomic.h>
 
@@ -62,7 +63,8 @@ static void *keep_looking_up(void *argument)
 
 static void each_lookup_sees_one_checkpoint(void **state)
 {
-    service all = {.trainer = open_store_with(AT(.path = *state), TWO_TABLES "keep_checkpoints: 1")};
+    service all = {.trainer =
+                       open_store_with(AT(.path = *state), TWO_TABLES "keep_checkpoints: 1")};
     publish(all.trainer);
     all.reader = open_store_with(READER(*state), "eviction: {triggers: {ID_COUNT: {above: 600}}}");
     pthread_t threads[LOOKUP_THREADS + 1];
@@ -155,7 +157,8 @@ static void look_up_range(ebb_store *reader, uint64_t first, size_t count)
 {
     simple_call call = call_of_range(reader, "t", first, count);
     assert_ok(ebb_lookup(reader, &call.input, &call.output));
-    for (size_t i = 0; i < call.output.pooled_len; i += 100) assert_true(call.output.pooled[i] == 3);
+    for (size_t i = 0; i < call.output.pooled_len; i += 100)
+        assert_true(call.output.pooled[i] == 3);
     call_free(&call);
 }
 
