@@ -1,4 +1,5 @@
 /* `ebbkv check`. Its text is itself a config: the settings in force, then comments. */
+#include "eviction/decide.h"
 #include "eviction/meminfo.h"
 #include "tbe/cli/commands.h"
 #include "tbe/cli/yaml_text.h"
@@ -10,8 +11,7 @@
 /* The memory triggers on this machine, in bytes. */
 typedef struct outlook {
     int64_t total, free;
-    int64_t below, free_target;
-    int64_t above, store_target;
+    levels free_mem, mem_util;
     const char *bound; /* what sets the total */
 } outlook;
 
@@ -29,18 +29,12 @@ static status look_at_machine(const settings *in_force, uint64_t ranks, outlook 
     status result = read_memory(source, in_force->memory_limit, &reading);
     meminfo_close(source);
     TRY(result);
-    const memory_trigger *free_mem = &in_force->eviction.free_mem;
-    const memory_trigger *mem_util = &in_force->eviction.mem_util;
     int64_t total = reading_total(&reading);
     int64_t share = MIN(reading.limit, reading.shared_total / (int64_t)ranks);
-    int64_t below = amount_bytes(free_mem->threshold, total);
-    int64_t above = amount_bytes(mem_util->threshold, share);
     *view = (outlook){.total = total,
                       .free = reading_free(&reading),
-                      .below = below,
-                      .free_target = MAX(amount_bytes(free_mem->target, total), below),
-                      .above = above,
-                      .store_target = MIN(amount_bytes(mem_util->target, share), above),
+                      .free_mem = free_mem_levels(&in_force->eviction, total),
+                      .mem_util = mem_util_levels(&in_force->eviction, share),
                       .bound = total == reading.limit ? "memory.limit" : "the host or its cgroups"};
     return STATUS_OK;
 }
@@ -48,21 +42,23 @@ static status look_at_machine(const settings *in_force, uint64_t ranks, outlook 
 static void explain_free_mem(text *report, const outlook *view)
 {
     text_append(report, "# FREE_MEM   fires when under %s is free, and evicts until %s is.",
-                size_label(view->below).chars, size_label(view->free_target).chars);
-    if (view->free_target >= view->total)
+                size_label(view->free_mem.threshold).chars,
+                size_label(view->free_mem.target).chars);
+    if (view->free_mem.target >= view->total)
         text_append(report, " Warning: that much can never be free.\n");
-    else if (view->free < view->below)
+    else if (view->free < view->free_mem.threshold)
         text_append(report, " Warning: it would fire at once.\n");
     else
-        text_append(report, " That is %s from now.\n", size_label(view->free - view->below).chars);
+        text_append(report, " That is %s from now.\n",
+                    size_label(view->free - view->free_mem.threshold).chars);
 }
 
 static void explain_mem_util(text *report, const outlook *view)
 {
     text_append(report,
                 "# MEM_UTIL   fires when a rank's store passes %s, and evicts down to %s.%s\n",
-                size_label(view->above).chars, size_label(view->store_target).chars,
-                view->above >= view->free ? " Warning: memory runs out first." : "");
+                size_label(view->mem_util.threshold).chars, size_label(view->mem_util.target).chars,
+                view->mem_util.threshold >= view->free ? " Warning: memory runs out first." : "");
 }
 
 static void explain_id_count(text *report, const settings *in_force)
@@ -123,11 +119,11 @@ static void report_json(const settings *in_force, const char *json, const outloo
     if (eviction->free_mem.on)
         text_append(report,
                     "\"FREE_MEM\": {\"below_bytes\": %" PRId64 ", \"target_bytes\": %" PRId64 "}, ",
-                    view->below, view->free_target);
+                    view->free_mem.threshold, view->free_mem.target);
     if (eviction->mem_util.on)
         text_append(report,
                     "\"MEM_UTIL\": {\"above_bytes\": %" PRId64 ", \"target_bytes\": %" PRId64 "}, ",
-                    view->above, view->store_target);
+                    view->mem_util.threshold, view->mem_util.target);
     if (eviction->iteration_every)
         text_append(report, "\"ITERATION\": {\"every\": %" PRIu64 "}, ", eviction->iteration_every);
     text_append(report, "\"ID_COUNT\": {");
