@@ -4,7 +4,7 @@ endif()
 
 add_c_test(test_logs)
 target_link_libraries(test_logs PRIVATE bench_logs)
-add_c_test(test_measures)
+add_c_test(test_measures ${PROJECT_SOURCE_DIR}/bench/cuda/absent.c)
 target_link_libraries(test_measures PRIVATE bench_modes)
 
 # These drive the program, on one rank and on several.
