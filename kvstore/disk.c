@@ -7,7 +7,7 @@
 #include "kvstore/disk_tuning.h"
 
 #include <endian.h>
-#include <inttypes.h>
+#include <errno.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -406,22 +406,26 @@ uint64_t disk_memory_bytes(disk_db *db)
            property(db, "rocksdb.estimate-table-readers-mem");
 }
 
-uint64_t disk_table_bytes(disk_db *db, uint32_t table)
+/* Of the keys from `first` up to `end`. */
+static uint64_t range_bytes(disk_db *db, const char *first, size_t first_size, disk_key end)
 {
-    disk_key first = key_of(table, 0);
-    disk_key end = key_of(table + 1, 0);
-    const char *first_bytes = first.bytes;
     const char *end_bytes = end.bytes;
-    size_t key_size = KEY_BYTES;
+    size_t end_size = KEY_BYTES;
     uint64_t bytes = 0;
     char *error = NULL;
     pthread_rwlock_rdlock(&db->lock);
     if (db->live.rocks)
-        rocksdb_approximate_sizes(db->live.rocks, 1, &first_bytes, &key_size, &end_bytes, &key_size,
+        rocksdb_approximate_sizes(db->live.rocks, 1, &first, &first_size, &end_bytes, &end_size,
                                   &bytes, &error);
     pthread_rwlock_unlock(&db->lock);
     rocksdb_free(error);
     return bytes;
+}
+
+uint64_t disk_table_bytes(disk_db *db, uint32_t table)
+{
+    disk_key first = key_of(table, 0);
+    return range_bytes(db, first.bytes, KEY_BYTES, key_of(table + 1, 0));
 }
 
 /* ---- Writing ---- */
@@ -467,13 +471,28 @@ static void wait_for_compaction(disk_db *db)
         sleep_seconds(0.002);
 }
 
+/* If RocksDB 7.8 fails to read a file's first block, it reports success and files it under the
+ * empty key, where no read looks. */
+static status check_not_misfiled(disk_db *db)
+{
+    if (!range_bytes(db, "", 0, key_of(0, 0))) return STATUS_OK;
+    char *error = NULL;
+    rocksdb_delete_file_in_range(db->live.rocks, "", 0, "", 0, &error);
+    db->failed = error != NULL;
+    TRY(outcome(db, "write", error));
+    return FAIL(STATUS_IO_ERROR,
+                "cannot write the rows in %s: a new file could not be read back: %s",
+                db->folder.chars, strerror(EIO));
+}
+
 static status ingest(disk_db *db, const char *path)
 {
     TRY(disk_start(db));
     char *error = NULL;
     rocksdb_ingest_external_file(db->live.rocks, &path, 1, db->tuning.ingestion, &error);
     db->failed = error != NULL;
-    return outcome(db, "write", error);
+    TRY(outcome(db, "write", error));
+    return check_not_misfiled(db);
 }
 
 status disk_write(disk_db *db, const record_map *rows)
@@ -489,9 +508,10 @@ status disk_write(disk_db *db, const record_map *rows)
     status result = write_table_file(db, rows, order, path.chars);
     free(order);
 
+    /* The writer evicts its file from the page cache, though new spills are read the most. Also,
+     * RocksDB 7.8 ignores a failure to read the last rows' block, so that must be cached first. */
+    if (result == STATUS_OK && !db->tuning.direct_reads) result = file_warm(path.chars);
     if (result == STATUS_OK) {
-        /* The writer evicts its file from the page cache, though new spills are read the most. */
-        if (!db->tuning.direct_reads) file_warm(path.chars);
         wait_for_compaction(db);
         result = ingest(db, path.chars);
         /* The error may be an old one, of a compaction. */

@@ -85,7 +85,7 @@ HOOK(int, stat, (const char *path, struct stat *info), (path, info), on_path(IO_
 HOOK(ssize_t, read, (int file, void *bytes, size_t count), (file, bytes, count),
      on_file(IO_READ, file, 0), -1)
 HOOK(ssize_t, pread, (int file, void *bytes, size_t count, off_t at), (file, bytes, count, at),
-     on_file(IO_READ, file, 0), -1)
+     on_file(IO_READ_AT, file, (size_t)at), -1)
 HOOK(ssize_t, write, (int file, const void *bytes, size_t count), (file, bytes, count),
      on_file(IO_WRITE, file, count), -1)
 HOOK(ssize_t, pwrite, (int file, const void *bytes, size_t count, off_t at),

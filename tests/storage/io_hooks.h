@@ -8,6 +8,7 @@
 
 typedef enum io_kind {
     IO_READ, /* also opening, listing and looking at */
+    IO_READ_AT,
     IO_CREATE,
     IO_MAKE_FOLDER,
     IO_WRITE,
@@ -21,7 +22,7 @@ typedef struct io_call {
     io_kind kind;
     const char *path;
     const char *source; /* the old name, in a link */
-    size_t bytes;       /* of a write */
+    size_t bytes;       /* the size of a write, or the place of a read */
 } io_call;
 
 /* Runs before each call on a watched file, one at a time. Returns an errno to fail it with, or 0.

@@ -154,7 +154,7 @@ static void it_is_full_at_open(void **state)
 /* Permissions would not stop root. */
 static int refuse_changes(const io_call *call)
 {
-    return call->kind == IO_READ ? 0 : EROFS;
+    return call->kind <= IO_READ_AT ? 0 : EROFS;
 }
 
 static void unwritable_folders_are_named(void **state)

@@ -216,7 +216,7 @@ static void three_ranks_that_drop(void **state)
     survives_kills(*state, 3, "drop");
 }
 
-int main(void)
+int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
         FOLDER_TEST(one_rank_that_spills),
@@ -224,5 +224,6 @@ int main(void)
         FOLDER_TEST(three_ranks_that_spill),
         FOLDER_TEST(three_ranks_that_drop),
     };
+    if (argc > 1) cmocka_set_test_filter(argv[1]);
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -85,7 +85,7 @@ static int follow_syncs(const io_call *call)
 {
     file_path folder = parent_of(call->path);
     if (call->kind == IO_LINK && lacks_links) return EXDEV;
-    if (call->kind == IO_READ || (call->kind == IO_CREATE && access(call->path, F_OK) == 0))
+    if (call->kind <= IO_READ_AT || (call->kind == IO_CREATE && access(call->path, F_OK) == 0))
         return 0;
     if (strstr(call->path, "/checkpoints/")) check_order(call, folder);
     if (call->kind == IO_SYNC || call->kind == IO_WRITE)
@@ -132,7 +132,7 @@ static _Atomic size_t written;
 
 static int count_bytes(const io_call *call)
 {
-    written += call->bytes;
+    if (call->kind == IO_WRITE) written += call->bytes;
     return call->kind == IO_LINK && lacks_links && strstr(call->path, "/checkpoints/") &&
                    !strstr(call->source, "/checkpoints/")
                ? EXDEV
