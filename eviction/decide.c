@@ -129,8 +129,9 @@ static double decide_memory(const check_context *context, const check_records *r
                             rank_duty *duties, decision *made)
 {
     const eviction_policy *policy = context->policy;
-    double horizon =
-        context->manual ? 0 : (double)(made->next_check - context->step + policy->check_lag);
+    /* A whole interval even if the next check comes sooner, so that rounds are of a steady size. */
+    uint64_t steps = MAX(made->next_check - context->step, made->interval);
+    double horizon = context->manual ? 0 : (double)(steps + policy->check_lag);
     double deadline = INFINITY;
     for (uint32_t r = 0; r < records->rank_count; r++) {
         const rank_record *rank = &records->ranks[r];

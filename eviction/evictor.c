@@ -208,7 +208,9 @@ static void set_memory_goal(evictor *self, const rank_record *own, round_goal *g
     double droppable = fmin(droppable_bytes(self, duty, for_mem_util), wanted);
     goal->leave_share = wanted / evictable;
     goal->drop_share = droppable / evictable;
-    goal->drop_is_enough = wanted - droppable <= (double)duty->tolerance;
+    /* In steady growth the two differ only by noise, which must not fill a `drop` table's disk. */
+    double noise = duty->for_free_mem > duty->for_mem_util ? droppable / 2 : 0;
+    goal->drop_is_enough = wanted - droppable <= fmax((double)duty->tolerance, noise);
 }
 
 static status start_round(evictor *self, const decision *made, const check_records *records)
