@@ -1,0 +1,4 @@
+add_c_test(test_memory overfill.c)
+add_c_test(test_policies)
+add_c_test(test_rounds)
+add_c_test(test_decide)

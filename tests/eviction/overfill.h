@@ -1,0 +1,11 @@
+/* Puts many times a memory limit into a store that has no eviction settings. */
+#ifndef TESTS_EVICTION_OVERFILL_H
+#define TESTS_EVICTION_OVERFILL_H
+
+#include "tests/support/stores.h"
+
+/* Each rank gets that limit, and a share of the rows that is `times` as large. Checks the peak
+ * resident set, the store's own count of its bytes, and every row. `comm` may be NULL. */
+void overfill(const ebb_comm *comm, int64_t limit, int times);
+
+#endif

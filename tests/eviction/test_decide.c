@@ -1,0 +1,322 @@
+/* The decision, with no store and no communicator: exact cases, random histories, a simulation. */
+#include "eviction/decide.h"
+#include "tests/support/process.h"
+#include "tests/support/testing.h"
+
+enum { MAX_RANKS = 1024, TABLES = 3, RANKS_PER_HOST = 8 };
+static const int64_t MB = 1000000, TOTAL = 1000 * MB;
+
+typedef struct job {
+    eviction_policy policy;
+    table_policy policies[TABLES];
+    uint32_t rank_count;
+    rank_record ranks[MAX_RANKS];
+    table_record tables[TABLES];
+    rank_duty duties[MAX_RANKS];
+    double keep_shares[TABLES];
+} job;
+
+static job the_job;
+
+/* The default policy, and ranks at ease, each on a host of its own. */
+static job *calm_job(uint32_t ranks)
+{
+    job *self = &the_job;
+    *self = (job){.policy = {.check_interval = 100,
+                             .check_lag = 1,
+                             .free_mem = {true, {0.10, true}, {0.15, true}}},
+                  .rank_count = ranks};
+    for (uint32_t r = 0; r < ranks; r++)
+        self->ranks[r] = (rank_record){.shared_free = 500 * MB,
+                                       .limit_free = INT64_MAX,
+                                       .pool = r,
+                                       .total = TOTAL,
+                                       .share = TOTAL,
+                                       .store_bytes = 400 * MB,
+                                       .evictable_bytes = 400 * MB,
+                                       .rows = 1000000};
+    return self;
+}
+
+static decision decide_at(job *self, uint64_t step, uint32_t last_interval)
+{
+    check_context context = {&self->policy, self->policies, step, last_interval, false};
+    check_records records = {self->ranks, self->rank_count, self->tables, TABLES};
+    return decide(&context, &records, self->duties, self->keep_shares);
+}
+
+static void assert_frees(const job *self, uint32_t rank, int64_t bytes)
+{
+    assert_in_range(self->duties[rank].for_free_mem + 2, bytes, bytes + 4);
+}
+
+static void others_top_up_when_one_rank_is_short(void **state)
+{
+    (void)state;
+    job *self = calm_job(3);
+    self->ranks[0].shared_free = 120 * MB;
+    assert_int_equal(decide_at(self, 100, 100).triggers, 0);
+    assert_frees(self, 0, 0);
+
+    self->ranks[2].limit_free = 90 * MB;
+    decision made = decide_at(self, 100, 100);
+    assert_int_equal(made.triggers, TRIGGER_FREE_MEM);
+    assert_int_equal(made.cause_rank, 2);
+    assert_frees(self, 0, 30 * MB);
+    assert_frees(self, 1, 0);
+    assert_frees(self, 2, 60 * MB);
+
+    self->ranks[2].owed_bytes = 11 * MB;
+    assert_int_equal(decide_at(self, 100, 100).triggers, 0);
+}
+
+static void ranks_on_one_host_share_its_shortfall(void **state)
+{
+    (void)state;
+    job *self = calm_job(8);
+    for (uint32_t r = 0; r < 8; r++) {
+        self->ranks[r].pool = r % 2;
+        self->ranks[r].shared_free = r % 2 ? 70 * MB : 500 * MB;
+    }
+    decide_at(self, 100, 100);
+    for (uint32_t r = 0; r < 8; r++) assert_frees(self, r, r % 2 ? 20 * MB : 0);
+}
+
+static void growth_brings_the_check_and_the_round_forward(void **state)
+{
+    (void)state;
+    job *self = calm_job(1);
+    self->ranks[0].growth_bytes = 5 * MB;
+    self->ranks[0].shared_free = 140 * MB;
+    decision made = decide_at(self, 100, 100);
+    assert_int_equal(made.next_check, 110);
+    assert_int_equal(made.triggers, TRIGGER_FREE_MEM);
+    assert_frees(self, 0, (150 - 140 + 11 * 5) * MB);
+}
+
+static void a_neighbour_s_share_of_a_shortfall_is_not_the_store_s_own(void **state)
+{
+    (void)state;
+    job *self = calm_job(1);
+    self->ranks[0].shared_free = 10 * MB;
+    decide_at(self, 100, 100);
+    assert_frees(self, 0, 140 * MB);
+    assert_in_range(self->duties[0].own_shortfall, 50 * MB - 2, 50 * MB + 2);
+}
+
+/* ---- Random histories ---- */
+
+static int64_t draw(uint64_t *seed, int64_t bound)
+{
+    return (int64_t)random_below(seed, (uint64_t)bound);
+}
+
+static void draw_policy(uint64_t *seed, job *self)
+{
+    eviction_policy *policy = &self->policy;
+    policy->check_interval = 1 + (uint32_t)draw(seed, 50);
+    policy->check_lag = (uint32_t)draw(seed, policy->check_interval);
+    policy->spread = draw(seed, 2) ? 0 : 1 + (uint32_t)draw(seed, 300);
+    policy->free_mem.on = draw(seed, 4);
+    policy->mem_util = (memory_trigger){draw(seed, 2), {0.6, true}, {0.5, true}};
+    policy->iteration_every = policy->check_interval * (uint64_t)draw(seed, 4);
+    for (int t = 0; t < TABLES; t++) {
+        self->policies[t].action = (eviction_action)draw(seed, 3);
+        self->policies[t].rows_above = 1000 * (uint64_t)draw(seed, 2);
+        self->policies[t].rows_target = 800;
+    }
+}
+
+static void draw_records(uint64_t *seed, job *self)
+{
+    for (uint32_t r = 0; r < self->rank_count; r++) {
+        rank_record *rank = &self->ranks[r];
+        bool pressed = !draw(seed, 2 * self->rank_count);
+        rank->pool = r / RANKS_PER_HOST;
+        rank->shared_free = pressed ? draw(seed, 300 * MB) : 120 * MB + draw(seed, 500 * MB);
+        rank->limit_free = pressed && draw(seed, 2) ? draw(seed, 300 * MB) - 20 * MB : INT64_MAX;
+        rank->store_bytes = draw(seed, pressed ? 900 * MB : 590 * MB);
+        rank->evictable_bytes = draw(seed, rank->store_bytes);
+        rank->owed_bytes = draw(seed, 3) ? 0 : draw(seed, rank->evictable_bytes / 10);
+        rank->growth_bytes = draw(seed, pressed ? 20 * MB : 1000);
+        rank->ids_per_step = draw(seed, 1000000);
+        rank->second = draw(seed, 100000);
+    }
+    for (int t = 0; t < TABLES; t++)
+        self->tables[t] = (table_record){500 + draw(seed, 700), draw(seed, 100), draw(seed, 50)};
+}
+
+static bool will_be_short(const job *self, uint32_t r, int64_t horizon)
+{
+    const rank_record *own = &self->ranks[r];
+    int64_t least = INT64_MAX, change = 0;
+    uint32_t first = r - r % RANKS_PER_HOST;
+    for (uint32_t i = first; i < MIN(first + RANKS_PER_HOST, self->rank_count); i++) {
+        least = MIN(least, self->ranks[i].shared_free);
+        change += self->ranks[i].owed_bytes - self->ranks[i].growth_bytes * horizon;
+    }
+    return least + change < TOTAL / 10 ||
+           own->limit_free < TOTAL / 10 + own->growth_bytes * horizon - own->owed_bytes;
+}
+
+static void check_triggers(const job *self, uint64_t step, const decision *made)
+{
+    const eviction_policy *policy = &self->policy;
+    uint64_t horizon = MAX(made->next_check - step, made->interval) + policy->check_lag;
+    uint32_t expected = 0;
+    int cause = -1;
+    int64_t second = 0;
+    for (uint32_t r = 0; r < self->rank_count; r++) {
+        const rank_record *rank = &self->ranks[r];
+        if (policy->free_mem.on && will_be_short(self, r, (int64_t)horizon))
+            expected |= TRIGGER_FREE_MEM;
+        if (policy->mem_util.on && rank->store_bytes - rank->owed_bytes > 600 * MB)
+            expected |= TRIGGER_MEM_UTIL;
+        if (expected && cause < 0) cause = (int)r;
+        second = MAX(second, rank->second);
+        if (!made->triggers) assert_frees(self, r, 0);
+        assert_in_range(self->duties[r].own_shortfall, 0, self->duties[r].for_free_mem);
+        bool tops_up = made->triggers & TRIGGER_MEM_UTIL;
+        assert_int_equal(self->duties[r].for_mem_util,
+                         tops_up ? MAX(rank->store_bytes - 500 * MB, 0) : 0);
+    }
+    for (int t = 0; t < TABLES; t++) {
+        bool over = step % policy->check_interval == 0 && self->policies[t].rows_above &&
+                    self->policies[t].action != ACTION_KEEP &&
+                    self->tables[t].rows - self->tables[t].owed_rows > 1000;
+        if (over) expected |= TRIGGER_ID_COUNT;
+        assert_int_equal(llround(self->keep_shares[t] * (double)self->tables[t].rows),
+                         over ? 800 : self->tables[t].rows);
+    }
+    if (policy->iteration_every && step % policy->iteration_every == 0)
+        expected |= TRIGGER_ITERATION;
+    assert_int_equal(made->triggers, expected);
+    assert_int_equal(made->cause_rank, cause);
+    assert_int_equal(made->second, second);
+}
+
+/* No check is posted while one is pending, and none of the regular ones is skipped. */
+static void check_schedule(const eviction_policy *policy, uint64_t step, uint64_t next)
+{
+    assert_in_range(next, step + 1, round_up(step + 1, policy->check_interval));
+    if (next % policy->check_interval == 0) return;
+    assert_true(policy->free_mem.on || policy->mem_util.on);
+    assert_true(next + policy->check_lag < round_up(next, policy->check_interval));
+}
+
+static void random_histories_follow_the_rules(void **state)
+{
+    (void)state;
+    uint64_t seed = 3;
+    uint32_t fired = 0, calm = 0;
+    for (int history = 0; history < (SANITIZED ? 60 : 600); history++) {
+        job *self = calm_job(history ? 1 + (uint32_t)draw(&seed, 1 << history % 11) : MAX_RANKS);
+        draw_policy(&seed, self);
+        uint64_t opened = (uint64_t)draw(&seed, 2) * (uint64_t)draw(&seed, 1000);
+        decision made = {.interval = 1, .next_check = first_check_after(&self->policy, opened)};
+        check_schedule(&self->policy, opened, made.next_check);
+        for (int check = 0; check < 40; check++) {
+            uint64_t step = made.next_check;
+            uint32_t interval = made.interval;
+            draw_records(&seed, self);
+            made = decide_at(self, step, interval);
+            check_triggers(self, step, &made);
+            check_schedule(&self->policy, step, made.next_check);
+            assert_true(made.next_check > step + self->policy.check_lag);
+            assert_true(self->policy.spread ? made.spread == self->policy.spread : made.spread > 0);
+
+            /* As on another rank, whose scratch holds something else. */
+            memset(self->duties, 0x55, sizeof self->duties);
+            decision again = decide_at(self, step, interval);
+            assert_memory_equal(&again, &made, offsetof(decision, interval));
+            assert_int_equal(again.next_check, made.next_check);
+            fired |= made.triggers;
+            calm += !made.triggers;
+        }
+    }
+    assert_int_equal(fired, TRIGGER_MANUAL - 1);
+    assert_true(calm > 0);
+}
+
+/* ---- A simulation of hosts whose ranks grow steadily ---- */
+
+static int64_t simulate_step(job *self, int64_t round_steps_left)
+{
+    int64_t least_free = INT64_MAX;
+    for (uint32_t first = 0; first < self->rank_count; first += RANKS_PER_HOST) {
+        rank_record *host = self->ranks + first;
+        rank_record *end = self->ranks + MIN(first + RANKS_PER_HOST, self->rank_count);
+        int64_t free_bytes = TOTAL * 8 / 10;
+        for (rank_record *rank = host; rank < end; rank++) {
+            int64_t freed = round_steps_left > 0 ? rank->owed_bytes / round_steps_left : 0;
+            rank->owed_bytes -= freed;
+            rank->store_bytes += rank->growth_bytes - freed;
+            rank->evictable_bytes = rank->store_bytes;
+            rank->rows = rank->store_bytes * 100;
+            free_bytes -= rank->store_bytes;
+        }
+        for (rank_record *rank = host; rank < end; rank++) rank->shared_free = free_bytes;
+        least_free = MIN(least_free, free_bytes);
+    }
+    return least_free;
+}
+
+/* Rows are so many that a round left to its own pace would lose the race. */
+static void simulate(uint32_t ranks, int64_t host_growth, uint32_t lag, uint64_t *seed)
+{
+    job *self = calm_job(ranks);
+    self->policy.check_lag = lag;
+    for (uint32_t r = 0; r < ranks; r++) {
+        self->ranks[r].pool = r / RANKS_PER_HOST;
+        self->ranks[r].store_bytes = 0;
+        self->ranks[r].growth_bytes =
+            (host_growth / 2 + draw(seed, host_growth / 2)) / MIN(ranks, RANKS_PER_HOST);
+    }
+    decision made = {.interval = 1, .next_check = first_check_after(&self->policy, 0)};
+    uint64_t decided_at = 0, rounds = 0;
+    int64_t steps_left = 0, freed_since[MAX_RANKS];
+    for (uint64_t step = 1; step <= (uint64_t)(4 * TOTAL / host_growth); step++) {
+        int64_t least_free = simulate_step(self, steps_left--);
+        assert_true(least_free > TOTAL / 50);
+        /* Nor may it waste memory by evicting too much. */
+        if (rounds) assert_true(least_free < TOTAL / 4 + 2 * lag * host_growth);
+        if (step == made.next_check) {
+            made = decide_at(self, step, made.interval);
+            decided_at = step + lag;
+            for (uint32_t r = 0; r < ranks; r++) freed_since[r] = self->ranks[r].owed_bytes;
+        }
+        if (step != decided_at || !made.triggers) continue;
+        rounds++;
+        steps_left = made.spread;
+        for (uint32_t r = 0; r < ranks; r++) {
+            int64_t owed = self->ranks[r].owed_bytes;
+            self->ranks[r].owed_bytes =
+                MAX(owed, self->duties[r].for_free_mem - (freed_since[r] - owed));
+        }
+    }
+    assert_true(rounds > 3);
+}
+
+static void steady_growth_never_reaches_the_floor(void **state)
+{
+    (void)state;
+    uint64_t seed = 5;
+    const uint32_t ranks[] = {1, 2, 8, 67, MAX_RANKS};
+    const int64_t growths[] = {MB / 5, MB, 5 * MB, 20 * MB};
+    for (size_t r = 0; r < COUNT_OF(ranks); r++)
+        for (size_t g = SANITIZED; g < COUNT_OF(growths); g++)
+            for (uint32_t lag = 0; lag < 3; lag++) simulate(ranks[r], growths[g], lag, &seed);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(others_top_up_when_one_rank_is_short),
+        cmocka_unit_test(ranks_on_one_host_share_its_shortfall),
+        cmocka_unit_test(growth_brings_the_check_and_the_round_forward),
+        cmocka_unit_test(a_neighbour_s_share_of_a_shortfall_is_not_the_store_s_own),
+        cmocka_unit_test(random_histories_follow_the_rules),
+        cmocka_unit_test(steady_growth_never_reaches_the_floor),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
