@@ -85,6 +85,9 @@ void disk_tuning_init(disk_tuning *tuning, const disk_options *wanted)
     tune_compaction(options, wanted->write_bytes);
 
     rocksdb_readoptions_set_fill_cache(tuning->scans, false);
+    /* There are none. While it looks for them, RocksDB 7.8 takes a failure to read a level's next
+     * file for the end of that level. */
+    rocksdb_readoptions_set_ignore_range_deletions(tuning->scans, true);
     rocksdb_ingestexternalfileoptions_set_move_files(tuning->ingestion, true);
     rocksdb_compactoptions_set_exclusive_manual_compaction(tuning->compaction, false);
     rocksdb_compactoptions_set_bottommost_level_compaction(tuning->compaction,

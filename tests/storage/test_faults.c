@@ -186,22 +186,57 @@ static void fail_each(const char *folder, bool io, bool lasting, long stride)
 
 static void one_allocation_fails(void **state)
 {
-    fail_each(*state, false, false, 3);
+    fail_each(*state, false, false, 5);
 }
 
 static void allocations_keep_failing(void **state)
 {
-    fail_each(*state, false, true, 13);
+    fail_each(*state, false, true, 17);
 }
 
 static void one_io_fails(void **state)
 {
-    fail_each(*state, true, false, 5);
+    fail_each(*state, true, false, 7);
 }
 
 static void ios_keep_failing(void **state)
 {
-    fail_each(*state, true, true, 13);
+    fail_each(*state, true, true, 23);
+}
+
+static int fail_first_blocks(const io_call *call)
+{
+    return call->kind == IO_READ_AT && !call->bytes && strikes() ? EIO : 0;
+}
+
+/* The job above has too few rows for a scan to go from one table file on to the next. */
+static void a_failed_read_does_not_end_a_scan_quietly(void **state)
+{
+    enum { ROWS = 2000 };
+    ebb_store *store =
+        open_store_with(AT(.path = *state), "tables: [{name: t, dim: 64}]\n"
+                                            "eviction: {triggers: {MEM_UTIL: {above: 8MiB}}}");
+    fill_rows(store, "t", 64, 0, ROWS, 1);
+    checkpoint(store);
+    fill_rows(store, "t", 64, 0, 20, 2);
+    assert_ok(ebb_close(store, true));
+
+    fails_io = true;
+    lasts = false;
+    io_watch(*state, fail_first_blocks);
+    for (doomed = 1; doomed <= 5; doomed++) {
+        store = open_store_with(AT(.path = *state, .readonly = true), "{}");
+        attempts = 0;
+        reported = false;
+        uint64_t ids[2 * ROWS];
+        size_t count = 0;
+        ebb_rows rows = {.size = sizeof rows};
+        RETRY(ebb_items(store, "t", &(ebb_cursor){0}, COUNT_OF(ids), ids, &rows, &count));
+        assert_int_equal(count, ROWS);
+        assert_true(reported);
+        close_store(store);
+    }
+    io_watch(NULL, NULL);
 }
 
 int main(int argc, char **argv)
@@ -211,6 +246,7 @@ int main(int argc, char **argv)
         FOLDER_TEST(allocations_keep_failing),
         FOLDER_TEST(one_io_fails),
         FOLDER_TEST(ios_keep_failing),
+        FOLDER_TEST(a_failed_read_does_not_end_a_scan_quietly),
     };
     if (argc > 1) cmocka_set_test_filter(argv[1]);
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -71,6 +71,7 @@ static void run_rank(trial *job, const ebb_comm *comm)
     int64_t sum = (int64_t)step;
     assert_ok(ebb_all_reduce(store, &sum, 1));
     assert_int_equal(sum, step * (uint64_t)job->ranks);
+    if (rank == 0) job->returned = step;
 
     while (step++ < STEPS) {
         enter(job, rank, stats_of(store).round_active ? IN_ROUND : IN_TRAINING);
