@@ -36,8 +36,9 @@ static inline uint32_t zipf_draw(const zipf *law, uint64_t *state)
 {
     uint64_t bits = draw_bits(state);
     uint32_t band = (uint32_t)(((bits >> 32) * law->band_count) >> 32);
-    uint32_t alias = law->bands[band].alias;
-    band = (uint32_t)bits < law->bands[band].keep_below ? band : alias;
+    /* By a mask, since a branch here could not be predicted. */
+    uint32_t to_alias = -(uint32_t)((uint32_t)bits >= law->bands[band].keep_below);
+    band ^= (band ^ law->bands[band].alias) & to_alias;
     return law->bands[band].first +
            (uint32_t)multiply_high(draw_bits(state), law->bands[band].width);
 }

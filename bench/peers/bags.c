@@ -78,34 +78,41 @@ void bags_pool(const bags *work, const row_view *rows, const uint32_t *slots, si
                             load->tables * load->dim);
 }
 
-enum { MAX_DIGIT_BITS = 11 };
+enum { MAX_DIGIT_BITS = 11, MAX_DIGITS = 3 };
 
-/* A radix sort by the keys' upper halves, which are below 2^bits. Returns the sorted array. */
-static const uint64_t *sort_keys(uint64_t *keys, uint64_t *spare, size_t count, unsigned bits)
+/* A radix sort by row, with all digits counted in one pass. Gives keys of a row above its term. */
+static const uint64_t *sort_by_row(bags *work, const uint32_t *rows, const uint32_t *terms)
 {
-    unsigned digit_bits = divide_up(bits, divide_up(bits, MAX_DIGIT_BITS));
-    uint32_t mask = (1U << digit_bits) - 1, places[1 << MAX_DIGIT_BITS];
-    for (unsigned shift = 32; shift < 32 + bits; shift += digit_bits) {
-        memset(places, 0, sizeof *places << digit_bits);
-        for (size_t i = 0; i < count; i++) places[keys[i] >> shift & mask]++;
-        for (uint32_t digit = 0, total = 0; digit <= mask; digit++) {
-            total += places[digit];
-            places[digit] = total - places[digit];
-        }
-        for (size_t i = 0; i < count; i++) spare[places[keys[i] >> shift & mask]++] = keys[i];
-        uint64_t *sorted = spare;
-        spare = keys;
-        keys = sorted;
+    size_t count = workload_table_ids(work->load);
+    unsigned bits = 64 - (unsigned)__builtin_clzll(work->load->rows);
+    unsigned digits = bits > 2 * MAX_DIGIT_BITS ? 3 : 2, width = divide_up(bits, digits);
+    uint32_t mask = (1U << width) - 1, places[MAX_DIGITS][1 << MAX_DIGIT_BITS] = {{0}};
+    for (size_t i = 0; i < count; i++) {
+        places[0][rows[i] & mask]++;
+        places[1][rows[i] >> width & mask]++;
+        if (digits == 3) places[2][rows[i] >> 2 * width]++;
     }
-    return keys;
+    for (unsigned digit = 0; digit < digits; digit++) {
+        for (uint32_t value = 0, total = 0; value <= mask; value++) {
+            total += places[digit][value];
+            places[digit][value] = total - places[digit][value];
+        }
+    }
+    uint64_t *to = work->keys[0];
+    for (size_t i = 0; i < count; i++)
+        to[places[0][rows[i] & mask]++] = (uint64_t)rows[i] << 32 | terms[i];
+    for (unsigned digit = 1, shift = 32 + width; digit < digits; digit++, shift += width) {
+        const uint64_t *from = to;
+        to = work->keys[digit % 2];
+        for (size_t i = 0; i < count; i++) to[places[digit][from[i] >> shift & mask]++] = from[i];
+    }
+    return to;
 }
 
 void bags_group(bags *work, const uint32_t *rows, const uint32_t *terms, row_groups *groups)
 {
     size_t count = workload_table_ids(work->load), distinct = 0;
-    for (size_t i = 0; i < count; i++) work->keys[0][i] = (uint64_t)rows[i] << 32 | terms[i];
-    unsigned bits = 64 - (unsigned)__builtin_clzll(work->load->rows);
-    const uint64_t *keys = sort_keys(work->keys[0], work->keys[1], count, bits);
+    const uint64_t *keys = sort_by_row(work, rows, terms);
     /* Without a branch, which Zipf ids would defeat. */
     uint32_t previous = NO_SLOT;
     for (size_t i = 0; i < count; i++) {

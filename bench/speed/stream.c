@@ -39,22 +39,31 @@ void stream_seed(id_stream *stream, uint64_t seed)
     stream->random = hash_combine(seed, ranks_self());
 }
 
-uint64_t stream_id(const id_stream *stream, uint64_t table, uint64_t serial)
+/* Ranks share the ids that are there from the start. New ids are each rank's own, so that each
+ * rank's share of the tables grows at the same rate on any number of ranks. */
+static void name_ids(const workload *load, uint64_t table, uint64_t *serials)
 {
-    bool is_new = stream->load->grows || serial >= stream->load->rows;
-    return workload_id(table, is_new ? serial + ((uint64_t)ranks_self() << 32) : serial);
+    uint64_t first_new = load->grows ? 0 : load->rows, own = (uint64_t)ranks_self() << 32;
+    for (size_t i = 0, count = workload_table_ids(load); i < count; i++)
+        serials[i] = workload_id(table, serials[i] + own * (serials[i] >= first_new));
 }
 
-/* The row of an id that the table already has. */
-static uint32_t draw_row(id_stream *stream, uint64_t serials)
+/* Draws among the rows that the table has. Each pass over a batch is a tight loop, since threads
+ * that write to disk go on for as long as drawing takes. */
+static void draw_rows(id_stream *stream, uint64_t *drawn)
 {
-    const workload *load = stream->load;
-    uint64_t rows = load->grows ? serials : load->rows;
-    if (load->zipf == 0) return (uint32_t)multiply_high(draw_bits(&stream->random), rows);
-    uint32_t place;
-    do place = zipf_draw(&stream->law, &stream->random);
-    while (place >= rows);
-    return load->grows ? place : (uint32_t)(place * stream->spread % rows);
+    const zipf law = stream->law;
+    const bool grows = stream->load->grows, uniform = stream->load->zipf == 0;
+    uint64_t rows = grows ? MAX(stream->serials, 1) : stream->load->rows, random = stream->random;
+    /* Gives place * spread % rows without a division. */
+    uint64_t fraction = (uint64_t)(((__uint128_t)stream->spread << 64) / rows) + 1;
+    for (size_t i = 0, count = workload_table_ids(stream->load); i < count; i++) {
+        uint64_t place;
+        do place = uniform ? multiply_high(draw_bits(&random), rows) : zipf_draw(&law, &random);
+        while (place >= rows);
+        drawn[i] = grows ? place : multiply_high(place * fraction, rows);
+    }
+    stream->random = random;
 }
 
 static void draw_table(id_stream *stream, uint64_t table, size_t new_count, uint64_t *ids,
@@ -63,23 +72,20 @@ static void draw_table(id_stream *stream, uint64_t table, size_t new_count, uint
     const workload *load = stream->load;
     uint32_t *live = stream->live ? stream->live + table * load->rows : NULL;
     size_t count = workload_table_ids(load);
-    uint64_t serials = stream->serials;
+    draw_rows(stream, ids);
     /* New ids are evenly spaced, and the first id is one of them. */
-    size_t progress = new_count ? count - 1 : 0;
-    for (size_t i = 0; i < count; i++) {
-        uint32_t row;
-        if ((progress += new_count) < count) {
-            row = draw_row(stream, serials);
-        } else if (live) {
-            row = (uint32_t)multiply_high(draw_bits(&stream->random), load->rows);
-            live[row] = (uint32_t)serials++;
-        } else {
-            row = (uint32_t)serials++;
+    for (size_t i = 0, made = 0, next_new = new_count ? 0 : count; i < count; i++) {
+        uint64_t row = ids[i];
+        if (i == next_new) {
+            uint64_t serial = stream->serials + made++;
+            row = live ? multiply_high(draw_bits(&stream->random), load->rows) : serial;
+            if (live) live[row] = (uint32_t)serial;
+            next_new = made * count / new_count;
         }
-        if (progress >= count) progress -= count;
-        ids[i] = stream_id(stream, table, live ? live[row] : row);
-        if (rows) rows[i] = row + 1;
+        ids[i] = live ? live[row] : row;
+        if (rows) rows[i] = (uint32_t)row + 1;
     }
+    name_ids(load, table, ids);
 }
 
 void stream_draw(id_stream *stream, uint64_t *ids, uint32_t *rows)

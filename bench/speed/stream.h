@@ -25,8 +25,4 @@ void stream_seed(id_stream *stream, uint64_t seed);
 /* Fills `ids`, and `rows` with their slots in a dense table, from 1. `rows` may be NULL. */
 void stream_draw(id_stream *stream, uint64_t *ids, uint32_t *rows);
 
-/* Ranks share the ids that are there from the start. New ids are each rank's own, so that each
- * rank's share of the tables grows at the same rate on any number of ranks. */
-uint64_t stream_id(const id_stream *stream, uint64_t table, uint64_t serial);
-
 #endif

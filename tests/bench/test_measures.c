@@ -1,5 +1,6 @@
 /* What the benchmark's figures rest on: its ids, its model's gradient, and its sums. */
 #include "bench/evict/plot.h"
+#include "bench/peers/bags.h"
 #include "bench/train/model.h"
 #include "tests/support/testing.h"
 
@@ -23,6 +24,22 @@ static void zipf_follows_its_law(void **state)
     }
 }
 
+static void every_row_of_a_skewed_workload_is_drawn(void **state)
+{
+    (void)state;
+    enum { ROWS = 300, IDS = 100000 };
+    workload load = workload_named(WORKLOAD_HOT);
+    load.tables = 1, load.rows = ROWS, load.batch = IDS, load.bag = 1;
+    id_stream stream = {0};
+    assert_ok(stream_init(&stream, &load));
+    static uint64_t ids[IDS];
+    static uint32_t rows[IDS], times[ROWS + 1];
+    stream_draw(&stream, ids, rows);
+    for (int i = 0; i < IDS; i++) times[rows[i]]++;
+    for (int row = 1; row <= ROWS; row++) assert_true(times[row] > 0);
+    stream_free(&stream);
+}
+
 static void each_new_id_retires_a_live_one(void **state)
 {
     (void)state;
@@ -44,6 +61,29 @@ static void each_new_id_retires_a_live_one(void **state)
     }
     assert_int_equal(serial - ROWS, STEPS * IDS / 100);
     stream_free(&stream);
+}
+
+/* Two digits, and three. */
+static void the_peers_group_by_row_in_input_order(void **state)
+{
+    (void)state;
+    enum { IDS = 1000, DISTINCT = 50 };
+    for (uint64_t rows = 100; rows <= 1000000000; rows *= 10) {
+        workload load = workload_named(WORKLOAD_HOT);
+        load.rows = rows, load.batch = IDS, load.bag = 1;
+        uint32_t slots[IDS];
+        for (size_t i = 0; i < IDS; i++) slots[i] = rows - (i * 7 % DISTINCT) * (rows / 51);
+        bags work = {0};
+        assert_ok(bags_init(&work, &load));
+        bags_group(&work, slots, work.gradient_rows, &work.groups);
+        assert_int_equal(work.groups.count, DISTINCT);
+        for (size_t at = 0, size = IDS / DISTINCT; at < IDS; at++) {
+            assert_int_equal(work.groups.starts[at / size], at - at % size);
+            assert_int_equal(slots[work.groups.terms[at]], work.groups.rows[at / size]);
+            assert_int_equal(work.groups.terms[at] / DISTINCT, at % size);
+        }
+        bags_free(&work);
+    }
 }
 
 static void the_models_gradient_is_that_of_its_loss(void **state)
@@ -142,7 +182,9 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(zipf_follows_its_law),
+        cmocka_unit_test(every_row_of_a_skewed_workload_is_drawn),
         cmocka_unit_test(each_new_id_retires_a_live_one),
+        cmocka_unit_test(the_peers_group_by_row_in_input_order),
         cmocka_unit_test(the_models_gradient_is_that_of_its_loss),
         cmocka_unit_test(percentiles_are_order_statistics),
         cmocka_unit_test(losses_and_projections_match_a_worked_case),
