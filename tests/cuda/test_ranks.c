@@ -120,6 +120,23 @@ static void exchange_words(const ebb_comm *comm, size_t scale)
     free(received);
 }
 
+static void assert_check_follows_the_trainer(const ebb_comm *comm)
+{
+    void *device, *host;
+    assert_cuda(cudaMalloc(&device, 1));
+    assert_cuda(cudaMallocHost(&host, 1));
+    *(char *)host = 0;
+    assert_cuda(cudaMemsetAsync(device, 7, 1, NULL));
+    assert_cuda(cudaMemcpyAsync(host, device, 1, cudaMemcpyDeviceToHost, NULL));
+    int64_t value = 0;
+    /* Late, so that the last rank's check runs at once: one that waits lets all streams run. */
+    if (rank == ranks - 1) sleep_seconds(0.2);
+    await(comm, EBB_CHANNEL_CHECK, comm->all_reduce(comm->context, EBB_CHANNEL_CHECK, &value, 1));
+    assert_int_equal(*(char *)host, 7);
+    assert_cuda(cudaFree(device));
+    assert_cuda(cudaFreeHost(host));
+}
+
 static void use_both_channels(void)
 {
     ebb_comm *comm = create_comm(meet());
@@ -131,6 +148,7 @@ static void use_both_channels(void)
         assert_int_equal(values[0], ranks * (ranks + 1) / 2);
         assert_int_equal(values[1], -(INT64_C(1) << 40) * ranks);
     }
+    assert_check_follows_the_trainer(comm);
     ebb_nccl_comm_destroy(comm);
 #ifdef CUDA_EMULATION
     assert_int_equal(nccl_seen.aborts, 0);
