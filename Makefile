@@ -56,6 +56,7 @@ sanitize: asan tsan
 
 asan: SANITIZERS = address,undefined
 tsan: SANITIZERS = thread
+tsan: export TSAN_OPTIONS = suppressions=$(CURDIR)/tests/tsan.supp
 asan tsan:
 	@.ci/packages build mpi test
 	$(call configure,$(BUILD)-$@,-DEBBKV_SANITIZE=$(SANITIZERS) -DCMAKE_C_FLAGS_RELEASE=-O1)
