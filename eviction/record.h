@@ -11,7 +11,8 @@
 
 /* Sizes are in bytes, and growth is gross and per step. */
 typedef struct rank_record {
-    /* See memory_reading. Both count as free what the store holds only in passing. */
+    /* See memory_reading. Both count as free what the store holds only in passing, and as
+     * taken what its first spill will cost. */
     int64_t shared_free;
     int64_t limit_free;
     int64_t pool;

@@ -317,8 +317,8 @@ static status deliver(reader *read, uint64_t tag, const char *value, size_t size
 static status read_batch(reader *read, const sort_item *wanted, size_t count)
 {
     disk_key keys[READ_BATCH];
-    const char *key_pointers[READ_BATCH];
-    size_t key_sizes[READ_BATCH];
+    const char *key_pointers[READ_BATCH] = {0};
+    size_t key_sizes[READ_BATCH] = {0};
     rocksdb_pinnableslice_t *values[READ_BATCH];
     char *errors[READ_BATCH];
     for (size_t i = 0; i < count; i++) {

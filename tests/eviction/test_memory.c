@@ -78,7 +78,7 @@ static void evict_every_second_row(const char *action, int spread)
     while (!stats_of(store).rounds || stats_of(store).round_active) step_at(store, 0);
 
     ebb_round_stats round = stats_of_round(store, 0);
-    assert_in_range(round.rows, ROWS / 2 * 0.98, ROWS / 2 * 1.02);
+    assert_in_range(round.rows, ROWS / 100 * 49, ROWS / 100 * 51);
     assert_in_range(round.bytes_freed, round.rows * 256, round.rows * 320);
     assert_returned(before, round.bytes_freed);
     close_store(store);
