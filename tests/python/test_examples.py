@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -34,9 +35,11 @@ def test_the_click_model_learns_and_resumes_exactly(tmp_path):
         assert all(int(rounds) > 0 for _, rounds in found)
         return [float(loss) for loss, _ in found]
 
-    unbroken = train("unbroken", 2)
-    assert train("resumed", 1) + train("resumed", 2) == unbroken
-    assert len(unbroken) == 2 and unbroken[1] < 0.6
+    with ThreadPoolExecutor() as pool:
+        unbroken = pool.submit(train, "unbroken", 2)
+        resumed = train("resumed", 1) + train("resumed", 2)
+    assert resumed == unbroken.result()
+    assert len(resumed) == 2 and resumed[1] < 0.6
 
 
 def test_dlrm_trains_under_torchrun_with_uneven_data():

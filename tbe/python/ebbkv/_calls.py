@@ -1,7 +1,8 @@
 """Carries errors, log lines and Ctrl-C across the boundary with C."""
 
+# `signal` wraps this in enum conversions, which would cost more than all the rest of a call.
+import _signal as signal  # type: ignore[import-not-found]
 import logging
-import signal
 import threading
 from collections.abc import Callable
 from types import FrameType
@@ -36,7 +37,7 @@ def _holding_interrupt(function: Callable[..., int], arguments: tuple[Any, ...])
     # Python runs a signal's handler on entry to a callback, before any `try` of ours, and ctypes
     # would print the KeyboardInterrupt and drop it.
     handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+    if threading.get_ident() != threading.main_thread().ident or not callable(handler):
         return function(*arguments)
 
     def holding_handler(number: int, frame: FrameType | None) -> None:

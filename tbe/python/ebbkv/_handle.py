@@ -35,17 +35,16 @@ class Handle:
     def usable(self) -> bool:
         return bool(self._pointer) and os.getpid() == self._process
 
-    @contextlib.contextmanager
-    def borrowed(self) -> Iterator[ctypes.c_void_p]:
+    def __enter__(self) -> ctypes.c_void_p:
         """The ebb_store, which `close` leaves alone until the block ends."""
-        thread = threading.get_ident()
-        self._callers.append(thread)
-        try:
-            if self._closing.locked() or not self._pointer:
-                raise StateError("the store is closed")
-            yield self._pointer
-        finally:
-            self._callers.remove(thread)
+        self._callers.append(threading.get_ident())
+        if self._closing.locked() or not self._pointer:
+            self.__exit__()
+            raise StateError("the store is closed")
+        return self._pointer
+
+    def __exit__(self, *_: object) -> None:
+        self._callers.remove(threading.get_ident())
 
     def call(
         self,
@@ -53,7 +52,7 @@ class Handle:
         *arguments: Any,
         on_success: Callable[[], object] | None = None,
     ) -> None:
-        with self.borrowed() as pointer:
+        with self as pointer:
             if self._dropped and self._callers.count(threading.get_ident()) == 1:
                 self._release_dropped()
             call(function, pointer, *arguments, on_success=on_success)
@@ -72,10 +71,10 @@ class Handle:
         self._dropped.append(ticket)
 
     def _release_dropped(self) -> None:
-        # The status tells nothing of use: the batch may have been closed in the meantime.
-        with contextlib.suppress(IndexError):
-            while True:
-                lib.ebb_release(self._pointer, self._dropped.popleft())
+        while self._dropped:
+            # Another thread may have taken the ticket, or closed its batch.
+            with contextlib.suppress(IndexError, Error):
+                call(lib.ebb_release, self._pointer, self._dropped.popleft())
 
     @contextlib.contextmanager
     def failing_together(self, function: Callable[..., int], *nulls: Any) -> Iterator[None]:

@@ -91,7 +91,7 @@ class Store:
         )
 
     def _describe_each(self, count: Any, describe: Any, kind: type[_abi.Sized]) -> Iterator[Any]:
-        with self._handle.borrowed() as pointer:
+        with self._handle as pointer:
             for index in range(count(pointer)):
                 info = kind()
                 self._handle.call(describe, index, info)

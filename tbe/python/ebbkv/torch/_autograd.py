@@ -14,56 +14,36 @@ from ._tape import Pending, Tape
 from ._tensors import Bags, output_fields
 
 
-class _Arrival:
-    """Holds a gradient from our backward until autograd reaches the anchor.
-
-    The anchor is a leaf that stands for the rows. `torch.autograd.grad` and `backward(inputs=)`
-    do not accumulate into it, so they leave the rows alone, as they leave any other parameter.
-    """
-
-    def __init__(self) -> None:
-        self.batch: Pending | None = None
-        self.grad: torch.Tensor | None = None
-
-    def commit(self, _anchor: torch.Tensor) -> None:
-        assert self.batch is not None and self.grad is not None
-        self.batch.accumulate(self.grad)
-        self.grad = None
-
-
 class _Train(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        _anchor: torch.Tensor,
-        _weights: torch.Tensor | None,
-        tape: Tape,
-        bags: Bags,
-        arrival: _Arrival,
+        ctx: Any, _anchor: torch.Tensor, _weights: torch.Tensor | None, tape: Tape, bags: Bags
     ) -> torch.Tensor:
         output, ticket = bags.empty_output(), ctypes.c_uint64()
-        try:
-            struct = _abi.Output(**output_fields(bags.selection, output))
-            tape.handle.call(lib.ebb_forward, bags.struct(), struct, ticket)
-        finally:
-            # Ctrl-C raises even from a call that succeeded.
-            if ticket.value:
-                arrival.batch = Pending(ticket.value, bags.selection, output.shape)
-                tape.add(arrival.batch)
-                weakref.finalize(ctx, tape.graph_dropped, arrival.batch)
-        ctx.tape, ctx.arrival, ctx.num_ids = tape, arrival, bags.ids.numel()
+
+        def record() -> None:
+            ctx.tape, ctx.num_ids = tape, bags.ids.numel()
+            ctx.batch = Pending(ticket.value, bags.selection, output.shape)
+            tape.add(ctx.batch)
+            weakref.finalize(ctx, tape.graph_dropped, ctx.batch)
+
+        struct = _abi.Output(**output_fields(bags.selection, output))
+        tape.handle.call(lib.ebb_forward, bags.struct(), struct, ticket, on_success=record)
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        batch = ctx.arrival.batch
+        tape, batch = ctx.tape, ctx.batch
         if not batch.open:
             raise StateError("backward() reached a batch that Optimizer.step() has already applied")
-        ctx.arrival.grad = grad = grad.contiguous()
+        grad = grad.contiguous()
+        # autograd.grad() and backward(inputs=) leave the rows alone, like any other parameter.
+        if torch._C._will_engine_execute_node(tape.anchor.grad_fn):  # type: ignore[attr-defined]
+            batch.accumulate(grad)
         needs_weights = ctx.needs_input_grad[1]
-        weight_grads = ctx.tape.weight_grads(batch, grad, ctx.num_ids) if needs_weights else None
-        return torch.zeros((), dtype=torch.float32, device="cpu"), weight_grads, None, None, None
+        weight_grads = tape.weight_grads(batch, grad, ctx.num_ids) if needs_weights else None
+        return None, weight_grads, None, None
 
 
 class _Frozen(torch.autograd.Function):
@@ -96,8 +76,5 @@ def lookup(tape: Tape, bags: Bags) -> torch.Tensor:
 
 
 def forward(tape: Tape, bags: Bags) -> torch.Tensor:
-    arrival = _Arrival()
-    anchor = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
-    anchor.register_post_accumulate_grad_hook(arrival.commit)
-    output: torch.Tensor = _Train.apply(anchor, bags.weights, tape, bags, arrival)
+    output: torch.Tensor = _Train.apply(tape.anchor, bags.weights, tape, bags)
     return output

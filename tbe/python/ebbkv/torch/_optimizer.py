@@ -42,7 +42,7 @@ class Optimizer(torch.optim.Optimizer):
             for name, lr in self._lr_in_store.items()
         ]
         super().__init__(groups, {"lr": groups[0]["lr"]})
-        self._reset_probe()
+        self._attach_probe()
         self._lockstep = store.world_size > 1 and store.config["eviction"]["sync"] != "local"
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -50,16 +50,26 @@ class Optimizer(torch.optim.Optimizer):
             raise InvalidArgumentError("this optimizer updates rows only: give parameters another")
         super().add_param_group(param_group)
 
-    def _reset_probe(self) -> None:
+    def _attach_probe(self) -> None:
         self._probe = ScaleProbe.one()
         self.param_groups[0]["params"][0].grad = self._probe
+
+    def _scaled(self) -> bool:
+        """Whether a GradScaler has had a hand in this step."""
+        return hasattr(self, "found_inf") or self._probe.found_inf is not None
+
+    def _grad_scale(self) -> float:
+        # A scaler sets grad_scale, unless its unscale_() has already divided the probe.
+        loss_scale = getattr(self, "grad_scale", None)
+        return float(self._probe) / (1.0 if loss_scale is None else float(loss_scale))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards the gradients collected since the last step, as `step` itself does."""
         for batch in self._tape.pending:
             batch.grad = None
         self._tape.release_dropped()
-        self._reset_probe()
+        if self._scaled():
+            self._attach_probe()
 
     def step(self, closure: Callable[[], Any] | None = None, *, now: float | None = None) -> Any:
         """Updates each row once, then calls `store.step(now)`. Every rank must call it.
@@ -77,7 +87,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _update(self) -> bool:
         """Returns whether the step counts. As in PyTorch's Adam, one that overflowed does not."""
-        tape, scaled = self._tape, hasattr(self, "found_inf")
+        tape, scaled = self._tape, self._scaled()
         with tape.handle.failing_together(lib.ebb_all_reduce, None, 1):
             self._send_learning_rates()
             grads = [batch.checked_grad() for batch in tape.pending if batch.grad is not None]
@@ -87,7 +97,7 @@ class Optimizer(torch.optim.Optimizer):
         step_counts = not overflow
         try:
             if not overflow:
-                self._apply(batches)
+                self._apply(batches, self._grad_scale() if scaled else 1.0)
         except NotFiniteError:
             overflow = True
             if not scaled:
@@ -98,7 +108,8 @@ class Optimizer(torch.optim.Optimizer):
                 dropped += batches
             tape.release(dropped)
             tape.step_ended()
-            self._reset_probe()
+            if scaled:
+                self._attach_probe()
         return step_counts
 
     def _send_learning_rates(self) -> None:
@@ -111,22 +122,19 @@ class Optimizer(torch.optim.Optimizer):
     def _agree(self, overflow: bool, scaled: bool) -> tuple[list[Pending], list[Pending], bool]:
         """The batches with a gradient on any rank, those that can get none, and any overflow."""
         pending = self._tape.pending
-        votes = np.array(
-            [[overflow, 0], *([batch.grad is not None, batch.graph_alive] for batch in pending)],
-            np.int64,
-        )
+        votes = [(overflow, False), *((b.grad is not None, b.graph_alive) for b in pending)]
         if self._tape.routed:
-            votes = self.store.all_reduce(votes.ravel()).reshape(votes.shape)
+            votes = self.store.all_reduce(np.array(votes, np.int64).ravel()).reshape(-1, 2).tolist()
         elif scaled and self._lockstep:
-            votes[0] = self.store.all_reduce(votes[0])
-        ballots = list(zip(pending, votes[1:].tolist(), strict=True))
+            votes[0] = (bool(self.store.all_reduce([int(overflow)])[0]), False)
+        ballots = list(zip(pending, votes[1:], strict=True))
         return (
             [batch for batch, (has_grad, _) in ballots if has_grad],
             [batch for batch, (has_grad, alive) in ballots if not has_grad and not alive],
-            bool(votes[0, 0]),
+            bool(votes[0][0]),
         )
 
-    def _apply(self, batches: list[Pending]) -> None:
+    def _apply(self, batches: list[Pending], scale: float) -> None:
         if not batches:
             return
         tape = self._tape
@@ -137,9 +145,6 @@ class Optimizer(torch.optim.Optimizer):
             for batch in batches
         ]
         structs = (_abi.Gradient * len(batches))(*map(Pending.struct, batches, grads))
-        # A scaler sets grad_scale, unless its unscale_() has already divided the probe.
-        loss_scale = getattr(self, "grad_scale", None)
-        scale = float(self._probe) / (1.0 if loss_scale is None else float(loss_scale))
         tape.handle.call(
             lib.ebb_backward, structs, len(batches), scale, on_success=lambda: tape.forget(batches)
         )

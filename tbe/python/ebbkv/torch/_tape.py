@@ -47,7 +47,7 @@ class Pending:
     def struct(self, grad: torch.Tensor, **fields: object) -> _abi.Gradient:
         return _abi.Gradient(
             batch=self.ticket,
-            stream=stream(grad.device),
+            stream=stream(grad),
             **output_fields(self.selection, grad),
             **fields,
         )
@@ -61,6 +61,9 @@ class Tape:
         self.device = torch.device(store.config["device"])
         # Routed ranks must keep the same batches open, so they release only in a step, by vote.
         self.routed = store.world_size > 1 and store.config["routing"] == "auto"
+        # Stands for the rows in every graph. Not a leaf, so that autograd says if it will reach it.
+        with torch.inference_mode(False), torch.enable_grad():
+            self.anchor = torch.zeros((), device="cpu", requires_grad=True).clone()
         self.max_pending = DEFAULT_MAX_PENDING
         self.pending: list[Pending] = []
         self._since_step: collections.Counter[Selection] = collections.Counter()

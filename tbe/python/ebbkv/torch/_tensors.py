@@ -20,6 +20,8 @@ def _on_device(tensor: object, what: str, device: torch.device) -> torch.Tensor:
 def integers(tensor: object, what: str, device: torch.device) -> torch.Tensor:
     """Contiguous int64, in the same shape. Unsigned integers keep their bits."""
     values = _on_device(tensor, what, device)
+    if values.dtype == torch.int64:
+        return values.contiguous()
     if values.is_floating_point() or values.is_complex() or values.dtype == torch.bool:
         raise InvalidArgumentError(f"{what} must be integers, not {values.dtype}")
     if values.dtype == torch.uint64:
@@ -43,8 +45,8 @@ def address(tensor: torch.Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
-def stream(device: torch.device) -> int | None:
-    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
+def stream(tensor: torch.Tensor) -> int | None:
+    return torch.cuda.current_stream(tensor.device).cuda_stream if tensor.is_cuda else None
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class Bags:
             num_offsets=self.offsets.numel(),
             weights=address(self.weights),
             scores=address(self.scores),
-            stream=stream(self.ids.device),
+            stream=stream(self.ids),
         )
 
     def empty_output(self) -> torch.Tensor:
