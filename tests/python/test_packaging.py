@@ -9,7 +9,7 @@ import zipfile
 
 import pytest
 
-from support import EXAMPLES, ROOT, python_blocks, run
+from support import EXAMPLES, ROOT, python_blocks, run, run_python
 
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")
 CLEAN = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "EBBKV_LIBRARY")}
@@ -78,6 +78,11 @@ def test_the_repaired_wheel_carries_all_that_it_needs(url, tmp_path):
     )
     loaded = [line for line in maps.splitlines() if "rocksdb" in line or "libyaml" in line]
     assert loaded and all("site-packages/ebbkv.libs/" in line for line in loaded)
+
+    (packages,) = programs.parent.glob("lib/python*/site-packages")
+    quickstart = (EXAMPLES / "quickstart.py").read_text()
+    for imports in ("import ebbkv, torch\n", "import torch, ebbkv\n"):
+        assert "-1." in run_python(imports + quickstart, env=CLEAN | {"PYTHONPATH": str(packages)})
 
 
 @pytest.mark.skipif(

@@ -39,7 +39,7 @@ class _Train(torch.autograd.Function):
             raise StateError("backward() reached a batch that Optimizer.step() has already applied")
         grad = grad.contiguous()
         # autograd.grad() and backward(inputs=) leave the rows alone, like any other parameter.
-        if torch._C._will_engine_execute_node(tape.anchor.grad_fn):  # type: ignore[attr-defined]
+        if torch._C._will_engine_execute_node(tape.anchor.grad_fn):
             batch.accumulate(grad)
         needs_weights = ctx.needs_input_grad[1]
         weight_grads = tape.weight_grads(batch, grad, ctx.num_ids) if needs_weights else None

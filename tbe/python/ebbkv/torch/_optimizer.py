@@ -122,11 +122,12 @@ class Optimizer(torch.optim.Optimizer):
     def _agree(self, overflow: bool, scaled: bool) -> tuple[list[Pending], list[Pending], bool]:
         """The batches with a gradient on any rank, those that can get none, and any overflow."""
         pending = self._tape.pending
-        votes = [(overflow, False), *((b.grad is not None, b.graph_alive) for b in pending)]
+        votes: list[list[int]] = [[overflow, 0]]
+        votes += ([batch.grad is not None, batch.graph_alive] for batch in pending)
         if self._tape.routed:
             votes = self.store.all_reduce(np.array(votes, np.int64).ravel()).reshape(-1, 2).tolist()
         elif scaled and self._lockstep:
-            votes[0] = (bool(self.store.all_reduce([int(overflow)])[0]), False)
+            votes[0] = self.store.all_reduce(np.array(votes[0], np.int64)).tolist()
         ballots = list(zip(pending, votes[1:], strict=True))
         return (
             [batch for batch, (has_grad, _) in ballots if has_grad],
