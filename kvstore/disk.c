@@ -463,10 +463,13 @@ static status write_table_file(disk_db *db, const record_map *rows, const sort_i
     return outcome(db, "write", error);
 }
 
-/* RocksDB never stalls ingestion, so without this level 0 would grow until reads crawl. */
+/* RocksDB never stalls ingestion, so without this level 0 would grow until reads crawl. A
+ * compaction that fails ends the wait, as it may be retried for ever. */
 static void wait_for_compaction(disk_db *db)
 {
+    uint64_t errors = property(db, "rocksdb.background-errors");
     while (!db->cancelled && property(db, "rocksdb.num-files-at-level0") >= LEVEL0_FILE_LIMIT &&
+           property(db, "rocksdb.background-errors") == errors &&
            property(db, "rocksdb.num-running-compactions") > 0)
         sleep_seconds(0.002);
 }

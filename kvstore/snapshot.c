@@ -396,8 +396,8 @@ status snapshot_write_shard(const char *path, snapshot_id id, uint32_t rank, con
     struct stat info;
     TRY(entry_path(path, id, UNCOMMITTED, &folder));
     if (stat(folder.chars, &info) != 0)
-        return FAIL(STATUS_IO_ERROR, "rank %u cannot see %s: all ranks must share the path", rank,
-                    folder.chars);
+        return FAIL(STATUS_IO_ERROR, "rank %u cannot see %s: %s. All ranks must share the path",
+                    rank, folder.chars, strerror(errno));
     TRY(snapshot_shard_folder(path, id, rank, &folder));
     TRY(folder_create(folder.chars));
     shard_writer writer = {path, id, rank, staged, ancestor, shard, {0}};

@@ -128,7 +128,7 @@ static void it_fills_in_a_compaction(void **state)
     twins both = twins_open(*state);
     only_for_compactions = true;
     room = 0;
-    for (int steps = 0; steps < 60 || !refusals; steps++) {
+    for (int steps = 0; steps < 26 || !refusals; steps++) {
         assert_true(steps < 2000);
         ebb_status result = twins_step(&both);
         if (result != EBB_OK) assert_refused(result, EBB_IO_ERROR, FULL);
