@@ -98,7 +98,8 @@ static void write_policy(const evict_run *run, unsigned trigger, unsigned sync, 
     text_append(policy, "eviction:\n  sync: %s\n  action: %s\n  check_interval: %" PRIu64 "\n",
                 sync_names[sync], choice_at(ACTIONS, run->options.action).chars, interval);
     /* Short rounds leave steps in between, against which their cost is measured. */
-    text_append(policy, "  spread: %" PRIu64 "\n", divide_up(period, SPREADS_PER_PERIOD));
+    text_append(policy, "  spread: %" PRIu64 "\n",
+                MAX(period / MAX(SPREADS_PER_PERIOD, 3 * ranks_count()), 1));
     if (trigger == ITERATION)
         text_append(policy, "  expire: {ttl: %" PRIu64 " steps}\n", 2 * period);
     text_append(policy, "  triggers:\n    %s: ", choice_at(TRIGGERS, trigger).chars);
@@ -289,7 +290,7 @@ status evict_mode(invocation *call)
                                  .phase = 1}};
     workload *load = &run.options.load;
     /* With few live ids, rounds take only retired ones, and the tables grow at an even rate. */
-    load->rows = 50000, load->memory_limit = NULL, load->steps = 0;
+    load->rows = 20000, load->memory_limit = NULL, load->steps = 0;
     flag_group groups[] = {
         {evict_flags, &run.options}, {workload_flags, load}, {common_flags, &call->options}};
     command line = {"Usage: [mpirun -n RANKS] ebbkv-bench evict [FLAG...]\n\n"

@@ -23,7 +23,7 @@ enum {
     ".title{font-size:17px;font-weight:bold;fill:#1f2328}"                                         \
     ".heading{font-size:14px;font-weight:bold;fill:#1f2328}"                                       \
     ".tick{text-anchor:end}.time{text-anchor:middle}"                                              \
-    "line{stroke:#e1e4e8}polyline{fill:none;stroke-width:1.3;stroke-linejoin:round}"
+    "line{stroke:#e1e4e8}polyline{fill:none;stroke-linejoin:round}"
 
 static const char *rank_colour(size_t rank)
 {
@@ -72,7 +72,7 @@ static void put_text(text *svg, double x, double y, const char *style, const cha
 static void put_tick(text *svg, double x, double y, const char *style, double value)
 {
     label number;
-    double scale = value >= 1e6 ? 1e6 : value >= 1e4 ? 1e3 : 1;
+    double scale = value >= 1e6 ? 1e6 : value >= 1e3 ? 1e3 : 1;
     (void)snprintf(number.chars, sizeof number.chars, "%g%s", value / scale,
                    scale == 1e6   ? "M"
                    : scale == 1e3 ? "k"
@@ -118,11 +118,12 @@ static void draw_rounds(const column *at, const step_sample *samples, double top
 
 /* Draws the job's QPS if `residents` is NULL, and otherwise that rank's memory. A long run has
  * several steps to a point. */
-static void draw_curve(const column *at, const uint64_t *residents, const char *colour)
+static void draw_curve(const column *at, const uint64_t *residents, const char *colour,
+                       double width)
 {
     size_t steps = at->run->steps, stride = divide_up(steps, MAX_POINTS);
     double now = 0;
-    text_append(at->svg, "<polyline stroke=\"%s\" points=\"", colour);
+    text_append(at->svg, "<polyline stroke=\"%s\" stroke-width=\"%.1f\" points=\"", colour, width);
     for (size_t first = 0; first < steps; first += stride) {
         size_t end = MIN(first + stride, steps);
         double mean = timeline_summary(&at->run->job, first, end, ALL_STEPS).mean;
@@ -163,11 +164,13 @@ static void draw_column(const column *at, const char *heading)
              isnan(cost.lost_seconds) ? heading : words);
     draw_rounds(at, at->run->job.samples, QPS_TOP, QPS_HEIGHT, "#fdeccb");
     draw_grid(at, &at->qps, QPS_TOP, QPS_HEIGHT, "Samples a second, shaded while any rank evicts");
-    draw_curve(at, NULL, "#1f2328");
+    draw_curve(at, NULL, "#1f2328", 1.3);
     draw_lanes(at);
     draw_grid(at, &at->mebibytes, MEMORY_TOP, MEMORY_HEIGHT, "Resident memory of each rank, MiB");
+    /* Rank 0 is drawn wider, so that it still shows under a rank that keeps in step with it. */
     for (size_t rank = 0; rank < at->run->ranks; rank++)
-        draw_curve(at, at->run->residents + rank * at->run->steps, rank_colour(rank));
+        draw_curve(at, at->run->residents + rank * at->run->steps, rank_colour(rank),
+                   rank ? 1.3 : 2.8);
     for (long tick = 0; (double)tick * at->seconds.tick <= at->seconds.high; tick++) {
         double seconds = (double)tick * at->seconds.tick;
         put_tick(at->svg, x_at(at, seconds), MEMORY_TOP + MEMORY_HEIGHT + 17, "time", seconds);
