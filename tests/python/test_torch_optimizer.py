@@ -83,17 +83,7 @@ def test_rowwise_adagrad_matches_fbgemm(open_store, weighted):
     )
     rows = theirs.split_embedding_weights()[0]
     rows.copy_(start.weight.detach())
-
-    def reference(indices, offsets, weights):
-        if weights is None:
-            return theirs(indices, offsets)
-        # FBGEMM's CPU pass updates the rows first, and takes the weights' gradients from those.
-        before = torch.nn.functional.embedding_bag(
-            indices, rows.clone(), offsets[:-1], mode="sum", per_sample_weights=weights
-        )
-        return theirs(indices, offsets, weights.detach()) + (before - before.detach())
-
-    train_beside(store, ours, reference, lambda step: None, weighted)
+    train_beside(store, ours, theirs, lambda step: None, weighted)
     assert_rows_match(store, "t", rows)
 
 
