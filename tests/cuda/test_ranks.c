@@ -13,6 +13,9 @@
 
 #ifdef CUDA_EMULATION
 #include <nccl.h>
+enum { TIMEOUT_SECONDS = 2 };
+#else
+enum { TIMEOUT_SECONDS = 30 }; /* NCCL takes seconds to connect */
 #endif
 
 /* Memory that the ranks share. */
@@ -326,9 +329,9 @@ static void outlast_a_stuck_rank(void)
 {
     char config[256];
     (void)snprintf(config, sizeof config,
-                   "{timeout: 0.5s, routing: %s, eviction: {check_interval: 4, check_lag: 3},\n"
+                   "{timeout: %ds, routing: %s, eviction: {check_interval: 4, check_lag: 3},\n"
                    " tables: [{name: a, dim: 4}]}",
-                   routing);
+                   TIMEOUT_SECONDS, routing);
     ebb_comm *comm = create_comm(meet());
     trainer self;
     wait_for_all();

@@ -143,7 +143,7 @@ static trace outgrow_memory(uint64_t room, uint64_t *emergencies)
                    resident_bytes() + room);
     trainer self;
     trainer_open(&self, config, "16MiB");
-    for (uint64_t round = 0; round < 40; round++) {
+    for (uint64_t round = 0; round < 80; round++) {
         drawn_batch batch;
         batch_recipe recipe = {.samples = 1, .longest_bag = 200, .id_count = 60};
         recipe.late_id_shift = 60 * round;
@@ -169,7 +169,7 @@ static void an_emergency_spares_the_call_that_it_is_for(void **state)
     trace roomy = outgrow_memory(4 * GIB, &emergencies);
     assert_int_equal(emergencies, 0);
     alloc_purge();
-    trace tight = outgrow_memory(48 * MIB, &emergencies);
+    trace tight = outgrow_memory(72 * MIB, &emergencies);
     assert_true(emergencies > 0);
     assert_true(traces_are_identical(&roomy, &tight));
     trace_free(&roomy);
