@@ -123,9 +123,9 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
     snprintf(id->internal, sizeof id->internal, "%s/ebbkv-nccl-XXXXXX", folder ? folder : "/tmp");
     int file = mkstemp(id->internal);
     if (file < 0) return ncclSystemError;
-    int failed = ftruncate(file, sizeof(meeting));
     close(file);
-    return failed ? ncclSystemError : ncclSuccess;
+    unlink(id->internal); /* the first rank makes it again, so an unused id leaves nothing */
+    return ncclSuccess;
 }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int ranks, ncclUniqueId id, int rank,
@@ -133,8 +133,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int ranks, ncclUniqueId id
 {
     /* A blocking communicator could not be aborted safely. */
     if (config->blocking || ranks > MOST_RANKS || rank >= ranks) return ncclInvalidArgument;
-    int file = open(id.internal, O_RDWR);
-    if (file < 0) return ncclSystemError;
+    int file = open(id.internal, O_RDWR | O_CREAT | O_NOFOLLOW, 0600);
+    if (file < 0 || ftruncate(file, sizeof(meeting)) != 0) return ncclSystemError;
     void *mapped = mmap(nullptr, sizeof(meeting), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     close(file);
     if (mapped == MAP_FAILED) return ncclSystemError;
