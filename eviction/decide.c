@@ -2,7 +2,7 @@
 
 /* Work is counted in removals. Sweeping past a row costs a fraction of one. A step does one for
  * every IDS_PER_REMOVAL ids of its batch, which slows it by about a tenth. */
-enum { SWEPT_PER_REMOVAL = 12, IDS_PER_REMOVAL = 24, MIN_REMOVALS_PER_STEP = 4096 };
+enum { SWEPT_PER_REMOVAL = 12, IDS_PER_REMOVAL = 40, MIN_REMOVALS_PER_STEP = 4096 };
 
 /* A round frees at least this many times as fast as the store grows. */
 static const double OUTPACE = 1.25;

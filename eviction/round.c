@@ -4,8 +4,6 @@
 
 #include <stdlib.h>
 
-enum { AHEAD = 32 };
-
 status round_init(eviction_round *sweep, row_shard *shard, const table_policy *policies,
                   const round_hooks *hooks)
 {
@@ -102,9 +100,9 @@ static size_t select_candidates(const eviction_round *sweep, const table_sweep *
     const row_ranking ranking = part->ranking;
     uint64_t limit = MAX(owed(part, CUT_LEAVE) ? part->cuts[CUT_LEAVE].maybe : 0, KEY_EXPIRED + 1);
     size_t selected = 0;
-    for (size_t i = 0; i < MIN(count, AHEAD); i++) __builtin_prefetch(&meta[rows[i].value]);
+    /* In one burst, as in the index. A piece's metadata fits in the cache. */
+    for (size_t i = 0; i < count; i++) __builtin_prefetch(&meta[rows[i].value]);
     for (size_t i = 0; i < count; i++) {
-        if (i + AHEAD < count) __builtin_prefetch(&meta[rows[i + AHEAD].value]);
         sort_item row = rows[i];
         rows[selected] = (sort_item){row.key * set->index.stretch - sweep->origin, row.value};
         selected += eviction_key(&ranking, set, (uint32_t)row.value) < limit;

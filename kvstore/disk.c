@@ -10,6 +10,7 @@
 #include <errno.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 enum { KEY_BYTES = 12, READ_BATCH = 256 };
@@ -463,6 +464,24 @@ static status write_table_file(disk_db *db, const record_map *rows, const sort_i
     return outcome(db, "write", error);
 }
 
+/* RocksDB's writer evicts its file from the page cache, though new spills are read the most and are
+ * about to be compacted. So it writes to memory, and the file is a copy of that. Being cached also
+ * spares ingestion a read of the last rows' block, whose failure RocksDB 7.8 would ignore. */
+static status write_cached_file(disk_db *db, const record_map *rows, const sort_item *order,
+                                const char *path)
+{
+    int memory = memfd_create("ebbkv-spill", MFD_CLOEXEC);
+    if (memory < 0) return write_table_file(db, rows, order, path);
+    file_path draft;
+    status result = path_format(&draft, "/proc/self/fd/%d", memory);
+    if (result == STATUS_OK) result = write_table_file(db, rows, order, draft.chars);
+    if (result == STATUS_OK) result = file_copy(draft.chars, path);
+    /* A forked child would otherwise keep its pages alive. */
+    if (ftruncate(memory, 0) != 0 && result == STATUS_OK) result = file_error("empty", draft.chars);
+    close(memory);
+    return result;
+}
+
 /* RocksDB never stalls ingestion, so without this level 0 would grow until reads crawl. A
  * compaction that fails ends the wait, as it may be retried for ever. */
 static void wait_for_compaction(disk_db *db)
@@ -508,12 +527,9 @@ status disk_write(disk_db *db, const record_map *rows)
     sort_item *order;
     TRY(ALLOC(order, 2 * rows->count));
     sort_by_key(rows, order);
-    status result = write_table_file(db, rows, order, path.chars);
+    status result = write_cached_file(db, rows, order, path.chars);
     free(order);
 
-    /* The writer evicts its file from the page cache, though new spills are read the most. Also,
-     * RocksDB 7.8 ignores a failure to read the last rows' block, so that must be cached first. */
-    if (result == STATUS_OK && !db->tuning.direct_reads) result = file_warm(path.chars);
     if (result == STATUS_OK) {
         wait_for_compaction(db);
         result = ingest(db, path.chars);

@@ -19,6 +19,8 @@ static void tune_table_files(disk_tuning *tuning)
     /* Pinned, so that a checkpoint from a newer RocksDB still opens with 7.8. */
     rocksdb_block_based_options_set_format_version(table, OLDEST_SUPPORTED_TABLE_FORMAT);
     rocksdb_block_based_options_set_block_size(table, 4 * KIB);
+    rocksdb_block_based_options_set_block_restart_interval(table, 4);
+    rocksdb_block_based_options_set_index_block_restart_interval(table, 4);
     rocksdb_block_based_options_set_filter_policy(table,
                                                   rocksdb_filterpolicy_create_bloom_full(10));
     /* Indexes and filters live in the cache, in pieces, so that memory stays bounded however many
@@ -38,8 +40,8 @@ static void tune_compaction(rocksdb_options_t *options, size_t write_bytes)
 {
     rocksdb_options_set_level_compaction_dynamic_level_bytes(options, true);
     rocksdb_options_set_level0_file_num_compaction_trigger(options, LEVEL0_FILE_LIMIT / 2);
-    rocksdb_options_set_max_bytes_for_level_base(options,
-                                                 MAX(LEVEL0_FILE_LIMIT * write_bytes, 64 * MIB));
+    rocksdb_options_set_max_bytes_for_level_base(
+        options, MAX(3 * write_bytes * LEVEL0_FILE_LIMIT, 64 * MIB));
     rocksdb_options_set_max_bytes_for_level_multiplier(options, 6);
     rocksdb_options_set_target_file_size_base(options, CLAMP(4 * write_bytes, 16 * MIB, 64 * MIB));
     rocksdb_options_compaction_readahead_size(options, CLAMP(write_bytes / 64, 32 * KIB, MIB));
@@ -65,13 +67,12 @@ void disk_tuning_init(disk_tuning *tuning, const disk_options *wanted)
         .file_options = rocksdb_envoptions_create(),
         .ingestion = rocksdb_ingestexternalfileoptions_create(),
         .compaction = rocksdb_compactoptions_create(),
-        .direct_reads = direct && strcmp(direct, "1") == 0,
     };
     rocksdb_options_t *options = tuning->options;
     leave_out_host_name(options);
     rocksdb_options_set_create_if_missing(options, !wanted->readonly);
     rocksdb_options_set_compression(options, rocksdb_no_compression);
-    rocksdb_options_set_use_direct_reads(options, tuning->direct_reads);
+    rocksdb_options_set_use_direct_reads(options, direct && strcmp(direct, "1") == 0);
     rocksdb_options_set_max_open_files(options, wanted->readonly ? -1 : open_file_allowance());
     rocksdb_options_set_max_file_opening_threads(options, 1);
     rocksdb_options_set_max_manifest_file_size(options, 4 * MIB);

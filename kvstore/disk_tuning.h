@@ -16,7 +16,6 @@ typedef struct disk_tuning {
     rocksdb_envoptions_t *file_options;
     rocksdb_ingestexternalfileoptions_t *ingestion;
     rocksdb_compactoptions_t *compaction;
-    bool direct_reads;
 } disk_tuning;
 
 void disk_tuning_init(disk_tuning *tuning, const disk_options *wanted);

@@ -100,8 +100,8 @@ static status add_shard(cold_tier *tier, const char *folder, uint64_t first, uin
     return disk_open(folder, &tier->disk, &shard->db);
 }
 
-/* The cache and the write buffers, which fill at once when spilling starts, take 3/64 of the
- * budget: well under what FREE_MEM keeps free. */
+/* The write buffers, which fill at once when spilling starts, take well under what FREE_MEM keeps
+ * free. The cache and the filter fill slowly enough for the checks to see them. */
 static status set_up(cold_tier *tier, const tier_options *options, uint32_t shard_count,
                      const char *own_folder)
 {
@@ -110,7 +110,7 @@ static status set_up(cold_tier *tier, const tier_options *options, uint32_t shar
     memcpy(tier->shapes, options->shapes, options->table_count * sizeof *tier->shapes);
     tier->disk = (disk_options){.shapes = tier->shapes,
                                 .table_count = options->table_count,
-                                .cache_bytes = CLAMP(share / shard_count, 64 * KIB, GIB),
+                                .cache_bytes = CLAMP(2 * share / shard_count, 64 * KIB, GIB),
                                 .write_bytes = CLAMP(share, 64 * KIB, 32 * MIB),
                                 .readonly = !own_folder};
     tier->filter.byte_limit = 2 * share;

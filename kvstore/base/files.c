@@ -171,23 +171,6 @@ status file_rename(const char *from, const char *to)
     return rename(from, to) == 0 ? STATUS_OK : file_error("rename", from);
 }
 
-status file_warm(const char *path)
-{
-    int file;
-    TRY(open_to_read(path, &file));
-    /* In pieces, as the kernel cuts each request down to one readahead window. */
-    const off_t piece = 128 * 1024;
-    off_t size = lseek(file, 0, SEEK_END);
-    for (off_t at = 0; at < size; at += piece) posix_fadvise(file, at, piece, POSIX_FADV_WILLNEED);
-    status result = STATUS_OK;
-    char sink[32 * 1024];
-    for (off_t at = MAX(size - size / 8 - piece, 0); at < size && result == STATUS_OK;
-         at += sizeof sink)
-        if (pread(file, sink, sizeof sink, at) < 0) result = file_error("read", path);
-    close(file);
-    return result;
-}
-
 static status create_one_folder(const char *path)
 {
     struct stat info;

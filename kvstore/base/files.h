@@ -39,9 +39,6 @@ status file_copy(const char *from, const char *to);
 status file_sync(const char *path);
 status file_rename(const char *from, const char *to);
 
-/* Asks the kernel to read a file into its page cache, and waits for its last eighth or so. */
-status file_warm(const char *path);
-
 /* Creates any missing parents too, and syncs each new entry. */
 status folder_create(const char *path);
 
