@@ -122,11 +122,17 @@ void fill_rows(ebb_store *store, const char *table, uint32_t dim, uint64_t first
                float value)
 {
     enum { CHUNK = 1000 };
+    int rank = stats_of(store).rank;
     ebb_rows rows = {.size = sizeof rows, .values = zeroed((size_t)CHUNK * dim, sizeof(float))};
     for (size_t i = 0; i < (size_t)CHUNK * dim; i++) rows.values[i] = value;
     for (size_t done = 0; done < count; done += CHUNK) {
         uint64_t *ids = id_range(first + done, CHUNK);
-        assert_ok(ebb_write(store, table, ids, MIN(count - done, CHUNK), &rows));
+        int32_t owners[CHUNK];
+        assert_ok(ebb_owner(store, ids, CHUNK, owners));
+        size_t own = 0;
+        for (size_t i = 0; i < MIN(count - done, CHUNK); i++)
+            if (owners[i] == rank) ids[own++] = ids[i];
+        assert_ok(ebb_write(store, table, ids, own, &rows));
         free(ids);
     }
     free(rows.values);

@@ -60,7 +60,7 @@ file_path listed_steps(ebb_store *store);
 /* Formats a path. Use it in place. */
 __attribute__((format(printf, 1, 2))) file_path path_of(const char *format, ...);
 
-/* Sets every weight of these rows to `value`, a thousand rows at a time. */
+/* Sets every weight of these rows to `value`, but for those that other ranks own. */
 void fill_rows(ebb_store *store, const char *table, uint32_t dim, uint64_t first, size_t count,
                float value);
 

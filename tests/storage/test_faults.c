@@ -158,7 +158,6 @@ static void fail_each(const char *folder, bool io, bool lasting, long stride)
     fails_io = io;
     lasts = lasting;
     io_watch(folder, fail_io);
-    logs_capture();
     run_ranks(2, write_start, path_of("%s/start", folder).chars);
     table_contents expected = run_job(folder);
     int64_t outstanding = allocations_outstanding();
@@ -183,6 +182,7 @@ static void fail_each(const char *folder, bool io, bool lasting, long stride)
     print_message("%ld runs up to fault %ld; a call reported %ld of them\n", runs, (long)doomed,
                   errors);
     assert_true(doomed > 300 && errors > runs / 4);
+    ebb_set_log(NULL, NULL);
     io_watch(NULL, NULL);
 }
 

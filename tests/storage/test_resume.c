@@ -1,7 +1,8 @@
 /* What a checkpoint holds, which ones are kept, and what may change on resuming. */
 #include "tests/storage/job.h"
+#include "tests/storage/ranks.h"
 
-#include <sys/stat.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 static double lr_of(ebb_store *store, size_t table)
@@ -266,36 +267,60 @@ static void written_state_and_metadata_come_back_from_disk(void **state)
     }
 }
 
+#define WIDE_TABLE "threads: 1\ntables: [{name: wide, dim: 1024}]\n"
+
+typedef struct large_checkpoint {
+    const char *path;
+    size_t rows;
+    table_contents saved;
+} large_checkpoint;
+
+static void write_large(const ebb_comm *comm, void *context)
+{
+    large_checkpoint *large = context;
+    ebb_store *store = open_store_with(AT(.path = large->path, .comm = comm), WIDE_TABLE);
+    fill_rows(store, "wide", 1024, 0, large->rows, 1);
+    table_contents saved = job_total(store);
+    if (comm->rank == 0) large->saved = saved;
+    assert_ok(ebb_close(store, true));
+}
+
+/* As a reader, on fewer ranks, and then on the same ranks. */
 static void ten_times_the_limit_opens_within_it(void **state)
 {
-    /* The limit covers the whole process, whose start is known only by measuring it. */
-    enum { DIM = 1024, ROW_BYTES = DIM * sizeof(float) };
     if (SANITIZED) skip();
-    const char *table = "threads: 1\ntables: [{name: wide, dim: 1024}]\n";
+    /* The limit covers the whole process, whose start is known only by measuring it. */
     int64_t limit = resident_bytes() + (int64_t)(24 * MIB);
-    size_t rows = 10 * (size_t)limit / ROW_BYTES;
-    ebb_store *store = open_store_with(AT(.path = *state), "%s", table);
-    fill_rows(store, "wide", DIM, 0, rows, 1);
-    table_contents all = job_contents(store);
-    assert_ok(ebb_close(store, true));
-    alloc_purge();
-
-    for (int readonly = 0; readonly < 2; readonly++) {
-        take_peak_resident_bytes();
-        store = open_store_with(AT(.path = *state, .readonly = readonly),
-                                "%smemory: {limit: %lldB}", table, (long long)limit);
-        int64_t peak = take_peak_resident_bytes();
-        assert_in_range(peak, 0, limit);
-        assert_in_range(job_rows_in_memory(store), 1000, rows / 10);
-        assert_contents(job_contents(store), all);
-        close_store(store);
-        alloc_purge();
+    large_checkpoint *large = shared_create(sizeof *large);
+    *large = (large_checkpoint){*state, 10 * (size_t)limit / (1024 * sizeof(float)), {0}};
+    pid_t writer = fork();
+    if (writer == 0) {
+        run_ranks(2, write_large, large);
+        _exit(0);
     }
+    int how = -1;
+    assert_true(waitpid(writer, &how, 0) == writer && how == 0);
+
+    for (int run = 0; run < 3; run++) {
+        alloc_purge();
+        take_peak_resident_bytes();
+        ebb_store *store = open_store_with(AT(.path = *state, .readonly = run == 0),
+                                           WIDE_TABLE "memory: {limit: %lldB}", (long long)limit);
+        assert_in_range(take_peak_resident_bytes(), 0, limit);
+        assert_in_range(job_rows_in_memory(store), 500, large->rows / 10);
+        if (run == 1)
+            checkpoint(store);
+        else
+            assert_contents(job_contents(store), large->saved);
+        close_store(store);
+    }
+    shared_free(large, sizeof *large);
 }
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
+        FOLDER_TEST(ten_times_the_limit_opens_within_it), /* it forks, so before any threads */
         FOLDER_TEST(resumed_run_has_the_bits_of_an_unbroken_one),
         FOLDER_TEST(the_same_rows_return_to_memory),
         FOLDER_TEST(opens_at_a_step_and_goes_on_from_there),
@@ -309,7 +334,6 @@ int main(void)
         FOLDER_TEST(forgotten_rows_stay_forgotten_under_a_new_policy),
         FOLDER_TEST(an_open_batch_reaches_the_next_checkpoint),
         FOLDER_TEST(written_state_and_metadata_come_back_from_disk),
-        FOLDER_TEST(ten_times_the_limit_opens_within_it),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
