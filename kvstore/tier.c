@@ -359,6 +359,11 @@ size_t tier_write_unit(const cold_tier *tier)
     return MIN(tier->disk.write_bytes / 4, MIB);
 }
 
+size_t tier_file_bytes(const cold_tier *tier)
+{
+    return tier->disk.write_bytes;
+}
+
 status tier_adopt(cold_tier *tier)
 {
     return disk_start(tier->shards[0].db);

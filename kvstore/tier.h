@@ -67,6 +67,9 @@ void tier_write_end(cold_tier *tier);
 /* How many bytes of records one tier_write_begin should stay within. */
 size_t tier_write_unit(const cold_tier *tier);
 
+/* The usual size of the files that the write buffers become. */
+size_t tier_file_bytes(const cold_tier *tier);
+
 /* Opens the database that was put in the tier's folder. Each of its rows must then be noted. */
 status tier_adopt(cold_tier *tier);
 status tier_note_stored(cold_tier *tier, const record_map *rows);

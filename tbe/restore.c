@@ -10,11 +10,15 @@ typedef struct table_load {
     resident_counts marked;
 } table_load;
 
+/* About what RocksDB keeps in memory for each table file, once it has read it. */
+enum { OPEN_FILE_BYTES = 16 * 1024 };
+
 typedef struct loader {
     ebb_store *store;
     const chosen_checkpoint *chosen;
     bool rewriting; /* rows go from the checkpoint's databases into a new one */
     table_load *loads;
+    uint64_t files_to_open; /* by the live database, as the rows stream */
     int64_t room;
     uint32_t table; /* under way */
 } loader;
@@ -60,7 +64,7 @@ static double marked_bytes(const loader *job, uint32_t t)
 static status plan_loads(loader *job)
 {
     ebb_store *store = job->store;
-    job->room = headroom_for_loading(&store->room);
+    job->room = headroom_for_loading(&store->room) - (int64_t)job->files_to_open * OPEN_FILE_BYTES;
     double wanted[2] = {0, 0};
     for (uint32_t t = 0; t < store->shard.table_count; t++)
         wanted[store->policies[t].action == ACTION_KEEP] += marked_bytes(job, t);
@@ -177,6 +181,7 @@ static status adopt_shard(loader *job)
     TRY(tier_adopt(store->shard.cold));
     checkpoint_restore_state(store, stored, &ancestor->shard);
     count_marked(job, rank, &ancestor->shard);
+    job->files_to_open = ancestor->shard.file_count;
     TRY(plan_loads(job));
 
     for (uint32_t number = 0; number < stored->table_count; number++)
@@ -208,6 +213,7 @@ static status reshard(loader *job)
     uint32_t first = hash_owner(own_range(store).first, stored->ranks);
     uint32_t last = hash_owner(own_range(store).last, stored->ranks);
     uint32_t second = 0;
+    uint64_t bytes = 0;
     for (uint32_t rank = first; rank <= last; rank++) {
         shard_manifest shard;
         status result = snapshot_read_shard(path_of(job), job->chosen->id, stored, rank, &shard);
@@ -215,11 +221,14 @@ static status reshard(loader *job)
             count_marked(job, rank, &shard);
             checkpoint_restore_state(store, stored, &shard);
             second = MAX(second, shard.second);
+            for (uint32_t i = 0; i < shard.file_count; i++) bytes += shard.files[i].digest.size;
         }
         shard_manifest_free(&shard);
         TRY(result);
     }
     store->shard.now.second = second;
+    bytes = bytes / (last - first + 1) * stored->ranks / store->comm.ranks;
+    job->files_to_open = bytes / tier_file_bytes(store->shard.cold);
     TRY(plan_loads(job));
     job->rewriting = true;
     for (uint32_t rank = first; rank <= last; rank++) TRY(rewrite_shard(job, rank));

@@ -307,7 +307,7 @@ static void ten_times_the_limit_opens_within_it(void **state)
         ebb_store *store = open_store_with(AT(.path = *state, .readonly = run == 0),
                                            WIDE_TABLE "memory: {limit: %lldB}", (long long)limit);
         assert_in_range(take_peak_resident_bytes(), 0, limit);
-        assert_in_range(job_rows_in_memory(store), 500, large->rows / 10);
+        assert_in_range(job_rows_in_memory(store), run ? 0 : 500, large->rows / 10);
         if (run == 1)
             checkpoint(store);
         else
