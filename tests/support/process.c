@@ -3,6 +3,7 @@
 #include "tests/support/testing.h"
 
 #include <ebbkv.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -64,10 +65,13 @@ static size_t line_count;
 /* Once the list is full, its last place holds the latest line. */
 static void keep_line(void *context, int level, const char *message)
 {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* ranks may be threads */
     (void)context;
+    pthread_mutex_lock(&lock);
     line_count = MIN(line_count + 1, MAX_LINES);
     lines[line_count - 1].level = level;
     (void)snprintf(lines[line_count - 1].text, sizeof lines->text, "%s", message);
+    pthread_mutex_unlock(&lock);
 }
 
 void logs_capture(void)
