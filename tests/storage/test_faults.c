@@ -57,8 +57,8 @@ static bool failed(ebb_status result)
     if (result == EBB_OK) return false;
     if (result != (fails_io ? EBB_IO_ERROR : EBB_NO_MEMORY) || reported || attempts < doomed)
         fail_msg("fault %ld gave status %d: %s", (long)doomed, result, ebb_last_error());
-    /* That is what RocksDB says when it fails to look at its folder. */
-    if (!strstr(ebb_last_error(), "exists but is not a directory"))
+    /* What RocksDB makes of a failure to look at its folder, and to try its CURRENT. */
+    if (!strstr(ebb_last_error(), "is not a directory") && !strstr(ebb_last_error(), "Direct I/O"))
         assert_refused(result, result, fails_io ? strerror(EIO) : "memory");
     reported = true;
     return true;
