@@ -1,5 +1,8 @@
 #include "kvstore/index.h"
 
+#include "kvstore/base/wide.h"
+#include "kvstore/half.h"
+
 enum { BUCKET_WAYS = 5, PROBE_BURST = 128, PROBE_BLOCK = 4096, SCAN_AHEAD = 16 };
 
 #define IN_CHAIN (UINT32_C(1) << 31)
@@ -101,12 +104,28 @@ static void follow_chains(const row_meta *meta, const uint64_t *hashes, uint32_t
     }
 }
 
+/* As bucket_number, in a form that vectorizes: a float's exponent counts the trailing zeros. */
+WIDE_TARGET static void number_buckets_wide(row_index index, const uint64_t *hashes, size_t first,
+                                            size_t end, uint32_t *numbers)
+{
+    int level = level_of(index.bucket_count);
+    for (size_t i = first; i < end; i++) {
+        uint32_t cell = (uint32_t)(hashes[i] * index.stretch >> 32) >> (31 - level) | 2U << level;
+        uint32_t unsplit = cell >> 1 >= index.bucket_count;
+        cell &= ~unsplit;
+        numbers[i] = cell >> ((bits_of_float((float)(int32_t)(cell & -cell)) >> 23) - 126);
+    }
+}
+
 /* Leaves the buckets' numbers in `slots`. The prefetches have a loop of their own: one that misses
  * the TLB holds up all after it, so only those that lie close together overlap. */
 static void fetch_buckets(row_index index, const uint64_t *hashes, size_t first, size_t end,
                           uint32_t *slots)
 {
-    for (size_t i = first; i < end; i++) slots[i] = bucket_number(&index, hashes[i]);
+    if (CPU_IS_WIDE())
+        number_buckets_wide(index, hashes, first, end, slots);
+    else
+        for (size_t i = first; i < end; i++) slots[i] = bucket_number(&index, hashes[i]);
     for (size_t i = first; i < end; i++) __builtin_prefetch(bucket_at(&index, slots[i]));
 }
 

@@ -1,5 +1,6 @@
 #include "tbe/id_set.h"
 
+#include "kvstore/base/wide.h"
 #include "kvstore/hash.h"
 
 #include <string.h>
@@ -66,9 +67,22 @@ void id_set_add_hashes(id_set *set, const uint64_t *hashes, size_t count)
     set->total += count;
 }
 
-void hash_ids(const uint64_t *ids, size_t count, uint64_t *hashes)
+LOOP_BODY void hash_each(const uint64_t *ids, size_t count, uint64_t *hashes)
 {
     for (size_t i = 0; i < count; i++) hashes[i] = hash_of_id(ids[i]);
+}
+
+WIDE_TARGET static void hash_wide(const uint64_t *ids, size_t count, uint64_t *hashes)
+{
+    hash_each(ids, count, hashes);
+}
+
+void hash_ids(const uint64_t *ids, size_t count, uint64_t *hashes)
+{
+    if (CPU_IS_WIDE())
+        hash_wide(ids, count, hashes);
+    else
+        hash_each(ids, count, hashes);
 }
 
 void id_set_add_ids(id_set *set, const uint64_t *ids, size_t count)

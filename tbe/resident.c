@@ -3,7 +3,7 @@
 #include "kvstore/half.h"
 #include "tbe/store.h"
 
-enum { AHEAD = 16, BLOCK = 256, BURST = 512 };
+enum { AHEAD = 16, BLOCK = 256, BURST = 512, STAGGERED_BATCHES = 16 };
 
 static uint32_t table_index(const ebb_store *store, const row_claim *claim)
 {
@@ -20,7 +20,11 @@ status resident_locate(ebb_store *store, row_claim *claim, uint32_t table, const
 static size_t rows_to_add(const ebb_store *store, const row_claim *claim, int set, bool may_wait)
 {
     may_wait |= store->policies[table_index(store, claim)].admit_after > 1;
-    return set == SET_ADMITTED || may_wait ? claim->miss_count : 0;
+    if (set == SET_WAITING) return may_wait ? claim->miss_count : 0;
+    /* Tables that grow alike would all map a new huge page in the same step. So each reserves a
+     * different number of batches ahead. */
+    size_t ahead = claim->miss_count * (table_index(store, claim) % STAGGERED_BATCHES);
+    return claim->miss_count + MIN(ahead, claim->table->sets[set].count / 128);
 }
 
 static row_claim *claim_at(row_claim *claims, size_t stride, size_t index)
