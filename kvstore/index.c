@@ -143,7 +143,7 @@ static void find_block(const row_index *index, const row_meta *meta, const uint6
             uint32_t slot = look_in_bucket(&buckets[slots[i]], hashes[i]);
             slots[i] = slot;
             chained[chained_count] = (uint32_t)i;
-            chained_count += slot >> 31;
+            if (slot & IN_CHAIN) chained_count++;
         }
     }
     follow_chains(meta, hashes, slots, chained, chained_count);
