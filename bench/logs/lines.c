@@ -20,8 +20,8 @@ static status refill(line_reader *reader)
     reader->start = 0;
     reader->end = kept + MAX(count, 0);
     reader->bytes[reader->end] = '\0';
-    if (count > 0) return STATUS_OK;
-    reader->exhausted = true;
+    reader->exhausted = count <= 0;
+    /* After every read, since zlib 1.3.2 forgets a truncation at the next. */
     int cause = errno, error;
     (void)gzerror(reader->file, &error);
     if (error == Z_OK) return STATUS_OK;
