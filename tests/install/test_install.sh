@@ -28,7 +28,7 @@ echo "The trainer builds by pkg-config, learns, and reads rows back from disk"
 (($(wc -l <trainer.c) < 100))
 read -ra flags <<<"$(pkg-config --cflags --libs ebbkv)"
 $CC -std=c11 -pedantic -Wall -Wextra -Werror trainer.c "${flags[@]}" -o trainer
-LD_LIBRARY_PATH=$lib ./trainer | tee expected
+LD_LIBRARY_PATH=$lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} ./trainer | tee expected
 grep -qE '^step 0: loss (0\.9|1\.0)' expected
 grep -qE '^step 2000: loss 0\.0' expected
 grep -qE 'read back: [1-9]' expected
