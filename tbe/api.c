@@ -1,6 +1,7 @@
 #include "tbe/api.h"
 
 #include "kvstore/base/log.h"
+#include "tbe/plan.h"
 
 #include <stdlib.h>
 #include <unistd.h>
@@ -86,6 +87,14 @@ ebb_status api_leave(ebb_store *store, status result)
 status require(const void *argument, const char *name)
 {
     return argument ? STATUS_OK : FAIL(STATUS_INVALID_ARGUMENT, "%s is NULL", name);
+}
+
+status require_ids(const uint64_t *ids, size_t count)
+{
+    if (count > MAX_IDS_PER_CALL)
+        return FAIL(STATUS_INVALID_ARGUMENT, "a call takes at most %d ids, not %zu",
+                    MAX_IDS_PER_CALL, count);
+    return count ? require(ids, "ids") : STATUS_OK;
 }
 
 static status size_of_struct(const void *given, size_t least, const char *name, size_t *size)

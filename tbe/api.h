@@ -26,6 +26,9 @@ ebb_status api_leave(ebb_store *store, status result);
 
 status require(const void *argument, const char *name);
 
+/* Refuses more ids than a call takes, and a NULL array of any. */
+status require_ids(const uint64_t *ids, size_t count);
+
 /* Copies a caller's struct, which may be of a later release if it uses none of the new fields. */
 status import_struct(void *copy, size_t size, const void *given, const char *name);
 #define IMPORT(copy, given, name) import_struct(copy, sizeof *(copy), given, name)

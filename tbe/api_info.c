@@ -54,7 +54,7 @@ ebb_status ebb_describe(ebb_store *store, char **json)
 ebb_status ebb_owner(const ebb_store *store, const uint64_t *ids, size_t count, int32_t *ranks)
 {
     API_TRY(require(store, "the store"));
-    if (count) API_TRY(require(ids, "ids"));
+    API_TRY(require_ids(ids, count));
     if (count) API_TRY(require(ranks, "ranks"));
     for (size_t i = 0; i < count; i++)
         ranks[i] = (int32_t)hash_owner(hash_of_id(ids[i]), store->comm.ranks);

@@ -95,7 +95,7 @@ static status begin_reading(row_reader *reader, ebb_store *store, const char *ta
 
 static status read_ids(row_reader *reader, const uint64_t *ids, size_t count)
 {
-    if (count) TRY(require(ids, "ids"));
+    TRY(require_ids(ids, count));
     for (size_t first = 0; first < count; first += BLOCK) {
         uint64_t hashes[BLOCK];
         size_t length = MIN(count - first, BLOCK);

@@ -17,14 +17,6 @@ typedef struct row_writer {
     uint8_t *admitted; /* by distinct id */
 } row_writer;
 
-static status check_ids(const uint64_t *ids, size_t count)
-{
-    if (count > MAX_IDS_PER_CALL)
-        return FAIL(STATUS_INVALID_ARGUMENT, "a call takes at most %d ids, not %zu",
-                    MAX_IDS_PER_CALL, count);
-    return count ? require(ids, "ids") : STATUS_OK;
-}
-
 static size_t state_dim(const row_writer *writer)
 {
     return writer->store->config.tables[writer->table].shape.state_floats + writer->rowwise;
@@ -48,7 +40,7 @@ static status check_rows(const row_writer *writer, const uint64_t *ids, size_t c
 {
     const ebb_store *store = writer->store;
     const ebb_rows *in = &writer->in;
-    TRY(check_ids(ids, count));
+    TRY(require_ids(ids, count));
     if (count) TRY(require(in->values, "rows.values"));
     size_t dim = store->config.tables[writer->table].shape.dim;
     TRY(check_finite(store, STATUS_INVALID_ARGUMENT, "values", in->values, count * dim));
@@ -143,7 +135,7 @@ static status erase_rows(ebb_store *store, const char *name, const uint64_t *ids
 {
     uint32_t table;
     TRY(store_find_table(store, name, &table));
-    TRY(check_ids(ids, count));
+    TRY(require_ids(ids, count));
     TRY(id_set_of_ids(distinct, ids, count));
     TRY(take_rows_back(&store->bags->hooks, table, distinct->hashes, distinct->count, false));
     TRY(table_erase(&store->shard.tables[table], store->shard.cold, distinct->hashes,

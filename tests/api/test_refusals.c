@@ -1,4 +1,5 @@
 /* Each refusal names its cause, and changes nothing. */
+#include "tests/support/process.h"
 #include "tests/support/stores.h"
 
 #include <math.h>
@@ -134,13 +135,18 @@ static void too_many_ids(void **state)
     (void)state;
     const size_t counts[] = {GIB + 1, SIZE_MAX};
     ebb_rows rows = {.size = sizeof rows, .values = call.output.pooled};
+    int32_t owners[6];
+    resources_cap();
     for (size_t i = 0; i < COUNT_OF(counts); i++) {
         const char *cause = "at most 1073741824 ids";
         assert_input_refused(INPUT_WITH(num_ids, counts[i]), cause);
         assert_input_refused(INPUT_WITH(num_offsets, counts[i]), cause);
         assert_invalid(ebb_write(store, "t", call.input.ids, counts[i], &rows), cause);
         assert_invalid(ebb_erase(store, "t", call.input.ids, counts[i]), cause);
+        assert_invalid(ebb_read(store, "t", call.input.ids, counts[i], &rows), cause);
+        assert_invalid(ebb_owner(store, call.input.ids, counts[i], owners), cause);
     }
+    resources_uncap();
 }
 
 static void a_struct_from_a_later_release(void **state)

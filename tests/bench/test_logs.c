@@ -1,6 +1,7 @@
 /* The log readers, on files as people save them. */
 #include "bench/logs/clicks.h"
 #include "kvstore/base/text.h"
+#include "tests/support/process.h"
 #include "tests/support/testing.h"
 
 #include <math.h>
@@ -188,6 +189,22 @@ static void lines_are_read_up_to_their_limit(void **state)
     buffer_free(&log.bytes);
 }
 
+static void a_line_without_end_is_refused_early(void **state)
+{
+    (void)state;
+    text log = {0};
+    text_append(&log, "1,2,3,4\n%*s", 2 * MAX_LINE_BYTES, "1");
+    save(first_path, "wT", log.bytes.data, strlen(log.bytes.data));
+    assert_int_equal(truncate(first_path, (off_t)(256 * GIB)),
+                     0); /* a hole, which takes no space */
+    reading got;
+    resources_cap();
+    assert_refused(read_files(1, usual, &got), STATUS_INVALID_ARGUMENT,
+                   "line 2: the line is longer than the limit");
+    resources_uncap();
+    buffer_free(&log.bytes);
+}
+
 static void the_scale_is_found_or_given(void **state)
 {
     (void)state;
@@ -293,6 +310,7 @@ int main(void)
         cmocka_unit_test(bad_lines_are_refused_with_their_number),
         cmocka_unit_test(ids_may_be_text_or_wide),
         cmocka_unit_test(lines_are_read_up_to_their_limit),
+        cmocka_unit_test(a_line_without_end_is_refused_early),
         cmocka_unit_test(the_scale_is_found_or_given),
         cmocka_unit_test(sorting_spans_files_and_keeps_ties_in_order),
         cmocka_unit_test(criteo_reads_alike_in_any_column_order),

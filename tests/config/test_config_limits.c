@@ -1,6 +1,7 @@
 /* Configs at and past each limit, and allocations that fail. */
 #include "kvstore/base/text.h"
 #include "tests/config/configs.h"
+#include "tests/support/process.h"
 
 #include <stdio.h>
 
@@ -9,22 +10,20 @@ void *__real_aligned_alloc(size_t alignment, size_t size);
 
 /* Counts down to the one that fails. */
 static long allocations_left = -1;
-static size_t largest_allocation;
 
-static bool may_allocate(size_t bytes)
+static bool may_allocate(void)
 {
-    largest_allocation = MAX(largest_allocation, bytes);
     return allocations_left-- != 0;
 }
 
 void *__wrap_calloc(size_t count, size_t size)
 {
-    return may_allocate(count * size) ? __real_calloc(count, size) : NULL;
+    return may_allocate() ? __real_calloc(count, size) : NULL;
 }
 
 void *__wrap_aligned_alloc(size_t alignment, size_t size)
 {
-    return may_allocate(size) ? __real_aligned_alloc(alignment, size) : NULL;
+    return may_allocate() ? __real_aligned_alloc(alignment, size) : NULL;
 }
 
 /* `item` is a format, given its number and the one before. */
@@ -41,15 +40,14 @@ static char *repeat(const char *head, const char *item, int count, const char *t
 
 static void assert_too_big(char *yaml, const char *message)
 {
-    largest_allocation = 0;
     assert_refused(check_config(yaml), EBB_BAD_CONFIG, message);
-    assert_true(largest_allocation < 64 * MIB);
     free(yaml);
 }
 
 static void each_limit_is_refused_by_name(void **state)
 {
     (void)state;
+    resources_cap();
     assert_too_big(repeat("", "#%1023d", 16 * 1024 + 1, ""), "the limit is 16 MiB");
     assert_too_big(repeat("tables: ", "[", 100000, ""), "the limit is 32 levels");
     assert_too_big(repeat("- &a0 {}\n", "- &a%d {<<: *a%d}\n", 100, ""), "the limit is 32 levels");
@@ -70,6 +68,7 @@ static void each_limit_is_refused_by_name(void **state)
     ebb_config *config = config_of("");
     assert_refused(ebb_config_load(config, "/dev/zero"), EBB_BAD_CONFIG, "the limit is 16 MiB");
     ebb_config_destroy(config);
+    resources_uncap();
 }
 
 static void the_largest_config_is_accepted_and_reads_back(void **state)

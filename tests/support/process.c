@@ -7,6 +7,8 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
+#include <time.h>
 
 bool long_tests(void)
 {
@@ -39,6 +41,26 @@ int64_t take_peak_resident_bytes(void)
     assert_true(fputs("5", file) >= 0);
     assert_int_equal(fclose(file), 0);
     return peak;
+}
+
+static void set_soft_limit(int resource, rlim_t wanted)
+{
+    struct rlimit limit;
+    assert_int_equal(getrlimit(resource, &limit), 0);
+    limit.rlim_cur = MIN(wanted, limit.rlim_max);
+    assert_int_equal(setrlimit(resource, &limit), 0);
+}
+
+void resources_cap(void)
+{
+    if (!SANITIZED) set_soft_limit(RLIMIT_AS, (rlim_t)status_bytes("VmSize:") + 256 * MIB);
+    set_soft_limit(RLIMIT_CPU, (rlim_t)(clock() / CLOCKS_PER_SEC) + 20);
+}
+
+void resources_uncap(void)
+{
+    set_soft_limit(RLIMIT_AS, RLIM_INFINITY);
+    set_soft_limit(RLIMIT_CPU, RLIM_INFINITY);
 }
 
 void *ballast_create(size_t bytes)

@@ -23,6 +23,11 @@ int64_t resident_bytes(void);
 /* The highest resident set since the last call. */
 int64_t take_peak_resident_bytes(void);
 
+/* Until resources_uncap, the process may map 256 MiB more, and dies after 20 s more on the CPU.
+ * Sanitizers map what they like, so under them only the time is capped. */
+void resources_cap(void);
+void resources_uncap(void);
+
 /* Resident memory that is not the store's. */
 void *ballast_create(size_t bytes);
 void ballast_free(void *ballast, size_t bytes);
