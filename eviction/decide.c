@@ -1,8 +1,10 @@
 #include "eviction/decide.h"
 
-/* Work is counted in removals. Sweeping past a row costs a fraction of one. A step does one for
- * every IDS_PER_REMOVAL ids of its batch, which slows it by about a tenth. */
-enum { SWEPT_PER_REMOVAL = 12, IDS_PER_REMOVAL = 40, MIN_REMOVALS_PER_STEP = 4096 };
+#include "eviction/turns.h"
+
+/* A step does one removal's work for every IDS_PER_REMOVAL ids of its batch, which slows it by
+ * about a tenth. */
+enum { IDS_PER_REMOVAL = 40, MIN_REMOVALS_PER_STEP = 4096 };
 
 /* A round frees at least this many times as fast as the store grows. */
 static const double OUTPACE = 1.25;
@@ -198,7 +200,7 @@ static double unhurried_spread(const check_records *records, const rank_duty *du
         double share = rank->evictable_bytes ? fmin(bytes / (double)rank->evictable_bytes, 1) : 0;
         double removals = fmax(share * (double)rank->rows, counted_rows / records->rank_count);
         double pace = fmax((double)rank->ids_per_step / IDS_PER_REMOVAL, MIN_REMOVALS_PER_STEP);
-        steps = fmax(steps, ceil((removals + (double)rank->rows / SWEPT_PER_REMOVAL) / pace));
+        steps = fmax(steps, ceil(sweep_work(removals, (double)rank->rows) / pace));
     }
     return steps;
 }

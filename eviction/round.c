@@ -9,6 +9,7 @@ status round_init(eviction_round *sweep, row_shard *shard, const table_policy *p
 {
     *sweep = (eviction_round){.shard = shard, .policies = policies, .hooks = hooks};
     TRY(ALLOC(sweep->windows, shard->table_count));
+    TRY(ALLOC(sweep->turns, shard->table_count));
     return ALLOC(sweep->sweeps, shard->table_count);
 }
 
@@ -16,6 +17,7 @@ void round_free(eviction_round *sweep)
 {
     free(sweep->sweeps);
     free(sweep->windows);
+    free(sweep->turns);
     buffer_free(&sweep->found);
     buffer_free(&sweep->chosen);
 }
@@ -46,6 +48,25 @@ static row_ranking ranking_for(const table_policy *policy, const round_goal *goa
     return ranking;
 }
 
+static double owed_share(const eviction_round *sweep, uint32_t t)
+{
+    return (double)round_owed_rows(sweep, t) / (double)MAX(table_rows(&sweep->shard->tables[t]), 1);
+}
+
+/* Of the bytes of all tables that are not kept. */
+static double mean_owed_share(const eviction_round *sweep)
+{
+    double owing = 0;
+    double all = 0;
+    for (uint32_t t = 0; t < sweep->shard->table_count; t++) {
+        if (sweep->policies[t].action == ACTION_KEEP) continue;
+        double bytes = (double)table_row_bytes(&sweep->shard->tables[t]);
+        owing += owed_share(sweep, t) * bytes;
+        all += bytes;
+    }
+    return all > 0 ? owing / all : 0;
+}
+
 static void set_demands(const eviction_round *sweep, const round_goal *goal, uint32_t t,
                         bool takes_over, demand *demands)
 {
@@ -64,13 +85,28 @@ static void set_demands(const eviction_round *sweep, const round_goal *goal, uin
         demands[CUT_LEAVE].byte_share = goal->drop_share;
 }
 
+/* Only where the order cannot change which rows `drop` forgets, or let a table outgrow ID_COUNT. */
+static bool divide_into_turns(eviction_round *sweep, const round_goal *goal)
+{
+    if (goal->kind != ROUND_PACED) return false;
+    for (uint32_t t = 0; t < sweep->shard->table_count; t++) {
+        const row_table *table = &sweep->shard->tables[t];
+        const table_sweep *part = &sweep->sweeps[t];
+        if (part->cuts[CUT_DROP].quota || goal->keep_rows[t] != UINT64_MAX) return false;
+        double rows = part->finished ? 0 : (double)table_rows(table);
+        sweep->turns[t] =
+            (table_turn){.bytes = owed_share(sweep, t) * (double)table_row_bytes(table),
+                         .work = sweep_work((double)round_owed_rows(sweep, t), rows)};
+    }
+    return turns_divide(sweep->turns, sweep->shard->table_count);
+}
+
 status round_begin(eviction_round *sweep, const round_goal *goal, bool takes_over)
 {
     row_shard *shard = sweep->shard;
-    uint64_t swept = 0;
-    for (uint32_t t = 0; takes_over && t < shard->table_count; t++)
-        if (!sweep->sweeps[t].finished) swept = sweep->sweeps[t].swept;
-    sweep->origin = takes_over ? sweep->origin + swept : 0;
+    /* Turns that were cut short leave the debt with the later tables. Only the rest is shared. */
+    bool debt_is_uneven = takes_over && sweep->in_turns;
+    double new_share = debt_is_uneven ? fmax(goal->leave_share - mean_owed_share(sweep), 0) : 0;
     sweep->kind = goal->kind;
     sweep->tally = (round_tally){0};
 
@@ -79,9 +115,12 @@ status round_begin(eviction_round *sweep, const round_goal *goal, bool takes_ove
     status result = announce_windows(sweep);
     for (uint32_t t = 0; t < shard->table_count; t++) {
         demand demands[CUTS];
-        set_demands(sweep, goal, t, takes_over, demands);
+        round_goal own = *goal;
+        if (debt_is_uneven) own.leave_share = owed_share(sweep, t) + new_share;
+        set_demands(sweep, &own, t, takes_over, demands);
         table_sweep *part = &sweep->sweeps[t];
-        *part = (table_sweep){.ranking = ranking_for(&sweep->policies[t], goal)};
+        *part = (table_sweep){.ranking = ranking_for(&sweep->policies[t], goal),
+                              .origin = takes_over ? part->origin + part->swept : 0};
         claims_pin(&shard->tables[t], true);
         if (result == STATUS_OK)
             result = cutoffs_find(&shard->tables[t], &part->ranking, demands, part->cuts, CUTS,
@@ -89,12 +128,13 @@ status round_begin(eviction_round *sweep, const round_goal *goal, bool takes_ove
         claims_pin(&shard->tables[t], false);
         part->finished = !part->cuts[CUT_LEAVE].quota && !expiry_is_set(&part->ranking.rule.limits);
     }
+    sweep->in_turns = !takes_over && divide_into_turns(sweep, goal);
     return result;
 }
 
 /* Keeps those of the scanned rows that may go, in the order of the sweep. */
-static size_t select_candidates(const eviction_round *sweep, const table_sweep *part,
-                                const row_set *set, sort_item *rows, size_t count)
+static size_t select_candidates(const table_sweep *part, const row_set *set, sort_item *rows,
+                                size_t count)
 {
     const row_meta *meta = row_set_meta(set);
     const row_ranking ranking = part->ranking;
@@ -104,7 +144,7 @@ static size_t select_candidates(const eviction_round *sweep, const table_sweep *
     for (size_t i = 0; i < count; i++) __builtin_prefetch(&meta[rows[i].value]);
     for (size_t i = 0; i < count; i++) {
         sort_item row = rows[i];
-        rows[selected] = (sort_item){row.key * set->index.stretch - sweep->origin, row.value};
+        rows[selected] = (sort_item){row.key * set->index.stretch - part->origin, row.value};
         selected += eviction_key(&ranking, set, (uint32_t)row.value) < limit;
     }
     sort_items(rows, selected);
@@ -158,7 +198,7 @@ static status sweep_piece(eviction_round *sweep, uint32_t t, int which, uint64_t
     table_sweep *part = &sweep->sweeps[t];
     size_t count;
     TRY(index_scan(&set->index, row_set_meta(set), first, last, &sweep->found, &count));
-    count = select_candidates(sweep, part, set, sweep->found.data, count);
+    count = select_candidates(part, set, sweep->found.data, count);
     TRY(buffer_reserve(&sweep->chosen, count * (sizeof(uint64_t) + sizeof(uint32_t))));
 
     verdict going = {.hashes = sweep->chosen.data};
@@ -187,7 +227,7 @@ static status sweep_table(eviction_round *sweep, uint32_t t, uint64_t up_to)
     /* Fixed up front: the part that is not yet swept stays as dense as the table is now. */
     uint64_t span = table_piece_span(table, sweep->shard->cold);
     while (!part->finished && part->swept <= up_to) {
-        uint64_t first = sweep->origin + part->swept;
+        uint64_t first = part->origin + part->swept;
         uint64_t length = MIN(MIN(span, up_to - part->swept), UINT64_MAX - first);
         for (int set = 0; set < SETS; set++)
             if (table->sets[set].count) TRY(sweep_piece(sweep, t, set, first, first + length));
@@ -204,20 +244,27 @@ static position_window slice_window(const eviction_round *sweep, uint32_t t, uin
     const table_sweep *part = &sweep->sweeps[t];
     if (part->finished || part->swept > up_to) return (position_window){0};
     return (position_window){sweep->shard->tables[t].sets[SET_ADMITTED].index.stretch,
-                             sweep->origin + part->swept, up_to - part->swept, UINT64_MAX};
+                             part->origin + part->swept, up_to - part->swept, UINT64_MAX};
+}
+
+static uint64_t due_position(const eviction_round *sweep, uint32_t t, uint64_t done,
+                             uint64_t slices)
+{
+    if (done >= slices) return UINT64_MAX;
+    if (!sweep->in_turns) return UINT64_MAX / slices * done;
+    return turn_position(&sweep->turns[t], (double)done / (double)slices);
 }
 
 status round_advance(eviction_round *sweep, uint64_t done, uint64_t slices)
 {
-    uint64_t up_to = done < slices ? UINT64_MAX / slices * done : UINT64_MAX;
     for (uint32_t t = 0; t < sweep->shard->table_count; t++)
-        sweep->windows[t] = slice_window(sweep, t, up_to);
+        sweep->windows[t] = slice_window(sweep, t, due_position(sweep, t, done, slices));
     TRY(announce_windows(sweep));
     for (uint32_t t = 0; t < sweep->shard->table_count; t++) {
         if (sweep->sweeps[t].finished) continue;
         row_table *table = &sweep->shard->tables[t];
         claims_pin(table, true);
-        status result = sweep_table(sweep, t, up_to);
+        status result = sweep_table(sweep, t, due_position(sweep, t, done, slices));
         claims_pin(table, false);
         table_trim(table, false);
         TRY(result);
@@ -233,4 +280,7 @@ void round_end(eviction_round *sweep)
         if (expiry_is_set(&rule->limits)) tier_set_rule(shard->cold, shard->tables[t].number, rule);
         table_trim(&shard->tables[t], true);
     }
+    /* Small rounds are better off sharing a file. */
+    if (sweep->in_turns && sweep->tally.bytes >= 2 * tier_file_bytes(shard->cold))
+        tier_end_run(shard->cold);
 }

@@ -6,6 +6,7 @@
 #define EVICTION_ROUND_H
 
 #include "eviction/cutoff.h"
+#include "eviction/turns.h"
 
 /* How a round keeps in step with whoever else holds rows or memory. Each may be NULL. */
 typedef struct round_hooks {
@@ -49,7 +50,8 @@ enum { CUT_LEAVE, CUT_DROP, CUTS };
 typedef struct table_sweep {
     row_ranking ranking;
     cutoff cuts[CUTS];
-    uint64_t swept; /* positions, counted from the round's origin */
+    uint64_t origin; /* the position at which it starts */
+    uint64_t swept;  /* positions from there */
     bool finished;
 } table_sweep;
 
@@ -64,7 +66,8 @@ typedef struct eviction_round {
     round_kind kind;
     table_sweep *sweeps;
     position_window *windows;
-    uint64_t origin;
+    table_turn *turns;
+    bool in_turns; /* or else every slice has a part of every table */
     round_tally tally;
     buffer found, chosen;
 } eviction_round;

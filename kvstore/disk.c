@@ -4,6 +4,7 @@
 #include "kvstore/base/files.h"
 #include "kvstore/base/threads.h"
 #include "kvstore/disk_exit.h"
+#include "kvstore/disk_level0.h"
 #include "kvstore/disk_tuning.h"
 
 #include <endian.h>
@@ -38,6 +39,7 @@ struct disk_db {
     /* That thread's own. */
     bool failed;       /* `live` only serves reads, until it is replaced */
     unsigned replaced; /* times */
+    level0_watch level0;
 };
 
 typedef struct disk_key {
@@ -122,9 +124,19 @@ static const char *filter_name(void *state)
     return "ebbkv.expiry";
 }
 
+static bool any_rule_is_set(disk_db *db)
+{
+    bool any = false;
+    pthread_mutex_lock(&db->rules_lock);
+    for (uint32_t t = 0; t < db->table_count; t++) any |= expiry_is_set(&db->rules[t].limits);
+    pthread_mutex_unlock(&db->rules_lock);
+    return any;
+}
+
 static rocksdb_compactionfilter_t *filter_create(void *db, rocksdb_compactionfiltercontext_t *job)
 {
     (void)job;
+    if (!any_rule_is_set(db)) return NULL;
     expiry_filter *filter;
     if (ALLOC(filter, 1) == STATUS_OK) *filter = (expiry_filter){.db = db, .table = UINT32_MAX};
     return rocksdb_compactionfilter_create(filter, filter_destroy, filter_expired, filter_name);
@@ -220,6 +232,7 @@ static status replace_failed(disk_db *db)
     TRY(link_files(db, next.chars));
     TRY(go_live(db, next.chars));
     db->failed = false;
+    db->level0 = (level0_watch){0};
     db->replaced++;
     (void)folder_remove(old.chars);
     return STATUS_OK;
@@ -487,10 +500,10 @@ static status write_cached_file(disk_db *db, const record_map *rows, const sort_
 static void wait_for_compaction(disk_db *db)
 {
     uint64_t errors = property(db, "rocksdb.background-errors");
-    while (!db->cancelled && property(db, "rocksdb.num-files-at-level0") >= LEVEL0_FILE_LIMIT &&
+    while (!db->cancelled && level0_tend(&db->level0, db->live.rocks) &&
            property(db, "rocksdb.background-errors") == errors &&
            property(db, "rocksdb.num-running-compactions") > 0)
-        sleep_seconds(0.002);
+        sleep_seconds(0.01);
 }
 
 /* If RocksDB 7.8 fails to read a file's first block, it reports success and files it under the

@@ -1,4 +1,4 @@
-/* One RocksDB database. Only this file and its tuning use RocksDB.
+/* One RocksDB database. Only the disk files use RocksDB.
  *
  *     key:    | table number, 4 bytes | hash, 8 bytes |   big-endian, so a rank's rows are a range
  *     value:  a row_record

@@ -1,5 +1,7 @@
 #include "kvstore/disk_tuning.h"
 
+#include "kvstore/disk_level0.h"
+
 #include <stdlib.h>
 #include <sys/resource.h>
 
@@ -40,11 +42,16 @@ static void tune_compaction(rocksdb_options_t *options, size_t write_bytes)
 {
     rocksdb_options_set_level_compaction_dynamic_level_bytes(options, true);
     rocksdb_options_set_level0_file_num_compaction_trigger(options, LEVEL0_FILE_LIMIT / 2);
-    rocksdb_options_set_max_bytes_for_level_base(
-        options, MAX(3 * write_bytes * LEVEL0_FILE_LIMIT, 64 * MIB));
-    rocksdb_options_set_max_bytes_for_level_multiplier(options, 6);
+    /* These slow no ingestion. From the first on, RocksDB runs a second compaction: the third job.
+     */
+    rocksdb_options_set_level0_slowdown_writes_trigger(options, LEVEL0_FILE_LIMIT / 2);
+    rocksdb_options_set_level0_stop_writes_trigger(options, 2 * LEVEL0_FILE_LIMIT);
+    rocksdb_options_set_max_background_jobs(options, 3);
+    rocksdb_options_set_max_bytes_for_level_base(options, MAX(64 * write_bytes, 64 * MIB));
+    rocksdb_options_set_max_bytes_for_level_multiplier(options, 8);
     rocksdb_options_set_target_file_size_base(options, CLAMP(4 * write_bytes, 16 * MIB, 64 * MIB));
-    rocksdb_options_compaction_readahead_size(options, CLAMP(write_bytes / 64, 32 * KIB, MIB));
+    /* For each input, and all of level 0 may be. */
+    rocksdb_options_compaction_readahead_size(options, MAX(write_bytes / 128, 8 * KIB));
     rocksdb_options_set_writable_file_max_buffer_size(options, 256 * KIB);
 }
 

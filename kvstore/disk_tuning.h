@@ -6,9 +6,6 @@
 
 #include <rocksdb/c.h>
 
-/* Every read may have to ask each of these files. */
-enum { LEVEL0_FILE_LIMIT = 16 };
-
 typedef struct disk_tuning {
     rocksdb_options_t *options;
     rocksdb_cache_t *cache;
