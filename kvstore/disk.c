@@ -4,17 +4,18 @@
 #include "kvstore/base/files.h"
 #include "kvstore/base/threads.h"
 #include "kvstore/disk_exit.h"
+#include "kvstore/disk_expiry.h"
+#include "kvstore/disk_key.h"
 #include "kvstore/disk_level0.h"
 #include "kvstore/disk_tuning.h"
 
-#include <endian.h>
 #include <errno.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { KEY_BYTES = 12, READ_BATCH = 256 };
+enum { READ_BATCH = 256 };
 
 typedef struct instance {
     rocksdb_t *rocks; /* or NULL */
@@ -27,10 +28,8 @@ struct disk_db {
     uint32_t table_count;
     row_shape *shapes;
     disk_tuning tuning;
+    disk_expiry expiry;
     atomic_bool cancelled;
-
-    pthread_mutex_t rules_lock;
-    expiry_rule *rules;
 
     /* Taken exclusively only to change `live`, which only the thread that writes does. */
     pthread_rwlock_t lock;
@@ -41,30 +40,6 @@ struct disk_db {
     unsigned replaced; /* times */
     level0_watch level0;
 };
-
-typedef struct disk_key {
-    char bytes[KEY_BYTES];
-} disk_key;
-
-static disk_key key_of(uint32_t table, uint64_t hash)
-{
-    disk_key key;
-    table = htobe32(table);
-    hash = htobe64(hash);
-    memcpy(key.bytes, &table, sizeof table);
-    memcpy(key.bytes + sizeof table, &hash, sizeof hash);
-    return key;
-}
-
-static bool parse_key(const char *key, size_t size, uint32_t *table, uint64_t *hash)
-{
-    if (size != KEY_BYTES) return false;
-    memcpy(table, key, sizeof *table);
-    memcpy(hash, key + sizeof *table, sizeof *hash);
-    *table = be32toh(*table);
-    *hash = be64toh(*hash);
-    return true;
-}
 
 /* Frees `error`, which may be NULL. */
 static status outcome(const disk_db *db, const char *verb, char *error)
@@ -78,80 +53,9 @@ static status outcome(const disk_db *db, const char *verb, char *error)
     return code;
 }
 
-/* ---- The compaction filter: each compaction gets one, with an aligned place for a record ---- */
-
-typedef struct expiry_filter {
-    disk_db *db;
-    uint32_t table;
-    expiry_rule rule;
-    buffer record;
-} expiry_filter;
-
-static unsigned char filter_expired(void *state, int level, const char *key, size_t key_size,
-                                    const char *value, size_t size, char **new_value,
-                                    size_t *new_size, unsigned char *changed)
-{
-    (void)level, (void)new_value, (void)new_size, (void)changed;
-    expiry_filter *filter = state;
-    uint32_t table;
-    uint64_t hash;
-    if (!filter || !parse_key(key, key_size, &table, &hash) || table >= filter->db->table_count)
-        return false;
-    if (table != filter->table) {
-        filter->table = table;
-        pthread_mutex_lock(&filter->db->rules_lock);
-        filter->rule = filter->db->rules[table];
-        pthread_mutex_unlock(&filter->db->rules_lock);
-    }
-    const row_shape *shape = &filter->db->shapes[table];
-    if (!expiry_is_set(&filter->rule.limits) || !record_is_valid(shape, value, size) ||
-        buffer_reserve(&filter->record, size) != STATUS_OK)
-        return false;
-    memcpy(filter->record.data, value, size);
-    return record_has_expired(&filter->rule, shape, filter->record.data);
-}
-
-static void filter_destroy(void *state)
-{
-    expiry_filter *filter = state;
-    if (filter) buffer_free(&filter->record);
-    free(filter);
-}
-
-static const char *filter_name(void *state)
-{
-    (void)state;
-    return "ebbkv.expiry";
-}
-
-static bool any_rule_is_set(disk_db *db)
-{
-    bool any = false;
-    pthread_mutex_lock(&db->rules_lock);
-    for (uint32_t t = 0; t < db->table_count; t++) any |= expiry_is_set(&db->rules[t].limits);
-    pthread_mutex_unlock(&db->rules_lock);
-    return any;
-}
-
-static rocksdb_compactionfilter_t *filter_create(void *db, rocksdb_compactionfiltercontext_t *job)
-{
-    (void)job;
-    if (!any_rule_is_set(db)) return NULL;
-    expiry_filter *filter;
-    if (ALLOC(filter, 1) == STATUS_OK) *filter = (expiry_filter){.db = db, .table = UINT32_MAX};
-    return rocksdb_compactionfilter_create(filter, filter_destroy, filter_expired, filter_name);
-}
-
-static void factory_destroy(void *db)
-{
-    (void)db;
-}
-
 void disk_set_rule(disk_db *db, uint32_t table, const expiry_rule *rule)
 {
-    pthread_mutex_lock(&db->rules_lock);
-    db->rules[table] = *rule;
-    pthread_mutex_unlock(&db->rules_lock);
+    disk_expiry_set(&db->expiry, table, rule);
 }
 
 /* ---- Opening and closing ---- */
@@ -248,14 +152,10 @@ static status set_up(disk_db *db, const char *folder, const disk_options *option
 {
     TRY(path_format(&db->folder, "%s", folder));
     TRY(ALLOC(db->shapes, db->table_count));
-    TRY(ALLOC(db->rules, db->table_count));
     memcpy(db->shapes, options->shapes, db->table_count * sizeof *db->shapes);
     disk_tuning_init(&db->tuning, options);
     if (db->readonly) return instance_open(db, folder, &db->live);
-    rocksdb_options_set_compaction_filter_factory(
-        db->tuning.options,
-        rocksdb_compactionfilterfactory_create(db, factory_destroy, filter_create, filter_name));
-    return STATUS_OK;
+    return disk_expiry_init(&db->expiry, db->shapes, db->table_count, db->tuning.options);
 }
 
 status disk_open(const char *folder, const disk_options *options, disk_db **opened)
@@ -264,7 +164,6 @@ status disk_open(const char *folder, const disk_options *options, disk_db **open
     TRY(ALLOC(db, 1));
     db->readonly = options->readonly;
     db->table_count = options->table_count;
-    pthread_mutex_init(&db->rules_lock, NULL);
     shared_lock_init(&db->lock);
     status result = set_up(db, folder, options);
     if (result == STATUS_OK)
@@ -288,9 +187,8 @@ void disk_close(disk_db *db)
     instance_close(&db->live);
     disk_tuning_free(&db->tuning);
     pthread_rwlock_destroy(&db->lock);
-    pthread_mutex_destroy(&db->rules_lock);
+    disk_expiry_free(&db->expiry);
     free(db->shapes);
-    free(db->rules);
     free(db);
 }
 

@@ -33,7 +33,7 @@ void disk_close(disk_db *db);
 
 /* All that follows is thread-safe, but only one thread at a time may write. */
 
-/* Compactions drop the rows that a table's rule expires. */
+/* Compactions drop the rows that a table's rule expires. Not for a readonly database. */
 void disk_set_rule(disk_db *db, uint32_t table, const expiry_rule *rule);
 
 /* `record` is aligned, valid, and lasts for the call. It may have expired. A visitor must not wait
