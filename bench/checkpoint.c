@@ -1,5 +1,6 @@
 /* The checkpoint mode: a full checkpoint, those after a few rows changed, and a resume. */
 #include "bench/base/ranks.h"
+#include "bench/base/zipf.h"
 #include "bench/modes.h"
 #include "kvstore/base/clock.h"
 #include "kvstore/base/files.h"
@@ -54,7 +55,7 @@ static status change_rows(checkpoint_run *run, double share, uint64_t seed)
     size_t count = 0;
     for (uint64_t id = 0; id < run->rows; id++) {
         ids[count] = id;
-        count += (double)(hash_combine(seed, id) >> 11) * 0x1p-53 < share &&
+        count += fraction_of_bits(hash_combine(seed, id)) < share &&
                  hash_owner(hash_of_id(id), ranks_count()) == ranks_self();
         if (count < CHUNK_ROWS && id + 1 < run->rows) continue;
         TRY_EBB(ebb_write(store, "rows", ids, count, &rows));

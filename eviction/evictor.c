@@ -85,17 +85,13 @@ static void log_round(const evictor *self)
 {
     const round_report *report = latest_report(self);
     const round_tally *tally = &self->sweep.tally;
-    char names[64] = "";
-    for (int bit = 0, length = 0; bit < TRIGGER_KINDS; bit++)
-        if (report->triggers >> bit & 1)
-            length += snprintf(names + length, sizeof names - (size_t)length, "%s%s",
-                               length ? "+" : "", trigger_name(bit));
     log_line(LOG_INFO,
              "round %" PRIu64 ", steps %" PRIu64 "-%" PRIu64 ": %s%s; rank %u freed %s: %" PRIu64
              " rows spilled, %" PRIu64 " dropped, %" PRIu64 " expired",
-             self->rounds, report->start_step, report->end_step, names, self->cause,
-             self->comm->rank, size_label((int64_t)tally->bytes).chars, tally->spilled,
-             tally->dropped, tally->expired);
+             self->rounds, report->start_step, report->end_step,
+             trigger_names(report->triggers).chars, self->cause, self->comm->rank,
+             size_label((int64_t)tally->bytes).chars, tally->spilled, tally->dropped,
+             tally->expired);
 }
 
 static void end_round(evictor *self)

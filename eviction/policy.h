@@ -4,6 +4,8 @@
 
 #include "kvstore/row.h"
 
+#include <stdio.h>
+
 /* The same bits as the public EBB_TRIGGER_ values. */
 enum {
     TRIGGER_FREE_MEM = 1,
@@ -19,6 +21,21 @@ static inline const char *trigger_name(int bit_index)
     static const char *const names[TRIGGER_KINDS] = {"FREE_MEM", "MEM_UTIL", "ID_COUNT",
                                                      "ITERATION", "MANUAL"};
     return names[bit_index];
+}
+
+typedef struct trigger_list {
+    char chars[64];
+} trigger_list;
+
+/* Such as "FREE_MEM+ITERATION". */
+static inline trigger_list trigger_names(uint32_t triggers)
+{
+    trigger_list names = {""};
+    for (int bit = 0, length = 0; bit < TRIGGER_KINDS; bit++)
+        if (triggers >> bit & 1)
+            length += snprintf(names.chars + length, sizeof names.chars - (size_t)length, "%s%s",
+                               length ? "+" : "", trigger_name(bit));
+    return names;
 }
 
 /* A size in bytes, or a fraction of some total. */

@@ -220,8 +220,7 @@ static void set_options(rocksdb_peer *peer)
 
 static status open_database(rocksdb_peer *peer)
 {
-    const char *parent = getenv("TMPDIR");
-    if (!parent || !*parent) parent = "/tmp";
+    const char *parent = temporary_folder();
     (void)snprintf(peer->folder, sizeof peer->folder, "%s/ebbkv-peer-XXXXXX", parent);
     if (!mkdtemp(peer->folder))
         return FAIL(STATUS_IO_ERROR, "cannot make a folder in %s: %s", parent, strerror(errno));

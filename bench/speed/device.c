@@ -4,8 +4,6 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-#define HUGE_PAGE (2 * MIB)
-
 /* Small arrays are not rounded up to a huge page, since a memory limit counts them. */
 static size_t mapped_bytes(size_t bytes)
 {

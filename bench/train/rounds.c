@@ -5,7 +5,6 @@
 #include "kvstore/hash.h"
 
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -68,16 +67,11 @@ static status report_tables(ebb_store *store, report *results)
 
 static void report_round(const listed_round *round, unsigned rank, report *results)
 {
-    char triggers[64] = "";
-    for (int bit = 0, length = 0; bit < TRIGGER_KINDS; bit++)
-        if (round->stats.triggers >> bit & 1)
-            length += snprintf(triggers + length, sizeof triggers - length, "%s%s",
-                               length ? "+" : "", trigger_name(bit));
     report_row(results);
     report_count(results, "rank", rank);
     report_count(results, "start_step", round->stats.start_step);
     report_count(results, "end_step", round->stats.end_step);
-    report_string(results, "triggers", triggers);
+    report_string(results, "triggers", trigger_names(round->stats.triggers).chars);
     report_real(results, "short_rank",
                 round->stats.cause_rank < 0 ? NAN : (double)round->stats.cause_rank);
     report_count(results, "tables", round->tables);
