@@ -133,7 +133,7 @@ int64_t headroom_for_loading(headroom *self)
     int64_t room =
         MIN(reading->limit_free - reserve, (reading->shared_free - reserve) / gauge->host_ranks);
     if (gauge->policy->mem_util.on) {
-        /* Less what the filter, the cache and the slabs' slack will take. */
+        /* Less what the cache and the slabs' slack will take. */
         int64_t above = gauge_budget(gauge);
         room = MIN(room, above - above / 16 - (int64_t)gauge_store_bytes(gauge));
     }

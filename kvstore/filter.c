@@ -26,13 +26,18 @@ void filter_free(row_filter *filter)
     for (int i = 0; i < FILTER_MAX_LAYERS; i++) slab_free(&filter->layers[i]);
 }
 
+size_t filter_bytes_for(const row_filter *filter, uint64_t keys)
+{
+    return MIN(keys / 8 * BITS_PER_KEY, filter->byte_limit);
+}
+
 status filter_reserve(row_filter *filter)
 {
     size_t size = CLAMP(filter->byte_limit / 16, 4 * KIB, MIB);
     if (filter->layer_count) {
         size_t last = filter->layers[filter->layer_count - 1].committed;
         if (filter->keys_in_last * BITS_PER_KEY < last * 8) return STATUS_OK;
-        size = MIN(4 * last, MAX(last, filter->byte_limit / 3));
+        size = MIN(4 * last, MAX(last, filter->byte_limit / 8));
         if (filter->bytes + size > filter->byte_limit || filter->layer_count == FILTER_MAX_LAYERS)
             return STATUS_OK;
     }

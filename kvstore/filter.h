@@ -24,6 +24,9 @@ typedef struct row_filter {
 
 void filter_free(row_filter *filter);
 
+/* About what that many keys will take. */
+size_t filter_bytes_for(const row_filter *filter, uint64_t keys);
+
 /* Call it before each batch of filter_add. */
 status filter_reserve(row_filter *filter);
 void filter_add(row_filter *filter, uint32_t table, uint64_t hash);

@@ -256,6 +256,13 @@ const stored_file *shard_manifest_find(const shard_manifest *stored, const char 
                    sizeof *stored->files, compare_files);
 }
 
+uint64_t shard_manifest_bytes(const shard_manifest *stored)
+{
+    uint64_t bytes = 0;
+    for (uint32_t i = 0; i < stored->file_count; i++) bytes += stored->files[i].digest.size;
+    return bytes;
+}
+
 void shard_manifest_sort(shard_manifest *stored)
 {
     if (stored->file_count)

@@ -73,4 +73,7 @@ status shard_manifest_decode(const void *bytes, size_t size, const char *name,
 const stored_file *shard_manifest_find(const shard_manifest *stored, const char *name);
 void shard_manifest_sort(shard_manifest *stored);
 
+/* Of the files that it lists. */
+uint64_t shard_manifest_bytes(const shard_manifest *stored);
+
 #endif

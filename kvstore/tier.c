@@ -1,6 +1,7 @@
 #include "kvstore/tier.h"
 
 #include "kvstore/base/clock.h"
+#include "kvstore/disk_key.h"
 #include "kvstore/filter.h"
 #include "kvstore/staging.h"
 #include "kvstore/writeback.h"
@@ -113,7 +114,9 @@ static status set_up(cold_tier *tier, const tier_options *options, uint32_t shar
                                 .cache_bytes = CLAMP(2 * share / shard_count, 64 * KIB, GIB),
                                 .write_bytes = CLAMP(share, 64 * KIB, 32 * MIB),
                                 .readonly = !own_folder};
-    tier->filter.byte_limit = 2 * share;
+    /* It gets this large only with some 25 times as many rows on disk as fit in memory. A full one
+     * sends every new id to RocksDB, which costs far more than the rows that it displaces. */
+    tier->filter.byte_limit = 8 * share;
     TRY(ALLOC(tier->shards, shard_count));
     TRY(staging_create(read_stored, tier, CLAMP(share, 32 * KIB, 64 * MIB), &tier->staged));
     if (!own_folder) return STATUS_OK;
@@ -367,6 +370,11 @@ size_t tier_write_unit(const cold_tier *tier)
 size_t tier_file_bytes(const cold_tier *tier)
 {
     return tier->disk.write_bytes;
+}
+
+size_t tier_filter_bytes_for(const cold_tier *tier, uint64_t file_bytes)
+{
+    return filter_bytes_for(&tier->filter, file_bytes / (KEY_BYTES + sizeof(row_record)));
 }
 
 status tier_adopt(cold_tier *tier)

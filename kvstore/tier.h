@@ -73,6 +73,9 @@ size_t tier_write_unit(const cold_tier *tier);
 /* The usual size of the files that the write buffers become. */
 size_t tier_file_bytes(const cold_tier *tier);
 
+/* The memory that noting the rows in that much of files may take. */
+size_t tier_filter_bytes_for(const cold_tier *tier, uint64_t file_bytes);
+
 /* Opens the database that was put in the tier's folder. Each of its rows must then be noted. */
 status tier_adopt(cold_tier *tier);
 status tier_note_stored(cold_tier *tier, const record_map *rows);

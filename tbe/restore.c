@@ -19,6 +19,7 @@ typedef struct loader {
     bool rewriting; /* rows go from the checkpoint's databases into a new one */
     table_load *loads;
     uint64_t files_to_open; /* by the live database, as the rows stream */
+    uint64_t file_bytes;    /* in those */
     int64_t room;
     uint32_t table; /* under way */
 } loader;
@@ -64,7 +65,8 @@ static double marked_bytes(const loader *job, uint32_t t)
 static status plan_loads(loader *job)
 {
     ebb_store *store = job->store;
-    job->room = headroom_for_loading(&store->room) - (int64_t)job->files_to_open * OPEN_FILE_BYTES;
+    job->room = headroom_for_loading(&store->room) - (int64_t)job->files_to_open * OPEN_FILE_BYTES -
+                (int64_t)tier_filter_bytes_for(store->shard.cold, job->file_bytes);
     double wanted[2] = {0, 0};
     for (uint32_t t = 0; t < store->shard.table_count; t++)
         wanted[store->policies[t].action == ACTION_KEEP] += marked_bytes(job, t);
@@ -182,6 +184,7 @@ static status adopt_shard(loader *job)
     checkpoint_restore_state(store, stored, &ancestor->shard);
     count_marked(job, rank, &ancestor->shard);
     job->files_to_open = ancestor->shard.file_count;
+    job->file_bytes = shard_manifest_bytes(&ancestor->shard);
     TRY(plan_loads(job));
 
     for (uint32_t number = 0; number < stored->table_count; number++)
@@ -221,14 +224,14 @@ static status reshard(loader *job)
             count_marked(job, rank, &shard);
             checkpoint_restore_state(store, stored, &shard);
             second = MAX(second, shard.second);
-            for (uint32_t i = 0; i < shard.file_count; i++) bytes += shard.files[i].digest.size;
+            bytes += shard_manifest_bytes(&shard);
         }
         shard_manifest_free(&shard);
         TRY(result);
     }
     store->shard.now.second = second;
-    bytes = bytes / (last - first + 1) * stored->ranks / store->comm.ranks;
-    job->files_to_open = bytes / tier_file_bytes(store->shard.cold);
+    job->file_bytes = bytes / (last - first + 1) * stored->ranks / store->comm.ranks;
+    job->files_to_open = job->file_bytes / tier_file_bytes(store->shard.cold);
     TRY(plan_loads(job));
     job->rewriting = true;
     for (uint32_t rank = first; rank <= last; rank++) TRY(rewrite_shard(job, rank));

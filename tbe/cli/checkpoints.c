@@ -37,8 +37,7 @@ static status summarize(const char *path, snapshot_id id, summary *facts)
         shard_manifest shard;
         status result = snapshot_read_shard(path, id, &facts->stored, rank, &shard);
         if (result == STATUS_OK) {
-            for (uint32_t i = 0; i < shard.file_count; i++)
-                facts->bytes += shard.files[i].digest.size;
+            facts->bytes += shard_manifest_bytes(&shard);
             for (uint32_t i = 0; i < shard.table_count; i++)
                 facts->rows_in_memory[i] += shard.resident[i].admitted + shard.resident[i].waiting;
         }
