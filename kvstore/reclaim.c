@@ -96,7 +96,8 @@ void reclaimer_destroy(reclaimer *self)
 static void mark_due(reclaimer *self, uint32_t table)
 {
     /* Without a thread the space only comes back later, by ordinary compaction. */
-    if (self->debts[table].due || worker_start(&self->thread, reclaim, self) != STATUS_OK) return;
+    if (self->debts[table].due || worker_start(&self->thread, 1, reclaim, self) != STATUS_OK)
+        return;
     self->debts[table].due = true;
     self->unfinished++;
     worker_notify(&self->thread);

@@ -4,6 +4,7 @@
 #include "kvstore/base/threads.h"
 
 #include <stdlib.h>
+#include <sys/resource.h>
 
 /* One request for the batch under way, and one for the next. */
 enum { REQUESTS = 2, PIECE_ROWS = 256 };
@@ -37,6 +38,10 @@ struct staging {
     worker thread;
     request requests[REQUESTS];
     size_t newest;
+
+    /* Guarded by the lock. */
+    unsigned busy_threads;
+    bool disk_is_slow; /* the last piece slept on it, so more threads would overlap their waits */
 };
 
 static piece *piece_at(const request *asked, size_t index)
@@ -57,6 +62,12 @@ static status stage_record(void *context, uint64_t entry, const row_record *reco
     return STATUS_OK;
 }
 
+static long times_slept(void)
+{
+    struct rusage usage;
+    return getrusage(RUSAGE_THREAD, &usage) == 0 ? usage.ru_nvcsw : 0;
+}
+
 /* Called with the lock held, which it drops meanwhile. */
 static void read_piece(staging *self, request *asked, piece *part)
 {
@@ -70,9 +81,12 @@ static void read_piece(staging *self, request *asked, piece *part)
         record_map_record(&asked->rows, entry)->flags = STAGED_ABSENT;
     }
     destination into = {&asked->rows, part->record_bytes};
+    long sleeps = times_slept();
     status result = self->read(self->source, part->table, wanted, part->count, stage_record, &into);
+    sleeps = times_slept() - sleeps;
 
     pthread_mutex_lock(&self->thread.lock);
+    self->disk_is_slow = sleeps > 1 + part->count / 16;
     /* After a failure the batch reads these rows itself, and reports what it meets. */
     part->state = result == STATUS_OK ? PIECE_READ : PIECE_FAILED;
     worker_notify(&self->thread);
@@ -91,12 +105,22 @@ static bool read_next_piece(staging *self)
     return false;
 }
 
+/* On rows in the page cache, a second thread would only take a core from the trainer. */
+static bool take_a_piece(staging *self)
+{
+    if (self->busy_threads && !self->disk_is_slow) return false;
+    self->busy_threads++;
+    bool found = read_next_piece(self);
+    self->busy_threads--;
+    return found;
+}
+
 static void *read_ahead(void *argument)
 {
     staging *self = argument;
     pthread_mutex_lock(&self->thread.lock);
     while (!self->thread.stopping)
-        if (!read_next_piece(self)) worker_wait(&self->thread);
+        if (!take_a_piece(self)) worker_wait(&self->thread);
     pthread_mutex_unlock(&self->thread.lock);
     return NULL;
 }
@@ -169,12 +193,17 @@ status staging_add(staging *self, uint32_t table, size_t record_bytes, const sor
 status staging_submit(staging *self)
 {
     request *asked = next_request(self);
-    if (asked->piece_count) TRY(worker_start(&self->thread, read_ahead, self));
+    if (asked->piece_count) TRY(worker_start(&self->thread, 1, read_ahead, self));
     pthread_mutex_lock(&self->thread.lock);
     asked->submitted = true;
     self->newest = (size_t)(asked - self->requests);
+    bool wants_more = self->disk_is_slow;
     worker_notify(&self->thread);
     pthread_mutex_unlock(&self->thread.lock);
+    /* A piece holds about a MiB of blocks while it is read. A failure leaves the threads there are.
+     */
+    unsigned most = (unsigned)MIN(self->request_bytes / MIB, WORKER_MAX_THREADS);
+    if (wants_more) (void)worker_start(&self->thread, most, read_ahead, self);
     return STATUS_OK;
 }
 

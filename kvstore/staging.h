@@ -1,6 +1,6 @@
 /* Rows read ahead of their batch. Each prefetch fills one of a few bounded requests, which a thread
- * works through in pieces. A caller that needs an unread piece reads it itself, and the oldest
- * request makes way for a new one. */
+ * works through in pieces, or several while reads wait for the device. A caller that needs an
+ * unread piece reads it itself, and the oldest request makes way for a new one. */
 #ifndef KVSTORE_STAGING_H
 #define KVSTORE_STAGING_H
 

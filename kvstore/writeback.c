@@ -113,7 +113,7 @@ static status start_writing_filled(writeback *self)
 
 static status make_room(writeback *self, size_t count, size_t record_bytes)
 {
-    TRY(worker_start(&self->thread, write_behind, self));
+    TRY(worker_start(&self->thread, 1, write_behind, self));
     if (record_map_size_with(&self->filling, count, record_bytes) > self->map_bytes)
         TRY(start_writing_filled(self));
     self->puts++;

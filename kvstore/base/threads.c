@@ -35,10 +35,10 @@ void worker_init(worker *self)
     pthread_condattr_destroy(&attributes);
 }
 
-status worker_start(worker *self, void *(*run)(void *), void *argument)
+status worker_start(worker *self, unsigned count, void *(*run)(void *), void *argument)
 {
-    if (!self->started) TRY(start_thread(&self->thread, run, argument));
-    self->started = true;
+    for (; self->started < count; self->started++)
+        TRY(start_thread(&self->threads[self->started], run, argument));
     return STATUS_OK;
 }
 
@@ -53,7 +53,7 @@ static void request_stop(worker *self)
 void worker_destroy(worker *self)
 {
     request_stop(self);
-    if (self->started) pthread_join(self->thread, NULL);
+    for (unsigned i = 0; i < self->started; i++) pthread_join(self->threads[i], NULL);
     pthread_cond_destroy(&self->changed);
     pthread_mutex_destroy(&self->lock);
 }

@@ -8,18 +8,22 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-/* A thread that starts on first need, with the lock and the condition that it shares with its
- * owner. It takes no signals. */
+enum { WORKER_MAX_THREADS = 8 };
+
+/* A thread, or a few alike, that start on first need, with the lock and the condition that they
+ * share with their owner. They take no signals. */
 typedef struct worker {
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    pthread_t thread;
-    bool started;
+    pthread_t threads[WORKER_MAX_THREADS];
+    unsigned started;
     bool stopping; /* guarded by lock */
 } worker;
 
 void worker_init(worker *self);
-status worker_start(worker *self, void *(*run)(void *), void *argument);
+
+/* Starts threads until there are `count`. */
+status worker_start(worker *self, unsigned count, void *(*run)(void *), void *argument);
 void worker_destroy(worker *self);
 
 /* With the lock held. worker_wait_for returns false if the time ran out. */
