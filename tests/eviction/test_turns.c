@@ -15,7 +15,7 @@ static void turns_are_even_or_refused(void **state)
         uint32_t count = 1 + (uint32_t)random_below(&seed, COUNT_OF(turns));
         double variety = fabsf(random_float(&seed)), bytes = 0, work = 0;
         for (uint32_t t = 0; t < count; t++) {
-            double rows = t && !random_below(&seed, 5) ? 0 : exp(8 + 4 * random_float(&seed));
+            double rows = t && !random_below(&seed, 5) ? 0 : exp(8 + 4.0 * random_float(&seed));
             turns[t] =
                 (table_turn){.bytes = rows * exp(variety * random_float(&seed)), .work = rows};
             bytes += turns[t].bytes, work += turns[t].work;
