@@ -71,8 +71,9 @@ static int on_file(io_kind kind, int file, size_t bytes)
     {                                                                                              \
         static __typeof__(hooked_##name) *_Atomic real;                                            \
         if (!real) real = (__typeof__(hooked_##name) *)dlsym(RTLD_NEXT, #name);                    \
+        __typeof__(hooked_##name) *next = real; /* GCC would call it with a plain load */          \
         int verdict = observed;                                                                    \
-        if (verdict == GO_AHEAD) return real arguments;                                            \
+        if (verdict == GO_AHEAD) return next arguments;                                            \
         errno = verdict;                                                                           \
         return verdict ? (failed) : 0;                                                             \
     }
