@@ -10,20 +10,22 @@ void *__real_aligned_alloc(size_t alignment, size_t size);
 
 /* Counts down to the one that fails. */
 static long allocations_left = -1;
+static size_t largest_allocation;
 
-static bool may_allocate(void)
+static bool may_allocate(size_t bytes)
 {
+    largest_allocation = MAX(largest_allocation, bytes);
     return allocations_left-- != 0;
 }
 
 void *__wrap_calloc(size_t count, size_t size)
 {
-    return may_allocate() ? __real_calloc(count, size) : NULL;
+    return may_allocate(count * size) ? __real_calloc(count, size) : NULL;
 }
 
 void *__wrap_aligned_alloc(size_t alignment, size_t size)
 {
-    return may_allocate() ? __real_aligned_alloc(alignment, size) : NULL;
+    return may_allocate(size) ? __real_aligned_alloc(alignment, size) : NULL;
 }
 
 /* `item` is a format, given its number and the one before. */
@@ -40,7 +42,9 @@ static char *repeat(const char *head, const char *item, int count, const char *t
 
 static void assert_too_big(char *yaml, const char *message)
 {
+    largest_allocation = 0;
     assert_refused(check_config(yaml), EBB_BAD_CONFIG, message);
+    assert_true(largest_allocation < 64 * MIB);
     free(yaml);
 }
 
