@@ -17,11 +17,6 @@ static uint64_t in_memory(ebb_store *store)
     return stats_of_table(store, "t").rows_in_memory;
 }
 
-static void step_until_a_round_starts(ebb_store *store)
-{
-    for (int steps = 0; !step_at(store, 0); steps++) assert_true(steps < 1000);
-}
-
 static void finish_round(ebb_store *store)
 {
     while (stats_of(store).round_active) step_at(store, 0);

@@ -46,11 +46,6 @@ static void add_rows(ebb_store *store, uint64_t first, uint64_t count)
         for (int t = 0; t < TABLES; t++) train_range(store, names[t], first, 100);
 }
 
-static void step_until_a_round_starts(ebb_store *store)
-{
-    for (int steps = 0; !step_at(store, 0); steps++) assert_true(steps < 1000);
-}
-
 /* Returns once the round's first slice is done. */
 static ebb_store *start_round(const char *action, int last_dim)
 {

@@ -137,6 +137,11 @@ bool step_at(ebb_store *store, double now)
     return round_started;
 }
 
+void step_until_a_round_starts(ebb_store *store)
+{
+    for (int steps = 0; !step_at(store, 0); steps++) assert_true(steps < 1000);
+}
+
 ebb_store_stats stats_of(ebb_store *store)
 {
     ebb_store_stats stats = {.size = sizeof stats};

@@ -49,6 +49,7 @@ uint64_t train_range(ebb_store *store, const char *feature, uint64_t first, size
 
 /* Ends a step with the clock at `now`, and says whether a round starts. */
 bool step_at(ebb_store *store, double now);
+void step_until_a_round_starts(ebb_store *store);
 
 ebb_store_stats stats_of(ebb_store *store);
 ebb_table_stats stats_of_table(ebb_store *store, const char *table);
