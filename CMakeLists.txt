@@ -29,7 +29,7 @@ if(EBBKV_WERROR)
   list(APPEND c_options -Werror)
 endif()
 if(EBBKV_SANITIZE)
-  list(APPEND c_options -g -fsanitize=${EBBKV_SANITIZE} -fno-sanitize-recover=all
+  list(APPEND c_options -g1 -fsanitize=${EBBKV_SANITIZE} -fno-sanitize-recover=all
                         -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${EBBKV_SANITIZE})
 endif()

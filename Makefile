@@ -56,12 +56,14 @@ sanitize: asan tsan
 
 asan: SANITIZERS = address,undefined
 tsan: SANITIZERS = thread
+# Tests that start no thread, or spend their time on killing processes.
+tsan: LEFT_OUT = -LE 'config|cpu|fuzz|meminfo' -E 'test_logs|decide|row_set|kills'
 tsan: export TSAN_OPTIONS = suppressions=$(CURDIR)/tests/tsan.supp
 asan tsan:
 	@.ci/packages build mpi test
 	$(call configure,$(BUILD)-$@,-DEBBKV_SANITIZE=$(SANITIZERS) -DCMAKE_C_FLAGS_RELEASE=-O1)
 	$(call compile,$(BUILD)-$@)
-	$(call check,$(BUILD)-$@,$(CTEST_FLAGS))
+	$(call check,$(BUILD)-$@,$(LEFT_OUT) $(CTEST_FLAGS))
 
 fuzz: SANITIZERS = address,undefined,fuzzer-no-link
 fuzz:
@@ -75,4 +77,4 @@ install: all
 	cmake --install $(BUILD) --prefix "$(PREFIX)"
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-asan $(BUILD)-tsan $(BUILD)-fuzz
+	rm -rf $(BUILD) $(BUILD)-asan $(BUILD)-tsan $(BUILD)-fuzz $(BUILD)-lint

@@ -8,6 +8,11 @@ stamp=$venv/ebbkv-requirements
 
 wanted() { cat "$here/requirements.txt" "$here/excludes.txt"; }
 
+# The tests and the linters may ask at once.
+mkdir -p "$venv"
+exec {lock}<"$venv"
+flock "$lock"
+
 if ! wanted | cmp -s - "$stamp"; then
     echo "Installing PyTorch, TorchRec, FBGEMM and the test tools (4.5 GB) into $venv"
     [[ -x $venv/bin/python ]] || python3 -m venv "$venv"

@@ -6,6 +6,8 @@ function(add_storage_test name)
   target_link_libraries(${name} PRIVATE storage_support)
   # cmocka cannot unwind a failure on another thread or in a forked child.
   set_tests_properties(${name} PROPERTIES ENVIRONMENT CMOCKA_TEST_ABORT=1)
+  # These are long. Started last, one would run on alone.
+  set_tests_properties(${name} PROPERTIES COST 10)
 endfunction()
 
 add_storage_test(test_resume)

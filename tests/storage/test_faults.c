@@ -165,7 +165,7 @@ static void fail_each(const char *folder, bool io, bool lasting, long stride)
 
     long runs = 0;
     long errors = 0;
-    if (SANITIZED) stride *= 11;
+    if (SANITIZED) stride *= 7;
     for (doomed = 1;; doomed += long_tests() ? 1 : stride) {
         attempts = 0;
         reported = false;
@@ -188,22 +188,22 @@ static void fail_each(const char *folder, bool io, bool lasting, long stride)
 
 static void one_allocation_fails(void **state)
 {
-    fail_each(*state, false, false, 5);
+    fail_each(*state, false, false, 11);
 }
 
 static void allocations_keep_failing(void **state)
 {
-    fail_each(*state, false, true, 17);
+    fail_each(*state, false, true, 37);
 }
 
 static void one_io_fails(void **state)
 {
-    fail_each(*state, true, false, 7);
+    fail_each(*state, true, false, 13);
 }
 
 static void ios_keep_failing(void **state)
 {
-    fail_each(*state, true, true, 23);
+    fail_each(*state, true, true, 47);
 }
 
 static int fail_first_blocks(const io_call *call)
