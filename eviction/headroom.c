@@ -40,19 +40,27 @@ static status sweep_now(headroom *self, round_kind kind, int64_t bytes, const ui
     return result;
 }
 
-static int64_t floor_of(const memory_gauge *gauge)
+static int64_t half_of_below(const memory_gauge *gauge)
 {
-    int64_t total = reading_total(&gauge->reading);
-    return MIN(total / 50, free_mem_levels(gauge->policy, total).threshold / 2);
+    return free_mem_levels(gauge->policy, reading_total(&gauge->reading)).threshold / 2;
 }
 
-/* A spill fills buffers before it frees a slab's end, so an emergency starts this much early. Under
- * a large total the floor covers that by itself. */
+static int64_t floor_of(const memory_gauge *gauge)
+{
+    return MIN(reading_total(&gauge->reading) / 50, half_of_below(gauge));
+}
+
+/* A spill wakes the writer and fills buffers before it frees a slab's end, so an emergency starts
+ * this much early, though after FREE_MEM's rounds. Under a large total the floor covers that by
+ * itself. */
 static int64_t cost_of_spilling(const memory_gauge *gauge)
 {
     if (!gauge_evictable_bytes(gauge)) return 0;
-    int64_t buffers = MIN((int64_t)(3 * MIB), floor_of(gauge));
-    return buffers + gauge_first_spill_cost(gauge);
+    cold_tier *cold = gauge->shard->cold;
+    int64_t writer = MIN((int64_t)(2 * MIB), floor_of(gauge));
+    int64_t buffers = (int64_t)MIN(3 * MIB, 2 * tier_file_bytes(cold));
+    int64_t unfilled = MAX(buffers - (int64_t)tier_measure(cold).in_flight_bytes, 0);
+    return MIN(writer + unfilled, half_of_below(gauge)) + gauge_first_spill_cost(gauge);
 }
 
 /* What would be left above the floor. */

@@ -233,8 +233,10 @@ static status sweep_table(eviction_round *sweep, uint32_t t, uint64_t up_to)
             if (table->sets[set].count) TRY(sweep_piece(sweep, t, set, first, first + length));
         part->finished = part->swept + length == UINT64_MAX;
         part->swept += length + 1;
-        /* Piece by piece, so that rows leave memory as fast as the write buffers fill. */
-        for (int set = 0; set < SETS; set++) row_set_trim_rows(&table->sets[set], false);
+        /* Piece by piece, so that rows leave memory as fast as the write buffers fill. An emergency
+         * has no room for a slab's slack. */
+        for (int set = 0; set < SETS; set++)
+            row_set_trim_rows(&table->sets[set], sweep->kind == ROUND_EMERGENCY);
     }
     return STATUS_OK;
 }

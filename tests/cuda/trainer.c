@@ -22,7 +22,7 @@ void require_gpus(int count)
 {
     if (has_gpus(count)) return;
     printf("Skipped: this test needs %d GPU%s.\n", count, count == 1 ? "" : "s");
-    exit(77);
+    exit(SKIPPED);
 }
 
 char last_warning[STATUS_MESSAGE_SIZE];

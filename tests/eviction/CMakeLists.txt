@@ -1,4 +1,5 @@
 add_c_test(test_memory overfill.c)
+add_c_test(test_emergency overfill.c)
 add_c_test(test_policies)
 add_c_test(test_rounds)
 add_c_test(test_decide)

@@ -72,3 +72,9 @@ void overfill(const ebb_comm *comm, int64_t limit, int times)
     /* Mostly the code of RocksDB, and its threads' stacks. */
     assert_true(uncounted < (int64_t)(16 * MIB) + limit / 16);
 }
+
+ebb_store *open_with_room(int64_t room, const char *eviction)
+{
+    return open_store("{memory: {limit: %ld B}, eviction: %s, tables: [{name: t, dim: 64}]}",
+                      (long)(resident_bytes() + room), eviction);
+}

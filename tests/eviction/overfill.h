@@ -1,4 +1,4 @@
-/* Puts many times a memory limit into a store that has no eviction settings. */
+/* Stores under a memory limit, and a test that puts many times the limit into one. */
 #ifndef TESTS_EVICTION_OVERFILL_H
 #define TESTS_EVICTION_OVERFILL_H
 
@@ -7,5 +7,8 @@
 /* Each rank gets that limit, and a share of the rows that is `times` as large. Checks the peak
  * resident set, the store's own count of its bytes, and every row. `comm` may be NULL. */
 void overfill(const ebb_comm *comm, int64_t limit, int times);
+
+/* One table, "t", under a limit that is `room` above the resident set. */
+ebb_store *open_with_room(int64_t room, const char *eviction);
 
 #endif

@@ -5,7 +5,7 @@
 
 #include <string.h>
 
-enum { BATCH = 1000, SKIPPED = 77 };
+enum { BATCH = 1000 };
 
 static int start_afresh(void **state)
 {
@@ -26,12 +26,6 @@ static void train_steps(ebb_store *store, uint64_t first, size_t rows)
 static void idle_steps(ebb_store *store, int steps)
 {
     for (int step = 0; step < steps; step++) train_steps(store, 0, BATCH);
-}
-
-static ebb_store *open_with_room(int64_t room, const char *eviction)
-{
-    return open_store("{memory: {limit: %ld B}, eviction: %s, tables: [{name: t, dim: 64}]}",
-                      (long)(resident_bytes() + room), eviction);
 }
 
 static void many_times_a_small_limit_goes_in(void **state)
@@ -174,22 +168,6 @@ static void a_growing_table_drops_its_own_growth(void **state)
     close_store(store);
 }
 
-static void a_call_that_would_pass_the_floor_spills_first(void **state)
-{
-    (void)state;
-    enum { ROWS = 400 * BATCH };
-    ebb_store *store = open_with_room(64 * MIB, "{action: drop}");
-    take_peak_resident_bytes();
-    for (uint64_t first = 0; first < ROWS; first += BATCH) train_range(store, "t", first, BATCH);
-    ebb_store_stats stats = stats_of(store);
-    assert_in_range(take_peak_resident_bytes(), 0, stats.total_bytes);
-    assert_int_equal(stats.rounds, 0);
-    assert_true(stats.emergencies > 0);
-    assert_in_range(logs_count(EBB_LOG_WARNING, "spills alone"), 1, 7);
-    assert_int_equal(count_found(store, "t", 0, ROWS), ROWS);
-    close_store(store);
-}
-
 static void pressure_that_nothing_relieves_warns_and_then_passes(void **state)
 {
     (void)state;
@@ -235,7 +213,6 @@ int main(int argc, char **argv)
         AFRESH(a_neighbour_never_erases_a_model),
         AFRESH(a_neighbour_never_erases_a_model_that_is_all_in_use),
         AFRESH(a_growing_table_drops_its_own_growth),
-        AFRESH(a_call_that_would_pass_the_floor_spills_first),
         AFRESH(pressure_that_nothing_relieves_warns_and_then_passes),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

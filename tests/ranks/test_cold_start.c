@@ -12,5 +12,5 @@ static void a_limit_holds_from_the_first_step(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {ON_ALL_RANKS(a_limit_holds_from_the_first_step)};
-    return SANITIZED ? 77 : run_in_world(tests);
+    return SANITIZED ? SKIPPED : run_in_world(tests);
 }

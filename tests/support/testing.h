@@ -13,6 +13,9 @@
 
 #include <cmocka.h>
 
+/* The exit status that CTest takes for a skip. */
+enum { SKIPPED = 77 };
+
 /* These take a `status` or an `ebb_status`. */
 #define assert_ok(call) check_status((int)(call), 0, "", #call, __FILE__, __LINE__)
 #define assert_refused(call, code, message_part)                                                   \
