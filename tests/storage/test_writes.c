@@ -63,7 +63,10 @@ static void check_order(const io_call *call, file_path folder)
 {
     if (call->kind == IO_MAKE_FOLDER && strstr(call->path, "/rank-")) {
         assert_synced(path_of("%s/MANIFEST.tmp", folder.chars).chars);
-        if (count_entries(folder.chars) == 1) assert_synced(folder.chars);
+        /* For the first rank only. A listing cannot tell, as that rank's call may be pending. */
+        static file_path begun;
+        if (strcmp(begun.chars, folder.chars) != 0) assert_synced(folder.chars);
+        begun = folder;
     } else if (call->kind == IO_RENAME) {
         assert_int_equal(renamed_in, 0);
         renamed_in = inode_of(folder.chars);
