@@ -4,8 +4,8 @@
 #include "bench/modes.h"
 #include "kvstore/base/clock.h"
 #include "kvstore/base/files.h"
-#include "kvstore/hash.h"
-#include "kvstore/row.h"
+#include "kvstore/row/hash.h"
+#include "kvstore/row/row.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -3,9 +3,9 @@
 #define EVICTION_CUTOFF_H
 
 #include "eviction/policy.h"
-#include "kvstore/half.h"
-#include "kvstore/table.h"
-#include "kvstore/window.h"
+#include "kvstore/memory/table.h"
+#include "kvstore/row/half.h"
+#include "kvstore/row/sweep_range.h"
 
 /* Lower keys leave first. */
 #define KEY_EXPIRED UINT64_C(0)

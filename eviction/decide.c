@@ -1,6 +1,6 @@
 #include "eviction/decide.h"
 
-#include "eviction/turns.h"
+#include "eviction/schedule.h"
 
 /* A step does one removal's work for every IDS_PER_REMOVAL ids of its batch, which slows it by
  * about a tenth. */

@@ -3,8 +3,8 @@
 #ifndef EVICTION_DECIDE_H
 #define EVICTION_DECIDE_H
 
+#include "eviction/check_record.h"
 #include "eviction/policy.h"
-#include "eviction/record.h"
 
 typedef struct check_context {
     const eviction_policy *policy;

@@ -8,7 +8,7 @@
 #define EVICTION_EVICTOR_H
 
 #include "eviction/decide.h"
-#include "eviction/gauge.h"
+#include "eviction/monitor.h"
 #include "eviction/round.h"
 #include "kvstore/base/comm.h"
 

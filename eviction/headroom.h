@@ -2,7 +2,7 @@
 #ifndef EVICTION_HEADROOM_H
 #define EVICTION_HEADROOM_H
 
-#include "eviction/gauge.h"
+#include "eviction/monitor.h"
 
 typedef struct headroom {
     memory_gauge *gauge;

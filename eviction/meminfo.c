@@ -4,7 +4,7 @@
 
 #include "eviction/cgroup.h"
 #include "kvstore/base/alloc.h"
-#include "kvstore/hash.h"
+#include "kvstore/row/hash.h"
 
 #include <errno.h>
 #include <fcntl.h>

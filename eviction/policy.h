@@ -2,7 +2,7 @@
 #ifndef EVICTION_POLICY_H
 #define EVICTION_POLICY_H
 
-#include "kvstore/row.h"
+#include "kvstore/row/row.h"
 
 #include <stdio.h>
 

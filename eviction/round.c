@@ -1,6 +1,6 @@
 #include "eviction/round.h"
 
-#include "kvstore/claim.h"
+#include "kvstore/memory/row_batch.h"
 
 #include <stdlib.h>
 

@@ -6,7 +6,7 @@
 #define EVICTION_ROUND_H
 
 #include "eviction/cutoff.h"
-#include "eviction/turns.h"
+#include "eviction/schedule.h"
 
 /* How a round keeps in step with whoever else holds rows or memory. Each may be NULL. */
 typedef struct round_hooks {

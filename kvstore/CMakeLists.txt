@@ -1,2 +1,2 @@
-file(GLOB sources CONFIGURE_DEPENDS *.c base/*.c)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
 target_sources(ebbkv_core PRIVATE ${sources})

@@ -1,5 +1,5 @@
 /* ebb_read and ebb_items: rows from any tier, without changing where they are. */
-#include "kvstore/half.h"
+#include "kvstore/row/half.h"
 #include "tbe/api.h"
 #include "tbe/id_set.h"
 

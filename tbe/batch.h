@@ -4,7 +4,7 @@
 #define TBE_BATCH_H
 
 #include "kvstore/base/threads.h"
-#include "kvstore/claim.h"
+#include "kvstore/memory/row_batch.h"
 #include "tbe/id_set.h"
 #include "tbe/plan.h"
 

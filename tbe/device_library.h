@@ -5,8 +5,8 @@
 
 #include "eviction/policy.h"
 #include "kvstore/base/alloc.h"
-#include "kvstore/cuda/record.h"
-#include "kvstore/window.h"
+#include "kvstore/cuda/device_record.h"
+#include "kvstore/row/sweep_range.h"
 #include "tbe/model.h"
 
 #include <ebbkv.h>

@@ -1,7 +1,7 @@
 #include "tbe/id_set.h"
 
 #include "kvstore/base/wide.h"
-#include "kvstore/hash.h"
+#include "kvstore/row/hash.h"
 
 #include <string.h>
 

@@ -5,7 +5,7 @@
 #ifndef TBE_LANES_H
 #define TBE_LANES_H
 
-#include "kvstore/half.h"
+#include "kvstore/row/half.h"
 
 #ifndef LANES_ARE_VECTORS
 

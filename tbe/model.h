@@ -2,7 +2,7 @@
 #ifndef TBE_MODEL_H
 #define TBE_MODEL_H
 
-#include "kvstore/row.h"
+#include "kvstore/row/row.h"
 
 typedef enum pooling { POOLING_SUM, POOLING_MEAN, POOLING_NONE } pooling;
 

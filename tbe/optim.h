@@ -9,7 +9,7 @@
 #ifndef TBE_OPTIM_H
 #define TBE_OPTIM_H
 
-#include "kvstore/hash.h"
+#include "kvstore/row/hash.h"
 #include "tbe/model.h"
 #include "tbe/rounding.h"
 

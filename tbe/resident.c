@@ -1,6 +1,6 @@
 #include "tbe/resident.h"
 
-#include "kvstore/half.h"
+#include "kvstore/row/half.h"
 #include "tbe/store.h"
 
 enum { AHEAD = 16, BLOCK = 256, BURST = 512, STAGGERED_BATCHES = 16 };

@@ -9,7 +9,7 @@
 #ifndef TBE_RESIDENT_H
 #define TBE_RESIDENT_H
 
-#include "kvstore/claim.h"
+#include "kvstore/memory/row_batch.h"
 
 #include <ebbkv.h>
 

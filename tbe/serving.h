@@ -6,7 +6,7 @@
 #ifndef TBE_SERVING_H
 #define TBE_SERVING_H
 
-#include "kvstore/claim.h"
+#include "kvstore/memory/row_batch.h"
 #include "tbe/storage.h"
 
 #include <pthread.h>

@@ -2,9 +2,9 @@
 #ifndef TBE_STORAGE_H
 #define TBE_STORAGE_H
 
-#include "kvstore/folders.h"
-#include "kvstore/snapshot.h"
-#include "kvstore/tier.h"
+#include "kvstore/base/folders.h"
+#include "kvstore/checkpoint/checkpoint.h"
+#include "kvstore/disk/tier.h"
 
 #include <ebbkv.h>
 

@@ -5,7 +5,7 @@
 #include "eviction/evictor.h"
 #include "eviction/headroom.h"
 #include "kvstore/base/threads.h"
-#include "kvstore/hash.h"
+#include "kvstore/row/hash.h"
 #include "tbe/config/settings.h"
 #include "tbe/cpu/kernels.h"
 #include "tbe/engine.h"

@@ -3,7 +3,7 @@
 #define BENCH_BASE_ZIPF_H
 
 #include "kvstore/base/status.h"
-#include "kvstore/hash.h"
+#include "kvstore/row/hash.h"
 
 static inline uint64_t draw_bits(uint64_t *state)
 {

@@ -1,6 +1,6 @@
 #include "bench/logs/cells.h"
 
-#include "kvstore/hash.h"
+#include "kvstore/row/hash.h"
 
 #include <errno.h>
 #include <math.h>

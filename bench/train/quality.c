@@ -1,8 +1,8 @@
 #include "bench/train/quality.h"
 
 #include "bench/train/model.h"
-#include "kvstore/half.h"
-#include "kvstore/hash.h"
+#include "kvstore/row/half.h"
+#include "kvstore/row/hash.h"
 
 #include <errno.h>
 #include <inttypes.h>

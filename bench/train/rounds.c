@@ -2,7 +2,7 @@
 
 #include "bench/base/ranks.h"
 #include "eviction/policy.h"
-#include "kvstore/hash.h"
+#include "kvstore/row/hash.h"
 
 #include <math.h>
 #include <stdlib.h>

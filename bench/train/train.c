@@ -7,7 +7,7 @@
 #include "bench/train/rounds.h"
 #include "bench/train/source.h"
 #include "kvstore/base/clock.h"
-#include "kvstore/row.h"
+#include "kvstore/row/row.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -11,7 +11,7 @@
 
 #include "kvstore/cuda/grouping.cuh"
 #include "kvstore/cuda/sets.cuh"
-#include "kvstore/window.h"
+#include "kvstore/row/sweep_range.h"
 
 /* A record on its way to the host. */
 struct departure {

@@ -3,7 +3,7 @@
 #include "kvstore/cuda/grouping.cuh"
 
 #include "kvstore/cuda/sort.cuh"
-#include "kvstore/hash.h"
+#include "kvstore/row/hash.h"
 
 static constexpr uint32_t VACANT = UINT32_MAX;
 

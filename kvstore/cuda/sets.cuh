@@ -9,7 +9,7 @@
 #define KVSTORE_CUDA_SETS_CUH
 
 #include "kvstore/cuda/queue.cuh"
-#include "kvstore/hash.h"
+#include "kvstore/row/hash.h"
 
 enum { SET_WAYS = 32 };
 enum { CHANGED_USAGE = 1, CHANGED_VALUES = 2 };

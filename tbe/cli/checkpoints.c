@@ -1,5 +1,5 @@
 /* `ebbkv info` and `ebbkv verify`. They only read, and may run beside a trainer. */
-#include "kvstore/snapshot.h"
+#include "kvstore/checkpoint/checkpoint.h"
 #include "tbe/cli/commands.h"
 #include "tbe/config/settings.h"
 #include "tbe/config/units.h"

@@ -1,7 +1,7 @@
 #include "tbe/config/document.h"
 
 #include "kvstore/base/arith.h"
-#include "kvstore/hash.h"
+#include "kvstore/row/hash.h"
 
 #include <stdbool.h>
 #include <stdlib.h>

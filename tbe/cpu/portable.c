@@ -1,5 +1,5 @@
 /* The kernels for any CPU, on whatever vectors the compiler may assume. */
-#include "kvstore/half.h"
+#include "kvstore/row/half.h"
 
 #define LANES 4
 #include "tbe/cpu/vector.h"

@@ -4,7 +4,7 @@
 #ifndef TBE_CPU_VECTOR_H
 #define TBE_CPU_VECTOR_H
 
-#include "kvstore/row.h"
+#include "kvstore/row/row.h"
 
 #define LANES_ARE_VECTORS
 

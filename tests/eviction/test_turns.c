@@ -1,5 +1,5 @@
 /* Rounds that sweep their tables one after another. */
-#include "eviction/turns.h"
+#include "eviction/schedule.h"
 #include "tests/support/process.h"
 #include "tests/support/stores.h"
 

@@ -1,7 +1,7 @@
 /* The input is a log. It is read plain and gzipped, which must give the same examples or the same
  * refusal, and then sorted. A refusal must name the file. */
 #include "bench/logs/clicks.h"
-#include "kvstore/hash.h"
+#include "kvstore/row/hash.h"
 #include "tests/fuzz/fuzz.h"
 
 #include <math.h>

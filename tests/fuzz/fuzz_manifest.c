@@ -1,6 +1,6 @@
 /* Either manifest is refused by name, or encodes back to the very same bytes. */
 #include "kvstore/base/crc32c.h"
-#include "kvstore/manifest.h"
+#include "kvstore/checkpoint/manifest.h"
 #include "tests/fuzz/fuzz.h"
 
 static void check_refusal(status result)

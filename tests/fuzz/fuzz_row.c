@@ -1,6 +1,6 @@
 /* A stored row that passes as valid can be judged, widened, loaded and saved within its bytes. */
-#include "kvstore/half.h"
-#include "kvstore/table.h"
+#include "kvstore/memory/table.h"
+#include "kvstore/row/half.h"
 #include "tests/fuzz/fuzz.h"
 
 /* An input is this, and then the row. */

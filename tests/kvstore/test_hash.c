@@ -1,4 +1,4 @@
-#include "kvstore/row.h"
+#include "kvstore/row/row.h"
 #include "tests/support/testing.h"
 
 static void the_hash_is_fixed_and_inverts(void **state)

@@ -1,8 +1,8 @@
 /* New table files are compacted by how deep they lie, and only later by how many they are. */
 #include "kvstore/base/clock.h"
 #include "kvstore/base/files.h"
-#include "kvstore/disk.h"
-#include "kvstore/disk_level0.h"
+#include "kvstore/disk/rocksdb/disk.h"
+#include "kvstore/disk/rocksdb/disk_level0.h"
 #include "tests/support/testing.h"
 
 static const row_shape shape = {.dim = 1};

@@ -1,5 +1,5 @@
-#include "kvstore/filter.h"
-#include "kvstore/row_set.h"
+#include "kvstore/disk/filter.h"
+#include "kvstore/memory/row_set.h"
 #include "tests/support/testing.h"
 
 enum { UNIVERSE = 60000, DIM = 3 };

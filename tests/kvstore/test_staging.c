@@ -1,7 +1,7 @@
 /* Reading ahead, over a source that stands in for the disk. */
 #include "kvstore/base/clock.h"
 #include "kvstore/base/threads.h"
-#include "kvstore/staging.h"
+#include "kvstore/disk/staging.h"
 #include "tests/support/testing.h"
 
 #include <stdatomic.h>

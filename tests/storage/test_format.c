@@ -2,7 +2,7 @@
  *
  *     test_format write DIR    writes the same rows with this build
  *     test_format check DIR    runs the tests on those, as written by another build */
-#include "kvstore/snapshot.h"
+#include "kvstore/checkpoint/checkpoint.h"
 #include "tests/storage/job.h"
 #include "tests/storage/ranks.h"
 

@@ -3,7 +3,7 @@
 #define TESTS_SUPPORT_TESTING_H
 
 #include "kvstore/base/status.h"
-#include "kvstore/hash.h"
+#include "kvstore/row/hash.h"
 
 #include <setjmp.h>
 #include <stdarg.h>

@@ -1,0 +1,76 @@
+/* Measures one rank: its free memory, what the store holds, and how fast that grows. */
+#ifndef EVICTION_MONITOR_H
+#define EVICTION_MONITOR_H
+
+#include "eviction/check_record.h"
+#include "eviction/meminfo.h"
+#include "eviction/round.h"
+
+enum { GROWTH_WINDOW = 8 };
+
+/* Bytes of rows that came into memory; and of new rows alone, without those back from disk. */
+typedef struct row_growth {
+    uint64_t added, created;
+} row_growth;
+
+typedef struct memory_gauge {
+    /* Set these, then call gauge_init. */
+    const eviction_policy *policy;
+    const table_policy *tables;
+    const char *const *table_names;
+    row_shard *shard;
+    round_hooks hooks;
+    const meminfo *source;
+    uint32_t host_ranks;
+
+    int64_t limit;
+    memory_reading reading; /* the last that succeeded */
+    uint64_t failed_readings;
+
+    /* The store's own gross growth, never the change in free memory: that way a neighbour's
+     * allocation cannot look like growth. A ring of running totals. */
+    row_growth totals[GROWTH_WINDOW + 1];
+    uint64_t steps_seen;
+
+    /* The rates that pace a round run from the last regular check or checkpoint, so that a resumed
+     * run has the same ones. */
+    uint64_t ids; /* the caller adds each batch's */
+    uint64_t marked_step, marked_ids;
+    uint64_t *marked_rows;
+} memory_gauge;
+
+/* After a failure it can still be freed. */
+status gauge_init(memory_gauge *gauge, amount limit);
+void gauge_free(memory_gauge *gauge);
+
+/* Falls back on the last reading, with a warning: a check must go on whatever happens. */
+const memory_reading *gauge_read(memory_gauge *gauge);
+
+/* This rank's share of the total, and the most that the store can come to hold. */
+int64_t gauge_share(const memory_gauge *gauge);
+int64_t gauge_budget(const memory_gauge *gauge);
+
+uint64_t gauge_store_bytes(const memory_gauge *gauge);
+uint64_t gauge_evictable_bytes(const memory_gauge *gauge);
+
+/* What the first spill will take before it frees anything: RocksDB's code, threads and buffers. */
+int64_t gauge_first_spill_cost(const memory_gauge *gauge);
+
+/* Since open, and per step of late. */
+row_growth gauge_growth(const memory_gauge *gauge);
+row_growth gauge_growth_per_step(const memory_gauge *gauge);
+
+/* Forgets the growth so far, as that of loading rows. */
+void gauge_restart(memory_gauge *gauge);
+void gauge_note_step(memory_gauge *gauge);
+void gauge_mark_rates(memory_gauge *gauge);
+
+/* `running` may be NULL. Table counts are multiplied by `table_scale`, for a rank that decides
+ * alone to stand in for all. */
+void gauge_fill_record(memory_gauge *gauge, const eviction_round *running, uint32_t table_scale,
+                       rank_record *rank, table_record *tables);
+
+/* Writes out and frees every buffer, and has the allocator return its free pages. */
+status gauge_shed_buffers(memory_gauge *gauge);
+
+#endif

@@ -1,0 +1,29 @@
+/* Whether a round can sweep its tables one after another, and which part of it each then gets.
+ *
+ * Rows that spill that way come in the disk's key order through the whole round, so its files do
+ * not overlap: compaction rewrites far fewer rows, and a read asks one file a round. */
+#ifndef EVICTION_SCHEDULE_H
+#define EVICTION_SCHEDULE_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* Counted in removals. Sweeping past a row costs a fraction of one. */
+static inline double sweep_work(double removals, double rows)
+{
+    return removals + rows / 12;
+}
+
+typedef struct table_turn {
+    double bytes, work;   /* what the table must free, and what its sweep costs */
+    double start, length; /* as shares of the round */
+} table_turn;
+
+/* Sets each start and length. Where turns would make the steps uneven, in work or in what they
+ * free, they are refused and left unset. */
+bool turns_divide(table_turn *turns, uint32_t count);
+
+/* The last position of a table's sweep that is due when `progress` of the round has passed. */
+uint64_t turn_position(const table_turn *turn, double progress);
+
+#endif

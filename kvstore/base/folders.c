@@ -1,0 +1,160 @@
+#include "kvstore/base/folders.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+/* A POSIX lock does not keep out its own process, and closing any descriptor of its file ends it.
+ * So the process's locks are listed, and the list is asked before the file is opened. */
+struct writer_lock {
+    int file;
+    pid_t process;
+    dev_t device;
+    ino_t folder;
+    writer_lock *next;
+};
+
+static pthread_mutex_t held_lock = PTHREAD_MUTEX_INITIALIZER;
+static writer_lock *held;
+
+bool writer_lock_covers(const writer_lock *lock, const char *path)
+{
+    struct stat info;
+    return lock && lock->process == getpid() && stat(path, &info) == 0 &&
+           info.st_dev == lock->device && info.st_ino == lock->folder;
+}
+
+static status lock_folder(const char *path, writer_lock *lock)
+{
+    for (const writer_lock *other = held; other; other = other->next)
+        if (writer_lock_covers(other, path))
+            return FAIL(STATUS_LOCKED, "%s is locked: this process has it open as its writer",
+                        path);
+    file_path name;
+    struct stat info;
+    TRY(path_format(&name, "%s/LOCK", path));
+    if (stat(path, &info) != 0) return file_error("look at", path);
+    *lock = (writer_lock){open(name.chars, O_RDWR | O_CREAT | O_CLOEXEC, 0666), getpid(),
+                          info.st_dev, info.st_ino, held};
+    if (lock->file < 0)
+        return FAIL(STATUS_IO_ERROR, "cannot write in %s: %s", path, strerror(errno));
+    if (fcntl(lock->file, F_SETLK, &(struct flock){.l_type = F_WRLCK}) == 0) return STATUS_OK;
+    status result =
+        errno == EAGAIN || errno == EACCES
+            ? FAIL(STATUS_LOCKED,
+                   "%s is locked by another writer. Only readonly stores can share it", path)
+            : file_error("lock", name.chars);
+    close(lock->file);
+    return result;
+}
+
+status writer_lock_take(const char *path, writer_lock **taken)
+{
+    writer_lock *lock;
+    TRY(folder_create(path));
+    TRY(ALLOC(lock, 1));
+    pthread_mutex_lock(&held_lock);
+    status result = lock_folder(path, lock);
+    if (result == STATUS_OK)
+        held = *taken = lock;
+    else
+        free(lock);
+    pthread_mutex_unlock(&held_lock);
+    return result;
+}
+
+void writer_lock_release(writer_lock *lock)
+{
+    if (!lock) return;
+    pthread_mutex_lock(&held_lock);
+    writer_lock **link = &held;
+    while (*link != lock) link = &(*link)->next;
+    *link = lock->next;
+    close(lock->file);
+    pthread_mutex_unlock(&held_lock);
+    free(lock);
+}
+
+/* A live store holds a lock on its scratch folder. Locks may not reach across hosts, so names carry
+ * the host. */
+#define SCRATCH_PREFIX "ebbkv-scratch-"
+
+typedef struct scratch_family {
+    const char *parent;
+    char prefix[48];
+} scratch_family;
+
+static int open_folder(const char *path)
+{
+    return open(path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+}
+
+static status remove_if_dead(void *context, const char *name)
+{
+    const scratch_family *family = context;
+    if (strncmp(name, family->prefix, strlen(family->prefix)) != 0) return STATUS_OK;
+    file_path path;
+    TRY(path_format(&path, "%s/%s", family->parent, name));
+    int file = open_folder(path.chars);
+    if (file < 0) return STATUS_OK;
+    struct stat info;
+    if (fstat(file, &info) == 0 && info.st_uid == geteuid() && flock(file, LOCK_EX | LOCK_NB) == 0)
+        (void)folder_remove(path.chars);
+    close(file);
+    return STATUS_OK;
+}
+
+status scratch_create(const char *parent, int64_t host, scratch_folder *scratch)
+{
+    scratch_family family = {.parent = parent};
+    (void)snprintf(family.prefix, sizeof family.prefix, SCRATCH_PREFIX "%08" PRIx32 "-",
+                   (uint32_t)host);
+    TRY(folder_create(parent));
+    (void)folder_visit(parent, remove_if_dead, &family);
+    for (;;) {
+        TRY(path_format(&scratch->path, "%s/%sXXXXXX", parent, family.prefix));
+        if (!mkdtemp(scratch->path.chars))
+            return FAIL(STATUS_IO_ERROR, "cannot create a scratch folder in %s: %s", parent,
+                        strerror(errno));
+        scratch->file = open_folder(scratch->path.chars);
+        if (scratch->file < 0 && errno != ENOENT) {
+            status result = file_error("open", scratch->path.chars);
+            rmdir(scratch->path.chars);
+            return result;
+        }
+        /* Until it is locked, another store that is opening can take it for dead. */
+        if (scratch->file < 0) continue;
+        bool taken = flock(scratch->file, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+        scratch->exists = !taken && access(scratch->path.chars, F_OK) == 0;
+        if (scratch->exists) return STATUS_OK;
+        close(scratch->file);
+    }
+}
+
+static status remove_any(void *parent, const char *name)
+{
+    if (strncmp(name, SCRATCH_PREFIX, strlen(SCRATCH_PREFIX)) != 0) return STATUS_OK;
+    file_path path;
+    TRY(path_format(&path, "%s/%s", (const char *)parent, name));
+    return folder_remove(path.chars);
+}
+
+status scratch_clear(const char *parent)
+{
+    return folder_visit(parent, remove_any, (void *)parent);
+}
+
+void scratch_remove(scratch_folder *scratch)
+{
+    if (!scratch->exists) return;
+    (void)folder_remove(scratch->path.chars);
+    close(scratch->file);
+    scratch->exists = false;
+}

@@ -1,0 +1,31 @@
+/* A store's claims on the file system: the one writer of a path, and a scratch folder of its own.
+ */
+#ifndef KVSTORE_BASE_FOLDERS_H
+#define KVSTORE_BASE_FOLDERS_H
+
+#include "kvstore/base/files.h"
+
+typedef struct writer_lock writer_lock;
+
+/* Creates the folder if need be. The lock ends with its process, and no forked child inherits it.
+ */
+status writer_lock_take(const char *path, writer_lock **taken);
+void writer_lock_release(writer_lock *lock);
+bool writer_lock_covers(const writer_lock *lock, const char *path);
+
+typedef struct scratch_folder {
+    file_path path;
+    int file;
+    bool exists;
+} scratch_folder;
+
+/* Creates a new folder under `parent`, after removing any that this host's dead stores left. */
+status scratch_create(const char *parent, int64_t host, scratch_folder *scratch);
+
+/* Removes every host's scratch folders under `parent`. */
+status scratch_clear(const char *parent);
+
+/* It may be all zeros. */
+void scratch_remove(scratch_folder *scratch);
+
+#endif

@@ -1,0 +1,77 @@
+#include "kvstore/disk/record_map.h"
+
+#include "kvstore/row/hash.h"
+
+enum { MIN_CELLS = 1024 };
+
+void record_map_free(record_map *map)
+{
+    slab_free(&map->entries);
+    slab_free(&map->records);
+    slab_free(&map->cells);
+    *map = (record_map){0};
+}
+
+void record_map_clear(record_map *map)
+{
+    if (map->count) memset(map->cells.base, 0, map->cell_count * sizeof(uint32_t));
+    map->count = map->record_bytes = 0;
+}
+
+size_t record_map_size_with(const record_map *map, size_t count, size_t record_bytes)
+{
+    size_t overhead = sizeof(map_entry) + 4 * sizeof(uint32_t);
+    return (map->count + count) * overhead + map->record_bytes + record_bytes;
+}
+
+size_t record_map_bytes(const record_map *map)
+{
+    return map->entries.committed + map->records.committed + map->cells.committed;
+}
+
+/* The key's cell, which holds its entry's index plus one; or the empty cell where it would go. */
+static uint32_t *cell_of(const record_map *map, uint32_t table, uint64_t hash)
+{
+    uint32_t *cells = map->cells.base;
+    for (size_t at = hash_of_id(hash + table);; at++) {
+        uint32_t *cell = &cells[at & (map->cell_count - 1)];
+        if (!*cell) return cell;
+        const map_entry *entry = record_map_entry(map, *cell - 1);
+        if (entry->hash == hash && entry->table == table) return cell;
+    }
+}
+
+status record_map_reserve(record_map *map, size_t count, size_t record_bytes)
+{
+    size_t entries = map->count + count;
+    TRY(slab_grow(&map->entries, entries * sizeof(map_entry)));
+    TRY(slab_grow(&map->records, map->record_bytes + record_bytes + 1));
+    size_t cells = MAX(map->cell_count, MIN_CELLS);
+    while (cells < 2 * entries) cells *= 2;
+    if (cells == map->cell_count) return STATUS_OK;
+
+    TRY(slab_grow(&map->cells, cells * sizeof(uint32_t)));
+    memset(map->cells.base, 0, cells * sizeof(uint32_t));
+    map->cell_count = cells;
+    for (size_t i = 0; i < map->count; i++) {
+        const map_entry *entry = record_map_entry(map, i);
+        *cell_of(map, entry->table, entry->hash) = (uint32_t)i + 1;
+    }
+    return STATUS_OK;
+}
+
+row_record *record_map_put(record_map *map, uint32_t table, uint64_t hash, size_t size)
+{
+    uint32_t *cell = cell_of(map, table, hash);
+    if (!*cell) *cell = (uint32_t)++map->count;
+    map_entry *entry = record_map_entry(map, *cell - 1);
+    *entry = (map_entry){hash, map->record_bytes, table, (uint32_t)size};
+    map->record_bytes += size;
+    return record_map_record(map, entry);
+}
+
+map_entry *record_map_find(const record_map *map, uint32_t table, uint64_t hash)
+{
+    uint32_t cell = map->count ? *cell_of(map, table, hash) : 0;
+    return cell ? record_map_entry(map, cell - 1) : NULL;
+}

@@ -1,0 +1,23 @@
+/* The RocksDB options that disk.c works with. */
+#ifndef KVSTORE_DISK_ROCKSDB_DISK_TUNING_H
+#define KVSTORE_DISK_ROCKSDB_DISK_TUNING_H
+
+#include "kvstore/disk/rocksdb/disk.h"
+
+#include <rocksdb/c.h>
+
+typedef struct disk_tuning {
+    rocksdb_options_t *options;
+    rocksdb_cache_t *cache;
+    rocksdb_readoptions_t *point_reads, *scans;
+    rocksdb_envoptions_t *file_options;
+    rocksdb_ingestexternalfileoptions_t *ingestion;
+    rocksdb_compactoptions_t *compaction;
+} disk_tuning;
+
+void disk_tuning_init(disk_tuning *tuning, const disk_options *wanted);
+
+/* It may be all zeros. */
+void disk_tuning_free(disk_tuning *tuning);
+
+#endif

@@ -1,0 +1,189 @@
+#include "kvstore/memory/row_set.h"
+
+enum { AHEAD = 16, CACHE_LINE = 64, REMOVED = MAX_SLOT + 1 };
+
+static char *state_of(const row_set *set, uint32_t slot)
+{
+    return (char *)set->state.base + slot * shape_state_bytes(&set->shape);
+}
+
+typedef struct slab_sizes {
+    size_t meta, weights, state, index;
+} slab_sizes;
+
+static slab_sizes sizes_for(const row_set *set, size_t rows)
+{
+    size_t slots = rows + 1;
+    return (slab_sizes){slots * sizeof(row_meta), slots * shape_weight_bytes(&set->shape),
+                        slots * shape_state_bytes(&set->shape), index_bytes_for(rows)};
+}
+
+status row_set_init(row_set *set, const row_shape *shape, uint32_t ranks)
+{
+    *set = (row_set){.shape = *shape, .index.stretch = ranks};
+    return row_set_reserve(set, 0);
+}
+
+void row_set_free(row_set *set)
+{
+    slab_free(&set->meta);
+    slab_free(&set->weights);
+    slab_free(&set->state);
+    slab_free(&set->index.buckets);
+}
+
+row_view row_set_view(const row_set *set)
+{
+    return (row_view){set->shape, set->weights.base, set->state.base, &row_set_meta(set)->rowwise,
+                      sizeof(row_meta) / sizeof(float)};
+}
+
+size_t row_set_row_bytes(const row_set *set)
+{
+    return sizeof(row_meta) + shape_weight_bytes(&set->shape) + shape_state_bytes(&set->shape) +
+           index_bytes_for(MIB) / MIB;
+}
+
+size_t row_set_bytes(const row_set *set)
+{
+    return set->meta.committed + set->weights.committed + set->state.committed +
+           set->index.buckets.committed;
+}
+
+size_t row_set_growth(const row_set *set, size_t extra_rows)
+{
+    slab_sizes sizes = sizes_for(set, set->count + extra_rows);
+    return slab_growth(&set->meta, sizes.meta) + slab_growth(&set->weights, sizes.weights) +
+           slab_growth(&set->state, sizes.state) + slab_growth(&set->index.buckets, sizes.index);
+}
+
+status row_set_reserve(row_set *set, size_t extra_rows)
+{
+    size_t rows = set->count + extra_rows;
+    if (rows > MAX_SLOT)
+        return FAIL(STATUS_NO_MEMORY, "a table can hold at most %d rows in one rank's memory",
+                    MAX_SLOT);
+    slab_sizes sizes = sizes_for(set, rows);
+    TRY(slab_grow(&set->meta, sizes.meta));
+    TRY(slab_grow(&set->weights, sizes.weights));
+    TRY(slab_grow(&set->state, sizes.state));
+    TRY(slab_grow(&set->index.buckets, sizes.index));
+    index_expand(&set->index, row_set_meta(set), rows);
+    return STATUS_OK;
+}
+
+uint32_t row_set_add(row_set *set, uint64_t hash)
+{
+    uint32_t slot = ++set->count;
+    row_set_meta(set)[slot] = (row_meta){.hash = hash, .dirty = true};
+    if (set->shape.dim) {
+        /* The padding after an odd number of 16-bit weights goes to disk with them. */
+        memset(row_set_weights(set, slot + 1) - sizeof(float), 0, sizeof(float));
+    }
+    if (set->shape.state_floats) memset(state_of(set, slot), 0, shape_state_bytes(&set->shape));
+    index_add(&set->index, row_set_meta(set), slot);
+    return slot;
+}
+
+static void prefetch_bytes(const char *bytes, size_t count)
+{
+    for (size_t at = 0; at < MIN(count, 8 * CACHE_LINE); at += CACHE_LINE)
+        __builtin_prefetch(bytes + at);
+}
+
+void row_set_prefetch(const row_set *set, uint32_t slot)
+{
+    __builtin_prefetch(&row_set_meta(set)[slot]);
+    prefetch_bytes(row_set_weights(set, slot), shape_weight_bytes(&set->shape));
+    if (set->shape.state_floats)
+        prefetch_bytes(state_of(set, slot), shape_state_bytes(&set->shape));
+}
+
+static void move_row(row_set *set, uint32_t from, uint32_t to)
+{
+    index_move(&set->index, row_set_meta(set), from, to);
+    if (set->shape.dim)
+        memcpy(row_set_weights(set, to), row_set_weights(set, from),
+               shape_weight_bytes(&set->shape));
+    if (set->shape.state_floats)
+        memcpy(state_of(set, to), state_of(set, from), shape_state_bytes(&set->shape));
+}
+
+void row_set_remove(row_set *set, const uint32_t *slots, size_t count)
+{
+    if (!count) return;
+    row_meta *meta = row_set_meta(set);
+    for (size_t i = 0; i < count; i++) {
+        if (i + AHEAD < count) index_prefetch(&set->index, meta[slots[i + AHEAD]].hash);
+        index_remove(&set->index, meta, slots[i]);
+        meta[slots[i]].next = REMOVED;
+    }
+    uint32_t last = set->count;
+    set->count -= (uint32_t)count;
+    for (uint32_t ahead = 0; ahead < MIN(count, AHEAD); ahead++)
+        index_prefetch(&set->index, meta[last - ahead].hash);
+    for (size_t i = 0; i < count; i++) {
+        if (i + AHEAD < count) row_set_prefetch(set, slots[i + AHEAD]);
+        if (slots[i] > set->count) continue;
+        while (meta[last].next == REMOVED) last--;
+        if (last > AHEAD) {
+            index_prefetch(&set->index, meta[last - AHEAD].hash);
+            row_set_prefetch(set, last - AHEAD);
+        }
+        move_row(set, last--, slots[i]);
+    }
+    set->moves++;
+}
+
+void row_set_trim_rows(row_set *set, bool exactly)
+{
+    slab_sizes sizes = sizes_for(set, set->count);
+    slab_trim(&set->meta, sizes.meta, exactly);
+    slab_trim(&set->weights, sizes.weights, exactly);
+    slab_trim(&set->state, sizes.state, exactly);
+}
+
+void row_set_trim(row_set *set, bool exactly)
+{
+    row_set_trim_rows(set, exactly);
+    /* With some slack, so that a table that grows during a round does not merge and split. It is
+     * bounded, since the round's last step takes it all back. */
+    size_t slack = exactly ? 0 : MIN(set->count / 16, 4096);
+    index_contract(&set->index, row_set_meta(set), set->count + slack);
+    slab_trim(&set->index.buckets, index_bytes(&set->index), exactly);
+}
+
+void row_set_clear(row_set *set)
+{
+    set->count = 0;
+    set->moves++;
+    set->index.bucket_count = 1;
+    row_set_trim(set, true);
+    memset(set->index.buckets.base, 0, set->index.buckets.committed);
+}
+
+void row_set_save(const row_set *set, uint32_t slot, uint32_t flags, row_record *record)
+{
+    const row_meta *meta = &row_set_meta(set)[slot];
+    *record = (row_record){flags, meta->usage, meta->rowwise};
+    if (!set->shape.dim) return;
+    record->flags |= RECORD_HAS_VECTOR;
+    size_t weight_bytes = shape_weight_bytes(&set->shape);
+    memcpy(record + 1, row_set_weights(set, slot), weight_bytes);
+    if (set->shape.state_floats)
+        memcpy((char *)(record + 1) + weight_bytes, state_of(set, slot),
+               shape_state_bytes(&set->shape));
+}
+
+void row_set_load(row_set *set, uint32_t slot, const row_record *record)
+{
+    row_meta *meta = &row_set_meta(set)[slot];
+    meta->usage = record->usage;
+    meta->rowwise = record->rowwise;
+    if (!set->shape.dim) return;
+    size_t weight_bytes = shape_weight_bytes(&set->shape);
+    memcpy(row_set_weights(set, slot), record + 1, weight_bytes);
+    if (set->shape.state_floats)
+        memcpy(state_of(set, slot), (const char *)(record + 1) + weight_bytes,
+               shape_state_bytes(&set->shape));
+}

@@ -1,0 +1,50 @@
+/* Reading fp16 and bf16 weights, on host and device. */
+#ifndef KVSTORE_ROW_HALF_H
+#define KVSTORE_ROW_HALF_H
+
+#include "kvstore/row/row.h"
+
+SHARED_INLINE float float_of_bits(uint32_t bits)
+{
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+SHARED_INLINE uint32_t bits_of_float(float value)
+{
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+SHARED_INLINE float float_of_bf16(uint16_t half)
+{
+    return float_of_bits((uint32_t)half << 16);
+}
+
+SHARED_INLINE float float_of_fp16(uint16_t half)
+{
+    uint32_t sign = (uint32_t)(half & 0x8000) << 16;
+    uint32_t rest = half & 0x7fff;
+    if (rest >= 0x7c00) return float_of_bits(sign | 0x7f800000 | rest << 13);
+    if (rest >= 0x0400) return float_of_bits(sign | ((rest << 13) + (112U << 23)));
+    return float_of_bits(sign | bits_of_float((float)rest * 0x1p-24F));
+}
+
+SHARED_INLINE float weight_at(const void *weights, dtype type, size_t index)
+{
+    if (type == DTYPE_FP32) return ((const float *)weights)[index];
+    uint16_t half = ((const uint16_t *)weights)[index];
+    return type == DTYPE_FP16 ? float_of_fp16(half) : float_of_bf16(half);
+}
+
+SHARED_INLINE void widen_weights(const void *weights, const row_shape *shape, float *values)
+{
+    if (shape->type == DTYPE_FP32)
+        memcpy(values, weights, shape->dim * sizeof(float));
+    else
+        for (size_t i = 0; i < shape->dim; i++) values[i] = weight_at(weights, shape->type, i);
+}
+
+#endif

@@ -1,0 +1,57 @@
+/* A row outside memory: in a write buffer, in RocksDB, or in a checkpoint. Little-endian.
+ *
+ *     | flags | last step | last second | count | score | rowwise | weights ... | state ... |
+ *     0       4           8             12      16      20        24
+ *
+ * The weights are padded to 4 bytes. A row without a vector ends after the header. */
+#ifndef KVSTORE_ROW_RECORD_H
+#define KVSTORE_ROW_RECORD_H
+
+#include "kvstore/row/row.h"
+
+enum {
+    RECORD_HAS_VECTOR = 1,
+    RECORD_RESIDENT = 2 /* written by a checkpoint while the row stayed in memory */
+};
+
+typedef struct row_record {
+    uint32_t flags;
+    row_usage usage;
+    float rowwise;
+} row_record;
+
+static inline size_t record_size(const row_shape *shape, bool has_vector)
+{
+    return sizeof(row_record) +
+           (has_vector ? shape_weight_bytes(shape) + shape_state_bytes(shape) : 0);
+}
+
+/* NULL for a row without a vector. */
+static inline const char *record_weights(const row_record *record)
+{
+    return record->flags & RECORD_HAS_VECTOR ? (const char *)(record + 1) : NULL;
+}
+
+/* Whether stored bytes, at any alignment, are a record of this shape. */
+bool record_is_valid(const row_shape *shape, const void *bytes, size_t size);
+
+/* What a round forgets, by the clock at which it began. */
+typedef struct expiry_rule {
+    expiry limits;
+    aging fading;
+    moment at;
+} expiry_rule;
+
+/* `weights` may be NULL. */
+bool rule_expires(const expiry_rule *rule, const row_shape *shape, const row_usage *usage,
+                  const void *weights);
+
+/* A row outside memory is never swept. The last round's rule is applied whenever it is read. */
+static inline bool record_has_expired(const expiry_rule *rule, const row_shape *shape,
+                                      const row_record *record)
+{
+    return record->usage.last.step <= rule->at.step &&
+           rule_expires(rule, shape, &record->usage, record_weights(record));
+}
+
+#endif
