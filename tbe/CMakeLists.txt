@@ -1,6 +1,6 @@
-file(GLOB sources CONFIGURE_DEPENDS *.c config/*.c cpu/*.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c config/*.c kernels/*.c)
 target_sources(ebbkv_core PRIVATE ${sources})
-include(cpu/flags.cmake)
+include(kernels/flags.cmake)
 include(comm/mpi.cmake)
 include(cmake/libraries.cmake)
 add_subdirectory(cli)

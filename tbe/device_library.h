@@ -7,7 +7,7 @@
 #include "kvstore/base/alloc.h"
 #include "kvstore/cuda/device_record.h"
 #include "kvstore/row/sweep_range.h"
-#include "tbe/model.h"
+#include "tbe/kernels/model.h"
 
 #include <ebbkv.h>
 

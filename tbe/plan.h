@@ -3,7 +3,7 @@
 #define TBE_PLAN_H
 
 #include "kvstore/base/alloc.h"
-#include "tbe/model.h"
+#include "tbe/kernels/model.h"
 
 #include <ebbkv.h>
 

@@ -4,7 +4,7 @@
 #include "tbe/cuda/kernels.cuh"
 
 extern "C" {
-#include "tbe/cpu/kernels.h"
+#include "tbe/kernels/kernels.h"
 }
 
 struct dense_rows {

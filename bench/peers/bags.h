@@ -4,7 +4,7 @@
 #define BENCH_PEERS_BAGS_H
 
 #include "bench/speed/engine.h"
-#include "tbe/cpu/kernels.h"
+#include "tbe/kernels/kernels.h"
 
 /* A table's part of a batch, sorted by row. */
 typedef struct row_groups {

@@ -5,7 +5,7 @@
 #include "bench/base/flags.h"
 #include "bench/base/report.h"
 #include "kvstore/row/hash.h"
-#include "tbe/model.h"
+#include "tbe/kernels/model.h"
 
 #define WORKLOAD_NAMES "hot|uniform|onehot|wide|drift|tiered|sequence"
 

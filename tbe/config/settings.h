@@ -4,7 +4,7 @@
 
 #include "eviction/policy.h"
 #include "kvstore/base/status.h"
-#include "tbe/model.h"
+#include "tbe/kernels/model.h"
 
 #include <ebbkv.h>
 

@@ -6,7 +6,7 @@
 
 #include "kvstore/cuda/grouping.cuh"
 #include "kvstore/cuda/sets.cuh"
-#include "tbe/model.h"
+#include "tbe/kernels/model.h"
 
 struct kernel_context {
     work_queue *queue;

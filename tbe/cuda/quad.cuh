@@ -3,7 +3,7 @@
 #define TBE_CUDA_QUAD_CUH
 
 #include "kvstore/cuda/queue.cuh"
-#include "tbe/optim.h"
+#include "tbe/kernels/optim.h"
 
 enum { QUAD = 4 };
 

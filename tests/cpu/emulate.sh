@@ -27,8 +27,8 @@ compile() {
         -Wall -Wextra -Wshadow -I "$root" -I "$root/tests/cpu/cross" "$@"
 }
 
-compile -c "$root/tbe/cpu/neon.c" "$root/tbe/cpu/kernels.c" "$root/tests/cpu/fixture.c"
-compile -c -O0 "$root/tbe/cpu/portable.c" # the native tests cover it
+compile -c "$root/tbe/kernels/neon.c" "$root/tbe/kernels/kernels.c" "$root/tests/cpu/fixture.c"
+compile -c -O0 "$root/tbe/kernels/portable.c" # the native tests cover it
 for source in "$root"/tests/cpu/test_*.c; do
     compile -static "$source" ./*.o -lm -o program
     EBBKV_KERNELS=neon qemu-aarch64 ./program neon

@@ -3,7 +3,7 @@
 #ifndef TESTS_CPU_FIXTURE_H
 #define TESTS_CPU_FIXTURE_H
 
-#include "tbe/cpu/kernels.h"
+#include "tbe/kernels/kernels.h"
 #include "tests/support/testing.h"
 
 enum { TABLE_ROWS = 24 };

@@ -1,5 +1,5 @@
 /* New rows: their bits, and their distribution. */
-#include "tbe/optim.h"
+#include "tbe/kernels/optim.h"
 #include "tests/cpu/fixture.h"
 
 static const initializer uniform = {INIT_UNIFORM, .low = -0.01F, .high = 0.03F};

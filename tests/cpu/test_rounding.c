@@ -1,5 +1,5 @@
 /* fp16 and bf16: reading every value, and rounding between every pair of neighbours. */
-#include "tbe/rounding.h"
+#include "tbe/kernels/rounding.h"
 #include "tests/cpu/fixture.h"
 
 #include <float.h>

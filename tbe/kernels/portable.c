@@ -2,7 +2,7 @@
 #include "kvstore/row/half.h"
 
 #define LANES 4
-#include "tbe/cpu/vector.h"
+#include "tbe/kernels/vector.h"
 
 INLINE floats floats_fused(floats a, floats b, floats c)
 {
@@ -55,6 +55,6 @@ INLINE halves halves_of_words(words values)
     return __builtin_convertvector(values, halves);
 }
 
-#include "tbe/cpu/variant.h"
+#include "tbe/kernels/variant.h"
 
 const cpu_kernels portable_kernels = KERNELS_NAMED("portable");

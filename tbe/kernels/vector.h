@@ -1,8 +1,9 @@
-/* Vectors of LANES floats: the vector form of tbe/lanes.h, and loads and stores. Each instruction
- * set's file defines LANES, includes this, and defines the functions that are only declared here.
+/* Vectors of LANES floats: the vector form of tbe/kernels/lanes.h, and loads and stores. Each
+ * instruction set's file defines LANES, includes this, and defines the functions that are only
+ * declared here.
  */
-#ifndef TBE_CPU_VECTOR_H
-#define TBE_CPU_VECTOR_H
+#ifndef TBE_KERNELS_VECTOR_H
+#define TBE_KERNELS_VECTOR_H
 
 #include "kvstore/row/row.h"
 
@@ -42,7 +43,7 @@ INLINE words with_quad(words values, size_t index, quad part);
 #define with_quad(values, index, part) (part)
 #endif
 
-/* ---- The rest of tbe/lanes.h ---- */
+/* ---- The rest of tbe/kernels/lanes.h ---- */
 
 INLINE floats floats_all(float value)
 {

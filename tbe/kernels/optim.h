@@ -6,12 +6,12 @@
  * An update:   rate = rowwise_step(...) for a row-wise optimizer, then optimizer_step for each
  *              element. 16-bit rows go through round_stochastically, with the noise
  *              random_words(row_key(rule->rounding_key, hash), i). */
-#ifndef TBE_OPTIM_H
-#define TBE_OPTIM_H
+#ifndef TBE_KERNELS_OPTIM_H
+#define TBE_KERNELS_OPTIM_H
 
 #include "kvstore/row/hash.h"
-#include "tbe/model.h"
-#include "tbe/rounding.h"
+#include "tbe/kernels/model.h"
+#include "tbe/kernels/rounding.h"
 
 /* ---- Random numbers. New rows are a promise to users, so these can never change ---- */
 

@@ -1,7 +1,7 @@
 /* Chooses among the kernels' variants at run time. */
-#include "tbe/cpu/kernels.h"
+#include "tbe/kernels/kernels.h"
 
-#include "tbe/rounding.h"
+#include "tbe/kernels/rounding.h"
 
 #include <stdlib.h>
 #include <strings.h>

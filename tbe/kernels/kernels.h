@@ -1,10 +1,10 @@
 /* The CPU kernels. Each works through a whole list of rows on the calling thread, prefetches ahead
  * by itself, and cannot fail. No result depends on a row's slot, or on how a list is split between
  * calls. Arrays need only their elements' alignment. */
-#ifndef TBE_CPU_KERNELS_H
-#define TBE_CPU_KERNELS_H
+#ifndef TBE_KERNELS_KERNELS_H
+#define TBE_KERNELS_KERNELS_H
 
-#include "tbe/model.h"
+#include "tbe/kernels/model.h"
 
 /* Bag b is slots[offsets[b] .. offsets[b + 1]), and `weights` is indexed like `slots`. */
 typedef struct bag_list {

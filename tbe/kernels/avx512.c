@@ -4,7 +4,7 @@
 #include <immintrin.h>
 
 #define LANES 16
-#include "tbe/cpu/vector.h"
+#include "tbe/kernels/vector.h"
 
 INLINE floats floats_fused(floats a, floats b, floats c)
 {
@@ -57,7 +57,7 @@ INLINE words with_quad(words values, size_t index, quad part)
     return (words)_mm512_mask_broadcast_i32x4((__m512i)values, 0xfU << 4 * index, (__m128i)part);
 }
 
-#include "tbe/cpu/variant.h"
+#include "tbe/kernels/variant.h"
 
 const cpu_kernels avx512_kernels = KERNELS_NAMED("avx512");
 

@@ -4,7 +4,7 @@
 #include <arm_neon.h>
 
 #define LANES 4
-#include "tbe/cpu/vector.h"
+#include "tbe/kernels/vector.h"
 
 INLINE floats floats_fused(floats a, floats b, floats c)
 {
@@ -46,7 +46,7 @@ INLINE halves halves_of_words(words values)
     return vmovn_u32(values);
 }
 
-#include "tbe/cpu/variant.h"
+#include "tbe/kernels/variant.h"
 
 const cpu_kernels neon_kernels = KERNELS_NAMED("neon");
 

@@ -6,10 +6,10 @@
  *
  *     ... done ...|<- lead: fetched ->|<- burst: fetched now ->|
  *                 ^ due                                         */
-#ifndef TBE_CPU_PREFETCH_H
-#define TBE_CPU_PREFETCH_H
+#ifndef TBE_KERNELS_PREFETCH_H
+#define TBE_KERNELS_PREFETCH_H
 
-#include "tbe/cpu/vector.h"
+#include "tbe/kernels/vector.h"
 
 enum { CACHE_LINE = 64, LEAD_LINES = 96, BURST_LINES = 288 };
 

@@ -1,6 +1,6 @@
 /* How a table's rows start, pool and learn. Host and device share this. */
-#ifndef TBE_MODEL_H
-#define TBE_MODEL_H
+#ifndef TBE_KERNELS_MODEL_H
+#define TBE_KERNELS_MODEL_H
 
 #include "kvstore/row/row.h"
 

@@ -1,9 +1,9 @@
 /* Compiles every kernel for the instruction set of the file that includes it. */
-#ifndef TBE_CPU_VARIANT_H
-#define TBE_CPU_VARIANT_H
+#ifndef TBE_KERNELS_VARIANT_H
+#define TBE_KERNELS_VARIANT_H
 
-#include "tbe/cpu/backward.h"
-#include "tbe/cpu/forward.h"
+#include "tbe/kernels/backward.h"
+#include "tbe/kernels/forward.h"
 
 #define KERNELS_NAMED(variant_name)                                                                \
     {                                                                                              \

@@ -1,10 +1,10 @@
 /* The kernels of the forward pass: pool, gather and initialize. */
-#ifndef TBE_CPU_FORWARD_H
-#define TBE_CPU_FORWARD_H
+#ifndef TBE_KERNELS_FORWARD_H
+#define TBE_KERNELS_FORWARD_H
 
-#include "tbe/cpu/kernels.h"
-#include "tbe/cpu/sum.h"
-#include "tbe/optim.h"
+#include "tbe/kernels/kernels.h"
+#include "tbe/kernels/optim.h"
+#include "tbe/kernels/sum.h"
 
 INLINE void copy_scaled(const void *row, dtype type, float scale, float *out, size_t column,
                         uint32_t lanes)

@@ -1,9 +1,9 @@
 /* Rounding fp32 to fp16 and bf16, on host and device. Each result is in the low half of its word.
  * A finite value that is too large becomes the largest finite one; infinity and NaN stay. */
-#ifndef TBE_ROUNDING_H
-#define TBE_ROUNDING_H
+#ifndef TBE_KERNELS_ROUNDING_H
+#define TBE_KERNELS_ROUNDING_H
 
-#include "tbe/lanes.h"
+#include "tbe/kernels/lanes.h"
 
 /* The bits of fp32 values. */
 #define BITS_MAGNITUDE 0x7fffffffU

@@ -1,8 +1,8 @@
 /* The kernels of the backward pass: update, reduce, and those that prepare gradients. */
-#ifndef TBE_CPU_BACKWARD_H
-#define TBE_CPU_BACKWARD_H
+#ifndef TBE_KERNELS_BACKWARD_H
+#define TBE_KERNELS_BACKWARD_H
 
-#include "tbe/cpu/forward.h"
+#include "tbe/kernels/forward.h"
 
 /* Gradients have just been written, so up to this many are in cache, and prefetching them only
  * gets in the way of the rows. */

@@ -4,7 +4,7 @@
 #include <immintrin.h>
 
 #define LANES 8
-#include "tbe/cpu/vector.h"
+#include "tbe/kernels/vector.h"
 
 INLINE floats floats_fused(floats a, floats b, floats c)
 {
@@ -63,7 +63,7 @@ INLINE words with_quad(words values, size_t index, quad part)
                          : _mm256_inserti128_si256(wide, (__m128i)part, 0));
 }
 
-#include "tbe/cpu/variant.h"
+#include "tbe/kernels/variant.h"
 
 const cpu_kernels avx2_kernels = KERNELS_NAMED("avx2");
 

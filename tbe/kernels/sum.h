@@ -1,8 +1,8 @@
 /* The weighted sum of some rows, in order: a bag's pooling, or a row's gradient. */
-#ifndef TBE_CPU_SUM_H
-#define TBE_CPU_SUM_H
+#ifndef TBE_KERNELS_SUM_H
+#define TBE_KERNELS_SUM_H
 
-#include "tbe/cpu/prefetch.h"
+#include "tbe/kernels/prefetch.h"
 
 /* Accumulators that stay in registers. A wider row takes several passes. */
 enum { BLOCK_VECTORS = MIN(128 / LANES, 16) };
