@@ -6,7 +6,7 @@
 #include "tbe/cuda/kernels.cuh"
 
 extern "C" {
-#include "tbe/device_library.h"
+#include "tbe/cuda/host/library.h"
 }
 
 /* Items that lie by rank and then by table, each table's being of one size. */

@@ -1,5 +1,5 @@
 /* When rounds run, how they are paced, and what they say. */
-#include "tbe/store.h"
+#include "tbe/store/store.h"
 #include "tests/support/process.h"
 #include "tests/support/stores.h"
 

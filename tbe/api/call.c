@@ -1,0 +1,130 @@
+#include "tbe/api/call.h"
+
+#include "kvstore/base/log.h"
+#include "tbe/batch/plan.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#define SAME(public, internal) _Static_assert((int)(public) == (int)(internal), #public)
+SAME(EBB_NOT_FINITE, STATUS_NOT_FINITE);
+SAME(EBB_NOT_FOUND, STATUS_NOT_FOUND);
+SAME(EBB_DEVICE_ERROR, STATUS_DEVICE_ERROR);
+SAME(EBB_LOG_WARNING, LOG_WARNING);
+SAME(EBB_CHANNEL_CHECK, CHANNEL_CHECK);
+SAME(EBB_COMM_DONE, COMM_DONE);
+SAME(EBB_COMM_PENDING, COMM_PENDING);
+SAME(EBB_BF16, DTYPE_BF16);
+SAME(EBB_POOL_NONE, POOLING_NONE);
+SAME(EBB_TRIGGER_ID_COUNT, TRIGGER_ID_COUNT);
+SAME(EBB_TRIGGER_MANUAL, TRIGGER_MANUAL);
+
+/* No struct will ever be this large, so such a size is garbage. */
+enum { MAX_STRUCT_BYTES = 4096, MAX_NESTING = 8 };
+
+/* The stores that this thread is inside a call of. A callback may call other stores. */
+static _Thread_local const ebb_store *entered[MAX_NESTING];
+static _Thread_local size_t nesting;
+
+const char *ebb_version(void)
+{
+    return EBB_VERSION;
+}
+
+const char *ebb_last_error(void)
+{
+    return status_message();
+}
+
+void ebb_set_log(ebb_log_fn log, void *context)
+{
+    log_set_sink(log, context);
+}
+
+void ebb_free(void *text)
+{
+    free(text);
+}
+
+status api_check(const ebb_store *store, const char *call)
+{
+    if (!store) return FAIL(STATUS_INVALID_ARGUMENT, "%s: the store is NULL", call);
+    if (store->process != getpid())
+        return FAIL(STATUS_BAD_STATE,
+                    "%s was called in a forked child, which does not inherit the store's rows",
+                    call);
+    bool inside = nesting == MAX_NESTING;
+    for (size_t i = 0; i < nesting; i++) inside |= entered[i] == store;
+    if (inside)
+        return FAIL(STATUS_BAD_STATE, "%s was called from one of the store's callbacks", call);
+    return STATUS_OK;
+}
+
+status api_enter(ebb_store *store, const char *call, access_mode mode)
+{
+    TRY(api_check(store, call));
+    if (mode == ACCESS_WRITER && store->readonly)
+        return FAIL(STATUS_BAD_STATE, "%s is not possible on a readonly store", call);
+    entered[nesting++] = store;
+    if (mode == ACCESS_SHARED) {
+        pthread_rwlock_rdlock(&store->lock);
+        return STATUS_OK;
+    }
+    pthread_rwlock_wrlock(&store->lock);
+    store->comm.call = call;
+    store->comm.step = store->shard.now.step;
+    comm_progress(&store->comm);
+    return STATUS_OK;
+}
+
+ebb_status api_leave(ebb_store *store, status result)
+{
+    pthread_rwlock_unlock(&store->lock);
+    nesting--;
+    return (ebb_status)result;
+}
+
+status require(const void *argument, const char *name)
+{
+    return argument ? STATUS_OK : FAIL(STATUS_INVALID_ARGUMENT, "%s is NULL", name);
+}
+
+status require_ids(const uint64_t *ids, size_t count)
+{
+    if (count > MAX_IDS_PER_CALL)
+        return FAIL(STATUS_INVALID_ARGUMENT, "a call takes at most %d ids, not %zu",
+                    MAX_IDS_PER_CALL, count);
+    return count ? require(ids, "ids") : STATUS_OK;
+}
+
+static status size_of_struct(const void *given, size_t least, const char *name, size_t *size)
+{
+    TRY(require(given, name));
+    memcpy(size, given, sizeof *size);
+    if (*size < least || *size > MAX_STRUCT_BYTES)
+        return FAIL(STATUS_INVALID_ARGUMENT, "%s.size is %zu: set it to the struct's sizeof", name,
+                    *size);
+    return STATUS_OK;
+}
+
+status import_struct(void *copy, size_t size, const void *given, const char *name)
+{
+    size_t given_size;
+    TRY(size_of_struct(given, size, name, &given_size));
+    for (size_t i = size; i < given_size; i++)
+        if (((const char *)given)[i])
+            return FAIL(STATUS_INVALID_ARGUMENT, "%s uses a field that ebbkv %s does not have",
+                        name, EBB_VERSION);
+    memcpy(copy, given, size);
+    return STATUS_OK;
+}
+
+status export_struct(void *given, const void *filled, size_t size, const char *name)
+{
+    size_t given_size;
+    TRY(size_of_struct(given, sizeof(size_t) + 1, name, &given_size));
+    memset(given, 0, given_size);
+    memcpy(given, filled, MIN(size, given_size));
+    memcpy(given, &given_size, sizeof given_size);
+    return STATUS_OK;
+}

@@ -1,0 +1,413 @@
+#include "tbe/cpu/backward.h"
+
+#include "tbe/store/store.h"
+
+#include <stdlib.h>
+
+enum { FINITE_PIECE = 64 * 1024 };
+
+/* NULL if the batch does not use the table. */
+static batch_table *part_of(const backward_source *source, uint32_t table)
+{
+    uint32_t t = source->batch->plan.place_of_table[table];
+    return t == NOT_IN_PLAN ? NULL : &source->batch->tables[t];
+}
+
+static uint32_t place_of(const backward_source *source, uint32_t table)
+{
+    return source->batch->plan.place_of_table[table];
+}
+
+static const int64_t *offsets_of(const open_batch *batch, const plan_feature *feature)
+{
+    return (const int64_t *)batch->offsets.data +
+           (size_t)(feature - batch->plan.features) * batch->plan.samples;
+}
+
+static const float *gradient_of(const open_batch *batch, const ebb_gradient *gradient,
+                                const plan_feature *feature)
+{
+    return feature->pool == POOLING_NONE ? gradient->rows[feature - batch->plan.features]
+                                         : gradient->pooled + feature->column;
+}
+
+static size_t gradient_rows(const call_plan *plan, const plan_feature *feature)
+{
+    return feature->pool == POOLING_NONE || !feature->id_count ? feature->id_count : plan->samples;
+}
+
+/* ---- Preparing ---- */
+
+status gradient_check_arrays(const open_batch *batch, const ebb_gradient *gradient)
+{
+    if (gradient->weight_grads && !batch->weighted && batch->plan.id_count)
+        return FAIL(STATUS_INVALID_ARGUMENT, "weight_grads is set, but the batch had no weights");
+    return plan_check_arrays(&batch->plan, "gradient", gradient->pooled, gradient->pooled_len,
+                             gradient->rows);
+}
+
+status gradient_check_result(const open_batch *batch, const ebb_gradient *gradient)
+{
+    if (gradient->weight_grads || !batch->plan.id_count) return STATUS_OK;
+    return FAIL(STATUS_INVALID_ARGUMENT, "weight_grads is NULL");
+}
+
+typedef struct finite_job {
+    const cpu_kernels *kernels;
+    const float *values;
+    size_t count;
+} finite_job;
+
+static status check_piece(void *context, size_t piece, unsigned lane)
+{
+    (void)lane;
+    const finite_job *job = context;
+    size_t first = piece * FINITE_PIECE;
+    return job->kernels->all_finite(job->values + first, MIN(job->count - first, FINITE_PIECE))
+               ? STATUS_OK
+               : STATUS_NOT_FINITE;
+}
+
+static status check_gradient_values(const ebb_store *store, const char *what, const float *values,
+                                    size_t count)
+{
+    finite_job job = {store->kernels, values, count};
+    if (pool_run(store->pool, divide_up(count, FINITE_PIECE), check_piece, &job) == STATUS_OK)
+        return STATUS_OK;
+    return check_finite(store, STATUS_NOT_FINITE, what, values, count);
+}
+
+static status check_source(const ebb_store *store, const backward_source *source)
+{
+    const call_plan *plan = &source->batch->plan;
+    const ebb_gradient *gradient = source->gradient;
+    TRY(gradient_check_arrays(source->batch, gradient));
+    TRY(check_gradient_values(store, "gradient", gradient->pooled, gradient->pooled_len));
+    for (uint32_t f = 0; f < plan->feature_count; f++) {
+        const plan_feature *feature = &plan->features[f];
+        if (feature->pool != POOLING_NONE || !feature->id_count) continue;
+        size_t floats = feature->id_count * plan->tables[feature->table].dim;
+        if (check_gradient_values(store, "gradient", gradient->rows[f], floats) != STATUS_OK)
+            return FAIL(STATUS_NOT_FINITE, "feature \"%s\": %s", feature->name, status_message());
+    }
+    return STATUS_OK;
+}
+
+static status list_tables(backward_job *job)
+{
+    const settings *config = &job->store->config;
+    sort_item *used;
+    TRY(ALLOC(used, 2 * (size_t)config->table_count));
+    for (uint32_t table = 0; table < config->table_count; table++) {
+        size_t s = 0;
+        while (s < job->count && !part_of(&job->sources[s], table)) s++;
+        if (s < job->count)
+            used[job->table_count++] = (sort_item){config->tables[table].shape.dim, table};
+    }
+    sort_items(used, job->table_count);
+    status result = ALLOC(job->tables, job->table_count);
+    for (uint32_t i = 0; result == STATUS_OK && i < job->table_count; i++)
+        job->tables[i] = (uint32_t)used[i].value;
+    free(used);
+    return result;
+}
+
+static status reserve_for_table(const backward_job *job, uint32_t table, size_t *all_ids)
+{
+    size_t terms = 0;
+    size_t groups = 0;
+    size_t rows = 0;
+    size_t users = 0;
+    for (const backward_source *source = job->sources; source < job->sources + job->count;
+         source++) {
+        const batch_table *part = part_of(source, table);
+        if (!part) continue;
+        users++;
+        terms += MAX(part->asked.total, job->store->routed ? part->served.total : 0);
+        groups += MAX(part->asked.count, part->claim.count);
+        FOR_FEATURES_OF (feature, &source->batch->plan, place_of(source, table))
+            rows += gradient_rows(&source->batch->plan, feature);
+    }
+    *all_ids += terms;
+    if (MAX(terms, rows) > MAX_IDS_PER_CALL)
+        return FAIL(STATUS_INVALID_ARGUMENT, "one backward takes at most %d ids of a table",
+                    MAX_IDS_PER_CALL);
+    workspace *work = job->work;
+    TRY(RESERVE_LANES(work, rows,
+                      rows * job->store->config.tables[table].shape.dim * sizeof(float)));
+    TRY(RESERVE_LANES(work, starts, (groups + 2) * sizeof(uint32_t)));
+    TRY(RESERVE_LANES(work, terms, terms * sizeof(uint32_t)));
+    TRY(RESERVE_LANES(work, weights, terms * sizeof(float)));
+    if (users < 2) return STATUS_OK;
+    TRY(RESERVE_LANES(work, hashes, groups * sizeof(uint64_t)));
+    TRY(RESERVE_LANES(work, slots, groups * sizeof(uint32_t)));
+    TRY(RESERVE_LANES(work, cells, id_set_cell_bytes(groups)));
+    for (unsigned i = 0; i < work->lane_count; i++)
+        TRY(id_set_reserve(&work->lanes[i].merged, groups));
+    return STATUS_OK;
+}
+
+status backward_prepare(backward_job *job)
+{
+    for (size_t s = 0; s < job->count; s++) TRY(check_source(job->store, &job->sources[s]));
+    TRY(list_tables(job));
+    size_t ids = 0;
+    for (uint32_t i = 0; i < job->table_count; i++)
+        TRY(reserve_for_table(job, job->tables[i], &ids));
+    job->split = split_work(job->store->pool, job->table_count, ids);
+    return STATUS_OK;
+}
+
+/* ---- Grouping: a counting sort of the occurrences by row ---- */
+
+typedef struct grouping {
+    uint32_t *starts; /* while terms are added, entry g + 1 is group g's next free place */
+    uint32_t *terms;
+    float *weights; /* or NULL */
+    size_t count;
+    const uint32_t *merged; /* the group of each of the current source's hashes, or NULL */
+} grouping;
+
+static grouping grouping_begin(lane_scratch *lane, size_t count, bool weighted)
+{
+    memset(lane->starts.data, 0, (count + 2) * sizeof(uint32_t));
+    return (grouping){lane->starts.data, lane->terms.data, weighted ? lane->weights.data : NULL,
+                      count, NULL};
+}
+
+static void grouping_count(grouping *groups, const id_set *ids)
+{
+    for (size_t i = 0; i < ids->count; i++)
+        groups->starts[(groups->merged ? groups->merged[i] : i) + 2] += ids->counts[i];
+}
+
+static void grouping_seal_counts(grouping *groups)
+{
+    for (size_t g = 2; g < groups->count + 2; g++) groups->starts[g] += groups->starts[g - 1];
+}
+
+static inline void grouping_add(const grouping *groups, uint32_t place, uint32_t row, float weight)
+{
+    uint32_t at = groups->starts[(groups->merged ? groups->merged[place] : place) + 1]++;
+    groups->terms[at] = row;
+    if (groups->weights) groups->weights[at] = weight;
+}
+
+static gradient_groups grouping_result(const grouping *groups, const float *gradients)
+{
+    return (gradient_groups){gradients, groups->terms, groups->weights, groups->starts,
+                             groups->count};
+}
+
+static void group_feature(grouping groups, const open_batch *batch, const plan_feature *feature,
+                          uint32_t first_row)
+{
+    const uint32_t *places = batch->tables[feature->table].asked.places + feature->table_start;
+    const float *weights =
+        batch->weighted ? (const float *)batch->weights.data + feature->first_id : NULL;
+    if (feature->pool == POOLING_NONE) {
+        for (uint32_t i = 0; i < feature->id_count; i++)
+            grouping_add(&groups, places[i], first_row + i, weights ? weights[i] : 1);
+        return;
+    }
+    const int64_t *offsets = offsets_of(batch, feature);
+    size_t i = 0;
+    for (uint32_t bag = 0; bag < batch->plan.samples; bag++) {
+        size_t end = (size_t)offsets[bag + 1] - feature->first_id;
+        float share = feature->pool == POOLING_MEAN && end > i ? 1.0F / (float)(end - i) : 1;
+        for (; i < end; i++)
+            grouping_add(&groups, places[i], first_row + bag, weights ? weights[i] * share : share);
+    }
+}
+
+/* Also copies the table's gradients end to end, scaled: in the caller's array they lie a whole
+ * output row apart, and would crowd into a few sets of the cache. Returns the next free row. */
+static uint32_t group_output(const backward_job *job, const backward_source *source, uint32_t table,
+                             const grouping *groups, float *packed, uint32_t row)
+{
+    const open_batch *batch = source->batch;
+    uint32_t dim = job->store->config.tables[table].shape.dim;
+    FOR_FEATURES_OF (feature, &batch->plan, place_of(source, table)) {
+        size_t rows = gradient_rows(&batch->plan, feature);
+        if (!rows) continue;
+        job->store->kernels->pack(gradient_of(batch, source->gradient, feature),
+                                  feature->pool == POOLING_NONE ? dim : batch->plan.pooled_width,
+                                  rows, dim, job->scale, packed + (size_t)row * dim);
+        group_feature(*groups, batch, feature, row);
+        row += (uint32_t)rows;
+    }
+    return row;
+}
+
+static bool needs_weights(const backward_source *source, uint32_t table)
+{
+    FOR_FEATURES_OF (feature, &source->batch->plan, place_of(source, table))
+        if (feature->pool == POOLING_MEAN) return true;
+    return source->batch->weighted;
+}
+
+/* ---- Updating ---- */
+
+typedef struct update_job {
+    const cpu_kernels *kernels;
+    row_view rows;
+    const uint32_t *slots; /* by group */
+    const uint64_t *hashes;
+    gradient_groups groups;
+    update_rule rule;
+    unsigned pieces;
+} update_job;
+
+static status update_piece(void *context, size_t piece, unsigned lane)
+{
+    (void)lane;
+    const update_job *job = context;
+    size_t first = piece_start(job->groups.count, piece, job->pieces);
+    gradient_groups groups = job->groups;
+    groups.starts += first;
+    groups.count = piece_start(job->groups.count, piece + 1, job->pieces) - first;
+    if (groups.count)
+        job->kernels->update(&job->rows, job->slots + first, job->hashes + first, &groups,
+                             &job->rule);
+    return STATUS_OK;
+}
+
+/* Batches share a group where they share a slot. Going by hash would let the gradient of an erased
+ * row reach the new row of the same id. */
+static void merge_claims(const backward_job *job, uint32_t table, size_t claimed,
+                         lane_scratch *lane)
+{
+    (void)id_set_begin(&lane->merged, claimed, &lane->cells); /* reserved, so it cannot fail */
+    uint64_t *hashes = lane->hashes.data;
+    for (size_t s = 0; s < job->count; s++) {
+        const batch_table *part = part_of(&job->sources[s], table);
+        for (size_t i = 0; part && i < part->claim.count; i++) {
+            uint64_t key = hash_of_id(claim_slots(&part->claim)[i]);
+            id_set_add_hashes(&lane->merged, &key, 1);
+            uint32_t group = lane->merged.places[lane->merged.total - 1];
+            ((uint32_t *)lane->slots.data)[group] = claim_slots(&part->claim)[i];
+            hashes[group] = part->claim.hashes[i];
+        }
+    }
+}
+
+/* Finds the table's distinct rows over all batches. Returns whether several had to be merged. */
+static bool gather_claims(const backward_job *job, uint32_t table, lane_scratch *lane,
+                          update_job *update)
+{
+    size_t users = 0;
+    size_t claimed = 0;
+    for (size_t s = 0; s < job->count; s++) {
+        batch_table *part = part_of(&job->sources[s], table);
+        if (!part) continue;
+        claim_refresh(&part->claim);
+        users++;
+        claimed += part->claim.count;
+        update->slots = claim_slots(&part->claim);
+        update->hashes = part->claim.hashes;
+    }
+    update->groups.count = claimed;
+    if (users < 2) return false;
+    merge_claims(job, table, claimed, lane);
+    update->slots = lane->slots.data;
+    update->hashes = lane->hashes.data;
+    update->groups.count = lane->merged.count;
+    return true;
+}
+
+/* From the rows that ranks sent or, if that is NULL, from the batches' own gradients. */
+static void update_table(const backward_job *job, uint32_t table, lane_scratch *lane,
+                         const float *received)
+{
+    ebb_store *store = job->store;
+    update_job update = {.kernels = store->kernels,
+                         .rows = row_set_view(&store->shard.tables[table].sets[SET_ADMITTED]),
+                         .rule = store_update_rule(store, table),
+                         .pieces = job->split.pieces};
+    const uint32_t *merged = gather_claims(job, table, lane, &update) ? lane->merged.places : NULL;
+    const backward_source *end = job->sources + job->count;
+    bool weighted = false;
+    for (const backward_source *source = job->sources; !received && source < end; source++)
+        weighted |= part_of(source, table) && needs_weights(source, table);
+
+    grouping groups = grouping_begin(lane, update.groups.count, weighted);
+    groups.merged = merged;
+    for (const backward_source *source = job->sources; source < end; source++) {
+        const batch_table *part = part_of(source, table);
+        if (!part) continue;
+        grouping_count(&groups, received ? &part->served : &part->asked);
+        if (merged) groups.merged += part->claim.count;
+    }
+    grouping_seal_counts(&groups);
+
+    groups.merged = merged;
+    uint32_t row = 0;
+    for (const backward_source *source = job->sources; source < end; source++) {
+        const batch_table *part = part_of(source, table);
+        if (!part) continue;
+        const uint32_t *served_rows = part->served_rows.data;
+        for (size_t i = 0; received && i < part->served.total; i++)
+            grouping_add(&groups, part->served.places[i], source->first_row + served_rows[i], 1);
+        if (!received) row = group_output(job, source, table, &groups, lane->rows.data, row);
+        if (merged) groups.merged += part->claim.count;
+    }
+    update.groups = grouping_result(&groups, received ? received : lane->rows.data);
+    (void)pool_run(job->split.by_piece, update.pieces, update_piece, &update);
+}
+
+static status update_own_table(void *context, size_t index, unsigned lane)
+{
+    const backward_job *job = context;
+    update_table(job, job->tables[index], &job->work->lanes[lane], NULL);
+    return STATUS_OK;
+}
+
+void backward_locally(backward_job *job)
+{
+    (void)pool_run(job->split.by_table, job->table_count, update_own_table, job);
+}
+
+void backward_from_rows(const backward_job *job, uint32_t table, lane_scratch *lane,
+                        const float *rows)
+{
+    update_table(job, table, lane, rows);
+}
+
+void backward_reduce(const backward_job *job, const backward_source *source, uint32_t table,
+                     lane_scratch *lane, float *rows)
+{
+    const batch_table *part = part_of(source, table);
+    if (!part || !part->asked.count) return;
+    grouping groups = grouping_begin(lane, part->asked.count, needs_weights(source, table));
+    grouping_count(&groups, &part->asked);
+    grouping_seal_counts(&groups);
+    group_output(job, source, table, &groups, lane->rows.data, 0);
+    gradient_groups sums = grouping_result(&groups, lane->rows.data);
+    uint32_t dim = job->store->config.tables[table].shape.dim;
+    job->store->kernels->reduce(&sums, dim, part->asked_rows.data,
+                                rows + (size_t)source->first_row * dim);
+}
+
+void write_weight_grads(const ebb_store *store, const open_batch *batch,
+                        const ebb_gradient *gradient, float scale)
+{
+    const call_plan *plan = &batch->plan;
+    for (uint32_t f = 0; gradient->weight_grads && f < plan->feature_count; f++) {
+        const plan_feature *feature = &plan->features[f];
+        const batch_table *part = &batch->tables[feature->table];
+        const int64_t *offsets = offsets_of(batch, feature);
+        uint32_t dim = plan->tables[feature->table].dim;
+        for (size_t i = 0, bag = 0; i < feature->id_count; i++) {
+            while ((size_t)offsets[bag + 1] <= feature->first_id + i) bag++;
+            const float *of_output =
+                gradient_of(batch, gradient, feature) +
+                (feature->pool == POOLING_NONE ? i * dim : bag * plan->pooled_width);
+            const float *row = (const float *)part->seen.data +
+                               (size_t)part->asked.places[feature->table_start + i] * dim;
+            float length =
+                feature->pool == POOLING_MEAN ? (float)(offsets[bag + 1] - offsets[bag]) : 1;
+            gradient->weight_grads[feature->first_id + i] =
+                store->kernels->dot(of_output, row, dim) * scale / length;
+        }
+    }
+}

@@ -1,0 +1,215 @@
+#include "tbe/cpu/forward.h"
+
+#include "tbe/batch/resident.h"
+#include "tbe/store/store.h"
+
+static status keep_copy(buffer *copy, const void *bytes, size_t count)
+{
+    TRY(buffer_reserve(copy, count));
+    if (count) memcpy(copy->data, bytes, count);
+    return STATUS_OK;
+}
+
+static status keep_for_backward(const forward_job *job)
+{
+    const ebb_input *input = job->input;
+    open_batch *batch = job->batch;
+    TRY(plan_check_scores(&batch->plan, job->store, input));
+    TRY(check_finite(job->store, STATUS_INVALID_ARGUMENT, "weights", input->weights,
+                     input->num_ids));
+    TRY(check_finite(job->store, STATUS_INVALID_ARGUMENT, "scores", input->scores, input->num_ids));
+    batch->weighted = input->weights != NULL;
+    if (batch->weighted)
+        TRY(keep_copy(&batch->weights, input->weights, input->num_ids * sizeof(float)));
+    return keep_copy(&batch->offsets, input->offsets, input->num_offsets * sizeof(int64_t));
+}
+
+status forward_prepare(forward_job *job)
+{
+    call_plan *plan = &job->batch->plan;
+    TRY(plan_features(plan, job->store, job->input));
+    TRY(plan_offsets(plan, job->input->offsets));
+    TRY(plan_check_arrays(plan, "output", job->output->pooled, job->output->pooled_len,
+                          (const float *const *)job->output->rows));
+    if (job->training) TRY(keep_for_backward(job));
+    TRY(batch_allot_tables(job->batch));
+    job->split = split_work(job->store->pool, plan->table_count, plan->id_count);
+    size_t most_ids = 0;
+    for (uint32_t t = 0; t < plan->table_count; t++)
+        most_ids = MAX(most_ids, plan->tables[t].id_count);
+    return RESERVE_LANES(job->work, slots, most_ids * sizeof(uint32_t));
+}
+
+static status sum_scores(const forward_job *job, uint32_t t)
+{
+    batch_table *part = &job->batch->tables[t];
+    TRY(buffer_reserve(&part->scores, part->asked.count * sizeof(float)));
+    float *sums = memset(part->scores.data, 0, part->asked.count * sizeof(float));
+    FOR_FEATURES_OF (feature, &job->batch->plan, t)
+        for (size_t i = 0; i < feature->id_count; i++)
+            sums[part->asked.places[feature->table_start + i]] +=
+                job->input->scores[feature->first_id + i];
+    return STATUS_OK;
+}
+
+status id_set_of_table(id_set *set, const call_plan *plan, uint32_t t, const uint64_t *ids,
+                       buffer *cells)
+{
+    TRY(id_set_begin(set, plan->tables[t].id_count, cells));
+    FOR_FEATURES_OF (feature, plan, t)
+        if (feature->id_count) id_set_add_ids(set, ids + feature->first_id, feature->id_count);
+    return STATUS_OK;
+}
+
+status forward_deduplicate(const forward_job *job, uint32_t t, lane_scratch *lane)
+{
+    const call_plan *plan = &job->batch->plan;
+    batch_table *part = &job->batch->tables[t];
+    TRY(id_set_of_table(&part->asked, plan, t, job->input->ids, &lane->cells));
+    if (!job->training) return STATUS_OK;
+    if (job->batch->weighted)
+        TRY(buffer_reserve(&part->seen, part->asked.count * plan->tables[t].dim * sizeof(float)));
+    return job->input->scores ? sum_scores(job, t) : STATUS_OK;
+}
+
+typedef struct pooling_job {
+    const forward_job *call;
+    const plan_feature *feature;
+    const row_view *rows;
+    const uint32_t *slots; /* by the table's ids */
+} pooling_job;
+
+static status pool_piece(void *context, size_t piece, unsigned lane)
+{
+    (void)lane;
+    const pooling_job *job = context;
+    const call_plan *plan = &job->call->batch->plan;
+    const plan_feature *feature = job->feature;
+    const cpu_kernels *kernels = job->call->store->kernels;
+    const float *weights = job->call->input->weights;
+    size_t f = (size_t)(feature - plan->features);
+    size_t items = feature->pool == POOLING_NONE ? feature->id_count : plan->samples;
+    size_t first = piece_start(items, piece, job->call->split.pieces);
+    size_t count = piece_start(items, piece + 1, job->call->split.pieces) - first;
+    if (!count) return STATUS_OK;
+
+    if (feature->pool == POOLING_NONE) {
+        kernels->gather(job->rows, job->slots + feature->table_start + first,
+                        weights ? weights + feature->first_id + first : NULL, count,
+                        job->call->output->rows[f] + first * job->rows->shape.dim);
+        return STATUS_OK;
+    }
+    /* Offsets count from the start of the input, so shift the slots to match. */
+    uintptr_t shift = (feature->first_id - feature->table_start) * sizeof(uint32_t);
+    bag_list bags = {(const uint32_t *)((uintptr_t)job->slots - shift), // NOLINT(*-int-to-ptr)
+                     weights, job->call->input->offsets + f * plan->samples + first, count,
+                     feature->pool == POOLING_MEAN};
+    kernels->pool(job->rows, &bags,
+                  job->call->output->pooled + first * plan->pooled_width + feature->column,
+                  plan->pooled_width);
+    return STATUS_OK;
+}
+
+static void pool_slots(const forward_job *job, uint32_t t, const row_view *rows,
+                       const uint32_t *slots)
+{
+    FOR_FEATURES_OF (feature, &job->batch->plan, t) {
+        pooling_job pieces = {job, feature, rows, slots};
+        (void)pool_run(job->split.by_piece, job->split.pieces, pool_piece, &pieces);
+    }
+}
+
+void forward_pool(const forward_job *job, uint32_t t, lane_scratch *lane, const row_view *rows,
+                  const uint32_t *rows_by_hash)
+{
+    const batch_table *part = &job->batch->tables[t];
+    uint32_t *slots = lane->slots.data;
+    const uint32_t *places = part->asked.places;
+    for (size_t i = 0, total = part->asked.total; i < total; i++)
+        slots[i] = rows_by_hash[places[i]];
+    pool_slots(job, t, rows, slots);
+    if (job->training && job->batch->weighted)
+        job->store->kernels->gather(rows, rows_by_hash, NULL, part->asked.count, part->seen.data);
+}
+
+static status locate_table(void *context, size_t t, unsigned lane)
+{
+    const forward_job *job = context;
+    batch_table *part = &job->batch->tables[t];
+    TRY(forward_deduplicate(job, (uint32_t)t, &job->work->lanes[lane]));
+    return resident_locate(job->store, &part->claim, job->batch->plan.tables[t].index,
+                           part->asked.hashes, part->asked.count);
+}
+
+static status commit_and_pool_table(void *context, size_t t, unsigned lane)
+{
+    const forward_job *job = context;
+    batch_table *part = &job->batch->tables[t];
+    row_uses uses = {part->asked.counts, job->input->scores ? part->scores.data : NULL, NULL};
+    resident_count(&part->claim, true);
+    resident_commit(job->store, &part->claim, &uses);
+    row_view rows = row_set_view(&part->claim.table->sets[SET_ADMITTED]);
+    forward_pool(job, (uint32_t)t, &job->work->lanes[lane], &rows, claim_slots(&part->claim));
+    return STATUS_OK;
+}
+
+status forward_locally(forward_job *job)
+{
+    open_batch *batch = job->batch;
+    size_t tables = batch->plan.table_count;
+    TRY(pool_run(job->split.any, tables, locate_table, job));
+    TRY(resident_reserve(job->store, &batch->tables[0].claim, sizeof(batch_table), tables, false));
+    return pool_run(job->split.by_table, tables, commit_and_pool_table, job);
+}
+
+void hash_table_ids(const call_plan *plan, uint32_t t, const uint64_t *ids, uint64_t *hashes)
+{
+    FOR_FEATURES_OF (feature, plan, t)
+        if (feature->id_count)
+            hash_ids(ids + feature->first_id, feature->id_count, hashes + feature->table_start);
+}
+
+/* A lookup leaves rows from the disk where they are, so it pools from a copy of its distinct rows.
+ */
+static status look_up_with_fetched(const forward_job *job, uint32_t t, lane_scratch *lane)
+{
+    const batch_table *part = &job->batch->tables[t];
+    uint32_t dim = job->batch->plan.tables[t].dim;
+    TRY(buffer_reserve(&lane->rows, part->asked.count * dim * sizeof(float)));
+    resident_gather(job->store, &part->claim, NULL, part->asked.count, lane->slots.data,
+                    lane->rows.data);
+    row_view rows = dense_view(lane->rows.data, dim);
+    pool_slots(job, t, &rows, part->asked.places);
+    serving_offer(job->store, &part->claim);
+    return STATUS_OK;
+}
+
+static status look_up_table(void *context, size_t index, unsigned lane_index)
+{
+    const forward_job *job = context;
+    uint32_t t = (uint32_t)index;
+    lane_scratch *lane = &job->work->lanes[lane_index];
+    const plan_table *planned = &job->batch->plan.tables[t];
+    row_table *table = &job->store->shard.tables[planned->index];
+
+    /* While all ids are in memory, probing each is faster than deduplicating first. */
+    TRY(buffer_reserve(&lane->hashes, planned->id_count * sizeof(uint64_t)));
+    hash_table_ids(&job->batch->plan, t, job->input->ids, lane->hashes.data);
+    if (row_set_find(&table->sets[SET_ADMITTED], lane->hashes.data, planned->id_count,
+                     lane->slots.data)) {
+        const row_claim *claim = &job->batch->tables[t].claim;
+        TRY(locate_table(context, t, lane_index));
+        resident_count(claim, false);
+        if (claim->record_count) return look_up_with_fetched(job, t, lane);
+    } else {
+        counter_add(&table->counters.memory_hits, planned->id_count);
+    }
+    row_view rows = row_set_view(&table->sets[SET_ADMITTED]);
+    pool_slots(job, t, &rows, lane->slots.data);
+    return STATUS_OK;
+}
+
+status lookup_locally(forward_job *job)
+{
+    return pool_run(job->split.by_table, job->batch->plan.table_count, look_up_table, job);
+}

@@ -1,0 +1,44 @@
+/* The forward pass and the lookup on the CPU: from a batch's ids to its output. */
+#ifndef TBE_CPU_FORWARD_H
+#define TBE_CPU_FORWARD_H
+
+#include "tbe/batch/batch.h"
+
+typedef struct forward_job {
+    ebb_store *store;
+    open_batch *batch;
+    workspace *work;
+    const ebb_input *input;
+    const ebb_output *output;
+    bool training; /* a forward, not a lookup */
+    work_split split;
+} forward_job;
+
+/* Checks the call, and takes all the memory that its input alone decides. */
+status forward_prepare(forward_job *job);
+
+/* The whole call, on this rank's own rows. */
+status forward_locally(forward_job *job);
+status lookup_locally(forward_job *job);
+
+/* The parts that a routed call shares with those. `t` is a table of the plan. */
+
+/* Fills the part's `asked`, and its `scores` if the input has any. */
+status forward_deduplicate(const forward_job *job, uint32_t t, lane_scratch *lane);
+
+/* Writes the table's features' output. Asked hash i has its row in rows_by_hash[i] of `rows`. */
+void forward_pool(const forward_job *job, uint32_t t, lane_scratch *lane, const row_view *rows,
+                  const uint32_t *rows_by_hash);
+
+/* fp32 rows that lie end to end. */
+static inline row_view dense_view(float *rows, uint32_t dim)
+{
+    return (row_view){.shape = {dim, DTYPE_FP32, 0}, .weights = (char *)rows};
+}
+
+/* The hashes of a table's ids: the distinct ones, or all in order. */
+status id_set_of_table(id_set *set, const call_plan *plan, uint32_t t, const uint64_t *ids,
+                       buffer *cells);
+void hash_table_ids(const call_plan *plan, uint32_t t, const uint64_t *ids, uint64_t *hashes);
+
+#endif

@@ -1,0 +1,145 @@
+/* The boundary between libebbkv and libebbkv_cuda. The first never links the second, and exports
+ * nothing to it, so each hands the other a table of functions. Both come from one release. */
+#ifndef TBE_CUDA_HOST_LIBRARY_H
+#define TBE_CUDA_HOST_LIBRARY_H
+
+#include "eviction/policy.h"
+#include "kvstore/base/alloc.h"
+#include "kvstore/cuda/device_record.h"
+#include "kvstore/row/sweep_range.h"
+#include "tbe/kernels/model.h"
+
+#include <ebbkv.h>
+
+/* ---- What libebbkv provides ---- */
+
+/* kvstore/base, so that there is one error message for a thread and one seam for allocation. */
+typedef struct base_services {
+    void (*set_message)(const char *format, ...);
+    const char *(*message)(void);
+    status (*alloc_zeroed)(void *pointer_address, size_t count, size_t item_size);
+    status (*buffer_reserve)(buffer *array, size_t bytes);
+    void (*buffer_free)(buffer *array);
+} base_services;
+
+/* One store's. All get the context of `tiers`. */
+typedef struct device_host {
+    host_tiers tiers;
+
+    /* Asked over and over while the host waits for the GPU. */
+    status (*keep_waiting)(void *context, double seconds);
+
+    /* Finishes checking the call under way, given where each feature's ids start. */
+    status (*check_input)(void *context, const int64_t *feature_starts);
+
+    /* Names the fault that a kernel found in its input, given copies in host memory. */
+    status (*explain_fault)(void *context, const int64_t *offsets, const float *weights,
+                            const float *scores);
+
+    /* The rest is for routing. This fails on all ranks if any has failed. The counts, unless NULL,
+     * are by rank and table. */
+    status (*agree)(void *context, status mine, const uint32_t *send_counts,
+                    uint32_t *receive_counts);
+
+    /* An all-to-all, of host memory or, given a stream's address, of device memory. */
+    status (*exchange)(void *context, const void *send, const uint64_t *send_bytes, void *receive,
+                       const uint64_t *receive_bytes, void *const *stream);
+} device_host;
+
+typedef struct device_table {
+    row_shape shape;
+    aging fading;
+    initializer init;
+    uint64_t init_key;
+    uint64_t *hits; /* a counter to add to, atomically */
+} device_table;
+
+typedef struct device_setup {
+    int device;
+    amount budget;
+    const device_table *tables;
+    uint32_t table_count;
+    uint32_t ranks; /* 1 unless calls are routed */
+    bool exchanges_device_memory;
+    device_host host;
+} device_setup;
+
+/* ---- Calls. libebbkv has checked all that it can without reading device memory ---- */
+
+typedef struct device_feature {
+    uint32_t table;
+    pooling pool;
+} device_feature;
+
+typedef struct device_input {
+    const ebb_input *arrays;
+    const ebb_output *output; /* NULL for a prefetch */
+    const device_feature *features;
+    uint32_t feature_count, samples;
+    row_purpose purpose;
+    moment now;
+} device_input;
+
+typedef struct gpu_engine gpu_engine;
+typedef struct gpu_batch gpu_batch;
+
+typedef struct device_gradient {
+    gpu_batch *batch;
+    ebb_gradient arrays;
+} device_gradient;
+
+typedef struct device_update {
+    const device_gradient *gradients;
+    size_t count;
+    float scale;
+    float rank_share;         /* of each rank's gradient, in its owner's sum */
+    const update_rule *rules; /* by table */
+} device_update;
+
+/* The distinct rows of this rank that a batch uses, in host memory until the engine's next call. */
+typedef struct batch_rows {
+    const uint32_t *table_starts; /* and last the number of rows */
+    const uint64_t *hashes;
+    const uint8_t *updatable; /* NULL for the call under way */
+} batch_rows;
+
+/* ---- What libebbkv_cuda provides. One engine's calls must take turns ---- */
+
+typedef struct device_library {
+    const char *version;
+
+    status (*open)(const device_setup *setup, gpu_engine **engine);
+    /* Batches must be released first. Returns whether a skipped update has gone unreported. */
+    bool (*close)(gpu_engine *engine);
+    /* The host memory that rows pass through. Outside a call, it can be freed first. */
+    size_t (*pinned_bytes)(gpu_engine *engine, bool freeing);
+
+    /* Forward, lookup or prefetch. *batch is set FOR_TRAINING. */
+    status (*resolve)(gpu_engine *engine, const device_input *input, gpu_batch **batch);
+    status (*backward)(gpu_engine *engine, const device_update *update);
+    status (*weight_grads)(gpu_engine *engine, const device_gradient *gradient);
+    void (*release)(gpu_engine *engine, gpu_batch *batch);
+
+    /* The calls below may also be made from inside the host's `locate`. There, a NULL batch stands
+     * for the call under way. */
+    status (*list_rows)(gpu_engine *engine, gpu_batch *batch, batch_rows *rows);
+    status (*set_updatable)(gpu_engine *engine, gpu_batch *batch, const uint8_t *updatable,
+                            size_t count);
+    status (*flush)(gpu_engine *engine, const position_window *windows, bool usage_only);
+    status (*take_back)(gpu_engine *engine, uint32_t table, const uint64_t *hashes, size_t count,
+                        bool only_to_read);
+    status (*clear)(gpu_engine *engine);
+
+    status (*nccl_id)(void *id);
+    status (*nccl_create)(const ebb_nccl_options *options, ebb_comm **comm);
+    void (*nccl_destroy)(ebb_comm *comm);
+} device_library;
+
+/* The one symbol that libebbkv_cuda exports. */
+typedef const device_library *device_entry(const base_services *services);
+device_entry ebb_cuda_library;
+
+/* In libebbkv: loads libebbkv_cuda, once. */
+status device_library_load(const device_library **library);
+
+#endif
