@@ -28,7 +28,7 @@ test-c:
 	$(call check,$(BUILD),$(CTEST_FLAGS))
 
 test: test-c
-	tests/python/run.sh $(abspath $(BUILD))
+	tests/tbe/python/run.sh $(abspath $(BUILD))
 
 demo:
 	@.ci/packages build mpi
@@ -57,7 +57,7 @@ sanitize: asan tsan
 asan: SANITIZERS = address,undefined
 tsan: SANITIZERS = thread
 # Tests that start no thread, or spend their time on killing processes.
-tsan: LEFT_OUT = -LE 'config|cpu|fuzz|meminfo' -E 'test_logs|decide|row_set|kills'
+tsan: LEFT_OUT = -LE 'config|kernels|fuzz' -E 'test_logs|meminfo|decide|row_set|kills'
 tsan: export TSAN_OPTIONS = suppressions=$(CURDIR)/tests/tsan.supp
 asan tsan:
 	@.ci/packages build mpi test

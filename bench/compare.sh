@@ -8,6 +8,6 @@ if [[ ! -e $library ]]; then
     echo "Usage: bench/compare.sh BUILD_DIR [--help | FLAG...]. Run make first." >&2
     exit 2
 fi
-venv=$("$root/tests/python/venv.sh")
+venv=$("$root/tests/tbe/python/venv.sh")
 EBBKV_LIBRARY=$library PYTHONPATH=$root/bench:$root/tbe/python \
     exec "$venv/bin/python" -m compare "${@:2}"

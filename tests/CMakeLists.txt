@@ -13,6 +13,8 @@ function(add_c_test name)
   set_tests_properties(${name} PROPERTIES LABELS ${group} SKIP_RETURN_CODE 77 TIMEOUT 600)
 endfunction()
 
+set(mpi_world ${CMAKE_CURRENT_SOURCE_DIR}/support/mpi/world.c)
+
 # Lets mpirun work as any user and on few cores, and keeps its traffic on this host.
 set(mpi_test_environment
   OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
@@ -50,7 +52,7 @@ function(add_mpi_test name)
   endforeach()
 endfunction()
 
-file(GLOB groups CONFIGURE_DEPENDS */CMakeLists.txt)
+file(GLOB groups CONFIGURE_DEPENDS */CMakeLists.txt */*/CMakeLists.txt)
 foreach(group ${groups})
   get_filename_component(folder ${group} DIRECTORY)
   add_subdirectory(${folder})

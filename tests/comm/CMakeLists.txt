@@ -1,1 +1,0 @@
-add_mpi_test(test_mpi_comm 1 2 3)

@@ -1,1 +1,0 @@
-add_c_test(test_meminfo)

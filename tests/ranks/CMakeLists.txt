@@ -1,6 +1,0 @@
-add_c_test(test_lost_ranks)
-add_mpi_test(test_together 2 3 4 SOURCES world.c)
-add_mpi_test(test_routing 2 3 SOURCES world.c ../api/scenario.c ../api/reference.c)
-add_mpi_test(test_shards 3 5 7 SOURCES world.c)
-add_mpi_test(test_rank_errors 3 SOURCES world.c)
-add_mpi_test(test_cold_start 4 SOURCES world.c ../eviction/overfill.c)

@@ -1,0 +1,99 @@
+#include "tests/support/mpi/world.h"
+
+#include "tests/support/process.h"
+#include "tests/tbe/api/scenario.h"
+
+#include <math.h>
+
+enum { DIM = 8, BATCH = 200, IDS = 1000 };
+
+static void routed_calls_agree_with_the_model_whatever_spills_and_threads(void **state)
+{
+    (void)state;
+    int calls = long_tests() ? 3000 : SANITIZED ? 100 : 300;
+    scenario plan = {(uint64_t)ranks, calls, OPTIMIZERS, 1, "{}", world};
+    scenario_result unevicted = scenario_run(&plan);
+    plan.eviction = HEAVY_SPILLING;
+    plan.threads = 2 + 5 * (rank % 2);
+    scenario_result spilled = scenario_run(&plan);
+    assert_true(spilled.disk_reads > 0);
+    assert_int_equal(spilled.digest, unevicted.digest);
+}
+
+#define SUMMING "gradient_reduce: sum, optimizer: {lr: 0.1}, tables: [{name: t, dim: 8}]"
+
+static void assert_own_rows_match(ebb_store *sharded, ebb_store *whole, double tolerance)
+{
+    uint64_t ids[IDS / 10], next = 0;
+    take_ids_of(sharded, rank, &next, ids, COUNT_OF(ids));
+    float values[2][COUNT_OF(ids) * DIM], counts[2][COUNT_OF(ids)];
+    for (int i = 0; i < 2; i++) {
+        ebb_rows rows = {.size = sizeof rows, .values = values[i], .counts = counts[i]};
+        assert_ok(ebb_read(i ? whole : sharded, "t", ids, COUNT_OF(ids), &rows));
+    }
+    assert_memory_equal(counts[0], counts[1], sizeof counts[0]);
+    for (size_t i = 0; i < COUNT_OF(values[0]); i++)
+        assert_true(fabsf(values[0][i] - values[1][i]) <= tolerance);
+    assert_int_equal(sum_over_ranks(contents_of(sharded, "t").rows), contents_of(whole, "t").rows);
+}
+
+static void several_ranks_agree_with_one(void **state)
+{
+    (void)state;
+    ebb_store *sharded = open_together("{" SUMMING "}"), *whole = open_store("{" SUMMING "}");
+    size_t global = (size_t)ranks * BATCH;
+    uint64_t seed = 1, *ids = id_range(0, global);
+    for (int step = 0; step < 40; step++) {
+        for (size_t i = 0; i < global; i++) ids[i] = random_below(&seed, IDS);
+        train_ids(whole, "t", ids, global);
+        train_ids(sharded, "t", ids + (size_t)rank * BATCH, BATCH);
+        step_at(whole, 0);
+        step_at(sharded, 0);
+    }
+    assert_own_rows_match(sharded, whole, 1e-5);
+    free(ids);
+    close_store(whole);
+    assert_ok(ebb_close(sharded, true));
+}
+
+/* No gradient travels, so none is averaged, and the ranks may make different numbers of calls. */
+static void ids_that_the_caller_routes_stay_on_their_rank(void **state)
+{
+    (void)state;
+    ebb_store *store = open_together("{routing: caller, tables: [{name: t, dim: 8}]}");
+    ebb_store *alone = open_store("{tables: [{name: t, dim: 8}]}");
+    for (int step = 0; step < 5; step++) {
+        for (int call = 0; call <= rank; call++)
+            assert_int_equal(train_range(store, "t", 0, IDS), train_range(alone, "t", 0, IDS));
+        step_at(store, 0);
+        step_at(alone, 0);
+    }
+    assert_int_equal(contents_of(store, "t").digest, contents_of(alone, "t").digest);
+    close_store(alone);
+    assert_ok(ebb_close(store, true));
+}
+
+static void a_rank_that_is_out_of_data_feeds_empty_batches(void **state)
+{
+    (void)state;
+    ebb_store *sharded = open_together("{" SUMMING "}"), *whole = open_store("{" SUMMING "}");
+    for (int busy = 0; busy <= ranks; busy++) {
+        uint64_t output = train_range(sharded, "t", 0, rank == busy ? IDS : 0);
+        uint64_t expected = train_range(whole, "t", 0, busy < ranks ? IDS : 0);
+        if (rank == busy) assert_int_equal(output, expected);
+    }
+    assert_own_rows_match(sharded, whole, 0);
+    close_store(whole);
+    assert_ok(ebb_close(sharded, true));
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        ON_ALL_RANKS(routed_calls_agree_with_the_model_whatever_spills_and_threads),
+        ON_ALL_RANKS(several_ranks_agree_with_one),
+        ON_ALL_RANKS(ids_that_the_caller_routes_stay_on_their_rank),
+        ON_ALL_RANKS(a_rank_that_is_out_of_data_feeds_empty_batches),
+    };
+    return run_in_world(tests);
+}

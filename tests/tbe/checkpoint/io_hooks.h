@@ -1,0 +1,38 @@
+/* Stands between the C library's file calls and both ebbkv and RocksDB, by defining their symbols.
+ */
+#ifndef TESTS_TBE_CHECKPOINT_IO_HOOKS_H
+#define TESTS_TBE_CHECKPOINT_IO_HOOKS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+typedef enum io_kind {
+    IO_READ, /* also opening, listing and looking at */
+    IO_READ_AT,
+    IO_CREATE,
+    IO_MAKE_FOLDER,
+    IO_WRITE,
+    IO_SYNC,
+    IO_LINK,
+    IO_RENAME,
+    IO_REMOVE
+} io_kind;
+
+typedef struct io_call {
+    io_kind kind;
+    const char *path;
+    const char *source; /* the old name, in a link */
+    size_t bytes;       /* the size of a write, or the place of a read */
+} io_call;
+
+/* Runs before each call on a watched file, one at a time. Returns an errno to fail it with, or 0.
+ */
+typedef int (*io_observer)(const io_call *call);
+
+/* Watches all under `folder`, or nothing if `observer` is NULL. Watched syncs are not passed on:
+ * only a power cut could tell, and they take most of the time. */
+void io_watch(const char *folder, io_observer observer);
+
+bool ends_with(const char *text, const char *end);
+
+#endif

@@ -1,0 +1,255 @@
+/* Fails the 1st, 2nd, ... allocation or I/O of a small job, until a run meets no fault. A call that
+ * fails is made again, and then the job must end as if nothing had happened. */
+#include "tests/tbe/checkpoint/alloc_hooks.h"
+#include "tests/tbe/checkpoint/io_hooks.h"
+#include "tests/tbe/checkpoint/job.h"
+#include "tests/tbe/checkpoint/ranks.h"
+
+#include <errno.h>
+#include <stdatomic.h>
+#include <stdio.h>
+
+#define CONFIG                                                                                     \
+    "threads: 2\nkeep_checkpoints: 1\ntables: [" ITEM_TABLE ", " TAG_TABLE "]\n"                   \
+    "eviction: {check_interval: 2, triggers: {ID_COUNT: {above: 150, target: 100}}}"
+
+static atomic_bool fails_io;
+static atomic_bool lasts;    /* until a call reports it */
+static atomic_bool in_call;  /* the test's own work never fails */
+static atomic_long doomed;   /* the place of the fault, from 1; or 0 */
+static atomic_long attempts; /* so far */
+static atomic_bool reported;
+
+static bool strikes(void)
+{
+    if (!in_call || !doomed || reported) return false;
+    long place = ++attempts;
+    return place == doomed || (lasts && place > doomed);
+}
+
+bool allocation_fails(void)
+{
+    return !fails_io && strikes();
+}
+
+/* RocksDB 7.8 with assertions aborts on two failures, which ebbkv forestalls and this leaves out:
+ * a write of its LOG's head, for which there is known to be room, and the read that follows that of
+ * a new file's first block, which is known to be in the page cache. */
+static int fail_io(const io_call *call)
+{
+    static bool read_first_block;
+    bool exempt = call->kind == IO_WRITE && ends_with(call->path, "/LOG");
+    if (ends_with(call->path, ".incoming")) {
+        exempt = call->kind == IO_READ_AT && call->bytes && read_first_block;
+        read_first_block = call->kind == IO_READ_AT && !call->bytes;
+    }
+    return fails_io && !exempt && strikes() ? EIO : 0;
+}
+
+static void enter_call(void)
+{
+    in_call = true;
+}
+
+static bool failed(ebb_status result)
+{
+    in_call = false;
+    if (result == EBB_OK) return false;
+    if (result != (fails_io ? EBB_IO_ERROR : EBB_NO_MEMORY) || reported || attempts < doomed)
+        fail_msg("fault %ld gave status %d: %s", (long)doomed, result, ebb_last_error());
+    /* What RocksDB makes of a failure to look at its folder, and to try its CURRENT. */
+    if (!strstr(ebb_last_error(), "is not a directory") && !strstr(ebb_last_error(), "Direct I/O"))
+        assert_refused(result, result, fails_io ? strerror(EIO) : "memory");
+    reported = true;
+    return true;
+}
+
+#define ATTEMPT(call) failed((enter_call(), (call)))
+#define RETRY(call)                                                                                \
+    while (ATTEMPT(call)) {                                                                        \
+    }
+
+static void train(ebb_store *store, int steps)
+{
+    for (int step = 0; step < steps; step++) {
+        for (int table = 0; table < 2; table++) {
+            simple_call call = job_call(store, table ? "tag" : "item");
+            RETRY(ebb_prefetch(store, &call.input));
+            RETRY(call_forward(&call, store));
+            RETRY(ebb_backward(store, &call.gradient, 1, 1));
+            job_call_free(&call);
+        }
+        double now = job_clock(store);
+        ATTEMPT(ebb_step(store, &now, NULL)); /* which counts even if it fails */
+    }
+}
+
+static void look_up(ebb_store *store, table_contents *seen)
+{
+    simple_call call = call_of_range(store, "item", 0, 400);
+    RETRY(ebb_lookup(store, &call.input, &call.output));
+    seen->digest = digest_bytes(seen->digest, call.output.pooled,
+                                call.output.pooled_len * sizeof *call.output.pooled);
+    call_free(&call);
+}
+
+static void add_contents(ebb_store *store, table_contents *seen)
+{
+    table_contents now = job_contents(store);
+    *seen = (table_contents){seen->rows + now.rows, hash_combine(seen->digest, now.digest)};
+}
+
+/* Reshards, spills, checkpoints, copies, prunes, serves and resumes. Returns all that it saw. */
+static table_contents run_job(const char *folder)
+{
+    file_path path = path_of("%s/store", folder);
+    file_path copy = path_of("%s/copy", folder);
+    copy_tree(path_of("%s/start", folder).chars, path.chars);
+    table_contents seen = {0};
+    ebb_store *store;
+    ebb_store *reader;
+    RETRY(try_open(&store, AT(.path = path.chars), CONFIG));
+    train(store, 3);
+    RETRY(ebb_checkpoint(store, NULL, NULL));
+    RETRY(try_open(&reader, AT(.path = path.chars, .readonly = true), "threads: 1"));
+    RETRY(ebb_erase(store, "item", (uint64_t[]){0, 1, 2, 3, 4, 5, 6, 7}, 8));
+    ebb_rows rows = {.size = sizeof rows, .values = (float[10]){1, 2, 3}};
+    RETRY(ebb_write(store, "item", (uint64_t[]){9, JOB_IDS}, 2, &rows));
+    RETRY(ebb_evict(store));
+    train(store, 1);
+    RETRY(ebb_close(store, true));
+
+    look_up(reader, &seen);
+    RETRY(ebb_refresh(reader, NULL));
+    look_up(reader, &seen);
+    add_contents(reader, &seen);
+    close_store(reader);
+
+    RETRY(try_open(&store, AT(.path = path.chars), CONFIG));
+    uint64_t ids[2];
+    size_t count = 0;
+    RETRY(ebb_items(store, "item", &(ebb_cursor){0}, 2, ids, &rows, &count));
+    RETRY(ebb_read(store, "item", ids, count, &rows));
+    seen.digest = digest_bytes(seen.digest, rows.values, 10 * sizeof(float));
+    RETRY(ebb_checkpoint(store, copy.chars, NULL));
+    add_contents(store, &seen);
+    close_store(store);
+
+    reader = open_store_with(AT(.path = copy.chars, .readonly = true), "threads: 1");
+    add_contents(reader, &seen);
+    close_store(reader);
+    assert_ok(folder_remove(path.chars));
+    assert_ok(folder_remove(copy.chars));
+    return seen;
+}
+
+static void write_start(const ebb_comm *comm, void *path)
+{
+    ebb_store *store = open_store_with(AT(.comm = comm), CONFIG);
+    train_range(store, "item", 0, 300);
+    assert_ok(ebb_evict(store));
+    assert_ok(ebb_checkpoint(store, path, NULL));
+    close_store(store);
+}
+
+static void fail_each(const char *folder, bool io, bool lasting, long stride)
+{
+    doomed = 0;
+    fails_io = io;
+    lasts = lasting;
+    io_watch(folder, fail_io);
+    run_ranks(2, write_start, path_of("%s/start", folder).chars);
+    table_contents expected = run_job(folder);
+    int64_t outstanding = allocations_outstanding();
+    size_t files = count_entries("/proc/self/fd");
+
+    long runs = 0;
+    long errors = 0;
+    if (SANITIZED) stride *= 7;
+    for (doomed = 1;; doomed += long_tests() ? 1 : stride) {
+        attempts = 0;
+        reported = false;
+        logs_capture();
+        table_contents seen = run_job(folder);
+        if (seen.rows != expected.rows || seen.digest != expected.digest)
+            fail_msg("fault %ld changed the rows", (long)doomed);
+        if (allocations_outstanding() != outstanding || count_entries("/proc/self/fd") != files)
+            fail_msg("fault %ld leaked", (long)doomed);
+        runs++;
+        errors += reported;
+        if (attempts < doomed) break;
+    }
+    print_message("%ld runs up to fault %ld; a call reported %ld of them\n", runs, (long)doomed,
+                  errors);
+    assert_true(doomed > 300 && errors > runs / 4);
+    ebb_set_log(NULL, NULL);
+    io_watch(NULL, NULL);
+}
+
+static void one_allocation_fails(void **state)
+{
+    fail_each(*state, false, false, 11);
+}
+
+static void allocations_keep_failing(void **state)
+{
+    fail_each(*state, false, true, 37);
+}
+
+static void one_io_fails(void **state)
+{
+    fail_each(*state, true, false, 13);
+}
+
+static void ios_keep_failing(void **state)
+{
+    fail_each(*state, true, true, 47);
+}
+
+static int fail_first_blocks(const io_call *call)
+{
+    return call->kind == IO_READ_AT && !call->bytes && strikes() ? EIO : 0;
+}
+
+/* The job above has too few rows for a scan to go from one table file on to the next. */
+static void a_failed_read_does_not_end_a_scan_quietly(void **state)
+{
+    enum { ROWS = 2000 };
+    ebb_store *store =
+        open_store_with(AT(.path = *state), "tables: [{name: t, dim: 64}]\n"
+                                            "eviction: {triggers: {MEM_UTIL: {above: 8MiB}}}");
+    fill_rows(store, "t", 64, 0, ROWS, 1);
+    checkpoint(store);
+    fill_rows(store, "t", 64, 0, 20, 2);
+    assert_ok(ebb_close(store, true));
+
+    fails_io = true;
+    lasts = false;
+    io_watch(*state, fail_first_blocks);
+    for (doomed = 1; doomed <= 5; doomed++) {
+        store = open_store_with(AT(.path = *state, .readonly = true), "{}");
+        attempts = 0;
+        reported = false;
+        uint64_t ids[2 * ROWS];
+        size_t count = 0;
+        ebb_rows rows = {.size = sizeof rows};
+        RETRY(ebb_items(store, "t", &(ebb_cursor){0}, COUNT_OF(ids), ids, &rows, &count));
+        assert_int_equal(count, ROWS);
+        assert_true(reported);
+        close_store(store);
+    }
+    io_watch(NULL, NULL);
+}
+
+int main(int argc, char **argv)
+{
+    const struct CMUnitTest tests[] = {
+        FOLDER_TEST(one_allocation_fails),
+        FOLDER_TEST(allocations_keep_failing),
+        FOLDER_TEST(one_io_fails),
+        FOLDER_TEST(ios_keep_failing),
+        FOLDER_TEST(a_failed_read_does_not_end_a_scan_quietly),
+    };
+    if (argc > 1) cmocka_set_test_filter(argv[1]);
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,193 @@
+/* The stored fixture of format version 1, which every later release must open. Never rewrite it.
+ *
+ *     test_format write DIR    writes the same rows with this build
+ *     test_format check DIR    runs the tests on those, as written by another build */
+#include "kvstore/checkpoint/checkpoint.h"
+#include "tests/tbe/checkpoint/job.h"
+#include "tests/tbe/checkpoint/ranks.h"
+
+#include <stdio.h>
+#include <unistd.h>
+
+#define TABLES                                                                                     \
+    "tables:\n"                                                                                    \
+    "- {name: t0, dim: 3, optimizer: {type: sgd}, eviction: {expire: {ttl: 10 steps}}}\n"          \
+    "- {name: t1, dim: 3, dtype: fp16, optimizer: {type: adagrad}}\n"                              \
+    "- {name: t2, dim: 3, dtype: bf16, optimizer: {type: rowwise_adagrad}, pooling: mean}\n"       \
+    "- {name: t3, dim: 3, optimizer: {type: adam}, features: [a, {name: b, pooling: none}]}\n"     \
+    "- {name: t4, dim: 3, dtype: fp16, optimizer: {type: partial_rowwise_adam}}\n"
+
+/* Rows below RESIDENT_FROM are spilled. In t0 the rule has expired one of them, on disk. */
+enum {
+    TABLE_COUNT = 5,
+    DIM = 3,
+    ROWS = 24,
+    RESIDENT_FROM = 16,
+    ERASED = 2,
+    EXPIRED = 1,
+    STEPS = 12
+};
+static const uint32_t STATE_DIMS[TABLE_COUNT] = {0, DIM, 1, 2 * DIM, DIM + 1};
+
+static const char *fixture = FIXTURE;
+
+typedef struct one_row {
+    uint64_t last_step;
+    double last_time;
+    float values[DIM], state[2 * DIM], count, score;
+    uint8_t admitted, found, padding[2];
+} one_row;
+
+static ebb_rows arrays_of(one_row *row)
+{
+    return (ebb_rows){sizeof(ebb_rows), row->values,     row->state,     &row->count, &row->score,
+                      &row->last_step,  &row->last_time, &row->admitted, &row->found};
+}
+
+static uint64_t id_of(unsigned index)
+{
+    return index % 2 ? -(uint64_t)index : index;
+}
+
+/* Small whole numbers and halves, which every dtype holds exactly. */
+static one_row row_of(unsigned table, unsigned index)
+{
+    one_row row = {.last_step = index == EXPIRED ? 1 : 4 + index % 2,
+                   .last_time = 1000 + index % 7,
+                   .count = (float)(2 + index),
+                   .score = (float)index - 0.5F,
+                   .admitted = index % 5 != 3,
+                   .found = 1};
+    for (unsigned i = 0; row.admitted && i < DIM; i++)
+        row.values[i] = (float)(index + table) - 2.5F * (float)i;
+    for (unsigned i = 0; row.admitted && i < STATE_DIMS[table]; i++)
+        row.state[i] = (float)(index + i) / 2;
+    return row;
+}
+
+static void write_rows(ebb_store *store, int rank, unsigned first, unsigned end)
+{
+    for (unsigned table = 0; table < TABLE_COUNT; table++) {
+        for (unsigned index = first; index < end; index++) {
+            uint64_t id = id_of(index);
+            int32_t owner = 0;
+            assert_ok(ebb_owner(store, &id, 1, &owner));
+            one_row row = row_of(table, index);
+            ebb_rows rows = arrays_of(&row);
+            if (owner == rank)
+                assert_ok(ebb_write(store, path_of("t%u", table).chars, &id, 1, &rows));
+        }
+    }
+}
+
+static void write_fixture(const ebb_comm *comm, void *folder)
+{
+    ebb_store *store = open_store_with(AT(.comm = comm), TABLES
+                                       "eviction: {triggers: {ID_COUNT: {above: 100, target: 0}}}");
+    for (int step = 0; step < STEPS; step++) {
+        step_at(store, 1000 + 10 * step);
+        if (step == STEPS / 2) write_rows(store, comm->rank, 0, RESIDENT_FROM);
+        if (step == STEPS / 2 || step == STEPS - 1) assert_ok(ebb_evict(store));
+    }
+    write_rows(store, comm->rank, RESIDENT_FROM, ROWS);
+    for (unsigned table = 0; table < TABLE_COUNT; table++)
+        assert_ok(ebb_erase(store, path_of("t%u", table).chars, &(uint64_t){id_of(ERASED)}, 1));
+    assert_ok(ebb_set_lr(store, 0.25, "t3"));
+    assert_ok(ebb_checkpoint(store, folder, NULL));
+    close_store(store);
+    unlink(path_of("%s/LOCK", (char *)folder).chars);
+}
+
+static void check_rows(ebb_store *store, int rank)
+{
+    for (unsigned table = 0; table < TABLE_COUNT; table++) {
+        for (unsigned index = 0; index < ROWS; index++) {
+            uint64_t id = id_of(index);
+            int32_t owner = 0;
+            assert_ok(ebb_owner(store, &id, 1, &owner));
+            bool exists = owner == rank && index != ERASED && (table || index != EXPIRED);
+            one_row expected = exists ? row_of(table, index) : (one_row){0};
+            one_row found = {0};
+            ebb_rows rows = arrays_of(&found);
+            assert_ok(ebb_read(store, path_of("t%u", table).chars, &id, 1, &rows));
+            assert_memory_equal(&found, &expected, sizeof found);
+        }
+    }
+    ebb_table_info info = {.size = sizeof info};
+    assert_ok(ebb_table_at(store, 3, &info));
+    assert_true(info.lr == 0.25);
+    assert_int_equal(stats_of(store).step, STEPS);
+    assert_int_equal(job_total(store).rows, TABLE_COUNT * (ROWS - 1) - 1);
+    int64_t in_memory = (int64_t)job_rows_in_memory(store);
+    assert_ok(ebb_all_reduce(store, &in_memory, 1));
+    assert_int_equal(in_memory, TABLE_COUNT * (ROWS - RESIDENT_FROM));
+}
+
+static void it_opens_readonly_with_its_own_tables(void **state)
+{
+    (void)state;
+    ebb_store *store = open_store_with(AT(.path = fixture, .readonly = true), "{}");
+    check_rows(store, 0);
+    ebb_feature_info info = {.size = sizeof info};
+    assert_ok(ebb_feature_at(store, 4, &info));
+    assert_true(strcmp(info.name, "b") == 0 && info.pooling == EBB_POOL_NONE);
+    close_store(store);
+}
+
+static void resume(const ebb_comm *comm, void *path)
+{
+    ebb_store *store = open_store_with(AT(.path = path, .comm = comm), TABLES);
+    check_rows(store, comm->rank);
+    checkpoint(store);
+    close_store(store);
+}
+
+static void it_resumes_on_its_own_ranks_and_on_others(void **state)
+{
+    for (int ranks = 1; ranks <= MAX_RANKS; ranks++) {
+        file_path copy = path_of("%s/%d", (char *)*state, ranks);
+        copy_tree(fixture, copy.chars);
+        for (int run = 0; run < 2; run++) run_ranks(ranks, resume, copy.chars);
+    }
+}
+
+static void new_files_do_not_name_the_machine(void **state)
+{
+    run_ranks(1, write_fixture, *state);
+    snapshot_id id = {1, STEPS};
+    manifest stored;
+    shard_manifest shard;
+    file_path folder;
+    assert_ok(snapshot_read_manifest(*state, id, &stored));
+    assert_ok(snapshot_read_shard(*state, id, &stored, 0, &shard));
+    assert_ok(snapshot_shard_folder(*state, id, 0, &folder));
+    assert_true(shard.file_count >= 3);
+    for (uint32_t i = 0; i < shard.file_count; i++) {
+        buffer bytes = {0};
+        size_t size = 0;
+        assert_ok(file_read(path_of("%s/%s", folder.chars, shard.files[i].name).chars, MIB, &bytes,
+                            &size));
+        /* RocksDB's property "rocksdb.creating.host.identity", less what it shares with the last.
+         */
+        assert_null(memmem(bytes.data, size, "host.identity", strlen("host.identity")));
+        assert_null(memmem(bytes.data, size, "ebbkv-scratch", strlen("ebbkv-scratch")));
+        buffer_free(&bytes);
+    }
+    manifest_free(&stored);
+    shard_manifest_free(&shard);
+}
+
+int main(int argc, char **argv)
+{
+    if (argc == 3 && strcmp(argv[1], "write") == 0) {
+        run_ranks(2, write_fixture, argv[2]);
+        return 0;
+    }
+    if (argc == 3) fixture = argv[2];
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(it_opens_readonly_with_its_own_tables),
+        FOLDER_TEST(it_resumes_on_its_own_ranks_and_on_others),
+        FOLDER_TEST(new_files_do_not_name_the_machine),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,27 @@
+/* CUB's convention: a call without scratch memory only says how much it needs. */
+#ifndef TESTS_TBE_CUDA_EMULATION_CUB_SCRATCH_CUH
+#define TESTS_TBE_CUDA_EMULATION_CUB_SCRATCH_CUH
+
+#include <cuda_runtime.h>
+
+#include <string.h>
+
+template <typename Work>
+cudaError_t with_scratch(void *scratch, size_t &bytes, size_t count, cudaStream_t stream, Work work)
+{
+    size_t needed = 256 + count;
+    if (!scratch) {
+        bytes = needed;
+        return cudaSuccess;
+    }
+    if (bytes < needed || !emulation::is_device_memory(scratch, bytes))
+        return cudaErrorInvalidValue;
+    emulation::enqueue(stream, [=] {
+        memset(scratch, 0xff, needed);
+        work();
+        return true;
+    });
+    return cudaSuccess;
+}
+
+#endif

@@ -1,0 +1,183 @@
+"""The `ebbkv` command, on stores that the library wrote."""
+
+import json
+import os
+import re
+import resource
+import signal
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ebbkv
+
+ROOT = Path(__file__).resolve().parents[3]
+COMMAND = Path(os.environ["EBBKV_LIBRARY"]).parents[1] / "bin/ebbkv"
+ODD_NAME = '../"é" <b>'
+TABLES = [
+    {"name": "item", "dim": 5, "optimizer": {"type": "adam", "lr": 0.5}},
+    {"name": ODD_NAME, "dim": 1, "dtype": "fp16", "eviction": {"admit_after": 2}},
+    {"name": "é" * 127, "dim": 2},
+]
+IDS = np.concatenate([np.arange(40_000, dtype=np.uint64), np.uint64([2**63, 2**64 - 1])])
+
+
+def run(*arguments, status=0, **options):
+    done = subprocess.run([COMMAND, *arguments], capture_output=True, text=True, **options)
+    assert done.returncode == status, done.stderr
+    assert bool(done.stderr) == bool(status)
+    return done
+
+
+def run_json(*arguments, status=0):
+    report = json.loads(run(*arguments, "--json", status=status).stdout)
+    assert report["ok"] == (status == 0)
+    return report
+
+
+def rows_at(step):
+    return np.random.default_rng(step).random((len(IDS), 5), dtype=np.float32)
+
+
+@pytest.fixture
+def path(tmp_path):
+    """A store with checkpoints at steps 1 and 2."""
+    with ebbkv.Store({}, path=tmp_path / "store", tables=TABLES) as store:
+        store.write(ODD_NAME, [7], [[1.5]])
+        store.forward([8], [0, 1], features=[ODD_NAME]).release()
+        for step in (1, 2):
+            store.write("item", IDS, rows_at(step))
+            store.step()
+            store.checkpoint()
+    return tmp_path / "store"
+
+
+@pytest.mark.parametrize("name", ["check", "info", "verify", "export"])
+def test_each_command_has_help_and_names_what_is_missing(name, tmp_path):
+    assert name in run("--help").stdout
+    assert "--json" in run(name, "--help").stdout
+    assert "expected one" in run(name, status=2).stderr
+    assert "unknown option --jsno" in run(name, "x", "--jsno", status=2).stderr
+    assert "missing" in run_json(name, tmp_path / "missing", status=1)["error"]
+    assert not list(tmp_path.iterdir())
+
+
+def test_bad_arguments_are_named():
+    assert "Did you mean verify?" in run("verfy", status=2).stderr
+    assert "--step takes a whole number" in run("info", "x", "--step", "-1", status=2).stderr
+    assert "--out needs a value" in run("export", "x", "--out", status=2).stderr
+    assert "unknown option --out" in run("info", "x", "--out", "y", status=2).stderr
+    assert "--ranks takes" in run("check", "x", "--ranks", "0", status=2).stderr
+
+
+def test_check_says_when_each_trigger_fires(tmp_path):
+    config = tmp_path / "policy.yaml"
+    config.write_text("""
+        memory: {limit: 1000MB}
+        eviction: {expire: {ttl: 7d}, triggers: {MEM_UTIL: {above: 50%}}}
+        tables: [{name: item, eviction: {triggers: {ID_COUNT: {above: 1k}}}}]""")
+    report = run_json("check", config)
+    assert 0 < report["memory"]["free_bytes"] < report["memory"]["total_bytes"] == 10**9
+    assert report["triggers"] == {
+        "FREE_MEM": {"below_bytes": 100_000_000, "target_bytes": 150_000_000},
+        "MEM_UTIL": {"above_bytes": 500_000_000, "target_bytes": 400_000_000},
+        "ID_COUNT": {"item": {"above": 1000, "target": 800}},
+        "ITERATION": {"every": 10000},
+    }
+    assert report["settings"]["tables"][0]["eviction"]["expire"] == {"ttl": "7d"}
+    printed = run("check", config).stdout
+    assert "under 95.4 MiB is free" in printed
+    assert "item passes 1000 rows" in printed
+    assert "item has no dim" in printed
+
+    config.write_text("eviction: {triggers: {FREE_MEM: off, MEM_UTIL: {above: 50%}}}")
+    report = run_json("check", config, "--ranks", "4")
+    assert "FREE_MEM" not in report["triggers"]
+    assert report["triggers"]["MEM_UTIL"]["above_bytes"] == report["memory"]["total_bytes"] // 8
+
+    config.write_text("eviction: {triggers: {FREE_MEM: {below: 9TB}, MEM_UTIL: {above: 99TB}}}")
+    assert run("check", config).stdout.count("Warning") == 2
+    config.write_text("seed: 1\nevicton: {}")
+    assert f"{config}:2: unknown key" in run("check", config, status=1).stderr
+
+
+def test_the_documented_configs_pass_and_what_check_prints_is_the_same_config(tmp_path):
+    examples = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/config.md").read_text(), re.DOTALL)
+    assert examples
+    odd = json.dumps({"path": "null", "tables": [{"name": ODD_NAME, "dim": 1}]})
+    for example in [*examples, odd]:
+        (tmp_path / "given").write_text(example)
+        (tmp_path / "printed").write_text(run("check", tmp_path / "given").stdout)
+        given, printed = (run_json("check", tmp_path / name) for name in ("given", "printed"))
+        assert given["settings"] == printed["settings"]
+
+
+def test_info_lists_checkpoints_and_tables(path):
+    report = run_json("info", path)
+    assert [(each["step"], each["ranks"]) for each in report["checkpoints"]] == [(1, 1), (2, 1)]
+    files = [file for file in path.glob("checkpoints/*step-2/rank-0/*") if file.name != "SHARD"]
+    assert report["checkpoints"][1]["bytes"] == sum(file.stat().st_size for file in files)
+    assert report["step"] == 2
+    assert report["tables"]["item"] == {
+        "dim": 5,
+        "dtype": "fp32",
+        "optimizer": "adam",
+        "lr": 0.5,
+        "rows_in_memory": len(IDS),
+    }
+    assert report["tables"][ODD_NAME]["dtype"] == "fp16"
+    assert "Tables at step 1:\n  item: dim 5" in run("info", path, "--step", "1").stdout
+    assert "it has: 1, 2" in run("info", path, "--step", "3", status=1).stderr
+
+
+@pytest.mark.parametrize("victim", ["MANIFEST", "rank-0/SHARD", "rank-0/*.sst"])
+def test_verify_names_the_damaged_file_and_the_whole_checkpoint(path, victim):
+    assert run("verify", path).stdout.count("whole") == 2
+    file = max(path.glob(f"checkpoints/*step-2/{victim}"))
+    contents = bytearray(file.read_bytes())
+    contents[len(contents) // 2] ^= 1
+    file.unlink()  # another checkpoint may share it
+    file.write_bytes(contents)
+    report = run_json("verify", path, status=1)
+    older, newer = report["checkpoints"]
+    assert older["ok"] and not newer["ok"] and str(file) in newer["error"]
+    assert "whole one is at step 1" in report["error"]
+    run("verify", path, "--step", "1")
+    assert str(file) in run("export", path, "--out", path / "out", status=1).stderr
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_numpy_reads_the_exported_rows(path, tmp_path, step):
+    run("export", path, *(["--step", "1", "--table", "item"] if step == 1 else []), cwd=tmp_path)
+    ids, rows = (np.load(tmp_path / f"export/item.{part}.npy") for part in ("ids", "rows"))
+    assert (ids.dtype, rows.dtype) == (np.uint64, np.float32)
+    np.testing.assert_array_equal(np.sort(ids), IDS)
+    np.testing.assert_array_equal(rows[np.argsort(ids)], rows_at(step))
+    assert len(list((tmp_path / "export").iterdir())) == (2 if step == 1 else 6)
+
+
+def test_export_keeps_odd_names_in_its_folder_beside_a_trainer(path, tmp_path):
+    with ebbkv.Store({}, path=path, tables=TABLES):
+        tables = run_json("export", path, "--out", tmp_path / "a/b")["tables"]
+    odd, empty = tables[ODD_NAME], tables["é" * 127]
+    assert odd["ids_file"] == f"{tmp_path}/a/b/%2E.%2F%22%C3%A9%22%20%3Cb%3E.ids.npy"
+    assert (odd["rows"], odd["not_admitted"]) == (1, 1)
+    assert np.load(odd["ids_file"]).tolist() == [7]
+    assert np.load(odd["rows_file"]).tolist() == [[1.5]]
+    assert np.load(empty["rows_file"]).shape == (0, 2)
+    assert "Did you mean item?" in run_json("export", path, "--table", "itme", status=1)["error"]
+
+
+def test_a_failed_export_leaves_the_earlier_one(path, tmp_path):
+    def limit_file_size():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))
+
+    out = tmp_path / "out"
+    run("export", path, "--out", out, "--step", "1")
+    before = {file: file.read_bytes() for file in out.iterdir()}
+    failed = run("export", path, "--out", out, status=1, preexec_fn=limit_file_size)
+    assert "item.rows.npy" in failed.stderr
+    assert {file: file.read_bytes() for file in out.iterdir()} == before
