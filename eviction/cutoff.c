@@ -32,23 +32,23 @@ static status sample_range(sample *drawn, const row_set *set, const row_ranking 
     return STATUS_OK;
 }
 
-position_window sample_window(const row_table *table)
+sweep_range sample_range_of(const row_table *table)
 {
     uint64_t stride = UINT64_MAX / STRATA + 1;
     uint64_t rows = table_rows(table);
     uint64_t span = rows <= SAMPLE_ROWS ? stride : stride / rows * SAMPLE_ROWS;
-    return (position_window){table->sets[SET_ADMITTED].index.stretch, 0, span - 1, stride - 1};
+    return (sweep_range){table->sets[SET_ADMITTED].index.hash_scale, 0, span - 1, stride - 1};
 }
 
 static status draw_sample(sample *drawn, const row_table *table, const row_ranking *ranking,
                           buffer *found)
 {
-    position_window window = sample_window(table);
-    uint64_t stride = window.period_mask + 1;
+    sweep_range range = sample_range_of(table);
+    uint64_t stride = range.period_mask + 1;
     for (int set = 0; set < SETS; set++)
         for (uint64_t i = 0; table->sets[set].count && i < STRATA; i++)
             TRY(sample_range(drawn, &table->sets[set], ranking, i * stride,
-                             i * stride + window.extent, found));
+                             i * stride + range.extent, found));
     sort_items(drawn->items->data, drawn->count);
     return STATUS_OK;
 }

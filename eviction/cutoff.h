@@ -35,7 +35,7 @@ static inline uint64_t eviction_key(const row_ranking *ranking, const row_set *s
     uint64_t worth = meta->usage.last.step;
     if (ranking->order != ORDER_LRU)
         worth = ordered_bits((ranking->order == ORDER_LFU ? meta->usage.count : meta->usage.score) *
-                             usage_decay(&meta->usage, &rule->fading, rule->at));
+                             usage_decay(&meta->usage, &rule->decay, rule->at));
     /* The hash's low half splits ties. The index, and so a round's pace, goes by its high half. */
     return CLAMP(worth << 32 | (uint32_t)meta->hash, KEY_EXPIRED + 1, KEY_STAYS - 1);
 }
@@ -64,7 +64,7 @@ typedef struct demand {
 } demand;
 
 /* The rows that cutoffs_find looks at. */
-position_window sample_window(const row_table *table);
+sweep_range sample_range_of(const row_table *table);
 
 /* Draws one sample, and sets a cut-off for each demand. The sample depends on hashes alone, never
  * on slots. `items` and `found` are scratch. */

@@ -12,22 +12,22 @@ enum { CALM_CHECKS = 20 };
 
 static uint64_t steps_ended(const evictor *self)
 {
-    return self->gauge->shard->now.step - 1;
+    return self->monitor->shard->now.step - 1;
 }
 
 static uint32_t voters(const evictor *self)
 {
-    return self->gauge->policy->local ? 1 : self->comm->ranks;
+    return self->monitor->policy->local ? 1 : self->comm->ranks;
 }
 
 static uint32_t own_place(const evictor *self)
 {
-    return self->gauge->policy->local ? 0 : self->comm->rank;
+    return self->monitor->policy->local ? 0 : self->comm->rank;
 }
 
 static check_records records_of(const evictor *self)
 {
-    return records_over(self->reduced.data, voters(self), self->gauge->shard->table_count);
+    return records_over(self->reduced.data, voters(self), self->monitor->shard->table_count);
 }
 
 static round_report *latest_report(const evictor *self)
@@ -40,16 +40,16 @@ static uint64_t freed_so_far(const evictor *self)
     return self->bytes_freed + (self->active ? self->sweep.tally.bytes : 0);
 }
 
-status evictor_init(evictor *self, memory_gauge *gauge, communicator *comm)
+status evictor_init(evictor *self, memory_monitor *monitor, communicator *comm)
 {
-    *self = (evictor){.gauge = gauge, .comm = comm};
-    uint32_t tables = gauge->shard->table_count;
+    *self = (evictor){.monitor = monitor, .comm = comm};
+    uint32_t tables = monitor->shard->table_count;
     TRY(buffer_reserve(&self->reduced, records_bytes(voters(self), tables)));
     TRY(ALLOC(self->duties, voters(self)));
     TRY(ALLOC(self->keep_shares, tables));
     TRY(ALLOC(self->keep_rows, tables));
     TRY(ALLOC(self->history, HISTORY_ROUNDS));
-    return round_init(&self->sweep, gauge->shard, gauge->tables, &gauge->hooks);
+    return round_init(&self->sweep, monitor->shard, monitor->tables, &monitor->hooks);
 }
 
 void evictor_free(evictor *self)
@@ -65,10 +65,10 @@ void evictor_free(evictor *self)
 
 void evictor_start(evictor *self)
 {
-    gauge_restart(self->gauge);
-    self->next_check = first_check_after(self->gauge->policy, steps_ended(self));
+    monitor_restart(self->monitor);
+    self->next_check = first_check_after(self->monitor->policy, steps_ended(self));
     self->interval = 1;
-    self->grown_at_memory_round = gauge_growth(self->gauge);
+    self->grown_at_memory_round = monitor_growth(self->monitor);
     self->step_of_memory_round = steps_ended(self);
 }
 
@@ -117,7 +117,7 @@ static status advance_round(evictor *self, bool to_the_end)
     /* Buffers free themselves when idle. Only a rare, deep round is worth waiting for them. */
     bool deep = self->sweep.tally.bytes > self->bytes_at_start / 3;
     if (swept.code == STATUS_OK && (deep || self->sweep.kind == ROUND_AT_ONCE))
-        return gauge_shed_buffers(self->gauge);
+        return monitor_shed_buffers(self->monitor);
     if (self->sweep.tally.bytes) alloc_purge();
     return failure_raise(&swept);
 }
@@ -138,8 +138,8 @@ static void describe_cause(evictor *self, const decision *made, const check_reco
         while (t + 1 < records->table_count && self->keep_shares[t] == 1) t++;
         (void)snprintf(self->cause, sizeof self->cause,
                        " (table %.64s has %" PRId64 " rows in memory, above %" PRIu64 ")",
-                       self->gauge->table_names[t], records->tables[t].rows,
-                       self->gauge->tables[t].rows_above);
+                       self->monitor->table_names[t], records->tables[t].rows,
+                       self->monitor->tables[t].rows_above);
     }
 }
 
@@ -152,7 +152,7 @@ static void warn_of_shortfall(evictor *self, const rank_record *own, const rank_
     if (!unreachable && !foreign) return;
     /* Pressure that comes and goes is one spell, or each return would warn afresh. */
     uint64_t calm_steps = steps_ended(self) - self->step_of_shortfall;
-    if (calm_steps > (uint64_t)CALM_CHECKS * self->gauge->policy->check_interval)
+    if (calm_steps > (uint64_t)CALM_CHECKS * self->monitor->policy->check_interval)
         self->shortfalls = 0;
     self->step_of_shortfall = steps_ended(self);
     if (!log_is_due(&self->shortfalls)) return;
@@ -178,11 +178,11 @@ static void warn_of_shortfall(evictor *self, const rank_record *own, const rank_
  */
 static double droppable_bytes(evictor *self, const rank_duty *duty, double for_mem_util)
 {
-    row_growth total = gauge_growth(self->gauge);
+    row_growth total = monitor_growth(self->monitor);
     double grown = (double)MIN(total.added - self->grown_at_memory_round.added,
                                total.created - self->grown_at_memory_round.created);
     /* Twice the present rate, so that this binds only once a table has all but stopped growing. */
-    double growing = 2.0 * (double)gauge_growth_per_step(self->gauge).created *
+    double growing = 2.0 * (double)monitor_growth_per_step(self->monitor).created *
                      (double)(steps_ended(self) - self->step_of_memory_round);
     self->grown_at_memory_round = total;
     self->step_of_memory_round = steps_ended(self);
@@ -193,12 +193,12 @@ static void set_memory_goal(evictor *self, const rank_record *own, round_goal *g
 {
     const rank_duty *duty = &self->duties[own_place(self)];
     warn_of_shortfall(self, own, duty);
-    double evictable = (double)gauge_evictable_bytes(self->gauge);
+    double evictable = (double)monitor_evictable_bytes(self->monitor);
     if ((!duty->for_free_mem && !duty->for_mem_util) || evictable == 0) return;
 
     /* The duty is as of the record. FREE_MEM's forecast already covers the growth since. */
     double freed = (double)(freed_so_far(self) - self->freed_when_posted);
-    double grown = (double)(gauge_growth(self->gauge).added - self->added_when_posted);
+    double grown = (double)(monitor_growth(self->monitor).added - self->added_when_posted);
     double for_mem_util = duty->for_mem_util ? (double)duty->for_mem_util + grown - freed : 0;
     double wanted = fmax(fmax((double)duty->for_free_mem - freed, for_mem_util), 0);
     double droppable = fmin(droppable_bytes(self, duty, for_mem_util), wanted);
@@ -211,7 +211,7 @@ static void set_memory_goal(evictor *self, const rank_record *own, round_goal *g
 
 static status start_round(evictor *self, const decision *made, const check_records *records)
 {
-    row_shard *shard = self->gauge->shard;
+    row_shard *shard = self->monitor->shard;
     uint64_t step = steps_ended(self);
     for (uint32_t t = 0; t < shard->table_count; t++)
         self->keep_rows[t] =
@@ -227,7 +227,7 @@ static status start_round(evictor *self, const decision *made, const check_recor
     if (takes_over) end_round(self);
     self->rounds++;
     self->active = true;
-    self->bytes_at_start = gauge_evictable_bytes(self->gauge);
+    self->bytes_at_start = monitor_evictable_bytes(self->monitor);
     int cause_rank =
         made->cause_rank < 0 ? -1 : made->cause_rank + (int)(self->comm->rank - own_place(self));
     *latest_report(self) =
@@ -241,34 +241,34 @@ static status start_round(evictor *self, const decision *made, const check_recor
 static status post_check(evictor *self)
 {
     TRY(failure_raise(&self->comm->broken));
-    const row_shard *shard = self->gauge->shard;
+    const row_shard *shard = self->monitor->shard;
     size_t bytes = records_bytes(voters(self), shard->table_count);
     memset(self->reduced.data, 0, bytes);
     check_records records = records_of(self);
-    gauge_fill_record(self->gauge, self->active ? &self->sweep : NULL,
-                      self->comm->ranks / voters(self), &records.ranks[own_place(self)],
-                      records.tables);
+    monitor_fill_record(self->monitor, self->active ? &self->sweep : NULL,
+                        self->comm->ranks / voters(self), &records.ranks[own_place(self)],
+                        records.tables);
     for (uint32_t t = 0; t < shard->table_count; t++)
         self->keep_rows[t] = table_rows(&shard->tables[t]);
 
     self->checks++;
     self->pending = true;
     self->posted_step = steps_ended(self);
-    self->added_when_posted = gauge_growth(self->gauge).added;
+    self->added_when_posted = monitor_growth(self->monitor).added;
     self->freed_when_posted = freed_so_far(self);
-    if (self->gauge->policy->local) return STATUS_OK;
+    if (self->monitor->policy->local) return STATUS_OK;
     return comm_start_sum(self->comm, CHANNEL_CHECK, self->reduced.data, bytes / sizeof(int64_t));
 }
 
 static status conclude_check(evictor *self, bool manual, bool *round_started)
 {
     self->pending = false;
-    if (!self->gauge->policy->local) TRY(comm_wait(self->comm, CHANNEL_CHECK));
+    if (!self->monitor->policy->local) TRY(comm_wait(self->comm, CHANNEL_CHECK));
     check_records records = records_of(self);
-    check_context context = {self->gauge->policy, self->gauge->tables, self->posted_step,
+    check_context context = {self->monitor->policy, self->monitor->tables, self->posted_step,
                              self->interval, manual};
     decision made = decide(&context, &records, self->duties, self->keep_shares);
-    moment *now = &self->gauge->shard->now;
+    moment *now = &self->monitor->shard->now;
     now->second = MAX(now->second, made.second);
     if (!manual) {
         self->interval = made.interval;
@@ -293,16 +293,16 @@ static status go_on(evictor *self, status result, bool to_the_end, double starte
 
 status evictor_step(evictor *self, bool *round_started)
 {
-    const eviction_policy *policy = self->gauge->policy;
+    const eviction_policy *policy = self->monitor->policy;
     uint64_t step = steps_ended(self);
     *round_started = false;
-    gauge_note_step(self->gauge);
+    monitor_note_step(self->monitor);
     if (!policy->local) TRY(failure_raise(&self->comm->broken));
     if (!self->pending && !self->active && step != self->next_check) return STATUS_OK;
 
     double started = monotonic_seconds();
     status result = step == self->next_check ? post_check(self) : STATUS_OK;
-    if (step % policy->check_interval == 0) gauge_mark_rates(self->gauge);
+    if (step % policy->check_interval == 0) monitor_mark_rates(self->monitor);
     if (result == STATUS_OK && self->pending && step == self->posted_step + policy->check_lag)
         result = conclude_check(self, false, round_started);
     return go_on(self, result, false, started);
@@ -320,12 +320,12 @@ status evictor_evict(evictor *self)
 {
     double started = monotonic_seconds();
     bool round_started;
-    if (self->gauge->hooks.release_buffers)
-        self->gauge->hooks.release_buffers(self->gauge->hooks.context);
+    if (self->monitor->hooks.release_buffers)
+        self->monitor->hooks.release_buffers(self->monitor->hooks.context);
     status result = post_check(self);
     if (result == STATUS_OK) result = conclude_check(self, true, &round_started);
     TRY(go_on(self, result, true, started));
-    tier_await_reclaim(self->gauge->shard->cold);
+    tier_await_reclaim(self->monitor->shard->cold);
     return STATUS_OK;
 }
 

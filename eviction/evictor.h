@@ -22,7 +22,7 @@ typedef struct round_report {
 } round_report;
 
 typedef struct evictor {
-    memory_gauge *gauge; /* with the shard and the policies */
+    memory_monitor *monitor; /* with the shard and the policies */
     communicator *comm;
 
     /* The check. */
@@ -56,7 +56,7 @@ typedef struct evictor {
 } evictor;
 
 /* After a failure it can still be freed. */
-status evictor_init(evictor *self, memory_gauge *gauge, communicator *comm);
+status evictor_init(evictor *self, memory_monitor *monitor, communicator *comm);
 void evictor_free(evictor *self);
 
 /* Starts the schedule afresh from the shard's step, after opening. */

@@ -10,13 +10,13 @@
 /* A second sweep makes up for the buffers that the first one filled. */
 enum { EMERGENCY_SWEEPS = 3 };
 
-status headroom_init(headroom *self, memory_gauge *gauge, uint32_t rank, uint32_t ranks)
+status headroom_init(headroom *self, memory_monitor *monitor, uint32_t rank, uint32_t ranks)
 {
-    *self = (headroom){.gauge = gauge, .rank = rank, .ranks = ranks};
-    TRY(ALLOC(self->tables, gauge->shard->table_count));
-    TRY(ALLOC(self->keep_shares, gauge->shard->table_count));
-    TRY(ALLOC(self->keep_rows, gauge->shard->table_count));
-    return round_init(&self->sweep, gauge->shard, gauge->tables, &gauge->hooks);
+    *self = (headroom){.monitor = monitor, .rank = rank, .ranks = ranks};
+    TRY(ALLOC(self->tables, monitor->shard->table_count));
+    TRY(ALLOC(self->keep_shares, monitor->shard->table_count));
+    TRY(ALLOC(self->keep_rows, monitor->shard->table_count));
+    return round_init(&self->sweep, monitor->shard, monitor->tables, &monitor->hooks);
 }
 
 void headroom_free(headroom *self)
@@ -29,9 +29,9 @@ void headroom_free(headroom *self)
 
 static status sweep_now(headroom *self, round_kind kind, int64_t bytes, const uint64_t *keep_rows)
 {
-    uint64_t evictable = gauge_evictable_bytes(self->gauge);
+    uint64_t evictable = monitor_evictable_bytes(self->monitor);
     round_goal goal = {.kind = kind,
-                       .at = self->gauge->shard->now,
+                       .at = self->monitor->shard->now,
                        .leave_share = evictable ? (double)bytes / (double)evictable : 0,
                        .keep_rows = keep_rows};
     TRY(round_begin(&self->sweep, &goal, false));
@@ -40,52 +40,53 @@ static status sweep_now(headroom *self, round_kind kind, int64_t bytes, const ui
     return result;
 }
 
-static int64_t half_of_below(const memory_gauge *gauge)
+static int64_t half_of_below(const memory_monitor *monitor)
 {
-    return free_mem_levels(gauge->policy, reading_total(&gauge->reading)).threshold / 2;
+    return free_mem_levels(monitor->policy, reading_total(&monitor->reading)).threshold / 2;
 }
 
-static int64_t floor_of(const memory_gauge *gauge)
+static int64_t floor_of(const memory_monitor *monitor)
 {
-    return MIN(reading_total(&gauge->reading) / 50, half_of_below(gauge));
+    return MIN(reading_total(&monitor->reading) / 50, half_of_below(monitor));
 }
 
 /* A spill wakes the writer and fills buffers before it frees a slab's end, so an emergency starts
  * this much early, though after FREE_MEM's rounds. Under a large total the floor covers that by
  * itself. */
-static int64_t cost_of_spilling(const memory_gauge *gauge)
+static int64_t cost_of_spilling(const memory_monitor *monitor)
 {
-    if (!gauge_evictable_bytes(gauge)) return 0;
-    cold_tier *cold = gauge->shard->cold;
-    int64_t writer = MIN((int64_t)(2 * MIB), floor_of(gauge));
+    if (!monitor_evictable_bytes(monitor)) return 0;
+    cold_tier *cold = monitor->shard->cold;
+    int64_t writer = MIN((int64_t)(2 * MIB), floor_of(monitor));
     int64_t buffers = (int64_t)MIN(3 * MIB, 2 * tier_file_bytes(cold));
     int64_t unfilled = MAX(buffers - (int64_t)tier_measure(cold).in_flight_bytes, 0);
-    return MIN(writer + unfilled, half_of_below(gauge)) + gauge_first_spill_cost(gauge);
+    return MIN(writer + unfilled, half_of_below(monitor)) + monitor_first_spill_cost(monitor);
 }
 
 /* What would be left above the floor. */
-static int64_t spare_after(memory_gauge *gauge, int64_t bytes)
+static int64_t spare_after(memory_monitor *monitor, int64_t bytes)
 {
-    int64_t free_bytes = reading_free(gauge_read(gauge));
-    return free_bytes - bytes - floor_of(gauge);
+    int64_t free_bytes = reading_free(monitor_read(monitor));
+    return free_bytes - bytes - floor_of(monitor);
 }
 
 static status spill_for(headroom *self, int64_t bytes, int64_t *spare)
 {
-    memory_gauge *gauge = self->gauge;
+    memory_monitor *monitor = self->monitor;
     if (log_is_due(&self->emergencies))
         log_line(LOG_WARNING,
                  "rank %u, step %u: emergency %" PRIu64 ": a call needs %s with %s free, so this "
                  "rank spills alone. The store holds %s",
-                 self->rank, gauge->shard->now.step, self->emergencies, size_label(bytes).chars,
-                 size_label(reading_free(&gauge->reading)).chars,
-                 size_label((int64_t)gauge_store_bytes(gauge)).chars);
-    for (int sweeps = 0; sweeps < EMERGENCY_SWEEPS && *spare < cost_of_spilling(gauge); sweeps++) {
+                 self->rank, monitor->shard->now.step, self->emergencies, size_label(bytes).chars,
+                 size_label(reading_free(&monitor->reading)).chars,
+                 size_label((int64_t)monitor_store_bytes(monitor)).chars);
+    for (int sweeps = 0; sweeps < EMERGENCY_SWEEPS && *spare < cost_of_spilling(monitor);
+         sweeps++) {
         /* Well clear of the floor, or the next call would be an emergency too. */
-        int64_t wanted = 4 * floor_of(gauge) + gauge_first_spill_cost(gauge) - *spare;
+        int64_t wanted = 4 * floor_of(monitor) + monitor_first_spill_cost(monitor) - *spare;
         TRY(sweep_now(self, ROUND_EMERGENCY, wanted, NULL));
-        TRY(gauge_shed_buffers(gauge));
-        *spare = spare_after(gauge, bytes);
+        TRY(monitor_shed_buffers(monitor));
+        *spare = spare_after(monitor, bytes);
         if (!self->sweep.tally.spilled) break;
     }
     if (*spare >= 0) return STATUS_OK;
@@ -93,9 +94,9 @@ static status spill_for(headroom *self, int64_t bytes, int64_t *spare)
         STATUS_NO_MEMORY,
         "out of memory: the call needs %s, %s of %s is free, and %s must stay free. No more "
         "rows can leave: the store holds %s, in buffers, open batches and `keep` tables",
-        size_label(bytes).chars, size_label(reading_free(&gauge->reading)).chars,
-        size_label(reading_total(&gauge->reading)).chars, size_label(floor_of(gauge)).chars,
-        size_label((int64_t)gauge_store_bytes(gauge)).chars);
+        size_label(bytes).chars, size_label(reading_free(&monitor->reading)).chars,
+        size_label(reading_total(&monitor->reading)).chars, size_label(floor_of(monitor)).chars,
+        size_label((int64_t)monitor_store_bytes(monitor)).chars);
 }
 
 status headroom_take(headroom *self, size_t bytes)
@@ -105,22 +106,22 @@ status headroom_take(headroom *self, size_t bytes)
         return STATUS_OK;
     }
     self->allowance = 0;
-    int64_t spare = spare_after(self->gauge, (int64_t)bytes);
-    if (spare < cost_of_spilling(self->gauge)) TRY(spill_for(self, (int64_t)bytes, &spare));
+    int64_t spare = spare_after(self->monitor, (int64_t)bytes);
+    if (spare < cost_of_spilling(self->monitor)) TRY(spill_for(self, (int64_t)bytes, &spare));
     self->allowance = MIN(spare / 2, (int64_t)MIB);
     return STATUS_OK;
 }
 
 status headroom_fit_cache(headroom *self)
 {
-    memory_gauge *gauge = self->gauge;
-    const row_shard *shard = gauge->shard;
+    memory_monitor *monitor = self->monitor;
+    const row_shard *shard = monitor->shard;
     rank_record own;
-    gauge_fill_record(gauge, NULL, self->ranks, &own, self->tables);
+    monitor_fill_record(monitor, NULL, self->ranks, &own, self->tables);
     check_records records = {&own, 1, self->tables, shard->table_count};
-    eviction_policy policy = *gauge->policy;
+    eviction_policy policy = *monitor->policy;
     policy.iteration_every = 0;
-    check_context context = {&policy, gauge->tables, policy.check_interval, 1, false};
+    check_context context = {&policy, monitor->tables, policy.check_interval, 1, false};
     rank_duty duty;
     if (!decide(&context, &records, &duty, self->keep_shares).triggers) return STATUS_OK;
 
@@ -133,17 +134,17 @@ status headroom_fit_cache(headroom *self)
 
 int64_t headroom_for_loading(headroom *self)
 {
-    memory_gauge *gauge = self->gauge;
-    const memory_reading *reading = gauge_read(gauge);
+    memory_monitor *monitor = self->monitor;
+    const memory_reading *reading = monitor_read(monitor);
     int64_t total = reading_total(reading);
     int64_t reserve =
-        gauge->policy->free_mem.on ? free_mem_levels(gauge->policy, total).target : total / 10;
+        monitor->policy->free_mem.on ? free_mem_levels(monitor->policy, total).target : total / 10;
     int64_t room =
-        MIN(reading->limit_free - reserve, (reading->shared_free - reserve) / gauge->host_ranks);
-    if (gauge->policy->mem_util.on) {
+        MIN(reading->limit_free - reserve, (reading->shared_free - reserve) / monitor->host_ranks);
+    if (monitor->policy->mem_util.on) {
         /* Less what the cache and the slabs' slack will take. */
-        int64_t above = gauge_budget(gauge);
-        room = MIN(room, above - above / 16 - (int64_t)gauge_store_bytes(gauge));
+        int64_t above = monitor_budget(monitor);
+        room = MIN(room, above - above / 16 - (int64_t)monitor_store_bytes(monitor));
     }
     return MAX(room, 0);
 }

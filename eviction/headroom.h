@@ -5,7 +5,7 @@
 #include "eviction/monitor.h"
 
 typedef struct headroom {
-    memory_gauge *gauge;
+    memory_monitor *monitor;
     uint32_t rank, ranks;
     eviction_round sweep;
     int64_t allowance; /* bytes that may be taken before the next reading */
@@ -16,7 +16,7 @@ typedef struct headroom {
 } headroom;
 
 /* After a failure it can still be freed. */
-status headroom_init(headroom *self, memory_gauge *gauge, uint32_t rank, uint32_t ranks);
+status headroom_init(headroom *self, memory_monitor *monitor, uint32_t rank, uint32_t ranks);
 void headroom_free(headroom *self);
 
 /* Call it before taking `bytes`. If that would pass the floor, it first spills rows that no claim

@@ -13,8 +13,8 @@ typedef struct row_growth {
     uint64_t added, created;
 } row_growth;
 
-typedef struct memory_gauge {
-    /* Set these, then call gauge_init. */
+typedef struct memory_monitor {
+    /* Set these, then call monitor_init. */
     const eviction_policy *policy;
     const table_policy *tables;
     const char *const *table_names;
@@ -37,40 +37,40 @@ typedef struct memory_gauge {
     uint64_t ids; /* the caller adds each batch's */
     uint64_t marked_step, marked_ids;
     uint64_t *marked_rows;
-} memory_gauge;
+} memory_monitor;
 
 /* After a failure it can still be freed. */
-status gauge_init(memory_gauge *gauge, amount limit);
-void gauge_free(memory_gauge *gauge);
+status monitor_init(memory_monitor *monitor, amount limit);
+void monitor_free(memory_monitor *monitor);
 
 /* Falls back on the last reading, with a warning: a check must go on whatever happens. */
-const memory_reading *gauge_read(memory_gauge *gauge);
+const memory_reading *monitor_read(memory_monitor *monitor);
 
 /* This rank's share of the total, and the most that the store can come to hold. */
-int64_t gauge_share(const memory_gauge *gauge);
-int64_t gauge_budget(const memory_gauge *gauge);
+int64_t monitor_share(const memory_monitor *monitor);
+int64_t monitor_budget(const memory_monitor *monitor);
 
-uint64_t gauge_store_bytes(const memory_gauge *gauge);
-uint64_t gauge_evictable_bytes(const memory_gauge *gauge);
+uint64_t monitor_store_bytes(const memory_monitor *monitor);
+uint64_t monitor_evictable_bytes(const memory_monitor *monitor);
 
 /* What the first spill will take before it frees anything: RocksDB's code, threads and buffers. */
-int64_t gauge_first_spill_cost(const memory_gauge *gauge);
+int64_t monitor_first_spill_cost(const memory_monitor *monitor);
 
 /* Since open, and per step of late. */
-row_growth gauge_growth(const memory_gauge *gauge);
-row_growth gauge_growth_per_step(const memory_gauge *gauge);
+row_growth monitor_growth(const memory_monitor *monitor);
+row_growth monitor_growth_per_step(const memory_monitor *monitor);
 
 /* Forgets the growth so far, as that of loading rows. */
-void gauge_restart(memory_gauge *gauge);
-void gauge_note_step(memory_gauge *gauge);
-void gauge_mark_rates(memory_gauge *gauge);
+void monitor_restart(memory_monitor *monitor);
+void monitor_note_step(memory_monitor *monitor);
+void monitor_mark_rates(memory_monitor *monitor);
 
 /* `running` may be NULL. Table counts are multiplied by `table_scale`, for a rank that decides
  * alone to stand in for all. */
-void gauge_fill_record(memory_gauge *gauge, const eviction_round *running, uint32_t table_scale,
-                       rank_record *rank, table_record *tables);
+void monitor_fill_record(memory_monitor *monitor, const eviction_round *running,
+                         uint32_t table_scale, rank_record *rank, table_record *tables);
 
 /* Writes out and frees every buffer, and has the allocator return its free pages. */
-status gauge_shed_buffers(memory_gauge *gauge);
+status monitor_shed_buffers(memory_monitor *monitor);
 
 #endif

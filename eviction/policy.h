@@ -61,7 +61,7 @@ typedef enum eviction_action { ACTION_SPILL, ACTION_DROP, ACTION_KEEP } eviction
 typedef struct table_policy {
     eviction_order order;
     eviction_action action;
-    aging fading;
+    decay_rule decay;
     expiry expire;
     uint32_t admit_after;
     uint64_t rows_above; /* ID_COUNT, over all ranks. 0: off */

@@ -8,16 +8,16 @@ status round_init(eviction_round *sweep, row_shard *shard, const table_policy *p
                   const round_hooks *hooks)
 {
     *sweep = (eviction_round){.shard = shard, .policies = policies, .hooks = hooks};
-    TRY(ALLOC(sweep->windows, shard->table_count));
-    TRY(ALLOC(sweep->turns, shard->table_count));
+    TRY(ALLOC(sweep->ranges, shard->table_count));
+    TRY(ALLOC(sweep->periods, shard->table_count));
     return ALLOC(sweep->sweeps, shard->table_count);
 }
 
 void round_free(eviction_round *sweep)
 {
     free(sweep->sweeps);
-    free(sweep->windows);
-    free(sweep->turns);
+    free(sweep->ranges);
+    free(sweep->periods);
     buffer_free(&sweep->found);
     buffer_free(&sweep->chosen);
 }
@@ -32,16 +32,16 @@ uint64_t round_owed_rows(const eviction_round *sweep, uint32_t table)
     return MIN(owed(&sweep->sweeps[table], CUT_LEAVE), table_rows(&sweep->shard->tables[table]));
 }
 
-static status announce_windows(const eviction_round *sweep)
+static status announce_ranges(const eviction_round *sweep)
 {
     const round_hooks *hooks = sweep->hooks;
-    return hooks->sweeping ? hooks->sweeping(hooks->context, sweep->windows) : STATUS_OK;
+    return hooks->sweeping ? hooks->sweeping(hooks->context, sweep->ranges) : STATUS_OK;
 }
 
 static row_ranking ranking_for(const table_policy *policy, const round_goal *goal)
 {
     row_ranking ranking = {.order = goal->kind == ROUND_DISCARD ? ORDER_LRU : policy->order,
-                           .rule = {.fading = policy->fading, .at = goal->at},
+                           .rule = {.decay = policy->decay, .at = goal->at},
                            .last_step = goal->kind == ROUND_PACED ? goal->at.step : UINT32_MAX};
     if (goal->kind == ROUND_PACED || goal->kind == ROUND_AT_ONCE)
         ranking.rule.limits = policy->expire;
@@ -86,7 +86,7 @@ static void set_demands(const eviction_round *sweep, const round_goal *goal, uin
 }
 
 /* Only where the order cannot change which rows `drop` forgets, or let a table outgrow ID_COUNT. */
-static bool divide_into_turns(eviction_round *sweep, const round_goal *goal)
+static bool schedule_in_sequence(eviction_round *sweep, const round_goal *goal)
 {
     if (goal->kind != ROUND_PACED) return false;
     for (uint32_t t = 0; t < sweep->shard->table_count; t++) {
@@ -94,25 +94,25 @@ static bool divide_into_turns(eviction_round *sweep, const round_goal *goal)
         const table_sweep *part = &sweep->sweeps[t];
         if (part->cuts[CUT_DROP].quota || goal->keep_rows[t] != UINT64_MAX) return false;
         double rows = part->finished ? 0 : (double)table_rows(table);
-        sweep->turns[t] =
-            (table_turn){.bytes = owed_share(sweep, t) * (double)table_row_bytes(table),
-                         .work = sweep_work((double)round_owed_rows(sweep, t), rows)};
+        sweep->periods[t] =
+            (sweep_period){.bytes = owed_share(sweep, t) * (double)table_row_bytes(table),
+                           .work = sweep_work((double)round_owed_rows(sweep, t), rows)};
     }
-    return turns_divide(sweep->turns, sweep->shard->table_count);
+    return schedule_tables(sweep->periods, sweep->shard->table_count);
 }
 
 status round_begin(eviction_round *sweep, const round_goal *goal, bool takes_over)
 {
     row_shard *shard = sweep->shard;
     /* Turns that were cut short leave the debt with the later tables. Only the rest is shared. */
-    bool debt_is_uneven = takes_over && sweep->in_turns;
+    bool debt_is_uneven = takes_over && sweep->in_sequence;
     double new_share = debt_is_uneven ? fmax(goal->leave_share - mean_owed_share(sweep), 0) : 0;
     sweep->kind = goal->kind;
     sweep->tally = (round_tally){0};
 
     for (uint32_t t = 0; t < shard->table_count; t++)
-        sweep->windows[t] = sample_window(&shard->tables[t]);
-    status result = announce_windows(sweep);
+        sweep->ranges[t] = sample_range_of(&shard->tables[t]);
+    status result = announce_ranges(sweep);
     for (uint32_t t = 0; t < shard->table_count; t++) {
         demand demands[CUTS];
         round_goal own = *goal;
@@ -128,7 +128,7 @@ status round_begin(eviction_round *sweep, const round_goal *goal, bool takes_ove
         claims_pin(&shard->tables[t], false);
         part->finished = !part->cuts[CUT_LEAVE].quota && !expiry_is_set(&part->ranking.rule.limits);
     }
-    sweep->in_turns = !takes_over && divide_into_turns(sweep, goal);
+    sweep->in_sequence = !takes_over && schedule_in_sequence(sweep, goal);
     return result;
 }
 
@@ -144,7 +144,7 @@ static size_t select_candidates(const table_sweep *part, const row_set *set, sor
     for (size_t i = 0; i < count; i++) __builtin_prefetch(&meta[rows[i].value]);
     for (size_t i = 0; i < count; i++) {
         sort_item row = rows[i];
-        rows[selected] = (sort_item){row.key * set->index.stretch - part->origin, row.value};
+        rows[selected] = (sort_item){row.key * set->index.hash_scale - part->origin, row.value};
         selected += eviction_key(&ranking, set, (uint32_t)row.value) < limit;
     }
     sort_items(rows, selected);
@@ -241,27 +241,27 @@ static status sweep_table(eviction_round *sweep, uint32_t t, uint64_t up_to)
     return STATUS_OK;
 }
 
-static position_window slice_window(const eviction_round *sweep, uint32_t t, uint64_t up_to)
+static sweep_range slice_range(const eviction_round *sweep, uint32_t t, uint64_t up_to)
 {
     const table_sweep *part = &sweep->sweeps[t];
-    if (part->finished || part->swept > up_to) return (position_window){0};
-    return (position_window){sweep->shard->tables[t].sets[SET_ADMITTED].index.stretch,
-                             part->origin + part->swept, up_to - part->swept, UINT64_MAX};
+    if (part->finished || part->swept > up_to) return (sweep_range){0};
+    return (sweep_range){sweep->shard->tables[t].sets[SET_ADMITTED].index.hash_scale,
+                         part->origin + part->swept, up_to - part->swept, UINT64_MAX};
 }
 
 static uint64_t due_position(const eviction_round *sweep, uint32_t t, uint64_t done,
                              uint64_t slices)
 {
     if (done >= slices) return UINT64_MAX;
-    if (!sweep->in_turns) return UINT64_MAX / slices * done;
-    return turn_position(&sweep->turns[t], (double)done / (double)slices);
+    if (!sweep->in_sequence) return UINT64_MAX / slices * done;
+    return period_position(&sweep->periods[t], (double)done / (double)slices);
 }
 
 status round_advance(eviction_round *sweep, uint64_t done, uint64_t slices)
 {
     for (uint32_t t = 0; t < sweep->shard->table_count; t++)
-        sweep->windows[t] = slice_window(sweep, t, due_position(sweep, t, done, slices));
-    TRY(announce_windows(sweep));
+        sweep->ranges[t] = slice_range(sweep, t, due_position(sweep, t, done, slices));
+    TRY(announce_ranges(sweep));
     for (uint32_t t = 0; t < sweep->shard->table_count; t++) {
         if (sweep->sweeps[t].finished) continue;
         row_table *table = &sweep->shard->tables[t];
@@ -283,6 +283,6 @@ void round_end(eviction_round *sweep)
         table_trim(&shard->tables[t], true);
     }
     /* Small rounds are better off sharing a file. */
-    if (sweep->in_turns && sweep->tally.bytes >= 2 * tier_file_bytes(shard->cold))
+    if (sweep->in_sequence && sweep->tally.bytes >= 2 * tier_file_bytes(shard->cold))
         tier_end_run(shard->cold);
 }

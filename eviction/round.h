@@ -13,7 +13,7 @@ typedef struct round_hooks {
     void *context;
     /* Before a sweep reads the rows in each table's window: brings up to date what ranks them, and
      * holds the claims of open batches. */
-    status (*sweeping)(void *context, const position_window *windows);
+    status (*sweeping)(void *context, const sweep_range *ranges);
     /* Before rows leave: brings all of them up to date and, unless they are only to be read, drops
      * its own copies. */
     status (*take_back)(void *context, uint32_t table, const uint64_t *hashes, size_t count,
@@ -65,9 +65,9 @@ typedef struct eviction_round {
     const round_hooks *hooks;
     round_kind kind;
     table_sweep *sweeps;
-    position_window *windows;
-    table_turn *turns;
-    bool in_turns; /* or else every slice has a part of every table */
+    sweep_range *ranges;
+    sweep_period *periods;
+    bool in_sequence; /* or else every slice has a part of every table */
     round_tally tally;
     buffer found, chosen;
 } eviction_round;

@@ -14,16 +14,16 @@ static inline double sweep_work(double removals, double rows)
     return removals + rows / 12;
 }
 
-typedef struct table_turn {
+typedef struct sweep_period {
     double bytes, work;   /* what the table must free, and what its sweep costs */
     double start, length; /* as shares of the round */
-} table_turn;
+} sweep_period;
 
 /* Sets each start and length. Where turns would make the steps uneven, in work or in what they
  * free, they are refused and left unset. */
-bool turns_divide(table_turn *turns, uint32_t count);
+bool schedule_tables(sweep_period *periods, uint32_t count);
 
 /* The last position of a table's sweep that is due when `progress` of the round has passed. */
-uint64_t turn_position(const table_turn *turn, double progress);
+uint64_t period_position(const sweep_period *period, double progress);
 
 #endif

@@ -120,10 +120,10 @@ static status train(engine *self, const step_data *data)
     const workload *load = peer->load;
     work_queue *queue = &peer->queue;
     TRY(lookup(self, data));
-    optimizer learning = workload_optimizer(load);
+    optimizer_settings optimizer = workload_optimizer(load);
     peer->step++;
     for (size_t table = 0; table < load->tables; table++)
-        peer->host_rules.data()[table] = update_rule_at(&learning, peer->step, peer->step);
+        peer->host_rules.data()[table] = update_rule_at(&optimizer, peer->step, peer->step);
     TRY(peer->rules.assign(queue, peer->host_rules.data(), load->tables));
     TRY(group_by_sort_keys(&peer->keys, queue, peer->id_count, load->tables * load->rows,
                            (uint32_t)load->tables, &peer->groups));

@@ -141,7 +141,7 @@ void bags_update(bags *work, const row_view *rows, const uint32_t *slots, const 
                             load->batch, (uint32_t)load->dim,
                             load->pooling == POOLING_MEAN ? 1 / (float)load->bag : 1,
                             work->packed.data);
-    optimizer learning = workload_optimizer(load);
-    update_rule rule = update_rule_at(&learning, step, hash_combine(step, table));
+    optimizer_settings optimizer = workload_optimizer(load);
+    update_rule rule = update_rule_at(&optimizer, step, hash_combine(step, table));
     work->kernels->update(rows, slots, work->hashes, &gradients, &rule);
 }

@@ -69,9 +69,9 @@ status workload_check(const workload *load)
     return STATUS_OK;
 }
 
-optimizer workload_optimizer(const workload *load)
+optimizer_settings workload_optimizer(const workload *load)
 {
-    return (optimizer){
+    return (optimizer_settings){
         .type = load->optimizer, .lr = 0.01, .eps = 1e-8, .beta1 = 0.9, .beta2 = 0.999};
 }
 

@@ -45,7 +45,7 @@ void workload_config(const workload *load, text *defaults, text *fixed);
 void workload_report(const workload *load, report *results);
 
 /* The store's and the peers' optimizer. */
-optimizer workload_optimizer(const workload *load);
+optimizer_settings workload_optimizer(const workload *load);
 
 /* What `memory_share` comes to on each rank. */
 uint64_t workload_memory_bytes(const workload *load);

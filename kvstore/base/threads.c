@@ -24,9 +24,9 @@ static status start_thread(pthread_t *thread, void *(*run)(void *), void *argume
     return STATUS_OK;
 }
 
-void worker_init(worker *self)
+void background_init(background *self)
 {
-    *self = (worker){0};
+    *self = (background){0};
     pthread_mutex_init(&self->lock, NULL);
     pthread_condattr_t attributes;
     pthread_condattr_init(&attributes);
@@ -35,22 +35,22 @@ void worker_init(worker *self)
     pthread_condattr_destroy(&attributes);
 }
 
-status worker_start(worker *self, unsigned count, void *(*run)(void *), void *argument)
+status background_start(background *self, unsigned count, void *(*run)(void *), void *argument)
 {
     for (; self->started < count; self->started++)
         TRY(start_thread(&self->threads[self->started], run, argument));
     return STATUS_OK;
 }
 
-static void request_stop(worker *self)
+static void request_stop(background *self)
 {
     pthread_mutex_lock(&self->lock);
     self->stopping = true;
-    worker_notify(self);
+    background_notify(self);
     pthread_mutex_unlock(&self->lock);
 }
 
-void worker_destroy(worker *self)
+void background_destroy(background *self)
 {
     request_stop(self);
     for (unsigned i = 0; i < self->started; i++) pthread_join(self->threads[i], NULL);
@@ -58,17 +58,17 @@ void worker_destroy(worker *self)
     pthread_mutex_destroy(&self->lock);
 }
 
-void worker_notify(worker *self)
+void background_notify(background *self)
 {
     pthread_cond_broadcast(&self->changed);
 }
 
-void worker_wait(worker *self)
+void background_wait(background *self)
 {
     pthread_cond_wait(&self->changed, &self->lock);
 }
 
-bool worker_wait_for(worker *self, double seconds)
+bool background_wait_for(background *self, double seconds)
 {
     struct timespec deadline = timespec_of(monotonic_seconds() + seconds);
     return pthread_cond_timedwait(&self->changed, &self->lock, &deadline) == 0;
@@ -93,7 +93,7 @@ struct thread_pool {
     atomic_bool busy;
 
     /* The loop under way. Written under sync.lock while no helper is inside. */
-    worker sync;
+    background sync;
     pool_task task;
     void *context;
     size_t count;
@@ -105,10 +105,10 @@ struct thread_pool {
     failure failed;
 };
 
-static void run_tasks(thread_pool *pool, unsigned lane)
+static void run_tasks(thread_pool *pool, unsigned worker)
 {
     for (size_t index; (index = atomic_fetch_add(&pool->next_index, 1)) < pool->count;) {
-        status result = pool->task(pool->context, index, lane);
+        status result = pool->task(pool->context, index, worker);
         if (result == STATUS_OK) continue;
         pthread_mutex_lock(&pool->sync.lock);
         if (index < pool->failed_index) {
@@ -122,13 +122,13 @@ static void run_tasks(thread_pool *pool, unsigned lane)
 static void *help(void *argument)
 {
     thread_pool *pool = argument;
-    unsigned lane = atomic_fetch_add(&pool->next_lane, 1) + 1;
+    unsigned worker = atomic_fetch_add(&pool->next_lane, 1) + 1;
     for (unsigned seen = 0;;) {
         double give_up = monotonic_seconds() + SPIN_SECONDS;
         while (pool->serial == seen && monotonic_seconds() < give_up) sched_yield();
 
         pthread_mutex_lock(&pool->sync.lock);
-        while (pool->serial == seen && !pool->sync.stopping) worker_wait(&pool->sync);
+        while (pool->serial == seen && !pool->sync.stopping) background_wait(&pool->sync);
         seen = pool->serial;
         bool stopping = pool->sync.stopping;
         bool joined = pool->open;
@@ -137,7 +137,7 @@ static void *help(void *argument)
 
         if (stopping) return NULL;
         if (!joined) continue;
-        run_tasks(pool, lane);
+        run_tasks(pool, worker);
         pool->inside--;
     }
 }
@@ -147,7 +147,7 @@ status pool_create(unsigned threads, thread_pool **created)
     thread_pool *pool;
     TRY(ALLOC(pool, 1));
     pool->threads = threads;
-    worker_init(&pool->sync);
+    background_init(&pool->sync);
     status result = ALLOC(pool->helpers, threads);
     while (result == STATUS_OK && pool->helpers_started + 1 < threads) {
         result = start_thread(&pool->helpers[pool->helpers_started], help, pool);
@@ -165,7 +165,7 @@ void pool_destroy(thread_pool *pool)
     if (!pool) return;
     request_stop(&pool->sync);
     for (unsigned i = 0; i < pool->helpers_started; i++) pthread_join(pool->helpers[i], NULL);
-    worker_destroy(&pool->sync);
+    background_destroy(&pool->sync);
     free(pool->helpers);
     free(pool);
 }
@@ -189,7 +189,7 @@ status pool_run(thread_pool *pool, size_t count, pool_task task, void *context)
     pool->next_index = 0;
     pool->open = true;
     pool->serial++;
-    worker_notify(&pool->sync);
+    background_notify(&pool->sync);
     pthread_mutex_unlock(&pool->sync.lock);
 
     run_tasks(pool, 0);

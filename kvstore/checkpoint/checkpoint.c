@@ -21,32 +21,32 @@
 /* A trainer can prune the newest checkpoint between a reader's listing and its hold. */
 enum { CHOOSE_ATTEMPTS = 100 };
 
-static status entry_path(const char *path, snapshot_id id, const char *name, file_path *entry)
+static status entry_path(const char *path, checkpoint_id id, const char *name, file_path *entry)
 {
     return path_format(entry, "%s/checkpoints/" FOLDER_NAME "%s%s", path, id.serial, id.step,
                        *name ? "/" : "", name);
 }
 
-status snapshot_folder(const char *path, snapshot_id id, file_path *folder)
+status checkpoint_folder(const char *path, checkpoint_id id, file_path *folder)
 {
     return entry_path(path, id, "", folder);
 }
 
-static status shard_path(const char *path, snapshot_id id, uint32_t rank, const char *name,
+static status shard_path(const char *path, checkpoint_id id, uint32_t rank, const char *name,
                          file_path *entry)
 {
     return path_format(entry, "%s/checkpoints/" FOLDER_NAME "/rank-%u%s%s", path, id.serial,
                        id.step, rank, *name ? "/" : "", name);
 }
 
-status snapshot_shard_folder(const char *path, snapshot_id id, uint32_t rank, file_path *folder)
+status checkpoint_shard_folder(const char *path, checkpoint_id id, uint32_t rank, file_path *folder)
 {
     return shard_path(path, id, rank, "", folder);
 }
 
 /* ---- Listing ---- */
 
-static status has_entry(const char *path, snapshot_id id, const char *name, bool *present)
+static status has_entry(const char *path, checkpoint_id id, const char *name, bool *present)
 {
     file_path entry;
     struct stat info;
@@ -57,7 +57,7 @@ static status has_entry(const char *path, snapshot_id id, const char *name, bool
 
 /* Shards without either manifest mean that a committed one went missing. Looking twice tells that
  * from a folder that a live writer is creating, committing or removing. */
-static status is_committed(const char *path, snapshot_id id, bool *committed)
+static status is_committed(const char *path, checkpoint_id id, bool *committed)
 {
     bool has_shards = true;
     for (int look = 0; look < 2; look++) {
@@ -82,7 +82,7 @@ static status note_folder(void *context, const char *name)
 {
     folder_list *found = context;
     char *end;
-    snapshot_id id = {strtoull(name, &end, 10), 0};
+    checkpoint_id id = {strtoull(name, &end, 10), 0};
     if (strncmp(end, "-step-", 6) == 0) id.step = strtoull(end + 6, NULL, 10);
     char expected[64];
     (void)snprintf(expected, sizeof expected, FOLDER_NAME, id.serial, id.step);
@@ -93,7 +93,7 @@ static status note_folder(void *context, const char *name)
 }
 
 /* Complete or not. */
-static status list_folders(const char *path, snapshot_id **ids, size_t *count)
+static status list_folders(const char *path, checkpoint_id **ids, size_t *count)
 {
     file_path parent;
     TRY(path_format(&parent, "%s/checkpoints", path));
@@ -104,13 +104,13 @@ static status list_folders(const char *path, snapshot_id **ids, size_t *count)
         sort_item *items = found.items.data;
         if (found.count) sort_items(items, found.count);
         for (*count = 0; *count < found.count; ++*count)
-            (*ids)[*count] = (snapshot_id){items[*count].key, items[*count].value};
+            (*ids)[*count] = (checkpoint_id){items[*count].key, items[*count].value};
     }
     buffer_free(&found.items);
     return result;
 }
 
-status snapshot_list(const char *path, snapshot_id **ids, size_t *count)
+status checkpoint_list(const char *path, checkpoint_id **ids, size_t *count)
 {
     size_t folders;
     TRY(list_folders(path, ids, &folders));
@@ -125,12 +125,12 @@ status snapshot_list(const char *path, snapshot_id **ids, size_t *count)
     return result;
 }
 
-static status find_snapshot(const char *path, const uint64_t *step, snapshot_id *id)
+static status find_checkpoint(const char *path, const uint64_t *step, checkpoint_id *id)
 {
-    snapshot_id *ids;
+    checkpoint_id *ids;
     size_t count;
-    TRY(snapshot_list(path, &ids, &count));
-    *id = (snapshot_id){0};
+    TRY(checkpoint_list(path, &ids, &count));
+    *id = (checkpoint_id){0};
     char steps[256] = "none";
     size_t length = 0;
     for (size_t i = 0; i < count; i++) {
@@ -145,7 +145,7 @@ static status find_snapshot(const char *path, const uint64_t *step, snapshot_id 
                 *step, steps);
 }
 
-void snapshot_let_go(int *hold)
+void checkpoint_release_hold(int *hold)
 {
     if (*hold == NO_HOLD) return;
     flock(*hold, LOCK_UN); /* a forked child may share it */
@@ -161,18 +161,18 @@ static bool take_hold(const char *folder, int kind, int *hold)
     return *hold == NO_HOLD || flock(*hold, kind) == 0 || errno != EWOULDBLOCK;
 }
 
-status snapshot_choose(const char *path, const uint64_t *step, snapshot_id *id, int *hold)
+status checkpoint_find(const char *path, const uint64_t *step, checkpoint_id *id, int *hold)
 {
     for (int attempt = 0; attempt < CHOOSE_ATTEMPTS; attempt++) {
         file_path folder;
-        TRY(find_snapshot(path, step, id));
+        TRY(find_checkpoint(path, step, id));
         if (!id->serial) return STATUS_OK;
-        TRY(snapshot_folder(path, *id, &folder));
+        TRY(checkpoint_folder(path, *id, &folder));
         bool committed = false;
         if (take_hold(folder.chars, LOCK_SH | LOCK_NB, hold))
             TRY(is_committed(path, *id, &committed));
         if (committed) return STATUS_OK;
-        snapshot_let_go(hold);
+        checkpoint_release_hold(hold);
         usleep(1000);
     }
     return FAIL(STATUS_IO_ERROR,
@@ -196,7 +196,7 @@ static status compare_digests(const char *file, file_digest found, file_digest e
     return STATUS_OK;
 }
 
-status snapshot_read_manifest(const char *path, snapshot_id id, manifest *stored)
+status checkpoint_read_manifest(const char *path, checkpoint_id id, manifest *stored)
 {
     *stored = (manifest){0};
     file_path file;
@@ -217,8 +217,8 @@ static file_digest digest_of_manifest(const buffer *bytes, size_t size)
     return (file_digest){size, crc32c(0, bytes->data, size - MIN(size, sizeof(uint32_t)))};
 }
 
-status snapshot_read_shard(const char *path, snapshot_id id, const manifest *stored, uint32_t rank,
-                           shard_manifest *shard)
+status checkpoint_read_shard(const char *path, checkpoint_id id, const manifest *stored,
+                             uint32_t rank, shard_manifest *shard)
 {
     *shard = (shard_manifest){0};
     file_path file;
@@ -248,8 +248,8 @@ static const stored_file *same_file(const shard_manifest *other, const char *nam
                : NULL;
 }
 
-status snapshot_verify_shard(const char *path, snapshot_id id, uint32_t rank,
-                             const shard_manifest *shard, const shard_manifest *known)
+status checkpoint_verify_shard(const char *path, checkpoint_id id, uint32_t rank,
+                               const shard_manifest *shard, const shard_manifest *known)
 {
     for (const stored_file *listed = shard->files; listed < shard->files + shard->file_count;
          listed++) {
@@ -265,30 +265,30 @@ status snapshot_verify_shard(const char *path, snapshot_id id, uint32_t rank,
     return STATUS_OK;
 }
 
-status snapshot_verify(const char *path, snapshot_id id)
+status checkpoint_verify(const char *path, checkpoint_id id)
 {
     manifest stored;
-    status result = snapshot_read_manifest(path, id, &stored);
+    status result = checkpoint_read_manifest(path, id, &stored);
     for (uint32_t rank = 0; result == STATUS_OK && rank < stored.ranks; rank++) {
         shard_manifest shard;
-        result = snapshot_read_shard(path, id, &stored, rank, &shard);
-        if (result == STATUS_OK) result = snapshot_verify_shard(path, id, rank, &shard, NULL);
+        result = checkpoint_read_shard(path, id, &stored, rank, &shard);
+        if (result == STATUS_OK) result = checkpoint_verify_shard(path, id, rank, &shard, NULL);
         shard_manifest_free(&shard);
     }
     manifest_free(&stored);
     return result;
 }
 
-status snapshot_advise(const char *path, snapshot_id id, status result)
+status checkpoint_advise(const char *path, checkpoint_id id, status result)
 {
     if (result != STATUS_CORRUPT && result != STATUS_INCOMPATIBLE) return result;
     failure damage;
     failure_capture(&damage, result);
-    snapshot_id *ids;
+    checkpoint_id *ids;
     size_t count;
-    if (snapshot_list(path, &ids, &count) != STATUS_OK) return failure_raise(&damage);
+    if (checkpoint_list(path, &ids, &count) != STATUS_OK) return failure_raise(&damage);
     while (count && (ids[count - 1].serial >= id.serial ||
-                     snapshot_verify(path, ids[count - 1]) != STATUS_OK))
+                     checkpoint_verify(path, ids[count - 1]) != STATUS_OK))
         count--;
     if (count)
         status_set_message("%s. The checkpoint at step %" PRIu64 " is still whole: open that step",
@@ -299,8 +299,8 @@ status snapshot_advise(const char *path, snapshot_id id, status result)
     return result;
 }
 
-status snapshot_clone_shard(const char *path, snapshot_id id, uint32_t rank,
-                            const shard_manifest *shard, const char *folder)
+status checkpoint_clone_shard(const char *path, checkpoint_id id, uint32_t rank,
+                              const shard_manifest *shard, const char *folder)
 {
     TRY(folder_create(folder));
     for (const stored_file *listed = shard->files; listed < shard->files + shard->file_count;
@@ -317,22 +317,22 @@ status snapshot_clone_shard(const char *path, snapshot_id id, uint32_t rank,
 
 /* ---- Writing ---- */
 
-status snapshot_begin(const char *path, uint64_t step, snapshot_id *id)
+status checkpoint_begin(const char *path, uint64_t step, checkpoint_id *id)
 {
-    snapshot_id *ids;
+    checkpoint_id *ids;
     size_t count;
     TRY(list_folders(path, &ids, &count));
-    *id = (snapshot_id){count ? ids[count - 1].serial + 1 : 1, step};
+    *id = (checkpoint_id){count ? ids[count - 1].serial + 1 : 1, step};
     /* What a killed writer left may take the room that this one needs. */
     for (size_t i = 0; i < count; i++) {
         bool committed;
         if (is_committed(path, ids[i], &committed) == STATUS_OK && !committed)
-            (void)snapshot_remove(path, ids[i]);
+            (void)checkpoint_remove(path, ids[i]);
     }
     free(ids);
     file_path folder;
     file_path marker;
-    TRY(snapshot_folder(path, *id, &folder));
+    TRY(checkpoint_folder(path, *id, &folder));
     TRY(entry_path(path, *id, UNCOMMITTED, &marker));
     TRY(folder_create(folder.chars));
     TRY(file_write(marker.chars, "", 0));
@@ -341,7 +341,7 @@ status snapshot_begin(const char *path, uint64_t step, snapshot_id *id)
 
 typedef struct shard_writer {
     const char *path;
-    snapshot_id id;
+    checkpoint_id id;
     uint32_t rank;
     const char *staged;
     const shard_ancestor *ancestor;
@@ -386,9 +386,9 @@ static status add_file(void *context, const char *name)
     return bring_over(writer, name, &file->digest);
 }
 
-status snapshot_write_shard(const char *path, snapshot_id id, uint32_t rank, const char *staged,
-                            const shard_ancestor *ancestor, shard_manifest *shard,
-                            file_digest *digest)
+status checkpoint_write_shard(const char *path, checkpoint_id id, uint32_t rank, const char *staged,
+                              const shard_ancestor *ancestor, shard_manifest *shard,
+                              file_digest *digest)
 {
     file_path folder;
     file_path file;
@@ -398,7 +398,7 @@ status snapshot_write_shard(const char *path, snapshot_id id, uint32_t rank, con
     if (stat(folder.chars, &info) != 0)
         return FAIL(STATUS_IO_ERROR, "rank %u cannot see %s: %s. All ranks must share the path",
                     rank, folder.chars, strerror(errno));
-    TRY(snapshot_shard_folder(path, id, rank, &folder));
+    TRY(checkpoint_shard_folder(path, id, rank, &folder));
     TRY(folder_create(folder.chars));
     shard_writer writer = {path, id, rank, staged, ancestor, shard, {0}};
     TRY(folder_visit(staged, add_file, &writer));
@@ -415,18 +415,18 @@ status snapshot_write_shard(const char *path, snapshot_id id, uint32_t rank, con
     return result == STATUS_OK ? file_sync(folder.chars) : result;
 }
 
-static status rename_manifest(const char *path, snapshot_id id, const char *from, const char *to)
+static status rename_manifest(const char *path, checkpoint_id id, const char *from, const char *to)
 {
     file_path source;
     file_path target;
     TRY(entry_path(path, id, from, &source));
     TRY(entry_path(path, id, to, &target));
     TRY(file_rename(source.chars, target.chars));
-    TRY(snapshot_folder(path, id, &target));
+    TRY(checkpoint_folder(path, id, &target));
     return file_sync(target.chars);
 }
 
-status snapshot_commit(const char *path, snapshot_id id, const manifest *stored)
+status checkpoint_commit(const char *path, checkpoint_id id, const manifest *stored)
 {
     file_path file;
     TRY(entry_path(path, id, UNCOMMITTED, &file));
@@ -447,7 +447,7 @@ static status remove_shard(void *folder, const char *name)
 }
 
 /* The marker goes last, so that what a kill leaves is incomplete rather than damaged. */
-static status remove_held(const char *path, snapshot_id id, file_path *folder)
+static status remove_held(const char *path, checkpoint_id id, file_path *folder)
 {
     bool committed;
     TRY(has_entry(path, id, COMMITTED, &committed));
@@ -457,21 +457,21 @@ static status remove_held(const char *path, snapshot_id id, file_path *folder)
     return folder_remove(folder->chars);
 }
 
-status snapshot_remove(const char *path, snapshot_id id)
+status checkpoint_remove(const char *path, checkpoint_id id)
 {
     file_path folder;
-    TRY(snapshot_folder(path, id, &folder));
+    TRY(checkpoint_folder(path, id, &folder));
     int hold;
     status result = take_hold(folder.chars, LOCK_EX | LOCK_NB, &hold)
                         ? remove_held(path, id, &folder)
                         : STATUS_OK;
-    snapshot_let_go(&hold);
+    checkpoint_release_hold(&hold);
     return result;
 }
 
-status snapshot_prune(const char *path, uint32_t keep)
+status checkpoint_prune(const char *path, uint32_t keep)
 {
-    snapshot_id *ids;
+    checkpoint_id *ids;
     size_t count;
     TRY(list_folders(path, &ids, &count));
     status result = STATUS_OK;
@@ -483,7 +483,7 @@ status snapshot_prune(const char *path, uint32_t keep)
         if (stays && kept < keep)
             ids[count - ++kept] = ids[i];
         else if (result == STATUS_OK)
-            result = snapshot_remove(path, ids[i]);
+            result = checkpoint_remove(path, ids[i]);
     }
     free(ids);
     return result;

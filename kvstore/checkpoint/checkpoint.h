@@ -11,69 +11,70 @@
 
 #include "kvstore/checkpoint/manifest.h"
 
-typedef struct snapshot_id {
+typedef struct checkpoint_id {
     uint64_t serial; /* from 1 */
     uint64_t step;
-} snapshot_id;
+} checkpoint_id;
 
-status snapshot_folder(const char *path, snapshot_id id, file_path *folder);
-status snapshot_shard_folder(const char *path, snapshot_id id, uint32_t rank, file_path *folder);
+status checkpoint_folder(const char *path, checkpoint_id id, file_path *folder);
+status checkpoint_shard_folder(const char *path, checkpoint_id id, uint32_t rank,
+                               file_path *folder);
 
 /* ---- Reading ---- */
 
 /* The committed ones, damaged or not, oldest first. Free *ids. */
-status snapshot_list(const char *path, snapshot_id **ids, size_t *count);
+status checkpoint_list(const char *path, checkpoint_id **ids, size_t *count);
 
-/* Picks the newest, or the newest at *step, and keeps it from being pruned until snapshot_let_go.
- * If the path has none and `step` is NULL, the serial is 0. */
-status snapshot_choose(const char *path, const uint64_t *step, snapshot_id *id, int *hold);
-void snapshot_let_go(int *hold);
+/* Picks the newest, or the newest at *step, and keeps it from being pruned until
+ * checkpoint_release_hold. If the path has none and `step` is NULL, the serial is 0. */
+status checkpoint_find(const char *path, const uint64_t *step, checkpoint_id *id, int *hold);
+void checkpoint_release_hold(int *hold);
 
 enum { NO_HOLD = -1 };
 
 /* Free the results even after a failure. */
-status snapshot_read_manifest(const char *path, snapshot_id id, manifest *stored);
-status snapshot_read_shard(const char *path, snapshot_id id, const manifest *stored, uint32_t rank,
-                           shard_manifest *shard);
+status checkpoint_read_manifest(const char *path, checkpoint_id id, manifest *stored);
+status checkpoint_read_shard(const char *path, checkpoint_id id, const manifest *stored,
+                             uint32_t rank, shard_manifest *shard);
 
 /* Checks the size and checksum of each of a shard's files. Table files that `known`, which may be
  * NULL, lists alike were checked before, and are not read again. */
-status snapshot_verify_shard(const char *path, snapshot_id id, uint32_t rank,
-                             const shard_manifest *shard, const shard_manifest *known);
+status checkpoint_verify_shard(const char *path, checkpoint_id id, uint32_t rank,
+                               const shard_manifest *shard, const shard_manifest *known);
 
 /* Checks every byte of a checkpoint. */
-status snapshot_verify(const char *path, snapshot_id id);
+status checkpoint_verify(const char *path, checkpoint_id id);
 
 /* If `result` says that checkpoint `id` is damaged, adds which older one is whole to the message.
  */
-status snapshot_advise(const char *path, snapshot_id id, status result);
+status checkpoint_advise(const char *path, checkpoint_id id, status result);
 
 /* Makes `folder` a database with a shard's rows, by hard links where it can. */
-status snapshot_clone_shard(const char *path, snapshot_id id, uint32_t rank,
-                            const shard_manifest *shard, const char *folder);
+status checkpoint_clone_shard(const char *path, checkpoint_id id, uint32_t rank,
+                              const shard_manifest *shard, const char *folder);
 
 /* ---- Writing: one rank begins, each writes its shard, and the first commits ---- */
 
-status snapshot_begin(const char *path, uint64_t step, snapshot_id *id);
+status checkpoint_begin(const char *path, uint64_t step, checkpoint_id *id);
 
 /* The shard that the same live database wrote or was cloned from. */
 typedef struct shard_ancestor {
-    snapshot_id id;
+    checkpoint_id id;
     shard_manifest shard;
 } shard_ancestor;
 
 /* Fills in shard->files from the database in `staged`, brings them over, and syncs everything.
  * With an ancestor, which may be all zeros, files are shared by hard links; without, copied. */
-status snapshot_write_shard(const char *path, snapshot_id id, uint32_t rank, const char *staged,
-                            const shard_ancestor *ancestor, shard_manifest *shard,
-                            file_digest *digest);
+status checkpoint_write_shard(const char *path, checkpoint_id id, uint32_t rank, const char *staged,
+                              const shard_ancestor *ancestor, shard_manifest *shard,
+                              file_digest *digest);
 
-status snapshot_commit(const char *path, snapshot_id id, const manifest *stored);
+status checkpoint_commit(const char *path, checkpoint_id id, const manifest *stored);
 
 /* Removes a checkpoint, complete or not, unless a reader holds it. */
-status snapshot_remove(const char *path, snapshot_id id);
+status checkpoint_remove(const char *path, checkpoint_id id);
 
 /* Keeps the newest `keep` steps' checkpoints, and removes the rest and any that are incomplete. */
-status snapshot_prune(const char *path, uint32_t keep);
+status checkpoint_prune(const char *path, uint32_t keep);
 
 #endif

@@ -116,8 +116,8 @@ static void code_rule(codec *io, expiry_rule *rule)
     code_amount(io, &rule->limits.ttl);
     code_amount(io, &rule->limits.min_count);
     code_amount(io, &rule->limits.min_l2);
-    code_amount(io, &rule->fading.half_life);
-    rule->fading.unit = (time_unit)code_choice(io, rule->fading.unit, UNIT_SECONDS);
+    code_amount(io, &rule->decay.half_life);
+    rule->decay.unit = (time_unit)code_choice(io, rule->decay.unit, UNIT_SECONDS);
     CODE(io, rule->at.step);
     CODE(io, rule->at.second);
 }
@@ -137,7 +137,7 @@ static void code_shard(codec *io, void *value)
     for (uint32_t t = 0; t < stored->table_count; t++) {
         code_rule(io, &stored->rules[t]);
         CODE(io, stored->resident[t].admitted);
-        CODE(io, stored->resident[t].waiting);
+        CODE(io, stored->resident[t].unadmitted);
     }
     CODE(io, stored->file_count);
     if (!CODE_ARRAY(io, stored->files, stored->file_count)) return;

@@ -40,7 +40,7 @@ typedef struct stored_file {
 
 /* Rows marked as resident, with and without vectors. There may be fewer. */
 typedef struct resident_counts {
-    uint64_t admitted, waiting;
+    uint64_t admitted, unadmitted;
 } resident_counts;
 
 /* One rank's part. */

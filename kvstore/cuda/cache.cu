@@ -124,7 +124,7 @@ KERNEL count_hits(cache_view cache, resolution call, const row_use *uses, moment
     uint64_t group = thread_index();
     if (group >= call.groups.count() || call.missed(group)) return;
     usage_touch(&header_of(call.rows[group])->usage,
-                &cache.tables[call.groups.segments[group]].fading, now, (float)uses[group].count,
+                &cache.tables[call.groups.segments[group]].decay, now, (float)uses[group].count,
                 uses[group].score);
     cache.changes[call.slots[group]] |= CHANGED_USAGE;
 }

@@ -63,7 +63,7 @@ struct row_cache {
     device_array<char> departing;
     pinned_array<char> host_departing;
     device_array<uint64_t> named;
-    device_array<position_window> windows;
+    device_array<sweep_range> ranges;
 };
 
 /* The caller has set `host`, and each of `table_count` tables' shape and fading. */
@@ -83,9 +83,8 @@ status cache_return_visitors(row_cache *cache, work_queue *queue);
 
 /* ---- Bringing the host's copies up to date: flush.cu ---- */
 
-/* `windows` is in host memory, by table. Null means all rows. */
-status cache_flush(row_cache *cache, work_queue *queue, const position_window *windows,
-                   bool usage_only);
+/* `ranges` is in host memory, by table. Null means all rows. */
+status cache_flush(row_cache *cache, work_queue *queue, const sweep_range *ranges, bool usage_only);
 
 /* Writes back those of the rows that are cached. Unless `only_to_read`, they leave the cache.
  * `hashes` is host memory. */

@@ -31,13 +31,13 @@ struct departure_list {
 };
 
 KERNEL list_changed(cache_view cache, uint32_t table, uint32_t first_slot, uint32_t count,
-                    uint8_t wanted, const position_window *windows, departure_list list)
+                    uint8_t wanted, const sweep_range *ranges, departure_list list)
 {
     if (thread_index() >= count) return;
     uint32_t slot = first_slot + (uint32_t)thread_index();
     if (!(cache.changes[slot] & wanted)) return;
     const record_header *header = cache.tables[table].record(slot);
-    if (!windows || window_holds(&windows[header->table], header->hash))
+    if (!ranges || range_holds(&ranges[header->table], header->hash))
         list.add(&cache.tables[table], slot);
 }
 
@@ -100,12 +100,11 @@ static status write_back_list(row_cache *cache, work_queue *queue, const departu
     return STATUS_OK;
 }
 
-status cache_flush(row_cache *cache, work_queue *queue, const position_window *windows,
-                   bool usage_only)
+status cache_flush(row_cache *cache, work_queue *queue, const sweep_range *ranges, bool usage_only)
 {
     uint8_t wanted = usage_only ? CHANGED_USAGE : CHANGED_USAGE | CHANGED_VALUES;
     if (!(cache->changes & wanted)) return STATUS_OK;
-    if (windows) TRY(cache->windows.assign(queue, windows, cache->table_count));
+    if (ranges) TRY(cache->ranges.assign(queue, ranges, cache->table_count));
     /* Pools lie in the order of their first tables, so later members find theirs done. */
     uint32_t slot = 0;
     for (uint32_t index = 0; index < cache->table_count; index++) {
@@ -117,12 +116,12 @@ status cache_flush(row_cache *cache, work_queue *queue, const position_window *w
             TRY(start_list(cache, queue, count,
                            usage_only ? sizeof(record_header) : table->record_size, &list));
             TRY(launch(queue->stream, count, list_changed, cache->sets, index, slot, count, wanted,
-                       windows ? cache->windows.data() : nullptr, list));
+                       ranges ? cache->ranges.data() : nullptr, list));
             TRY(write_back_list(cache, queue, &list, usage_only));
             slot += count;
         }
     }
-    if (!windows) cache->changes &= (uint8_t)~wanted;
+    if (!ranges) cache->changes &= (uint8_t)~wanted;
     return STATUS_OK;
 }
 

@@ -17,7 +17,7 @@ static constexpr uint32_t NOT_CACHED = UINT32_MAX;
 
 struct cached_table {
     row_shape shape;
-    aging fading;
+    decay_rule decay;
     uint32_t record_size;
     uint32_t first_slot, sets; /* of its pool */
     char *records;

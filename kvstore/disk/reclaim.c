@@ -19,7 +19,7 @@ struct reclaimer {
     const row_shape *shapes;
     uint32_t table_count;
 
-    worker thread;
+    background thread;
     table_debt *debts;
     uint32_t unfinished; /* tables that are due, or being looked at */
 };
@@ -56,7 +56,7 @@ static void *reclaim(void *argument)
     reclaimer *self = argument;
     pthread_mutex_lock(&self->thread.lock);
     for (uint32_t table = 0; !self->thread.stopping; table = (table + 1) % self->table_count) {
-        if (!self->unfinished) worker_wait(&self->thread);
+        if (!self->unfinished) background_wait(&self->thread);
         table_debt debt = self->debts[table];
         if (!debt.due) continue;
         self->debts[table].due = false;
@@ -68,7 +68,7 @@ static void *reclaim(void *argument)
 
         if (compacting) self->debts[table].deletions -= debt.deletions;
         self->unfinished--;
-        worker_notify(&self->thread);
+        background_notify(&self->thread);
     }
     pthread_mutex_unlock(&self->thread.lock);
     return NULL;
@@ -80,7 +80,7 @@ status reclaimer_create(disk_db *db, const row_shape *shapes, uint32_t table_cou
     reclaimer *self;
     TRY(ALLOC(self, 1));
     *self = (reclaimer){.db = db, .shapes = shapes, .table_count = table_count};
-    worker_init(&self->thread);
+    background_init(&self->thread);
     *created = self;
     return ALLOC(self->debts, table_count);
 }
@@ -88,7 +88,7 @@ status reclaimer_create(disk_db *db, const row_shape *shapes, uint32_t table_cou
 void reclaimer_destroy(reclaimer *self)
 {
     if (!self) return;
-    worker_destroy(&self->thread);
+    background_destroy(&self->thread);
     free(self->debts);
     free(self);
 }
@@ -96,11 +96,11 @@ void reclaimer_destroy(reclaimer *self)
 static void mark_due(reclaimer *self, uint32_t table)
 {
     /* Without a thread the space only comes back later, by ordinary compaction. */
-    if (self->debts[table].due || worker_start(&self->thread, 1, reclaim, self) != STATUS_OK)
+    if (self->debts[table].due || background_start(&self->thread, 1, reclaim, self) != STATUS_OK)
         return;
     self->debts[table].due = true;
     self->unfinished++;
-    worker_notify(&self->thread);
+    background_notify(&self->thread);
 }
 
 void reclaimer_note_written(reclaimer *self, const record_map *rows)
@@ -127,7 +127,7 @@ void reclaimer_wait(reclaimer *self, double seconds)
 {
     double deadline = monotonic_seconds() + seconds;
     pthread_mutex_lock(&self->thread.lock);
-    while (self->unfinished && worker_wait_for(&self->thread, deadline - monotonic_seconds())) {
+    while (self->unfinished && background_wait_for(&self->thread, deadline - monotonic_seconds())) {
     }
     pthread_mutex_unlock(&self->thread.lock);
 }

@@ -35,7 +35,7 @@ struct staging {
     staging_source read;
     void *source;
     size_t request_bytes;
-    worker thread;
+    background thread;
     request requests[REQUESTS];
     size_t newest;
 
@@ -89,7 +89,7 @@ static void read_piece(staging *self, request *asked, piece *part)
     self->disk_is_slow = sleeps > 1 + part->count / 16;
     /* After a failure the batch reads these rows itself, and reports what it meets. */
     part->state = result == STATUS_OK ? PIECE_READ : PIECE_FAILED;
-    worker_notify(&self->thread);
+    background_notify(&self->thread);
 }
 
 static bool read_next_piece(staging *self)
@@ -120,7 +120,7 @@ static void *read_ahead(void *argument)
     staging *self = argument;
     pthread_mutex_lock(&self->thread.lock);
     while (!self->thread.stopping)
-        if (!take_a_piece(self)) worker_wait(&self->thread);
+        if (!take_a_piece(self)) background_wait(&self->thread);
     pthread_mutex_unlock(&self->thread.lock);
     return NULL;
 }
@@ -130,7 +130,7 @@ status staging_create(staging_source read, void *source, size_t request_bytes, s
     staging *self;
     TRY(ALLOC(self, 1));
     *self = (staging){.read = read, .source = source, .request_bytes = request_bytes};
-    worker_init(&self->thread);
+    background_init(&self->thread);
     *created = self;
     return STATUS_OK;
 }
@@ -140,7 +140,7 @@ static void withdraw(staging *self, request *asked)
     pthread_mutex_lock(&self->thread.lock);
     asked->submitted = false;
     for (size_t i = 0; i < asked->piece_count; i++)
-        while (piece_at(asked, i)->state == PIECE_READING) worker_wait(&self->thread);
+        while (piece_at(asked, i)->state == PIECE_READING) background_wait(&self->thread);
     pthread_mutex_unlock(&self->thread.lock);
     asked->piece_count = 0;
     record_map_clear(&asked->rows);
@@ -159,7 +159,7 @@ void staging_destroy(staging *self)
 {
     if (!self) return;
     staging_release(self);
-    worker_destroy(&self->thread);
+    background_destroy(&self->thread);
     free(self);
 }
 
@@ -193,17 +193,17 @@ status staging_add(staging *self, uint32_t table, size_t record_bytes, const sor
 status staging_submit(staging *self)
 {
     request *asked = next_request(self);
-    if (asked->piece_count) TRY(worker_start(&self->thread, 1, read_ahead, self));
+    if (asked->piece_count) TRY(background_start(&self->thread, 1, read_ahead, self));
     pthread_mutex_lock(&self->thread.lock);
     asked->submitted = true;
     self->newest = (size_t)(asked - self->requests);
     bool wants_more = self->disk_is_slow;
-    worker_notify(&self->thread);
+    background_notify(&self->thread);
     pthread_mutex_unlock(&self->thread.lock);
     /* A piece holds about a MiB of blocks while it is read. A failure leaves the threads there are.
      */
-    unsigned most = (unsigned)MIN(self->request_bytes / MIB, WORKER_MAX_THREADS);
-    if (wants_more) (void)worker_start(&self->thread, most, read_ahead, self);
+    unsigned most = (unsigned)MIN(self->request_bytes / MIB, BACKGROUND_MAX_THREADS);
+    if (wants_more) (void)background_start(&self->thread, most, read_ahead, self);
     return STATUS_OK;
 }
 
@@ -221,7 +221,7 @@ static bool await_piece(staging *self, request *asked, piece *part)
     pthread_mutex_lock(&self->thread.lock);
     if (part->state == PIECE_WAITING) read_piece(self, asked, part);
     while (part->state == PIECE_READING)
-        if (!read_next_piece(self)) worker_wait(&self->thread);
+        if (!read_next_piece(self)) background_wait(&self->thread);
     bool was_read = part->state == PIECE_READ;
     pthread_mutex_unlock(&self->thread.lock);
     return was_read;

@@ -14,7 +14,7 @@ struct writeback {
     reclaimer *space;
     size_t map_bytes;
 
-    worker thread;
+    background thread;
     record_map filling;
     record_map writing; /* changes only under the lock, and never while `attempting` */
     bool attempting;    /* the thread has been asked to write it */
@@ -30,7 +30,7 @@ static void hand_over(writeback *self)
         self->filling = empty;
     }
     self->attempting = true;
-    worker_notify(&self->thread);
+    background_notify(&self->thread);
 }
 
 static void free_empty_maps(writeback *self)
@@ -49,7 +49,7 @@ static void attempt_write(writeback *self)
     failure_capture(&self->last_attempt, result);
     if (result == STATUS_OK) record_map_clear(&self->writing);
     self->attempting = false;
-    worker_notify(&self->thread);
+    background_notify(&self->thread);
 }
 
 static void *write_behind(void *argument)
@@ -60,7 +60,7 @@ static void *write_behind(void *argument)
         uint64_t puts = self->puts;
         if (self->attempting) {
             attempt_write(self);
-        } else if (!worker_wait_for(&self->thread, IDLE_SECONDS) && puts == self->puts &&
+        } else if (!background_wait_for(&self->thread, IDLE_SECONDS) && puts == self->puts &&
                    !self->attempting) {
             if (self->writing.count ||
                 record_map_size_with(&self->filling, 0, 0) > FEW_ROWS_BYTES) {
@@ -79,7 +79,7 @@ status writeback_create(disk_db *db, reclaimer *space, size_t map_bytes, writeba
     writeback *self;
     TRY(ALLOC(self, 1));
     *self = (writeback){.db = db, .space = space, .map_bytes = map_bytes};
-    worker_init(&self->thread);
+    background_init(&self->thread);
     *created = self;
     return STATUS_OK;
 }
@@ -87,7 +87,7 @@ status writeback_create(disk_db *db, reclaimer *space, size_t map_bytes, writeba
 void writeback_destroy(writeback *self)
 {
     if (!self) return;
-    worker_destroy(&self->thread);
+    background_destroy(&self->thread);
     record_map_free(&self->filling);
     record_map_free(&self->writing);
     free(self);
@@ -97,10 +97,10 @@ void writeback_destroy(writeback *self)
  */
 static status finish_writing(writeback *self)
 {
-    while (self->attempting) worker_wait(&self->thread);
+    while (self->attempting) background_wait(&self->thread);
     if (!self->writing.count) return STATUS_OK;
     hand_over(self);
-    while (self->attempting) worker_wait(&self->thread);
+    while (self->attempting) background_wait(&self->thread);
     return failure_raise(&self->last_attempt);
 }
 
@@ -113,7 +113,7 @@ static status start_writing_filled(writeback *self)
 
 static status make_room(writeback *self, size_t count, size_t record_bytes)
 {
-    TRY(worker_start(&self->thread, 1, write_behind, self));
+    TRY(background_start(&self->thread, 1, write_behind, self));
     if (record_map_size_with(&self->filling, count, record_bytes) > self->map_bytes)
         TRY(start_writing_filled(self));
     self->puts++;

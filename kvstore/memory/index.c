@@ -42,7 +42,7 @@ static uint32_t bucket_of_cell(uint64_t cell, uint32_t bucket_count)
 
 static uint32_t bucket_number(const row_index *index, uint64_t hash)
 {
-    uint64_t cell = cell_of(hash * index->stretch, level_of(index->bucket_count));
+    uint64_t cell = cell_of(hash * index->hash_scale, level_of(index->bucket_count));
     return bucket_of_cell(cell, index->bucket_count);
 }
 
@@ -110,7 +110,8 @@ WIDE_TARGET static void number_buckets_wide(row_index index, const uint64_t *has
 {
     int level = level_of(index.bucket_count);
     for (size_t i = first; i < end; i++) {
-        uint32_t cell = (uint32_t)(hashes[i] * index.stretch >> 32) >> (31 - level) | 2U << level;
+        uint32_t cell =
+            (uint32_t)(hashes[i] * index.hash_scale >> 32) >> (31 - level) | 2U << level;
         uint32_t unsplit = cell >> 1 >= index.bucket_count;
         cell &= ~unsplit;
         numbers[i] = cell >> ((bits_of_float((float)(int32_t)(cell & -cell)) >> 23) - 126);
@@ -268,7 +269,7 @@ void index_contract(row_index *index, row_meta *meta, size_t rows)
 }
 
 typedef struct scan {
-    uint64_t stretch, first, span;
+    uint64_t hash_scale, first, span;
     buffer *items;
     size_t count;
 } scan;
@@ -276,7 +277,7 @@ typedef struct scan {
 static void collect(scan *found, uint64_t hash, uint32_t slot)
 {
     ((sort_item *)found->items->data)[found->count] = (sort_item){hash, slot};
-    found->count += (slot != NO_SLOT) & (hash * found->stretch - found->first <= found->span);
+    found->count += (slot != NO_SLOT) & (hash * found->hash_scale - found->first <= found->span);
 }
 
 static status make_room(scan *found)
@@ -288,7 +289,7 @@ static status make_room(scan *found)
 status index_scan(const row_index *index, const row_meta *meta, uint64_t first, uint64_t last,
                   buffer *items, size_t *count)
 {
-    scan found = {index->stretch, first, last - first, items, 0};
+    scan found = {index->hash_scale, first, last - first, items, 0};
     uint32_t buckets = index->bucket_count;
     int level = level_of(buckets);
     uint64_t first_cell = cell_of(first, level);

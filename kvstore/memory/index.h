@@ -38,7 +38,7 @@ typedef struct row_index {
     uint32_t bucket_count;
     /* The number of ranks. A position is hash * stretch: this spreads the range that one rank owns
      * over all 64 bits, in order. */
-    uint64_t stretch;
+    uint64_t hash_scale;
 } row_index;
 
 /* The bytes of `buckets` that this many rows need. */

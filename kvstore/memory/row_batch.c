@@ -32,12 +32,13 @@ static status list_misses(row_claim *claim)
         hashes[listed] = claim->hashes[i];
         listed += slots[i] == NO_SLOT;
     }
-    const row_set *waiting = &claim->table->sets[SET_WAITING];
-    if (!waiting->count) return STATUS_OK;
-    uint32_t *waiting_slots = claim->miss_slots.data;
-    claim->waiting_count =
-        claim->miss_count - row_set_find(waiting, hashes, claim->miss_count, waiting_slots);
-    for (size_t i = 0; i < claim->miss_count; i++) misses[i].waiting = waiting_slots[i] != NO_SLOT;
+    const row_set *unadmitted = &claim->table->sets[SET_UNADMITTED];
+    if (!unadmitted->count) return STATUS_OK;
+    uint32_t *unadmitted_slots = claim->miss_slots.data;
+    claim->unadmitted_count =
+        claim->miss_count - row_set_find(unadmitted, hashes, claim->miss_count, unadmitted_slots);
+    for (size_t i = 0; i < claim->miss_count; i++)
+        misses[i].unadmitted = unadmitted_slots[i] != NO_SLOT;
     return STATUS_OK;
 }
 
@@ -49,7 +50,7 @@ status claim_find(row_claim *claim, row_table *table, const uint64_t *hashes, si
     claim->hashes = hashes;
     claim->count = count;
     claim->moves = admitted->moves;
-    claim->waiting_count = claim->record_count = 0;
+    claim->unadmitted_count = claim->record_count = 0;
     claim->miss_count = row_set_find(admitted, hashes, count, claim_slots(claim));
     return claim->miss_count ? list_misses(claim) : STATUS_OK;
 }
@@ -59,7 +60,7 @@ static status keep_record(void *context, uint64_t miss_index, const row_record *
     row_claim *claim = context;
     claim_miss *miss = (claim_miss *)claim->misses.data + miss_index;
     /* What is in memory is newer. */
-    if (miss->waiting || miss->record != NO_RECORD) return STATUS_OK;
+    if (miss->unadmitted || miss->record != NO_RECORD) return STATUS_OK;
     const row_shape *shape = table_shape(claim->table);
     size_t stride = record_size(shape, true);
     TRY(buffer_extend(&claim->records, (claim->record_count + 1) * stride));
@@ -71,7 +72,7 @@ static status keep_record(void *context, uint64_t miss_index, const row_record *
 
 status claim_fetch(row_claim *claim, cold_tier *cold)
 {
-    if (claim->miss_count == claim->waiting_count) return STATUS_OK;
+    if (claim->miss_count == claim->unadmitted_count) return STATUS_OK;
     return tier_fetch(cold, claim->table->number, claim->miss_hashes.data, claim->miss_count,
                       keep_record, claim);
 }

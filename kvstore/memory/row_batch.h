@@ -10,7 +10,7 @@
 typedef struct claim_miss {
     uint32_t place;  /* among the claim's hashes */
     uint32_t record; /* among the fetched records, or NO_RECORD */
-    bool waiting;    /* in memory, but not admitted */
+    bool unadmitted; /* in memory, but not admitted */
 } claim_miss;
 
 /* Zero it to start. It keeps its buffers from one use to the next. */
@@ -25,7 +25,7 @@ typedef struct row_claim {
     buffer miss_hashes; /* uint64_t */
     buffer miss_slots;  /* uint32_t, spare */
     size_t miss_count;
-    size_t waiting_count;
+    size_t unadmitted_count;
     buffer records; /* of the table's full record size */
     size_t record_count;
 

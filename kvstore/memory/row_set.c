@@ -20,7 +20,7 @@ static slab_sizes sizes_for(const row_set *set, size_t rows)
 
 status row_set_init(row_set *set, const row_shape *shape, uint32_t ranks)
 {
-    *set = (row_set){.shape = *shape, .index.stretch = ranks};
+    *set = (row_set){.shape = *shape, .index.hash_scale = ranks};
     return row_set_reserve(set, 0);
 }
 

@@ -10,7 +10,7 @@ status table_init(row_table *table, const row_shape *shape, uint32_t ranks)
 {
     *table = (row_table){0};
     TRY(row_set_init(&table->sets[SET_ADMITTED], shape, ranks));
-    return row_set_init(&table->sets[SET_WAITING], &(row_shape){0}, ranks);
+    return row_set_init(&table->sets[SET_UNADMITTED], &(row_shape){0}, ranks);
 }
 
 void table_free(row_table *table)
@@ -28,7 +28,7 @@ uint64_t table_row_bytes(const row_table *table)
 
 uint64_t table_bytes(const row_table *table)
 {
-    return row_set_bytes(&table->sets[SET_ADMITTED]) + row_set_bytes(&table->sets[SET_WAITING]);
+    return row_set_bytes(&table->sets[SET_ADMITTED]) + row_set_bytes(&table->sets[SET_UNADMITTED]);
 }
 
 void table_trim(row_table *table, bool exactly)
@@ -45,7 +45,7 @@ uint32_t table_add(row_table *table, int set, uint64_t hash)
 
 row_meta *table_add_record(row_table *table, uint64_t hash, const row_record *record)
 {
-    int set = record_weights(record) ? SET_ADMITTED : SET_WAITING;
+    int set = record_weights(record) ? SET_ADMITTED : SET_UNADMITTED;
     uint32_t slot = table_add(table, set, hash);
     row_set_load(&table->sets[set], slot, record);
     row_meta *meta = &row_set_meta(&table->sets[set])[slot];

@@ -6,7 +6,7 @@
 #include "kvstore/memory/row_set.h"
 
 /* Rows that are not yet admitted have a set of their own, so that they cost no vector. */
-enum { SET_ADMITTED, SET_WAITING, SETS };
+enum { SET_ADMITTED, SET_UNADMITTED, SETS };
 
 /* Concurrent lookups add to these, so they are only changed through counter_add. */
 typedef struct table_counters {
@@ -46,7 +46,7 @@ static inline const row_shape *table_shape(const row_table *table)
 
 static inline uint64_t table_rows(const row_table *table)
 {
-    return (uint64_t)table->sets[SET_ADMITTED].count + table->sets[SET_WAITING].count;
+    return (uint64_t)table->sets[SET_ADMITTED].count + table->sets[SET_UNADMITTED].count;
 }
 
 /* What its rows cost, and what its slabs hold. */

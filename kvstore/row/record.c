@@ -29,10 +29,10 @@ bool rule_expires(const expiry_rule *rule, const row_shape *shape, const row_usa
 {
     const expiry *limits = &rule->limits;
     if (!expiry_is_set(limits)) return false;
-    if (limits->ttl > 0 && usage_age(usage, rule->fading.unit, rule->at) <= limits->ttl)
+    if (limits->ttl > 0 && usage_age(usage, rule->decay.unit, rule->at) <= limits->ttl)
         return false;
     if (limits->min_count > 0 &&
-        usage->count * usage_decay(usage, &rule->fading, rule->at) >= limits->min_count)
+        usage->count * usage_decay(usage, &rule->decay, rule->at) >= limits->min_count)
         return false;
     return limits->min_l2 == 0 || norm_is_below(shape, weights, limits->min_l2);
 }

@@ -38,7 +38,7 @@ bool record_is_valid(const row_shape *shape, const void *bytes, size_t size);
 /* What a round forgets, by the clock at which it began. */
 typedef struct expiry_rule {
     expiry limits;
-    aging fading;
+    decay_rule decay;
     moment at;
 } expiry_rule;
 

@@ -57,10 +57,10 @@ typedef struct moment {
 typedef enum time_unit { UNIT_STEPS, UNIT_SECONDS } time_unit;
 
 /* How a table's counts and scores fade, and the unit of all its durations. */
-typedef struct aging {
+typedef struct decay_rule {
     time_unit unit;
     double half_life; /* 0: never */
-} aging;
+} decay_rule;
 
 /* Decay is lazy: count and score stand as of `last`, and are brought forward when read. */
 typedef struct row_usage {
@@ -91,19 +91,19 @@ SHARED_INLINE float half_to_the(double x)
     return (float)sum * power;
 }
 
-SHARED_INLINE float usage_decay(const row_usage *usage, const aging *fading, moment now)
+SHARED_INLINE float usage_decay(const row_usage *usage, const decay_rule *decay, moment now)
 {
-    if (fading->half_life == 0) return 1;
-    return half_to_the(usage_age(usage, fading->unit, now) / fading->half_life);
+    if (decay->half_life == 0) return 1;
+    return half_to_the(usage_age(usage, decay->unit, now) / decay->half_life);
 }
 
-SHARED_INLINE void usage_touch(row_usage *usage, const aging *fading, moment now, float count,
+SHARED_INLINE void usage_touch(row_usage *usage, const decay_rule *decay, moment now, float count,
                                float score)
 {
-    if (fading->half_life != 0) {
-        float decay = usage_decay(usage, fading, now);
-        usage->count *= decay;
-        usage->score *= decay;
+    if (decay->half_life != 0) {
+        float factor = usage_decay(usage, decay, now);
+        usage->count *= factor;
+        usage->score *= factor;
     }
     usage->count += count;
     usage->score += score;

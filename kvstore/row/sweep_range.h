@@ -8,16 +8,16 @@
 
 /* The positions from `first` to `first + extent`, and again after each multiple of a period.
  * All zeros is an empty window. */
-typedef struct position_window {
-    uint64_t stretch; /* the index's */
+typedef struct sweep_range {
+    uint64_t hash_scale; /* the index's */
     uint64_t first, extent;
     uint64_t period_mask; /* a power of two, less one */
-} position_window;
+} sweep_range;
 
-SHARED_INLINE bool window_holds(const position_window *window, uint64_t hash)
+SHARED_INLINE bool range_holds(const sweep_range *range, uint64_t hash)
 {
-    return window->stretch &&
-           ((hash * window->stretch - window->first) & window->period_mask) <= window->extent;
+    return range->hash_scale &&
+           ((hash * range->hash_scale - range->first) & range->period_mask) <= range->extent;
 }
 
 #endif

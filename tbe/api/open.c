@@ -39,8 +39,8 @@ static status adopt_comm(ebb_store *store, const ebb_open_options *options)
                                  .timeout_seconds = DEFAULT_TIMEOUT_SECONDS,
                                  .interrupted = options->interrupted,
                                  .interrupted_context = options->interrupted_context};
-    TRY(peers_init(&store->peers, &store->comm));
-    peers_enter(&store->peers, CALL_OPEN);
+    TRY(collective_init(&store->group, &store->comm));
+    collective_enter(&store->group, CALL_OPEN);
     return STATUS_OK;
 }
 
@@ -60,7 +60,7 @@ static status read_settings(opening *job)
     if (!store->config.table_count && !inherits_tables(job))
         return FAIL(STATUS_BAD_CONFIG, "the config has no tables: each needs a name and a dim");
     store->routed = !store->config.caller_routes && store->comm.ranks > 1;
-    store->peers.lockstep = !store->config.eviction.local && !store->readonly;
+    store->group.lockstep = !store->config.eviction.local && !store->readonly;
 
     const char *path = job->options.path ? job->options.path : store->config.path;
     store->files.has_path = path != NULL;
@@ -72,18 +72,18 @@ static status read_settings(opening *job)
 }
 
 /* Line by line only if they differ, to say where. */
-static status compare_lines(peer_group *peers, const char *json)
+static status compare_lines(collective *group, const char *json)
 {
     for (const char *line = json;;) {
         size_t length = strcspn(line, "\n");
         uint64_t digest = length;
         for (size_t i = 0; i < length; i++) digest = hash_combine(digest, (unsigned char)line[i]);
-        status result = peers_agree(peers, STATUS_OK, hash_combine(digest, line[length]), 0);
+        status result = collective_agree(group, STATUS_OK, hash_combine(digest, line[length]), 0);
         if (result == STATUS_RANK_MISMATCH)
             return FAIL(result,
                         "the ranks' configs differ, and only `memory`, `threads`, `device` and "
                         "`scratch` may. Rank %u has: %.*s",
-                        peers->comm->rank, (int)MIN(length, 800), line);
+                        group->comm->rank, (int)MIN(length, 800), line);
         if (result != STATUS_OK || !line[length]) return result;
         line += length + 1;
     }
@@ -92,17 +92,17 @@ static status compare_lines(peer_group *peers, const char *json)
 static status compare_settings(opening *job, status own)
 {
     ebb_store *store = job->store;
-    peer_group *peers = &store->peers;
+    collective *group = &store->group;
     char *json = NULL;
     if (own == STATUS_OK) own = settings_describe(&store->config, DESCRIBE_SHARED, &json);
     uint64_t options = hash_combine(store->readonly + 2 * store->files.has_path,
                                     job->options.step ? *job->options.step + 1 : 0);
     uint64_t digest = json ? hash_of_string(0, json) : 0;
     status result =
-        peers_agree(peers, own, options, digest << 1 | (store->config.cuda_device >= 0));
+        collective_agree(group, own, options, digest << 1 | (store->config.cuda_device >= 0));
     bool differ = false;
     for (uint32_t r = 1; result == STATUS_OK && r < store->comm.ranks; r++) {
-        uint64_t difference = peers_value(peers, r) ^ peers_value(peers, 0);
+        uint64_t difference = collective_value(group, r) ^ collective_value(group, 0);
         differ |= difference > 1;
         /* The two engines lay rows out differently on their way between ranks. */
         if ((difference & 1) && store->routed && !differ)
@@ -111,7 +111,7 @@ static status compare_settings(opening *job, status own)
                           "auto`, all must or none",
                           r);
     }
-    if (differ && json) result = compare_lines(peers, json);
+    if (differ && json) result = compare_lines(group, json);
     free(json);
     return result;
 }
@@ -157,7 +157,7 @@ static status create_tables(ebb_store *store)
         /* A reader's memory is a cache, which must stay in budget whatever the trainer keeps. */
         if (store->readonly) store->policies[t].action = ACTION_SPILL;
         store->table_keys[t] = hash_of_string(store->config.seed, table->name);
-        store->learning_rates[t] = table->learning.lr;
+        store->learning_rates[t] = table->optimizer.lr;
         TRY(table_init(&store->shard.tables[t], &table->shape, store->comm.ranks));
     }
     return STATUS_OK;
@@ -185,17 +185,17 @@ static status build(opening *job, uint32_t host_ranks)
     TRY(pool_create(choose_threads(store, host_ranks), &store->pool));
     TRY(store->config.cuda_device < 0 ? cpu_engine_open(store, &store->bags)
                                       : device_engine_open(store, &store->bags));
-    store->gauge = (memory_gauge){.policy = &store->config.eviction,
-                                  .tables = store->policies,
-                                  .table_names = store->table_names,
-                                  .shard = &store->shard,
-                                  .hooks = store->bags->hooks,
-                                  .source = store->memory,
-                                  .host_ranks = host_ranks};
-    TRY(gauge_init(&store->gauge, store->config.memory_limit));
-    TRY(evictor_init(&store->eviction, &store->gauge, &store->comm));
-    TRY(headroom_init(&store->room, &store->gauge, store->comm.rank, store->comm.ranks));
-    store->serving.budget = (size_t)gauge_budget(&store->gauge);
+    store->monitor = (memory_monitor){.policy = &store->config.eviction,
+                                      .tables = store->policies,
+                                      .table_names = store->table_names,
+                                      .shard = &store->shard,
+                                      .hooks = store->bags->hooks,
+                                      .source = store->memory,
+                                      .host_ranks = host_ranks};
+    TRY(monitor_init(&store->monitor, store->config.memory_limit));
+    TRY(evictor_init(&store->eviction, &store->monitor, &store->comm));
+    TRY(headroom_init(&store->room, &store->monitor, store->comm.rank, store->comm.ranks));
+    store->serving.budget = (size_t)monitor_budget(&store->monitor);
     TRY(store->readonly ? serving_open(store, &job->chosen) : restore_trainer(store, &job->chosen));
     evictor_start(&store->eviction);
     store->disk_watch_time = monotonic_seconds();
@@ -205,18 +205,19 @@ static status build(opening *job, uint32_t host_ranks)
 static status open_store(opening *job)
 {
     ebb_store *store = job->store;
-    peer_group *peers = &store->peers;
+    collective *group = &store->group;
     TRY(adopt_comm(store, &job->options));
     TRY(compare_settings(job, read_settings(job)));
 
     status own = meminfo_open("", &store->memory);
     uint64_t host = own == STATUS_OK ? (uint64_t)meminfo_host(store->memory) : 0;
-    TRY(peers_agree(peers, own, 0, host));
+    TRY(collective_agree(group, own, 0, host));
     uint32_t host_ranks = 0;
-    for (uint32_t r = 0; r < store->comm.ranks; r++) host_ranks += peers_value(peers, r) == host;
+    for (uint32_t r = 0; r < store->comm.ranks; r++)
+        host_ranks += collective_value(group, r) == host;
 
     TRY(checkpoint_choose(store, lock_path(store), job->options.step, true, &job->chosen));
-    return peers_agree(peers, build(job, MAX(host_ranks, 1)), 0, 0);
+    return collective_agree(group, build(job, MAX(host_ranks, 1)), 0, 0);
 }
 
 ebb_status ebb_open(const ebb_config *config, const ebb_open_options *options, ebb_store **store)
@@ -243,11 +244,11 @@ ebb_status ebb_open(const ebb_config *config, const ebb_open_options *options, e
 
 static status close_together(ebb_store *store)
 {
-    peer_group *peers = &store->peers;
-    peers_enter(peers, CALL_CLOSE);
-    TRY(peers_agree(peers, STATUS_OK, 0, store->changed));
+    collective *group = &store->group;
+    collective_enter(group, CALL_CLOSE);
+    TRY(collective_agree(group, STATUS_OK, 0, store->changed));
     bool changed = false;
-    for (uint32_t r = 0; r < store->comm.ranks; r++) changed |= peers_value(peers, r) != 0;
+    for (uint32_t r = 0; r < store->comm.ranks; r++) changed |= collective_value(group, r) != 0;
     if (changed && store->files.has_path) return checkpoint_write(store, NULL, NULL);
     /* No row outlives this, so of a pending check only the all-reduce needs finishing. */
     return comm_wait(&store->comm, CHANNEL_CHECK);

@@ -26,7 +26,7 @@ ebb_status ebb_table_at(ebb_store *store, size_t index, ebb_table_info *info)
     ebb_table_info filled = {.name = table->name,
                              .dim = table->shape.dim,
                              .state_dim = table->shape.state_floats +
-                                          optimizer_is_rowwise(table->learning.type),
+                                          optimizer_is_rowwise(table->optimizer.type),
                              .dtype = (ebb_dtype)table->shape.type,
                              .lr = store->learning_rates[index]};
     return api_leave(store, EXPORT(info, &filled, "info"));
@@ -65,12 +65,12 @@ ebb_status ebb_stats(ebb_store *store, ebb_store_stats *stats)
 {
     API_TRY(api_enter(store, "stats", ACCESS_EXCLUSIVE));
     const evictor *eviction = &store->eviction;
-    const memory_reading *reading = gauge_read(&store->gauge);
+    const memory_reading *reading = monitor_read(&store->monitor);
     ebb_store_stats filled = {
         .step = store->shard.now.step - 1,
         .rank = (int)store->comm.rank,
         .world_size = (int)store->comm.ranks,
-        .store_bytes = gauge_store_bytes(&store->gauge),
+        .store_bytes = monitor_store_bytes(&store->monitor),
         .free_bytes = (uint64_t)MAX(reading_free(reading), 0),
         .total_bytes = (uint64_t)reading_total(reading),
         .disk_bytes = tier_disk_bytes(store->shard.cold),

@@ -19,7 +19,7 @@ ebb_status ebb_forward(ebb_store *store, const ebb_input *input, const ebb_outpu
                        ebb_batch *batch)
 {
     API_TRY(api_enter(store, "forward", ACCESS_WRITER));
-    peers_enter(&store->peers, CALL_FORWARD);
+    collective_enter(&store->group, CALL_FORWARD);
     ebb_input in = {0};
     ebb_output out;
     status result = import_call(&in, input, &out, output);
@@ -27,7 +27,7 @@ ebb_status ebb_forward(ebb_store *store, const ebb_input *input, const ebb_outpu
     result = store->bags->forward(store->bags, result, &in, &out, store->last_batch + 1);
     if (result == STATUS_OK && batch) {
         *batch = ++store->last_batch;
-        store->gauge.ids += in.num_ids;
+        store->monitor.ids += in.num_ids;
         store->changed = true;
     }
     return api_leave(store, result);
@@ -36,7 +36,7 @@ ebb_status ebb_forward(ebb_store *store, const ebb_input *input, const ebb_outpu
 ebb_status ebb_lookup(ebb_store *store, const ebb_input *input, const ebb_output *output)
 {
     API_TRY(api_enter(store, "lookup", store && store->routed ? ACCESS_EXCLUSIVE : ACCESS_SHARED));
-    if (store->routed) peers_enter(&store->peers, CALL_LOOKUP);
+    if (store->routed) collective_enter(&store->group, CALL_LOOKUP);
     ebb_input in;
     ebb_output out;
     status result =
@@ -75,7 +75,7 @@ ebb_status ebb_backward(ebb_store *store, const ebb_gradient *gradients, size_t 
                         float grad_scale)
 {
     API_TRY(api_enter(store, "backward", ACCESS_WRITER));
-    peers_enter(&store->peers, CALL_BACKWARD);
+    collective_enter(&store->group, CALL_BACKWARD);
     ebb_gradient *copies = NULL;
     status result = import_gradients(&copies, gradients, count, grad_scale);
     result = store->bags->backward(store->bags, result, copies, count, grad_scale);
@@ -130,7 +130,7 @@ static status advance_clock(ebb_store *store, double now)
     if (store->shard.now.step == UINT32_MAX - 1)
         return FAIL(STATUS_BAD_STATE, "a store takes at most %u steps", UINT32_MAX - 2);
     /* Rows loaded before the first step say nothing about how fast the store will grow. */
-    if (!store->gauge.steps_seen && !store->last_batch) gauge_restart(&store->gauge);
+    if (!store->monitor.steps_seen && !store->last_batch) monitor_restart(&store->monitor);
     store->clock_started = true;
     store->clock_origin = origin;
     if (now - origin > store->shard.now.second) store->shard.now.second = (uint32_t)(now - origin);
@@ -170,12 +170,12 @@ ebb_status ebb_step(ebb_store *store, const double *now, bool *round_started)
 
 static status evict(ebb_store *store)
 {
-    peer_group *peers = &store->peers;
-    peers_enter(peers, CALL_EVICT);
-    TRY(peers_agree(peers, STATUS_OK, 0, 0));
+    collective *group = &store->group;
+    collective_enter(group, CALL_EVICT);
+    TRY(collective_agree(group, STATUS_OK, 0, 0));
     store->changed = true;
-    TRY(peers_agree(peers, evictor_finish(&store->eviction), 0, 0));
-    return peers_agree(peers, evictor_evict(&store->eviction), 0, 0);
+    TRY(collective_agree(group, evictor_finish(&store->eviction), 0, 0));
+    return collective_agree(group, evictor_evict(&store->eviction), 0, 0);
 }
 
 ebb_status ebb_evict(ebb_store *store)
@@ -187,7 +187,7 @@ ebb_status ebb_evict(ebb_store *store)
 ebb_status ebb_all_reduce(ebb_store *store, int64_t *values, size_t count)
 {
     API_TRY(api_enter(store, "all_reduce", ACCESS_EXCLUSIVE));
-    peers_enter(&store->peers, CALL_ALL_REDUCE);
+    collective_enter(&store->group, CALL_ALL_REDUCE);
     status checked = count ? require(values, "values") : STATUS_OK;
-    return api_leave(store, peers_sum(&store->peers, checked, values, count));
+    return api_leave(store, collective_sum(&store->group, checked, values, count));
 }

@@ -33,9 +33,11 @@ static size_t tally_batch(open_batch *batch, bool freeing)
 static size_t tally_workspace(workspace *work, bool freeing)
 {
     size_t bytes = 0;
-    for (lane_scratch *lane = work->lanes; lane < work->lanes + work->lane_count; lane++) {
-        buffer *all[] = {&lane->cells,  &lane->hashes, &lane->slots,   &lane->rows,
-                         &lane->starts, &lane->terms,  &lane->weights, &lane->merged.memory};
+    for (worker_scratch *worker = work->workers; worker < work->workers + work->worker_count;
+         worker++) {
+        buffer *all[] = {&worker->cells,   &worker->hashes,       &worker->slots,
+                         &worker->rows,    &worker->starts,       &worker->terms,
+                         &worker->weights, &worker->merged.memory};
         bytes += tally(all, COUNT_OF(all), freeing);
     }
     return bytes;
@@ -79,9 +81,9 @@ status batch_list_find(const batch_list *list, ebb_batch ticket, ebb_batch lates
                                            : "forward has not returned it");
 }
 
-void batch_pool_init(batch_pool *pool, unsigned lanes)
+void batch_pool_init(batch_pool *pool, unsigned workers)
 {
-    *pool = (batch_pool){.lanes = lanes};
+    *pool = (batch_pool){.workers = workers};
     pthread_mutex_init(&pool->lock, NULL);
 }
 
@@ -129,9 +131,9 @@ status workspace_take(batch_pool *pool, workspace **work)
     if (*work) pool->workspaces = (*work)->next;
     pthread_mutex_unlock(&pool->lock);
     if (*work) return STATUS_OK;
-    TRY(alloc_zeroed(work, 1, sizeof(workspace) + pool->lanes * sizeof(lane_scratch)));
-    (*work)->lanes = (lane_scratch *)(*work + 1);
-    (*work)->lane_count = pool->lanes;
+    TRY(alloc_zeroed(work, 1, sizeof(workspace) + pool->workers * sizeof(worker_scratch)));
+    (*work)->workers = (worker_scratch *)(*work + 1);
+    (*work)->worker_count = pool->workers;
     return STATUS_OK;
 }
 
@@ -169,8 +171,8 @@ status batch_allot_tables(open_batch *batch)
 
 status workspace_reserve(workspace *work, size_t offset, size_t bytes)
 {
-    for (unsigned i = 0; i < work->lane_count; i++)
-        TRY(buffer_reserve((buffer *)((char *)&work->lanes[i] + offset), bytes));
+    for (unsigned i = 0; i < work->worker_count; i++)
+        TRY(buffer_reserve((buffer *)((char *)&work->workers[i] + offset), bytes));
     return STATUS_OK;
 }
 

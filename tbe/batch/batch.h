@@ -50,26 +50,26 @@ status batch_list_find(const batch_list *list, ebb_batch ticket, ebb_batch lates
                        open_batch **batch);
 
 /* One thread's scratch. */
-typedef struct lane_scratch {
+typedef struct worker_scratch {
     buffer cells, hashes, slots, rows, starts, terms, weights;
     id_set merged;
-} lane_scratch;
+} worker_scratch;
 
 typedef struct workspace {
-    lane_scratch *lanes;
-    unsigned lane_count;
+    worker_scratch *workers;
+    unsigned worker_count;
     struct workspace *next;
 } workspace;
 
 /* Thread-safe. */
 typedef struct batch_pool {
     pthread_mutex_t lock;
-    unsigned lanes;
+    unsigned workers;
     open_batch *batches;
     workspace *workspaces;
 } batch_pool;
 
-void batch_pool_init(batch_pool *pool, unsigned lanes);
+void batch_pool_init(batch_pool *pool, unsigned workers);
 void batch_pool_destroy(batch_pool *pool);
 
 /* Frees what is not in use. */
@@ -89,8 +89,8 @@ size_t batch_bytes(const open_batch *batch);
 
 /* Reserves `bytes` in the buffer at `offset` of every lane. */
 status workspace_reserve(workspace *work, size_t offset, size_t bytes);
-#define RESERVE_LANES(work, field, bytes)                                                          \
-    workspace_reserve(work, offsetof(lane_scratch, field), bytes)
+#define RESERVE_WORKERS(work, field, bytes)                                                        \
+    workspace_reserve(work, offsetof(worker_scratch, field), bytes)
 
 /* How a call's work is divided: tables over threads or, if tables are few, each table's bags and
  * rows into pieces. A small call stays on the calling thread. */

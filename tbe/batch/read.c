@@ -89,7 +89,7 @@ static status begin_reading(row_reader *reader, ebb_store *store, const char *ta
     TRY(IMPORT(&reader->out, rows, "rows"));
     reader->store = store;
     reader->table = &store->shard.tables[index];
-    reader->rowwise = optimizer_is_rowwise(store->config.tables[index].learning.type);
+    reader->rowwise = optimizer_is_rowwise(store->config.tables[index].optimizer.type);
     return buffer_reserve(&reader->record, record_size(table_shape(reader->table), true));
 }
 
@@ -129,8 +129,8 @@ typedef struct hash_window {
 static status list_memory(hash_window *window, const row_set *set)
 {
     size_t found;
-    TRY(index_scan(&set->index, row_set_meta(set), window->first * set->index.stretch,
-                   window->last * set->index.stretch, &window->scanned, &found));
+    TRY(index_scan(&set->index, row_set_meta(set), window->first * set->index.hash_scale,
+                   window->last * set->index.hash_scale, &window->scanned, &found));
     TRY(buffer_extend(&window->items, (window->count + found) * sizeof(sort_item)));
     memcpy((sort_item *)window->items.data + window->count, window->scanned.data,
            found * sizeof(sort_item));

@@ -20,7 +20,7 @@ status resident_locate(ebb_store *store, row_claim *claim, uint32_t table, const
 static size_t rows_to_add(const ebb_store *store, const row_claim *claim, int set, bool may_wait)
 {
     may_wait |= store->policies[table_index(store, claim)].admit_after > 1;
-    if (set == SET_WAITING) return may_wait ? claim->miss_count : 0;
+    if (set == SET_UNADMITTED) return may_wait ? claim->miss_count : 0;
     /* Tables that grow alike would all map a new huge page in the same step. So each reserves a
      * different number of batches ahead. */
     size_t ahead = claim->miss_count * (table_index(store, claim) % STAGGERED_BATCHES);
@@ -66,7 +66,7 @@ typedef struct committer {
     ebb_store *store;
     row_claim *claim;
     const row_uses *uses;
-    aging fading;
+    decay_rule decay;
     moment now;
     uint32_t admit_after;
     /* New vectors, initialized a block at a time. */
@@ -78,7 +78,7 @@ typedef struct committer {
 static inline void touch(const committer *job, row_usage *usage, size_t place)
 {
     const row_uses *uses = job->uses;
-    usage_touch(usage, &job->fading, job->now, uses->counts ? (float)uses->counts[place] : 0,
+    usage_touch(usage, &job->decay, job->now, uses->counts ? (float)uses->counts[place] : 0,
                 uses->scores ? uses->scores[place] : 0);
 }
 
@@ -109,23 +109,23 @@ static void initialize_fresh(committer *job)
 }
 
 /* Returns whether the row now has a vector. */
-static bool commit_miss(committer *job, const claim_miss *miss, uint32_t waiting_slot)
+static bool commit_miss(committer *job, const claim_miss *miss, uint32_t unadmitted_slot)
 {
     row_table *table = job->claim->table;
     uint64_t hash = job->claim->hashes[miss->place];
     const row_record *record = claim_record(job->claim, miss);
     row_usage usage = {0};
     if (record) usage = record->usage;
-    if (waiting_slot != NO_SLOT)
-        usage = row_set_meta(&table->sets[SET_WAITING])[waiting_slot].usage;
+    if (unadmitted_slot != NO_SLOT)
+        usage = row_set_meta(&table->sets[SET_UNADMITTED])[unadmitted_slot].usage;
     touch(job, &usage, miss->place);
 
     bool had_vector = record && record_weights(record);
     bool admitted = had_vector || (job->uses->admitted ? job->uses->admitted[miss->place]
                                                        : usage.count >= (float)job->admit_after);
-    int set = admitted ? SET_ADMITTED : SET_WAITING;
+    int set = admitted ? SET_ADMITTED : SET_UNADMITTED;
     uint32_t slot =
-        admitted || waiting_slot == NO_SLOT ? table_add(table, set, hash) : waiting_slot;
+        admitted || unadmitted_slot == NO_SLOT ? table_add(table, set, hash) : unadmitted_slot;
     if (had_vector) {
         row_set_load(&table->sets[set], slot, record);
     } else if (admitted) {
@@ -143,24 +143,25 @@ static bool commit_miss(committer *job, const claim_miss *miss, uint32_t waiting
 static void commit_misses(committer *job)
 {
     row_claim *claim = job->claim;
-    row_set *waiting = &claim->table->sets[SET_WAITING];
+    row_set *unadmitted = &claim->table->sets[SET_UNADMITTED];
     const claim_miss *misses = claim->misses.data;
     const uint64_t *hashes = claim->miss_hashes.data;
-    uint32_t *waiting_slots = claim->miss_slots.data;
+    uint32_t *unadmitted_slots = claim->miss_slots.data;
     /* Found anew, as making room may have moved them. */
-    if (claim->waiting_count) row_set_find(waiting, hashes, claim->miss_count, waiting_slots);
+    if (claim->unadmitted_count)
+        row_set_find(unadmitted, hashes, claim->miss_count, unadmitted_slots);
 
     size_t promoted = 0;
     for (size_t i = 0; i < claim->miss_count; i++) {
         if (i + AHEAD < claim->miss_count)
             index_prefetch(&claim->table->sets[SET_ADMITTED].index, hashes[i + AHEAD]);
-        uint32_t waiting_slot = misses[i].waiting ? waiting_slots[i] : NO_SLOT;
-        if (commit_miss(job, &misses[i], waiting_slot) && misses[i].waiting)
-            waiting_slots[promoted++] = waiting_slot;
+        uint32_t unadmitted_slot = misses[i].unadmitted ? unadmitted_slots[i] : NO_SLOT;
+        if (commit_miss(job, &misses[i], unadmitted_slot) && misses[i].unadmitted)
+            unadmitted_slots[promoted++] = unadmitted_slot;
     }
     initialize_fresh(job);
-    row_set_remove(waiting, waiting_slots, promoted);
-    claim->miss_count = claim->record_count = claim->waiting_count = 0;
+    row_set_remove(unadmitted, unadmitted_slots, promoted);
+    claim->miss_count = claim->record_count = claim->unadmitted_count = 0;
 }
 
 void resident_commit(ebb_store *store, row_claim *claim, const row_uses *uses)
@@ -170,7 +171,7 @@ void resident_commit(ebb_store *store, row_claim *claim, const row_uses *uses)
     job.store = store;
     job.claim = claim;
     job.uses = uses;
-    job.fading = policy->fading;
+    job.decay = policy->decay;
     job.now = store->shard.now;
     job.admit_after = policy->admit_after;
     job.fresh_count = 0;
@@ -182,10 +183,10 @@ void resident_commit(ebb_store *store, row_claim *claim, const row_uses *uses)
 void resident_count(const row_claim *claim, bool inserting)
 {
     table_counters *counters = &claim->table->counters;
-    counter_add(&counters->memory_hits, claim->count - claim->miss_count + claim->waiting_count);
+    counter_add(&counters->memory_hits, claim->count - claim->miss_count + claim->unadmitted_count);
     counter_add(&counters->disk_reads, claim->record_count);
     counter_add(inserting ? &counters->inserts : &counters->unknown,
-                claim->miss_count - claim->waiting_count - claim->record_count);
+                claim->miss_count - claim->unadmitted_count - claim->record_count);
 }
 
 static const claim_miss *miss_at(const row_claim *claim, uint32_t place)

@@ -27,7 +27,7 @@ static status check_state(const row_writer *writer, size_t count)
 {
     const table_settings *table = &writer->store->config.tables[writer->table];
     size_t width = state_dim(writer);
-    size_t signed_floats = table->learning.type >= OPTIMIZER_ADAM ? table->shape.dim : 0;
+    size_t signed_floats = table->optimizer.type >= OPTIMIZER_ADAM ? table->shape.dim : 0;
     TRY(check_finite(writer->store, STATUS_INVALID_ARGUMENT, "state", writer->in.state,
                      count * width));
     for (size_t i = 0; writer->in.state && i < count * width; i++)
@@ -105,7 +105,7 @@ static status write_rows(row_writer *writer, const uint64_t *ids, size_t count)
     for (size_t i = 0; i < count; i++) {
         uint32_t place = distinct->places[i];
         uint32_t slot = claim_slots(&writer->claim)[place];
-        row_set *set = &table->sets[slot == NO_SLOT ? SET_WAITING : SET_ADMITTED];
+        row_set *set = &table->sets[slot == NO_SLOT ? SET_UNADMITTED : SET_ADMITTED];
         if (slot == NO_SLOT) row_set_find(set, &distinct->hashes[place], 1, &slot);
         overwrite(writer, i, set, slot);
     }
@@ -121,7 +121,7 @@ ebb_status ebb_write(ebb_store *store, const char *table, const uint64_t *ids, s
     status result = store_find_table(store, table, &writer.table);
     if (result == STATUS_OK) result = IMPORT(&writer.in, rows, "rows");
     if (result == STATUS_OK) {
-        writer.rowwise = optimizer_is_rowwise(store->config.tables[writer.table].learning.type);
+        writer.rowwise = optimizer_is_rowwise(store->config.tables[writer.table].optimizer.type);
         result = write_rows(&writer, ids, count);
     }
     claim_free(&writer.claim);

@@ -14,12 +14,12 @@ void storage_close(store_files *files)
     free(files->left_behind);
 }
 
-static status share_choice(peer_group *peers, status own, snapshot_id *id)
+static status share_choice(collective *group, status own, checkpoint_id *id)
 {
-    TRY(peers_agree(peers, own, 0, id->serial));
-    id->serial = peers_value(peers, 0);
-    TRY(peers_agree(peers, STATUS_OK, 0, id->step));
-    id->step = peers_value(peers, 0);
+    TRY(collective_agree(group, own, 0, id->serial));
+    id->serial = collective_value(group, 0);
+    TRY(collective_agree(group, STATUS_OK, 0, id->step));
+    id->step = collective_value(group, 0);
     return STATUS_OK;
 }
 
@@ -28,21 +28,21 @@ status checkpoint_choose(ebb_store *store, status own, const uint64_t *step, boo
 {
     const char *path = store->files.path.chars;
     if (own == STATUS_OK && store->files.has_path && (!collective || store->comm.rank == 0))
-        own = snapshot_choose(path, step, &chosen->id, &chosen->hold);
-    TRY(collective ? share_choice(&store->peers, own, &chosen->id) : own);
+        own = checkpoint_find(path, step, &chosen->id, &chosen->hold);
+    TRY(collective ? share_choice(&store->group, own, &chosen->id) : own);
 
     if (chosen->id.serial)
-        own = snapshot_advise(path, chosen->id,
-                              snapshot_read_manifest(path, chosen->id, &chosen->stored));
+        own = checkpoint_advise(path, chosen->id,
+                                checkpoint_read_manifest(path, chosen->id, &chosen->stored));
     else if (store->readonly)
         own = FAIL(STATUS_NOT_FOUND, "%s has no checkpoint for a readonly store to open", path);
-    return collective ? peers_agree(&store->peers, own, 0, 0) : own;
+    return collective ? collective_agree(&store->group, own, 0, 0) : own;
 }
 
 void checkpoint_release(chosen_checkpoint *chosen)
 {
     manifest_free(&chosen->stored);
-    snapshot_let_go(&chosen->hold);
+    checkpoint_release_hold(&chosen->hold);
 }
 
 static status check_unchanged(const table_settings *table, const stored_table *stored)
@@ -55,12 +55,12 @@ static status check_unchanged(const table_settings *table, const stored_table *s
         return FAIL(STATUS_INCOMPATIBLE,
                     "table \"%s\" has dtype %s in the checkpoint, but %s in the config",
                     table->name, dtype_name(stored->shape.type), dtype_name(table->shape.type));
-    if (table->learning.type != stored->optimizer ||
+    if (table->optimizer.type != stored->optimizer ||
         table->shape.state_floats != stored->shape.state_floats)
         return FAIL(STATUS_INCOMPATIBLE,
                     "table \"%s\" has optimizer type %s in the checkpoint, but %s in the config",
                     table->name, optimizer_name((optimizer_type)stored->optimizer),
-                    optimizer_name(table->learning.type));
+                    optimizer_name(table->optimizer.type));
     return STATUS_OK;
 }
 
@@ -107,7 +107,7 @@ void checkpoint_restore_state(ebb_store *store, const manifest *stored, const sh
     for (uint32_t t = 0; t < store->config.table_count; t++) {
         uint32_t number = store->shard.tables[t].number;
         if (number < stored->table_count &&
-            stored->tables[number].configured_lr == store->config.tables[t].learning.lr)
+            stored->tables[number].configured_lr == store->config.tables[t].optimizer.lr)
             store->learning_rates[t] = stored->tables[number].lr;
     }
 }

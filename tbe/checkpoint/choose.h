@@ -24,7 +24,7 @@ void storage_close(store_files *files);
 
 /* The checkpoint that an open or a refresh has picked. Its serial is 0 if there is none. */
 typedef struct chosen_checkpoint {
-    snapshot_id id;
+    checkpoint_id id;
     manifest stored;
     int hold;
 } chosen_checkpoint;

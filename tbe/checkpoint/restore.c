@@ -49,8 +49,8 @@ static void count_marked(loader *job, uint32_t rank, const shard_manifest *shard
         const resident_counts *marked = &shard->resident[number];
         job->loads[t].marked.admitted +=
             (uint64_t)(overlap * (double)MIN(marked->admitted, MAX_SLOT));
-        job->loads[t].marked.waiting +=
-            (uint64_t)(overlap * (double)MIN(marked->waiting, MAX_SLOT));
+        job->loads[t].marked.unadmitted +=
+            (uint64_t)(overlap * (double)MIN(marked->unadmitted, MAX_SLOT));
     }
 }
 
@@ -58,7 +58,8 @@ static double marked_bytes(const loader *job, uint32_t t)
 {
     const row_set *sets = job->store->shard.tables[t].sets;
     return (double)job->loads[t].marked.admitted * (double)row_set_row_bytes(&sets[SET_ADMITTED]) +
-           (double)job->loads[t].marked.waiting * (double)row_set_row_bytes(&sets[SET_WAITING]);
+           (double)job->loads[t].marked.unadmitted *
+               (double)row_set_row_bytes(&sets[SET_UNADMITTED]);
 }
 
 /* `keep` tables come first. The others get equal shares of what is left. */
@@ -81,8 +82,8 @@ static status plan_loads(loader *job)
         row_set *sets = store->shard.tables[t].sets;
         TRY(row_set_reserve(&sets[SET_ADMITTED],
                             (size_t)(load->share * (double)load->marked.admitted)));
-        TRY(row_set_reserve(&sets[SET_WAITING],
-                            (size_t)(load->share * (double)load->marked.waiting)));
+        TRY(row_set_reserve(&sets[SET_UNADMITTED],
+                            (size_t)(load->share * (double)load->marked.unadmitted)));
     }
     return STATUS_OK;
 }
@@ -91,7 +92,7 @@ static status plan_loads(loader *job)
 static status load_row(loader *job, uint64_t hash, const row_record *record, bool *loaded)
 {
     row_table *table = &job->store->shard.tables[job->table];
-    row_set *set = &table->sets[record_weights(record) ? SET_ADMITTED : SET_WAITING];
+    row_set *set = &table->sets[record_weights(record) ? SET_ADMITTED : SET_UNADMITTED];
     uint32_t slot;
     *loaded = false;
     if (!(record->flags & RECORD_RESIDENT) || job->room <= 0 ||
@@ -125,7 +126,7 @@ static status load_batch(loader *job, const record_map *rows, const expiry_rule 
         record->flags &= ~(uint32_t)RECORD_RESIDENT;
         if (job->rewriting || job->store->readonly) continue;
         resident_counts *left = &job->store->files.left_behind[table->number];
-        ++*(record_weights(record) ? &left->admitted : &left->waiting);
+        ++*(record_weights(record) ? &left->admitted : &left->unadmitted);
     }
     return STATUS_OK;
 }
@@ -176,10 +177,10 @@ static status adopt_shard(loader *job)
     shard_ancestor *ancestor = &store->files.ancestor;
     uint32_t rank = store->comm.rank;
     ancestor->id = job->chosen->id;
-    TRY(snapshot_read_shard(path_of(job), ancestor->id, stored, rank, &ancestor->shard));
-    TRY(snapshot_verify_shard(path_of(job), ancestor->id, rank, &ancestor->shard, NULL));
-    TRY(snapshot_clone_shard(path_of(job), ancestor->id, rank, &ancestor->shard,
-                             store->files.database.chars));
+    TRY(checkpoint_read_shard(path_of(job), ancestor->id, stored, rank, &ancestor->shard));
+    TRY(checkpoint_verify_shard(path_of(job), ancestor->id, rank, &ancestor->shard, NULL));
+    TRY(checkpoint_clone_shard(path_of(job), ancestor->id, rank, &ancestor->shard,
+                               store->files.database.chars));
     TRY(tier_adopt(store->shard.cold));
     checkpoint_restore_state(store, stored, &ancestor->shard);
     count_marked(job, rank, &ancestor->shard);
@@ -219,7 +220,7 @@ static status reshard(loader *job)
     uint64_t bytes = 0;
     for (uint32_t rank = first; rank <= last; rank++) {
         shard_manifest shard;
-        status result = snapshot_read_shard(path_of(job), job->chosen->id, stored, rank, &shard);
+        status result = checkpoint_read_shard(path_of(job), job->chosen->id, stored, rank, &shard);
         if (result == STATUS_OK) {
             count_marked(job, rank, &shard);
             checkpoint_restore_state(store, stored, &shard);
@@ -261,7 +262,7 @@ static status restore(ebb_store *store, const chosen_checkpoint *chosen)
     free(job.loads);
     for (uint32_t t = 0; t < store->shard.table_count; t++)
         table_trim(&store->shard.tables[t], true);
-    return result == STATUS_CORRUPT ? snapshot_advise(store->files.path.chars, chosen->id, result)
+    return result == STATUS_CORRUPT ? checkpoint_advise(store->files.path.chars, chosen->id, result)
                                     : result;
 }
 
@@ -278,7 +279,7 @@ static status create_tier(ebb_store *store)
     TRY(ALLOC(shapes, shard->table_count));
     for (uint32_t t = 0; t < shard->table_count; t++)
         shapes[shard->tables[t].number] = *table_shape(&shard->tables[t]);
-    tier_options options = {shapes, shard->table_count, (size_t)gauge_budget(&store->gauge)};
+    tier_options options = {shapes, shard->table_count, (size_t)monitor_budget(&store->monitor)};
     status result = tier_create(store->files.database.chars, &options, &shard->cold);
     free(shapes);
     return result;
@@ -315,5 +316,5 @@ status restore_trainer(ebb_store *store, const chosen_checkpoint *chosen)
     TRY(restore(store, chosen));
     for (uint32_t number = 0; number < chosen->stored.table_count; number++)
         tier_set_rule(store->shard.cold, number, &(expiry_rule){0});
-    return gauge_shed_buffers(&store->gauge);
+    return monitor_shed_buffers(&store->monitor);
 }

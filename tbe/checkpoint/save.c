@@ -9,7 +9,7 @@ typedef struct checkpoint_job {
     file_path path;
     bool is_copy;      /* not under the store's own path */
     writer_lock *lock; /* on a copy's path */
-    snapshot_id id;
+    checkpoint_id id;
     shard_manifest shard;
     file_digest digest;
     manifest stored; /* rank 0's */
@@ -31,7 +31,7 @@ static status describe_shard(const ebb_store *store, shard_manifest *shard)
         shard->rules[table->number] = *tier_rule(store->shard.cold, table->number);
         shard->resident[table->number] =
             (resident_counts){table->sets[SET_ADMITTED].count + left->admitted,
-                              table->sets[SET_WAITING].count + left->waiting};
+                              table->sets[SET_UNADMITTED].count + left->unadmitted};
     }
     return STATUS_OK;
 }
@@ -48,9 +48,9 @@ static status write_shard(checkpoint_job *job)
     TRY(path_format(&staged, "%s/staged", store->files.scratch.path.chars));
     status result = tier_link_snapshot(store->shard.cold, staged.chars);
     if (result == STATUS_OK)
-        result = snapshot_write_shard(job->path.chars, job->id, store->comm.rank, staged.chars,
-                                      job->is_copy ? NULL : &store->files.ancestor, &job->shard,
-                                      &job->digest);
+        result = checkpoint_write_shard(job->path.chars, job->id, store->comm.rank, staged.chars,
+                                        job->is_copy ? NULL : &store->files.ancestor, &job->shard,
+                                        &job->digest);
     failure written;
     failure_capture(&written, result);
     (void)folder_remove(staged.chars);
@@ -68,8 +68,8 @@ static status describe_store(const ebb_store *store, uint64_t step, manifest *st
     for (uint32_t t = 0; t < stored->table_count; t++) {
         const table_settings *table = &store->config.tables[t];
         stored_table *entry = &stored->tables[store->shard.tables[t].number];
-        *entry = (stored_table){NULL, table->shape, table->learning.type, store->learning_rates[t],
-                                table->learning.lr};
+        *entry = (stored_table){NULL, table->shape, table->optimizer.type, store->learning_rates[t],
+                                table->optimizer.lr};
         TRY(alloc_string(&entry->name, table->name));
     }
     return settings_describe(&store->config, DESCRIBE_TABLES, &stored->config);
@@ -83,36 +83,36 @@ static status begin(checkpoint_job *job, uint64_t step)
                     "%s is the store's own path: checkpoint there without a dir", job->path.chars);
     if (job->is_copy) TRY(writer_lock_take(job->path.chars, &job->lock));
     TRY(describe_store(store, step, &job->stored));
-    return snapshot_begin(job->path.chars, step, &job->id);
+    return checkpoint_begin(job->path.chars, step, &job->id);
 }
 
 static status commit(checkpoint_job *job)
 {
     for (uint32_t r = 0; r < job->stored.ranks; r++) {
-        uint64_t packed = peers_value(&job->store->peers, r);
+        uint64_t packed = collective_value(&job->store->group, r);
         job->stored.shards[r] = (file_digest){packed >> 32, (uint32_t)packed};
     }
-    return snapshot_commit(job->path.chars, job->id, &job->stored);
+    return checkpoint_commit(job->path.chars, job->id, &job->stored);
 }
 
 static status run(checkpoint_job *job, const char *dir)
 {
     ebb_store *store = job->store;
-    peer_group *peers = &store->peers;
+    collective *group = &store->group;
     bool leads = store->comm.rank == 0;
     status own = evictor_finish(&store->eviction);
-    gauge_mark_rates(&store->gauge);
+    monitor_mark_rates(&store->monitor);
     if (own == STATUS_OK) own = path_absolute(&job->path, dir ? dir : store->files.path.chars);
-    TRY(peers_agree(peers, own, 0, store->shard.now.step - 1));
+    TRY(collective_agree(group, own, 0, store->shard.now.step - 1));
     uint64_t step = 0;
-    for (uint32_t r = 0; r < store->comm.ranks; r++) step = MAX(step, peers_value(peers, r));
+    for (uint32_t r = 0; r < store->comm.ranks; r++) step = MAX(step, collective_value(group, r));
 
     own = leads ? begin(job, step) : STATUS_OK;
-    TRY(peers_agree(peers, own, 0, job->id.serial));
-    job->id = (snapshot_id){peers_value(peers, 0), step};
+    TRY(collective_agree(group, own, 0, job->id.serial));
+    job->id = (checkpoint_id){collective_value(group, 0), step};
     own = write_shard(job);
-    TRY(peers_agree(peers, own, 0, job->digest.size << 32 | job->digest.crc));
-    return peers_agree(peers, leads ? commit(job) : STATUS_OK, 0, 0);
+    TRY(collective_agree(group, own, 0, job->digest.size << 32 | job->digest.crc));
+    return collective_agree(group, leads ? commit(job) : STATUS_OK, 0, 0);
 }
 
 status checkpoint_write(ebb_store *store, const char *dir, uint64_t *step)
@@ -127,14 +127,14 @@ status checkpoint_write(ebb_store *store, const char *dir, uint64_t *step)
         store->files.ancestor = (shard_ancestor){job.id, job.shard};
         job.shard = (shard_manifest){0};
         store->changed = false;
-        if (leads && snapshot_prune(job.path.chars, store->config.keep_checkpoints) != STATUS_OK)
+        if (leads && checkpoint_prune(job.path.chars, store->config.keep_checkpoints) != STATUS_OK)
             log_line(LOG_WARNING, "an old checkpoint stays for now: %s", status_message());
         /* So that every rank returns to the same list of checkpoints. */
-        (void)peers_agree(&store->peers, STATUS_OK, 0, 0);
+        (void)collective_agree(&store->group, STATUS_OK, 0, 0);
     }
     /* After a lost connection it may be complete, or other ranks may still be writing to it. */
     if (outcome.code != STATUS_OK && leads && job.id.serial && !comm_is_broken(&store->comm))
-        (void)snapshot_remove(job.path.chars, job.id);
+        (void)checkpoint_remove(job.path.chars, job.id);
     writer_lock_release(job.lock);
     shard_manifest_free(&job.shard);
     manifest_free(&job.stored);
@@ -144,11 +144,11 @@ status checkpoint_write(ebb_store *store, const char *dir, uint64_t *step)
 ebb_status ebb_checkpoint(ebb_store *store, const char *dir, uint64_t *step)
 {
     API_TRY(api_enter(store, "checkpoint", ACCESS_WRITER));
-    peers_enter(&store->peers, CALL_CHECKPOINT);
+    collective_enter(&store->group, CALL_CHECKPOINT);
     status result = STATUS_OK;
     if (!dir && !store->files.has_path)
         result = FAIL(STATUS_BAD_STATE, "the store has no `path`, so a checkpoint needs a dir");
-    result = peers_agree(&store->peers, result, dir ? hash_of_string(1, dir) : 0, 0);
+    result = collective_agree(&store->group, result, dir ? hash_of_string(1, dir) : 0, 0);
     if (result == STATUS_OK) result = checkpoint_write(store, dir, step);
     return api_leave(store, result);
 }
@@ -160,8 +160,8 @@ ebb_status ebb_checkpoints(ebb_store *store, uint64_t *steps, size_t capacity, s
     if (capacity) API_TRY(require(steps, "steps"));
     *count = 0;
     if (!store->files.has_path) return EBB_OK;
-    snapshot_id *ids;
-    API_TRY(snapshot_list(store->files.path.chars, &ids, count));
+    checkpoint_id *ids;
+    API_TRY(checkpoint_list(store->files.path.chars, &ids, count));
     for (size_t i = 0; i < MIN(capacity, *count); i++) steps[i] = ids[i].step;
     free(ids);
     return EBB_OK;

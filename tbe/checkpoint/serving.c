@@ -12,11 +12,11 @@ static status open_view_shard(const ebb_store *store, const chosen_checkpoint *c
     const char *path = store->files.path.chars;
     shard_manifest *shard = &view->shards[rank - view->first_rank];
     bool was_open = known && rank - known->first_rank < known->shard_count;
-    TRY(snapshot_read_shard(path, chosen->id, &chosen->stored, rank, shard));
-    TRY(snapshot_verify_shard(path, chosen->id, rank, shard,
-                              was_open ? &known->shards[rank - known->first_rank] : NULL));
+    TRY(checkpoint_read_shard(path, chosen->id, &chosen->stored, rank, shard));
+    TRY(checkpoint_verify_shard(path, chosen->id, rank, shard,
+                                was_open ? &known->shards[rank - known->first_rank] : NULL));
     file_path folder;
-    TRY(snapshot_shard_folder(path, chosen->id, rank, &folder));
+    TRY(checkpoint_shard_folder(path, chosen->id, rank, &folder));
     hash_range held = manifest_range(&chosen->stored, rank);
     return tier_attach(view->cold, folder.chars, held.first, held.last, shard->rules);
 }
@@ -98,7 +98,7 @@ static status prepare(const ebb_store *store, const chosen_checkpoint *chosen, s
         first = last = comm->rank;
     }
     status result = view_open(store, chosen, first, last, &store->serving.view, &next->view);
-    return snapshot_advise(store->files.path.chars, chosen->id, result);
+    return checkpoint_advise(store->files.path.chars, chosen->id, result);
 }
 
 /* Leaves the old view in `next`, to be closed outside the lock. */
@@ -142,12 +142,12 @@ static status refresh(ebb_store *store, chosen_checkpoint *chosen, successor *ne
 {
     if (store->routed) {
         TRY(api_enter(store, "refresh", ACCESS_EXCLUSIVE));
-        peers_enter(&store->peers, CALL_REFRESH);
+        collective_enter(&store->group, CALL_REFRESH);
     }
     status result = checkpoint_choose(store, STATUS_OK, NULL, store->routed, chosen);
     bool moving = result == STATUS_OK && identity_of(chosen) != store->serving.view.identity;
     if (moving) result = prepare(store, chosen, next);
-    if (moving && store->routed) result = peers_agree(&store->peers, result, 0, 0);
+    if (moving && store->routed) result = collective_agree(&store->group, result, 0, 0);
     if (!store->routed) TRY(api_enter(store, "refresh", ACCESS_EXCLUSIVE));
     if (moving && result == STATUS_OK) switch_to(store, chosen, next);
     if (step) *step = store->shard.now.step - 1;
@@ -205,7 +205,7 @@ static status absorb(ebb_store *store)
         const map_entry *entry = record_map_entry(&cache->queue, i);
         const row_record *record = record_map_record(&cache->queue, entry);
         row_table *table = &store->shard.tables[entry->table];
-        row_set *set = &table->sets[record_weights(record) ? SET_ADMITTED : SET_WAITING];
+        row_set *set = &table->sets[record_weights(record) ? SET_ADMITTED : SET_UNADMITTED];
         uint32_t slot;
         if (!row_set_find(set, &entry->hash, 1, &slot)) continue;
         TRY(row_set_reserve(set, 1));

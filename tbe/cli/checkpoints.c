@@ -29,17 +29,18 @@ static void summary_free(summary *facts)
     *facts = (summary){0};
 }
 
-static status summarize(const char *path, snapshot_id id, summary *facts)
+static status summarize(const char *path, checkpoint_id id, summary *facts)
 {
-    TRY(snapshot_read_manifest(path, id, &facts->stored));
+    TRY(checkpoint_read_manifest(path, id, &facts->stored));
     TRY(ALLOC(facts->rows_in_memory, facts->stored.table_count));
     for (uint32_t rank = 0; rank < facts->stored.ranks; rank++) {
         shard_manifest shard;
-        status result = snapshot_read_shard(path, id, &facts->stored, rank, &shard);
+        status result = checkpoint_read_shard(path, id, &facts->stored, rank, &shard);
         if (result == STATUS_OK) {
             facts->bytes += shard_manifest_bytes(&shard);
             for (uint32_t i = 0; i < shard.table_count; i++)
-                facts->rows_in_memory[i] += shard.resident[i].admitted + shard.resident[i].waiting;
+                facts->rows_in_memory[i] +=
+                    shard.resident[i].admitted + shard.resident[i].unadmitted;
         }
         shard_manifest_free(&shard);
         TRY(result);
@@ -71,11 +72,11 @@ static void report_checkpoint(const survey *job, uint64_t step, const summary *f
     }
 }
 
-static void examine(survey *job, snapshot_id id)
+static void examine(survey *job, checkpoint_id id)
 {
     summary facts = {0};
     status result = summarize(job->asked->subject, id, &facts);
-    if (result == STATUS_OK && job->verifies) result = snapshot_verify(job->asked->subject, id);
+    if (result == STATUS_OK && job->verifies) result = checkpoint_verify(job->asked->subject, id);
     report_checkpoint(job, id.step, &facts, result == STATUS_OK);
     job->seen++;
     job->damaged += result != STATUS_OK;
@@ -84,27 +85,27 @@ static void examine(survey *job, snapshot_id id)
 }
 
 /* Passes over one that a trainer has pruned or replaced since it was listed. */
-static status examine_if_current(survey *job, snapshot_id listed)
+static status examine_if_current(survey *job, checkpoint_id listed)
 {
-    snapshot_id id;
+    checkpoint_id id;
     int hold = NO_HOLD;
-    status result = snapshot_choose(job->asked->subject, &listed.step, &id, &hold);
+    status result = checkpoint_find(job->asked->subject, &listed.step, &id, &hold);
     if (result == STATUS_OK && id.serial == listed.serial) examine(job, id);
-    snapshot_let_go(&hold);
+    checkpoint_release_hold(&hold);
     return result == STATUS_NOT_FOUND ? STATUS_OK : result;
 }
 
 static status examine_all(survey *job)
 {
     const request *asked = job->asked;
-    snapshot_id *ids, chosen;
+    checkpoint_id *ids, chosen;
     size_t count;
     /* Held throughout, so that something is left to show however fast a trainer prunes. */
     int hold = NO_HOLD;
-    status result = snapshot_choose(asked->subject, asked->step, &chosen, &hold);
+    status result = checkpoint_find(asked->subject, asked->step, &chosen, &hold);
     if (result == STATUS_OK && !chosen.serial)
         result = FAIL(STATUS_NOT_FOUND, "there is no checkpoint in %s", asked->subject);
-    if (result == STATUS_OK) result = snapshot_list(asked->subject, &ids, &count);
+    if (result == STATUS_OK) result = checkpoint_list(asked->subject, &ids, &count);
     if (result == STATUS_OK) {
         if (asked->json) text_append(job->report, "\"checkpoints\": [");
         for (size_t i = 0; i < count && result == STATUS_OK; i++) {
@@ -116,7 +117,7 @@ static status examine_all(survey *job)
         if (asked->json) text_append(job->report, "], ");
         free(ids);
     }
-    snapshot_let_go(&hold);
+    checkpoint_release_hold(&hold);
     return result;
 }
 

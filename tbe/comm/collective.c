@@ -22,34 +22,34 @@ static const struct {
     [CALL_ALL_REDUCE] = {"all_reduce", "counts"},
 };
 
-status peers_init(peer_group *peers, communicator *comm)
+status collective_init(collective *group, communicator *comm)
 {
-    *peers = (peer_group){.comm = comm};
+    *group = (collective){.comm = comm};
     size_t ranks = comm->ranks;
-    TRY(buffer_reserve(&peers->spoken, ranks * sizeof(greeting)));
-    TRY(buffer_reserve(&peers->heard, ranks * sizeof(greeting)));
-    TRY(buffer_reserve(&peers->messages, (ranks + 1) * MESSAGE_BYTES));
-    TRY(buffer_reserve(&peers->sizes, 2 * ranks * sizeof(uint64_t)));
-    peers->send_bytes = peers->sizes.data;
-    peers->receive_bytes = peers->send_bytes + ranks;
+    TRY(buffer_reserve(&group->sent, ranks * sizeof(call_header)));
+    TRY(buffer_reserve(&group->received, ranks * sizeof(call_header)));
+    TRY(buffer_reserve(&group->messages, (ranks + 1) * MESSAGE_BYTES));
+    TRY(buffer_reserve(&group->sizes, 2 * ranks * sizeof(uint64_t)));
+    group->send_bytes = group->sizes.data;
+    group->receive_bytes = group->send_bytes + ranks;
     return STATUS_OK;
 }
 
-void peers_free(peer_group *peers)
+void collective_free(collective *group)
 {
-    buffer *all[] = {&peers->spoken, &peers->heard, &peers->messages, &peers->sums, &peers->sizes};
-    for (size_t i = 0; peers->comm && i < COUNT_OF(all); i++) comm_free_buffer(peers->comm, all[i]);
+    buffer *all[] = {&group->sent, &group->received, &group->messages, &group->sums, &group->sizes};
+    for (size_t i = 0; group->comm && i < COUNT_OF(all); i++) comm_free_buffer(group->comm, all[i]);
 }
 
-void peers_enter(peer_group *peers, call_kind call)
+void collective_enter(collective *group, call_kind call)
 {
-    peers->call = call;
-    peers->comm->call = calls[call].name;
+    group->call = call;
+    group->comm->call = calls[call].name;
 }
 
-status peers_exchange(peer_group *peers, const void *send, void *receive)
+status collective_exchange(collective *group, const void *send, void *receive)
 {
-    return comm_exchange(peers->comm, send, peers->send_bytes, receive, peers->receive_bytes);
+    return comm_exchange(group->comm, send, group->send_bytes, receive, group->receive_bytes);
 }
 
 static const char *call_name(uint32_t call)
@@ -58,112 +58,112 @@ static const char *call_name(uint32_t call)
 }
 
 /* The first rank that failed tells the others why. Ranks that failed too keep their own reason. */
-static status share_failure(peer_group *peers, uint32_t culprit, const failure *own)
+static status share_failure(collective *group, uint32_t culprit, const failure *own)
 {
-    const communicator *comm = peers->comm;
-    char *received = peers->messages.data;
-    char *sent = received + MESSAGE_BYTES;
+    const communicator *comm = group->comm;
+    char *reason = group->messages.data;
+    char *copies = reason + MESSAGE_BYTES;
     for (uint32_t r = 0; r < comm->ranks; r++) {
-        peers->send_bytes[r] = comm->rank == culprit ? MESSAGE_BYTES : 0;
-        peers->receive_bytes[r] = r == culprit ? MESSAGE_BYTES : 0;
-        memcpy(sent + (size_t)r * MESSAGE_BYTES, own->message, peers->send_bytes[r]);
+        group->send_bytes[r] = comm->rank == culprit ? MESSAGE_BYTES : 0;
+        group->receive_bytes[r] = r == culprit ? MESSAGE_BYTES : 0;
+        memcpy(copies + (size_t)r * MESSAGE_BYTES, own->message, group->send_bytes[r]);
     }
-    TRY(peers_exchange(peers, sent, received));
+    TRY(collective_exchange(group, copies, reason));
     TRY(failure_raise(own));
-    return FAIL((status)((const greeting *)peers->heard.data)[culprit].code,
-                "%s failed on rank %u: %.*s", comm->call, culprit, MESSAGE_BYTES, received);
+    return FAIL((status)((const call_header *)group->received.data)[culprit].code,
+                "%s failed on rank %u: %.*s", comm->call, culprit, MESSAGE_BYTES, reason);
 }
 
-static status compare_greetings(peer_group *peers, const failure *own)
+static status compare_headers(collective *group, const failure *own)
 {
-    const communicator *comm = peers->comm;
-    const greeting *heard = peers->heard.data;
-    const greeting *mine = &heard[comm->rank];
+    const communicator *comm = group->comm;
+    const call_header *received = group->received.data;
+    const call_header *mine = &received[comm->rank];
     for (uint32_t r = 0; r < comm->ranks; r++)
-        if (heard[r].call != mine->call || (peers->lockstep && heard[r].step != mine->step))
+        if (received[r].call != mine->call || (group->lockstep && received[r].step != mine->step))
             return FAIL(STATUS_RANK_MISMATCH,
                         "the ranks made different calls: rank %u is in %s at step %" PRIu64
                         ", but rank %u is in %s at step %" PRIu64
                         ". A rank that is out of data must feed empty batches",
-                        comm->rank, comm->call, mine->step, r, call_name(heard[r].call),
-                        heard[r].step);
+                        comm->rank, comm->call, mine->step, r, call_name(received[r].call),
+                        received[r].step);
     for (uint32_t r = 0; r < comm->ranks; r++)
-        if (heard[r].code != STATUS_OK) return share_failure(peers, r, own);
+        if (received[r].code != STATUS_OK) return share_failure(group, r, own);
     for (uint32_t r = 0; r < comm->ranks; r++)
-        if (heard[r].signature != mine->signature)
+        if (received[r].signature != mine->signature)
             return FAIL(STATUS_RANK_MISMATCH,
                         "ranks %u and %u called %s with different %s at step %" PRIu64, comm->rank,
-                        r, comm->call, calls[peers->call].signature, mine->step);
+                        r, comm->call, calls[group->call].signature, mine->step);
     return STATUS_OK;
 }
 
 /* With an inbox, the greetings carry send_bytes. */
-static status greet(peer_group *peers, status own, uint64_t signature, uint64_t value,
-                    const buffer *inbox)
+static status exchange_headers(collective *group, status own, uint64_t signature, uint64_t value,
+                               const buffer *inbox)
 {
     failure outcome = {0};
     if (own != STATUS_OK) failure_capture(&outcome, own);
-    TRY(failure_raise(&peers->comm->broken));
-    uint32_t ranks = peers->comm->ranks;
-    greeting common = {peers->call, own, peers->comm->step, signature, value, 0, 0, 0};
+    TRY(failure_raise(&group->comm->broken));
+    uint32_t ranks = group->comm->ranks;
+    call_header common = {group->call, own, group->comm->step, signature, value, 0, 0, 0};
     bool announcing = inbox && own == STATUS_OK;
     for (uint32_t r = 0; announcing && r < ranks; r++) {
-        common.largest_part = MAX(common.largest_part, peers->send_bytes[r]);
+        common.largest_part = MAX(common.largest_part, group->send_bytes[r]);
         common.room = inbox->capacity;
     }
-    greeting *spoken = peers->spoken.data;
+    call_header *sent = group->sent.data;
     for (uint32_t r = 0; r < ranks; r++) {
-        spoken[r] = common;
-        spoken[r].bytes = announcing ? peers->send_bytes[r] : 0;
-        peers->send_bytes[r] = peers->receive_bytes[r] = sizeof(greeting);
+        sent[r] = common;
+        sent[r].bytes = announcing ? group->send_bytes[r] : 0;
+        group->send_bytes[r] = group->receive_bytes[r] = sizeof(call_header);
     }
-    TRY(peers_exchange(peers, spoken, peers->heard.data));
-    return compare_greetings(peers, &outcome);
+    TRY(collective_exchange(group, sent, group->received.data));
+    return compare_headers(group, &outcome);
 }
 
-status peers_agree(peer_group *peers, status own, uint64_t signature, uint64_t value)
+status collective_agree(collective *group, status own, uint64_t signature, uint64_t value)
 {
-    return greet(peers, own, signature, value, NULL);
+    return exchange_headers(group, own, signature, value, NULL);
 }
 
-static void restore_sizes(peer_group *peers)
+static void restore_sizes(collective *group)
 {
-    for (uint32_t r = 0; r < peers->comm->ranks; r++) {
-        peers->send_bytes[r] = ((const greeting *)peers->spoken.data)[r].bytes;
-        peers->receive_bytes[r] = ((const greeting *)peers->heard.data)[r].bytes;
+    for (uint32_t r = 0; r < group->comm->ranks; r++) {
+        group->send_bytes[r] = ((const call_header *)group->sent.data)[r].bytes;
+        group->receive_bytes[r] = ((const call_header *)group->received.data)[r].bytes;
     }
 }
 
-status peers_announce(peer_group *peers, status own, uint64_t signature, uint64_t value,
-                      buffer *inbox)
+status collective_announce(collective *group, status own, uint64_t signature, uint64_t value,
+                           buffer *inbox)
 {
-    TRY(greet(peers, own, signature, value, inbox));
-    restore_sizes(peers);
+    TRY(exchange_headers(group, own, signature, value, inbox));
+    restore_sizes(group);
     /* An allocation can fail, which takes a second round to agree on. All ranks can tell from this
      * bound whether any needs one, and mostly none does. */
     uint64_t bound = 0;
     uint64_t least_room = UINT64_MAX;
-    for (uint32_t r = 0; r < peers->comm->ranks; r++) {
-        const greeting *heard = (const greeting *)peers->heard.data + r;
-        bound += heard->largest_part;
-        least_room = MIN(least_room, heard->room);
+    for (uint32_t r = 0; r < group->comm->ranks; r++) {
+        const call_header *received = (const call_header *)group->received.data + r;
+        bound += received->largest_part;
+        least_room = MIN(least_room, received->room);
     }
     if (bound <= least_room) return STATUS_OK;
-    TRY(greet(peers, buffer_reserve(inbox, bound), signature, value, inbox));
-    restore_sizes(peers);
+    TRY(exchange_headers(group, buffer_reserve(inbox, bound), signature, value, inbox));
+    restore_sizes(group);
     return STATUS_OK;
 }
 
-status peers_sum(peer_group *peers, status own, int64_t *values, size_t count)
+status collective_sum(collective *group, status own, int64_t *values, size_t count)
 {
-    TRY(failure_raise(&peers->comm->broken));
+    TRY(failure_raise(&group->comm->broken));
     size_t bytes = count * sizeof *values;
-    if (own == STATUS_OK) own = buffer_reserve(&peers->sums, bytes);
-    TRY(peers_agree(peers, own, count, 0));
+    if (own == STATUS_OK) own = buffer_reserve(&group->sums, bytes);
+    TRY(collective_agree(group, own, count, 0));
     if (!count) return STATUS_OK;
-    memcpy(peers->sums.data, values, bytes);
-    TRY(comm_start_sum(peers->comm, CHANNEL_CALLS, peers->sums.data, count));
-    TRY(comm_wait(peers->comm, CHANNEL_CALLS));
-    memcpy(values, peers->sums.data, bytes);
+    memcpy(group->sums.data, values, bytes);
+    TRY(comm_start_sum(group->comm, CHANNEL_CALLS, group->sums.data, count));
+    TRY(comm_wait(group->comm, CHANNEL_CALLS));
+    memcpy(values, group->sums.data, bytes);
     return STATUS_OK;
 }

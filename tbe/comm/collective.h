@@ -19,47 +19,47 @@ typedef enum call_kind {
 } call_kind;
 
 /* What each rank tells each other. */
-typedef struct greeting {
+typedef struct call_header {
     uint32_t call, code;
     uint64_t step;
     uint64_t signature;
     uint64_t value;
-    uint64_t bytes, largest_part, room; /* see peers_announce */
-} greeting;
+    uint64_t bytes, largest_part, room; /* see collective_announce */
+} call_header;
 
-typedef struct peer_group {
+typedef struct collective {
     communicator *comm;
     bool lockstep; /* so steps must match too */
     call_kind call;
-    buffer spoken, heard, messages, sums;
-    uint64_t *send_bytes, *receive_bytes; /* by rank, for the next peers_exchange */
+    buffer sent, received, messages, sums;
+    uint64_t *send_bytes, *receive_bytes; /* by rank, for the next collective_exchange */
     buffer sizes;                         /* holds those two */
-} peer_group;
+} collective;
 
 /* After a failure it can still be freed. */
-status peers_init(peer_group *peers, communicator *comm);
-void peers_free(peer_group *peers);
+status collective_init(collective *group, communicator *comm);
+void collective_free(collective *group);
 
-void peers_enter(peer_group *peers, call_kind call);
+void collective_enter(collective *group, call_kind call);
 
 /* Succeeds on all ranks or on none. All must be in the same call, with `own` STATUS_OK and equal
- * signatures. Afterwards peers_value gives each rank's `value`. */
-status peers_agree(peer_group *peers, status own, uint64_t signature, uint64_t value);
+ * signatures. Afterwards collective_value gives each rank's `value`. */
+status collective_agree(collective *group, status own, uint64_t signature, uint64_t value);
 
-static inline uint64_t peers_value(const peer_group *peers, uint32_t rank)
+static inline uint64_t collective_value(const collective *group, uint32_t rank)
 {
-    return ((const greeting *)peers->heard.data)[rank].value;
+    return ((const call_header *)group->received.data)[rank].value;
 }
 
-/* As peers_agree, for an exchange whose sizes only the senders know: it takes send_bytes, fills
- * receive_bytes, and makes room in `inbox`. */
-status peers_announce(peer_group *peers, status own, uint64_t signature, uint64_t value,
-                      buffer *inbox);
+/* As collective_agree, for an exchange whose sizes only the senders know: it takes send_bytes,
+ * fills receive_bytes, and makes room in `inbox`. */
+status collective_announce(collective *group, status own, uint64_t signature, uint64_t value,
+                           buffer *inbox);
 
 /* Both buffers must be freed by comm_free_buffer. */
-status peers_exchange(peer_group *peers, const void *send, void *receive);
+status collective_exchange(collective *group, const void *send, void *receive);
 
 /* A whole collective call: agrees, then sums in place. */
-status peers_sum(peer_group *peers, status own, int64_t *values, size_t count);
+status collective_sum(collective *group, status own, int64_t *values, size_t count);
 
 #endif

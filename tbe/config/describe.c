@@ -79,15 +79,15 @@ static void put_duration(writer *json, config_key key, double length, time_unit 
     put_string(json, key, print_duration((duration){length, unit}).chars);
 }
 
-static void put_optimizer(writer *json, const optimizer *learning)
+static void put_optimizer(writer *json, const optimizer_settings *optimizer)
 {
     open_map(json, KEY_OPTIMIZER);
-    put_choice(json, KEY_OPTIMIZER_TYPE, learning->type);
-    put_printed(json, KEY_LR, print_number(learning->lr));
-    put_printed(json, KEY_EPS, print_number(learning->eps));
-    put_printed(json, KEY_BETA1, print_number(learning->beta1));
-    put_printed(json, KEY_BETA2, print_number(learning->beta2));
-    put_printed(json, KEY_WEIGHT_DECAY, print_number(learning->weight_decay));
+    put_choice(json, KEY_OPTIMIZER_TYPE, optimizer->type);
+    put_printed(json, KEY_LR, print_number(optimizer->lr));
+    put_printed(json, KEY_EPS, print_number(optimizer->eps));
+    put_printed(json, KEY_BETA1, print_number(optimizer->beta1));
+    put_printed(json, KEY_BETA2, print_number(optimizer->beta2));
+    put_printed(json, KEY_WEIGHT_DECAY, print_number(optimizer->weight_decay));
     close_map(json);
 }
 
@@ -141,10 +141,10 @@ static void put_eviction(writer *json, const eviction_policy *shared, const tabl
     put_triggers(json, shared, policy);
     put_choice(json, KEY_ORDER, policy->order);
     put_choice(json, KEY_ACTION, policy->action);
-    put_duration(json, KEY_HALF_LIFE, policy->fading.half_life, policy->fading.unit);
+    put_duration(json, KEY_HALF_LIFE, policy->decay.half_life, policy->decay.unit);
     const expiry *expire = &policy->expire;
     open_map(json, KEY_EXPIRE);
-    if (expire->ttl > 0) put_duration(json, KEY_TTL, expire->ttl, policy->fading.unit);
+    if (expire->ttl > 0) put_duration(json, KEY_TTL, expire->ttl, policy->decay.unit);
     if (expire->min_count > 0) put_printed(json, KEY_MIN_COUNT, print_number(expire->min_count));
     if (expire->min_l2 > 0) put_printed(json, KEY_MIN_L2, print_number(expire->min_l2));
     close_map(json);
@@ -195,7 +195,7 @@ static void put_tables(writer *json, const settings *resolved, bool with_policie
         put_choice(json, KEY_DTYPE, table->shape.type);
         put_features(json, resolved, i, &next_feature);
         put_init(json, &table->init);
-        put_optimizer(json, &table->learning);
+        put_optimizer(json, &table->optimizer);
         if (with_policies) put_eviction(json, NULL, &table->policy);
         close_map(json);
     }
@@ -224,7 +224,7 @@ static void put_shared(writer *json, const settings *resolved)
     put_choice(json, KEY_ROUTING, resolved->caller_routes);
     put_choice(json, KEY_GRADIENT_REDUCE, !resolved->mean_gradients);
     put_duration(json, KEY_TIMEOUT, resolved->timeout_seconds, UNIT_SECONDS);
-    put_optimizer(json, &resolved->defaults.learning);
+    put_optimizer(json, &resolved->defaults.optimizer);
     put_eviction(json, &resolved->eviction, &resolved->defaults.policy);
 }
 

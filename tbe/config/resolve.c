@@ -59,15 +59,15 @@ static status resolve_init(const view *keys, initializer *init)
                       print_float(init->low).chars, print_float(init->high).chars);
 }
 
-static optimizer resolve_optimizer(const view *keys)
+static optimizer_settings resolve_optimizer(const view *keys)
 {
-    return (optimizer){.type =
-                           VALUE_OR(keys, KEY_OPTIMIZER_TYPE, choice, OPTIMIZER_ROWWISE_ADAGRAD),
-                       .lr = VALUE_OR(keys, KEY_LR, number, 0.01),
-                       .eps = VALUE_OR(keys, KEY_EPS, number, 1e-8),
-                       .beta1 = VALUE_OR(keys, KEY_BETA1, number, 0.9),
-                       .beta2 = VALUE_OR(keys, KEY_BETA2, number, 0.999),
-                       .weight_decay = VALUE_OR(keys, KEY_WEIGHT_DECAY, number, 0)};
+    return (optimizer_settings){
+        .type = VALUE_OR(keys, KEY_OPTIMIZER_TYPE, choice, OPTIMIZER_ROWWISE_ADAGRAD),
+        .lr = VALUE_OR(keys, KEY_LR, number, 0.01),
+        .eps = VALUE_OR(keys, KEY_EPS, number, 1e-8),
+        .beta1 = VALUE_OR(keys, KEY_BETA1, number, 0.9),
+        .beta2 = VALUE_OR(keys, KEY_BETA2, number, 0.999),
+        .weight_decay = VALUE_OR(keys, KEY_WEIGHT_DECAY, number, 0)};
 }
 
 static status resolve_id_count(const view *keys, table_policy *policy)
@@ -94,7 +94,7 @@ static status resolve_policy(const view *keys, table_policy *policy)
     *policy = (table_policy){
         .order = VALUE_OR(keys, KEY_ORDER, choice, ORDER_LRU),
         .action = VALUE_OR(keys, KEY_ACTION, choice, ACTION_SPILL),
-        .fading = {ttl.length > 0 ? ttl.unit : half_life.unit, half_life.length},
+        .decay = {ttl.length > 0 ? ttl.unit : half_life.unit, half_life.length},
         .expire = {ttl.length, find(keys, KEY_MIN_COUNT)->number, find(keys, KEY_MIN_L2)->number},
         .admit_after = (uint32_t)VALUE_OR(keys, KEY_ADMIT_AFTER, count, 1)};
     return resolve_id_count(keys, policy);
@@ -102,10 +102,10 @@ static status resolve_policy(const view *keys, table_policy *policy)
 
 static status resolve_table(const view *keys, table_settings *table)
 {
-    table->learning = resolve_optimizer(keys);
+    table->optimizer = resolve_optimizer(keys);
     table->shape.dim = (uint32_t)find(keys, KEY_DIM)->count;
     table->shape.type = VALUE_OR(keys, KEY_DTYPE, choice, DTYPE_FP32);
-    table->shape.state_floats = optimizer_state_floats(table->learning.type, table->shape.dim);
+    table->shape.state_floats = optimizer_state_floats(table->optimizer.type, table->shape.dim);
     TRY(resolve_init(keys, &table->init));
     return resolve_policy(keys, &table->policy);
 }

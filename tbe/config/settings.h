@@ -14,7 +14,7 @@ typedef struct table_settings {
     char *name;
     row_shape shape;
     initializer init;
-    optimizer learning;
+    optimizer_settings optimizer;
     table_policy policy;
 } table_settings;
 

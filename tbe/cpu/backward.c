@@ -58,9 +58,9 @@ typedef struct finite_job {
     size_t count;
 } finite_job;
 
-static status check_piece(void *context, size_t piece, unsigned lane)
+static status check_piece(void *context, size_t piece, unsigned worker)
 {
-    (void)lane;
+    (void)worker;
     const finite_job *job = context;
     size_t first = piece * FINITE_PIECE;
     return job->kernels->all_finite(job->values + first, MIN(job->count - first, FINITE_PIECE))
@@ -133,17 +133,17 @@ static status reserve_for_table(const backward_job *job, uint32_t table, size_t 
         return FAIL(STATUS_INVALID_ARGUMENT, "one backward takes at most %d ids of a table",
                     MAX_IDS_PER_CALL);
     workspace *work = job->work;
-    TRY(RESERVE_LANES(work, rows,
-                      rows * job->store->config.tables[table].shape.dim * sizeof(float)));
-    TRY(RESERVE_LANES(work, starts, (groups + 2) * sizeof(uint32_t)));
-    TRY(RESERVE_LANES(work, terms, terms * sizeof(uint32_t)));
-    TRY(RESERVE_LANES(work, weights, terms * sizeof(float)));
+    TRY(RESERVE_WORKERS(work, rows,
+                        rows * job->store->config.tables[table].shape.dim * sizeof(float)));
+    TRY(RESERVE_WORKERS(work, starts, (groups + 2) * sizeof(uint32_t)));
+    TRY(RESERVE_WORKERS(work, terms, terms * sizeof(uint32_t)));
+    TRY(RESERVE_WORKERS(work, weights, terms * sizeof(float)));
     if (users < 2) return STATUS_OK;
-    TRY(RESERVE_LANES(work, hashes, groups * sizeof(uint64_t)));
-    TRY(RESERVE_LANES(work, slots, groups * sizeof(uint32_t)));
-    TRY(RESERVE_LANES(work, cells, id_set_cell_bytes(groups)));
-    for (unsigned i = 0; i < work->lane_count; i++)
-        TRY(id_set_reserve(&work->lanes[i].merged, groups));
+    TRY(RESERVE_WORKERS(work, hashes, groups * sizeof(uint64_t)));
+    TRY(RESERVE_WORKERS(work, slots, groups * sizeof(uint32_t)));
+    TRY(RESERVE_WORKERS(work, cells, id_set_cell_bytes(groups)));
+    for (unsigned i = 0; i < work->worker_count; i++)
+        TRY(id_set_reserve(&work->workers[i].merged, groups));
     return STATUS_OK;
 }
 
@@ -168,11 +168,11 @@ typedef struct grouping {
     const uint32_t *merged; /* the group of each of the current source's hashes, or NULL */
 } grouping;
 
-static grouping grouping_begin(lane_scratch *lane, size_t count, bool weighted)
+static grouping grouping_begin(worker_scratch *worker, size_t count, bool weighted)
 {
-    memset(lane->starts.data, 0, (count + 2) * sizeof(uint32_t));
-    return (grouping){lane->starts.data, lane->terms.data, weighted ? lane->weights.data : NULL,
-                      count, NULL};
+    memset(worker->starts.data, 0, (count + 2) * sizeof(uint32_t));
+    return (grouping){worker->starts.data, worker->terms.data,
+                      weighted ? worker->weights.data : NULL, count, NULL};
 }
 
 static void grouping_count(grouping *groups, const id_set *ids)
@@ -258,9 +258,9 @@ typedef struct update_job {
     unsigned pieces;
 } update_job;
 
-static status update_piece(void *context, size_t piece, unsigned lane)
+static status update_piece(void *context, size_t piece, unsigned worker)
 {
-    (void)lane;
+    (void)worker;
     const update_job *job = context;
     size_t first = piece_start(job->groups.count, piece, job->pieces);
     gradient_groups groups = job->groups;
@@ -275,24 +275,24 @@ static status update_piece(void *context, size_t piece, unsigned lane)
 /* Batches share a group where they share a slot. Going by hash would let the gradient of an erased
  * row reach the new row of the same id. */
 static void merge_claims(const backward_job *job, uint32_t table, size_t claimed,
-                         lane_scratch *lane)
+                         worker_scratch *worker)
 {
-    (void)id_set_begin(&lane->merged, claimed, &lane->cells); /* reserved, so it cannot fail */
-    uint64_t *hashes = lane->hashes.data;
+    (void)id_set_begin(&worker->merged, claimed, &worker->cells); /* reserved, so it cannot fail */
+    uint64_t *hashes = worker->hashes.data;
     for (size_t s = 0; s < job->count; s++) {
         const batch_table *part = part_of(&job->sources[s], table);
         for (size_t i = 0; part && i < part->claim.count; i++) {
             uint64_t key = hash_of_id(claim_slots(&part->claim)[i]);
-            id_set_add_hashes(&lane->merged, &key, 1);
-            uint32_t group = lane->merged.places[lane->merged.total - 1];
-            ((uint32_t *)lane->slots.data)[group] = claim_slots(&part->claim)[i];
+            id_set_add_hashes(&worker->merged, &key, 1);
+            uint32_t group = worker->merged.places[worker->merged.total - 1];
+            ((uint32_t *)worker->slots.data)[group] = claim_slots(&part->claim)[i];
             hashes[group] = part->claim.hashes[i];
         }
     }
 }
 
 /* Finds the table's distinct rows over all batches. Returns whether several had to be merged. */
-static bool gather_claims(const backward_job *job, uint32_t table, lane_scratch *lane,
+static bool gather_claims(const backward_job *job, uint32_t table, worker_scratch *worker,
                           update_job *update)
 {
     size_t users = 0;
@@ -308,15 +308,15 @@ static bool gather_claims(const backward_job *job, uint32_t table, lane_scratch 
     }
     update->groups.count = claimed;
     if (users < 2) return false;
-    merge_claims(job, table, claimed, lane);
-    update->slots = lane->slots.data;
-    update->hashes = lane->hashes.data;
-    update->groups.count = lane->merged.count;
+    merge_claims(job, table, claimed, worker);
+    update->slots = worker->slots.data;
+    update->hashes = worker->hashes.data;
+    update->groups.count = worker->merged.count;
     return true;
 }
 
 /* From the rows that ranks sent or, if that is NULL, from the batches' own gradients. */
-static void update_table(const backward_job *job, uint32_t table, lane_scratch *lane,
+static void update_table(const backward_job *job, uint32_t table, worker_scratch *worker,
                          const float *received)
 {
     ebb_store *store = job->store;
@@ -324,13 +324,14 @@ static void update_table(const backward_job *job, uint32_t table, lane_scratch *
                          .rows = row_set_view(&store->shard.tables[table].sets[SET_ADMITTED]),
                          .rule = store_update_rule(store, table),
                          .pieces = job->split.pieces};
-    const uint32_t *merged = gather_claims(job, table, lane, &update) ? lane->merged.places : NULL;
+    const uint32_t *merged =
+        gather_claims(job, table, worker, &update) ? worker->merged.places : NULL;
     const backward_source *end = job->sources + job->count;
     bool weighted = false;
     for (const backward_source *source = job->sources; !received && source < end; source++)
         weighted |= part_of(source, table) && needs_weights(source, table);
 
-    grouping groups = grouping_begin(lane, update.groups.count, weighted);
+    grouping groups = grouping_begin(worker, update.groups.count, weighted);
     groups.merged = merged;
     for (const backward_source *source = job->sources; source < end; source++) {
         const batch_table *part = part_of(source, table);
@@ -348,17 +349,17 @@ static void update_table(const backward_job *job, uint32_t table, lane_scratch *
         const uint32_t *served_rows = part->served_rows.data;
         for (size_t i = 0; received && i < part->served.total; i++)
             grouping_add(&groups, part->served.places[i], source->first_row + served_rows[i], 1);
-        if (!received) row = group_output(job, source, table, &groups, lane->rows.data, row);
+        if (!received) row = group_output(job, source, table, &groups, worker->rows.data, row);
         if (merged) groups.merged += part->claim.count;
     }
-    update.groups = grouping_result(&groups, received ? received : lane->rows.data);
+    update.groups = grouping_result(&groups, received ? received : worker->rows.data);
     (void)pool_run(job->split.by_piece, update.pieces, update_piece, &update);
 }
 
-static status update_own_table(void *context, size_t index, unsigned lane)
+static status update_own_table(void *context, size_t index, unsigned worker)
 {
     const backward_job *job = context;
-    update_table(job, job->tables[index], &job->work->lanes[lane], NULL);
+    update_table(job, job->tables[index], &job->work->workers[worker], NULL);
     return STATUS_OK;
 }
 
@@ -367,22 +368,22 @@ void backward_locally(backward_job *job)
     (void)pool_run(job->split.by_table, job->table_count, update_own_table, job);
 }
 
-void backward_from_rows(const backward_job *job, uint32_t table, lane_scratch *lane,
+void backward_from_rows(const backward_job *job, uint32_t table, worker_scratch *worker,
                         const float *rows)
 {
-    update_table(job, table, lane, rows);
+    update_table(job, table, worker, rows);
 }
 
 void backward_reduce(const backward_job *job, const backward_source *source, uint32_t table,
-                     lane_scratch *lane, float *rows)
+                     worker_scratch *worker, float *rows)
 {
     const batch_table *part = part_of(source, table);
     if (!part || !part->asked.count) return;
-    grouping groups = grouping_begin(lane, part->asked.count, needs_weights(source, table));
+    grouping groups = grouping_begin(worker, part->asked.count, needs_weights(source, table));
     grouping_count(&groups, &part->asked);
     grouping_seal_counts(&groups);
-    group_output(job, source, table, &groups, lane->rows.data, 0);
-    gradient_groups sums = grouping_result(&groups, lane->rows.data);
+    group_output(job, source, table, &groups, worker->rows.data, 0);
+    gradient_groups sums = grouping_result(&groups, worker->rows.data);
     uint32_t dim = job->store->config.tables[table].shape.dim;
     job->store->kernels->reduce(&sums, dim, part->asked_rows.data,
                                 rows + (size_t)source->first_row * dim);

@@ -33,8 +33,8 @@ void backward_locally(backward_job *job);
 /* Under routing. Sums one batch's gradients for each asked row of a table, into `rows`; and updates
  * a table from the sums that the ranks sent, in `rows`. */
 void backward_reduce(const backward_job *job, const backward_source *source, uint32_t table,
-                     lane_scratch *lane, float *rows);
-void backward_from_rows(const backward_job *job, uint32_t table, lane_scratch *lane,
+                     worker_scratch *worker, float *rows);
+void backward_from_rows(const backward_job *job, uint32_t table, worker_scratch *worker,
                         const float *rows);
 
 status gradient_check_arrays(const open_batch *batch, const ebb_gradient *gradient);

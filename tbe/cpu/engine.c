@@ -93,7 +93,7 @@ static status prefetch(engine *base, const ebb_input *input)
     workspace *work;
     TRY(workspace_take(&self->spare, &work));
     call_plan plan = {0};
-    status result = stage_batch(self, &plan, &work->lanes[0].hashes, input);
+    status result = stage_batch(self, &plan, &work->workers[0].hashes, input);
     buffer_free(&plan.memory);
     workspace_return(&self->spare, work);
     return result;

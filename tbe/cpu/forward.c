@@ -37,7 +37,7 @@ status forward_prepare(forward_job *job)
     size_t most_ids = 0;
     for (uint32_t t = 0; t < plan->table_count; t++)
         most_ids = MAX(most_ids, plan->tables[t].id_count);
-    return RESERVE_LANES(job->work, slots, most_ids * sizeof(uint32_t));
+    return RESERVE_WORKERS(job->work, slots, most_ids * sizeof(uint32_t));
 }
 
 static status sum_scores(const forward_job *job, uint32_t t)
@@ -61,11 +61,11 @@ status id_set_of_table(id_set *set, const call_plan *plan, uint32_t t, const uin
     return STATUS_OK;
 }
 
-status forward_deduplicate(const forward_job *job, uint32_t t, lane_scratch *lane)
+status forward_deduplicate(const forward_job *job, uint32_t t, worker_scratch *worker)
 {
     const call_plan *plan = &job->batch->plan;
     batch_table *part = &job->batch->tables[t];
-    TRY(id_set_of_table(&part->asked, plan, t, job->input->ids, &lane->cells));
+    TRY(id_set_of_table(&part->asked, plan, t, job->input->ids, &worker->cells));
     if (!job->training) return STATUS_OK;
     if (job->batch->weighted)
         TRY(buffer_reserve(&part->seen, part->asked.count * plan->tables[t].dim * sizeof(float)));
@@ -79,9 +79,9 @@ typedef struct pooling_job {
     const uint32_t *slots; /* by the table's ids */
 } pooling_job;
 
-static status pool_piece(void *context, size_t piece, unsigned lane)
+static status pool_piece(void *context, size_t piece, unsigned worker)
 {
-    (void)lane;
+    (void)worker;
     const pooling_job *job = context;
     const call_plan *plan = &job->call->batch->plan;
     const plan_feature *feature = job->feature;
@@ -119,11 +119,11 @@ static void pool_slots(const forward_job *job, uint32_t t, const row_view *rows,
     }
 }
 
-void forward_pool(const forward_job *job, uint32_t t, lane_scratch *lane, const row_view *rows,
+void forward_pool(const forward_job *job, uint32_t t, worker_scratch *worker, const row_view *rows,
                   const uint32_t *rows_by_hash)
 {
     const batch_table *part = &job->batch->tables[t];
-    uint32_t *slots = lane->slots.data;
+    uint32_t *slots = worker->slots.data;
     const uint32_t *places = part->asked.places;
     for (size_t i = 0, total = part->asked.total; i < total; i++)
         slots[i] = rows_by_hash[places[i]];
@@ -132,16 +132,16 @@ void forward_pool(const forward_job *job, uint32_t t, lane_scratch *lane, const 
         job->store->kernels->gather(rows, rows_by_hash, NULL, part->asked.count, part->seen.data);
 }
 
-static status locate_table(void *context, size_t t, unsigned lane)
+static status locate_table(void *context, size_t t, unsigned worker)
 {
     const forward_job *job = context;
     batch_table *part = &job->batch->tables[t];
-    TRY(forward_deduplicate(job, (uint32_t)t, &job->work->lanes[lane]));
+    TRY(forward_deduplicate(job, (uint32_t)t, &job->work->workers[worker]));
     return resident_locate(job->store, &part->claim, job->batch->plan.tables[t].index,
                            part->asked.hashes, part->asked.count);
 }
 
-static status commit_and_pool_table(void *context, size_t t, unsigned lane)
+static status commit_and_pool_table(void *context, size_t t, unsigned worker)
 {
     const forward_job *job = context;
     batch_table *part = &job->batch->tables[t];
@@ -149,7 +149,7 @@ static status commit_and_pool_table(void *context, size_t t, unsigned lane)
     resident_count(&part->claim, true);
     resident_commit(job->store, &part->claim, &uses);
     row_view rows = row_set_view(&part->claim.table->sets[SET_ADMITTED]);
-    forward_pool(job, (uint32_t)t, &job->work->lanes[lane], &rows, claim_slots(&part->claim));
+    forward_pool(job, (uint32_t)t, &job->work->workers[worker], &rows, claim_slots(&part->claim));
     return STATUS_OK;
 }
 
@@ -171,41 +171,41 @@ void hash_table_ids(const call_plan *plan, uint32_t t, const uint64_t *ids, uint
 
 /* A lookup leaves rows from the disk where they are, so it pools from a copy of its distinct rows.
  */
-static status look_up_with_fetched(const forward_job *job, uint32_t t, lane_scratch *lane)
+static status look_up_with_fetched(const forward_job *job, uint32_t t, worker_scratch *worker)
 {
     const batch_table *part = &job->batch->tables[t];
     uint32_t dim = job->batch->plan.tables[t].dim;
-    TRY(buffer_reserve(&lane->rows, part->asked.count * dim * sizeof(float)));
-    resident_gather(job->store, &part->claim, NULL, part->asked.count, lane->slots.data,
-                    lane->rows.data);
-    row_view rows = dense_view(lane->rows.data, dim);
+    TRY(buffer_reserve(&worker->rows, part->asked.count * dim * sizeof(float)));
+    resident_gather(job->store, &part->claim, NULL, part->asked.count, worker->slots.data,
+                    worker->rows.data);
+    row_view rows = dense_view(worker->rows.data, dim);
     pool_slots(job, t, &rows, part->asked.places);
     serving_offer(job->store, &part->claim);
     return STATUS_OK;
 }
 
-static status look_up_table(void *context, size_t index, unsigned lane_index)
+static status look_up_table(void *context, size_t index, unsigned worker_index)
 {
     const forward_job *job = context;
     uint32_t t = (uint32_t)index;
-    lane_scratch *lane = &job->work->lanes[lane_index];
+    worker_scratch *worker = &job->work->workers[worker_index];
     const plan_table *planned = &job->batch->plan.tables[t];
     row_table *table = &job->store->shard.tables[planned->index];
 
     /* While all ids are in memory, probing each is faster than deduplicating first. */
-    TRY(buffer_reserve(&lane->hashes, planned->id_count * sizeof(uint64_t)));
-    hash_table_ids(&job->batch->plan, t, job->input->ids, lane->hashes.data);
-    if (row_set_find(&table->sets[SET_ADMITTED], lane->hashes.data, planned->id_count,
-                     lane->slots.data)) {
+    TRY(buffer_reserve(&worker->hashes, planned->id_count * sizeof(uint64_t)));
+    hash_table_ids(&job->batch->plan, t, job->input->ids, worker->hashes.data);
+    if (row_set_find(&table->sets[SET_ADMITTED], worker->hashes.data, planned->id_count,
+                     worker->slots.data)) {
         const row_claim *claim = &job->batch->tables[t].claim;
-        TRY(locate_table(context, t, lane_index));
+        TRY(locate_table(context, t, worker_index));
         resident_count(claim, false);
-        if (claim->record_count) return look_up_with_fetched(job, t, lane);
+        if (claim->record_count) return look_up_with_fetched(job, t, worker);
     } else {
         counter_add(&table->counters.memory_hits, planned->id_count);
     }
     row_view rows = row_set_view(&table->sets[SET_ADMITTED]);
-    pool_slots(job, t, &rows, lane->slots.data);
+    pool_slots(job, t, &rows, worker->slots.data);
     return STATUS_OK;
 }
 

@@ -24,10 +24,10 @@ status lookup_locally(forward_job *job);
 /* The parts that a routed call shares with those. `t` is a table of the plan. */
 
 /* Fills the part's `asked`, and its `scores` if the input has any. */
-status forward_deduplicate(const forward_job *job, uint32_t t, lane_scratch *lane);
+status forward_deduplicate(const forward_job *job, uint32_t t, worker_scratch *worker);
 
 /* Writes the table's features' output. Asked hash i has its row in rows_by_hash[i] of `rows`. */
-void forward_pool(const forward_job *job, uint32_t t, lane_scratch *lane, const row_view *rows,
+void forward_pool(const forward_job *job, uint32_t t, worker_scratch *worker, const row_view *rows,
                   const uint32_t *rows_by_hash);
 
 /* fp32 rows that lie end to end. */

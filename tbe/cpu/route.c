@@ -101,9 +101,9 @@ static dim_run lay_out(const open_batch *batch, const communicator *comm, uint32
 static status exchange_rows(ebb_store *store, const open_batch *batch, const dim_run *run,
                             float *rows, bool to_owners)
 {
-    peer_group *peers = &store->peers;
-    uint64_t *asked = to_owners ? peers->send_bytes : peers->receive_bytes;
-    uint64_t *served = to_owners ? peers->receive_bytes : peers->send_bytes;
+    collective *group = &store->group;
+    uint64_t *asked = to_owners ? group->send_bytes : group->receive_bytes;
+    uint64_t *served = to_owners ? group->receive_bytes : group->send_bytes;
     for (uint32_t r = 0; r < store->comm.ranks; r++) {
         asked[r] = served[r] = 0;
         for (uint32_t t = run->first; r != store->comm.rank && t < run->end; t++) {
@@ -112,8 +112,8 @@ static status exchange_rows(ebb_store *store, const open_batch *batch, const dim
         }
     }
     float *served_part = rows + (run->asked_rows + run->own_rows) * run->dim;
-    return to_owners ? peers_exchange(peers, rows, served_part)
-                     : peers_exchange(peers, served_part, rows);
+    return to_owners ? collective_exchange(group, rows, served_part)
+                     : collective_exchange(group, served_part, rows);
 }
 
 static status reserve_rows(router *self, size_t rows, uint32_t dim)
@@ -126,11 +126,11 @@ static status reserve_rows(router *self, size_t rows, uint32_t dim)
 
 /* ---- Asking ---- */
 
-static status count_requests(void *context, size_t t, unsigned lane)
+static status count_requests(void *context, size_t t, unsigned worker)
 {
     const forward_job *call = ((const route_job *)context)->call;
     batch_table *part = &call->batch->tables[t];
-    TRY(forward_deduplicate(call, (uint32_t)t, &call->work->lanes[lane]));
+    TRY(forward_deduplicate(call, (uint32_t)t, &call->work->workers[worker]));
     TRY(buffer_reserve(&part->asked_rows, part->asked.count * sizeof(uint32_t)));
     /* For now, each hash's place among the table's requests to its owner. */
     uint32_t *places = part->asked_rows.data;
@@ -141,9 +141,9 @@ static status count_requests(void *context, size_t t, unsigned lane)
     return STATUS_OK;
 }
 
-static status write_requests(void *context, size_t t, unsigned lane)
+static status write_requests(void *context, size_t t, unsigned worker)
 {
-    (void)lane;
+    (void)worker;
     const route_job *job = context;
     const forward_job *call = job->call;
     const batch_table *part = &call->batch->tables[t];
@@ -173,7 +173,7 @@ static status lay_out_messages(const route_job *job)
             cell_at(batch, r, t)->message = length;
             length += cell_at(batch, r, t)->asked;
         }
-        store->peers.send_bytes[r] = (length - start) * sizeof(request);
+        store->group.send_bytes[r] = (length - start) * sizeof(request);
     }
     TRY(buffer_reserve(&job->routes->outbox, length * sizeof(request)));
     for (uint32_t r = 0; r < store->comm.ranks; r++) {
@@ -252,21 +252,21 @@ static status sum_uses(const route_job *job, uint32_t t)
     return STATUS_OK;
 }
 
-static status locate_requests(void *context, size_t index, unsigned lane_index)
+static status locate_requests(void *context, size_t index, unsigned worker_index)
 {
     const route_job *job = context;
     const forward_job *call = job->call;
     uint32_t t = (uint32_t)index;
     batch_table *part = &call->batch->tables[t];
-    lane_scratch *lane = &call->work->lanes[lane_index];
+    worker_scratch *worker = &call->work->workers[worker_index];
     size_t total = 0;
     for (uint32_t r = 0; r < call->store->comm.ranks; r++)
         total += cell_at(call->batch, r, t)->served;
-    TRY(buffer_reserve(&lane->hashes, total * sizeof(uint64_t)));
+    TRY(buffer_reserve(&worker->hashes, total * sizeof(uint64_t)));
     TRY(buffer_reserve(&part->served_rows, total * sizeof(uint32_t)));
-    TRY(id_set_begin(&part->served, total, &lane->cells));
+    TRY(id_set_begin(&part->served, total, &worker->cells));
 
-    uint64_t *hash = lane->hashes.data;
+    uint64_t *hash = worker->hashes.data;
     uint32_t *row = part->served_rows.data;
     for (uint32_t r = 0; r < call->store->comm.ranks; r++) {
         const traffic_cell *cell = cell_at(call->batch, r, t);
@@ -276,7 +276,7 @@ static status locate_requests(void *context, size_t index, unsigned lane_index)
             *row++ = cell->served_row + i;
         }
     }
-    id_set_add_hashes(&part->served, lane->hashes.data, total);
+    id_set_add_hashes(&part->served, worker->hashes.data, total);
     if (call->training) TRY(sum_uses(job, t));
     return resident_locate(call->store, &part->claim, call->batch->plan.tables[t].index,
                            part->served.hashes, part->served.count);
@@ -292,13 +292,13 @@ static status prepare_to_serve(route_job *job)
         TRY(reserve_rows(job->routes, run_rows(&run), run.dim));
     TRY(pool_run(call->split.any, tables, locate_requests, job));
     for (uint32_t t = 0; t < tables; t++)
-        TRY(RESERVE_LANES(call->work, slots, batch->tables[t].served.total * sizeof(uint32_t)));
+        TRY(RESERVE_WORKERS(call->work, slots, batch->tables[t].served.total * sizeof(uint32_t)));
     if (!call->training) return STATUS_OK;
     return resident_reserve(call->store, &batch->tables[0].claim, sizeof(batch_table), tables,
                             false);
 }
 
-static status serve_table(void *context, size_t index, unsigned lane)
+static status serve_table(void *context, size_t index, unsigned worker)
 {
     const route_job *job = context;
     const forward_job *call = job->call;
@@ -317,19 +317,20 @@ static status serve_table(void *context, size_t index, unsigned lane)
         float *out = (float *)job->routes->rows.data +
                      (size_t)cell->served_row * call->batch->plan.tables[t].dim;
         resident_gather(call->store, &part->claim, places, cell->served,
-                        call->work->lanes[lane].slots.data, out);
+                        call->work->workers[worker].slots.data, out);
         places += cell->served;
     }
     return STATUS_OK;
 }
 
-static status pool_table(void *context, size_t index, unsigned lane)
+static status pool_table(void *context, size_t index, unsigned worker)
 {
     const route_job *job = context;
     const forward_job *call = job->call;
     uint32_t t = job->first_table + (uint32_t)index;
     row_view rows = dense_view(job->routes->rows.data, call->batch->plan.tables[t].dim);
-    forward_pool(call, t, &call->work->lanes[lane], &rows, call->batch->tables[t].asked_rows.data);
+    forward_pool(call, t, &call->work->workers[worker], &rows,
+                 call->batch->tables[t].asked_rows.data);
     return STATUS_OK;
 }
 
@@ -358,22 +359,22 @@ static status stage_hints(const route_job *job)
 {
     ebb_store *store = job->call->store;
     const open_batch *batch = job->call->batch;
-    lane_scratch *lane = &job->call->work->lanes[0];
+    worker_scratch *worker = &job->call->work->workers[0];
     size_t total = 0;
     for (uint32_t r = 0; r < store->comm.ranks; r++)
         total += cell_at(batch, r, batch->plan.table_count)->served;
     if (!total || tier_is_empty(store->shard.cold)) return STATUS_OK;
 
-    TRY(buffer_reserve(&lane->rows, 2 * total * sizeof(sort_item)));
-    TRY(buffer_reserve(&lane->hashes, total * sizeof(uint64_t)));
-    sort_item *by_table = lane->rows.data;
+    TRY(buffer_reserve(&worker->rows, 2 * total * sizeof(sort_item)));
+    TRY(buffer_reserve(&worker->hashes, total * sizeof(uint64_t)));
+    sort_item *by_table = worker->rows.data;
     for (uint32_t r = 0, at = 0; r < store->comm.ranks; r++) {
         const traffic_cell *cell = cell_at(batch, r, batch->plan.table_count);
         const request *hints = received(job, cell);
         for (size_t i = 0; i < cell->served; i++)
             by_table[at++] = (sort_item){hints[i].count, hints[i].hash};
     }
-    return resident_prefetch_hints(store, by_table, total, lane->hashes.data);
+    return resident_prefetch_hints(store, by_table, total, worker->hashes.data);
 }
 
 /* ---- The calls ---- */
@@ -381,18 +382,19 @@ static status stage_hints(const route_job *job)
 status route_forward(router *self, forward_job *call, status prepared)
 {
     ebb_store *store = call->store;
-    peer_group *peers = &store->peers;
+    collective *group = &store->group;
     TRY(failure_raise(&store->comm.broken));
     route_job job = {self, call, 0};
     if (prepared == STATUS_OK) prepared = compose(&job);
     self->hint_count = 0;
-    TRY(peers_announce(peers, prepared, prepared == STATUS_OK ? call->batch->plan.signature : 0,
-                       !tier_is_empty(store->shard.cold), &self->inbox));
+    TRY(collective_announce(group, prepared,
+                            prepared == STATUS_OK ? call->batch->plan.signature : 0,
+                            !tier_is_empty(store->shard.cold), &self->inbox));
     self->any_cold_rows = false;
     for (uint32_t r = 0; r < store->comm.ranks; r++)
-        self->any_cold_rows |= peers_value(peers, r) != 0;
-    TRY(peers_exchange(peers, self->outbox.data, self->inbox.data));
-    TRY(peers_agree(peers, prepare_to_serve(&job), 0, 0));
+        self->any_cold_rows |= collective_value(group, r) != 0;
+    TRY(collective_exchange(group, self->outbox.data, self->inbox.data));
+    TRY(collective_agree(group, prepare_to_serve(&job), 0, 0));
 
     FOR_DIM_RUNS (run, call->batch, &store->comm) {
         job.first_table = run.first;
@@ -410,19 +412,19 @@ typedef struct gradient_route {
     float *rows;
 } gradient_route;
 
-static status reduce_table(void *context, size_t index, unsigned lane)
+static status reduce_table(void *context, size_t index, unsigned worker)
 {
     const gradient_route *job = context;
     for (size_t s = 0; s < job->call->count; s++)
         backward_reduce(job->call, &job->call->sources[s], job->tables[index],
-                        &job->call->work->lanes[lane], job->rows);
+                        &job->call->work->workers[worker], job->rows);
     return STATUS_OK;
 }
 
-static status update_table(void *context, size_t index, unsigned lane)
+static status update_table(void *context, size_t index, unsigned worker)
 {
     const gradient_route *job = context;
-    backward_from_rows(job->call, job->tables[index], &job->call->work->lanes[lane], job->rows);
+    backward_from_rows(job->call, job->tables[index], &job->call->work->workers[worker], job->rows);
     return STATUS_OK;
 }
 
@@ -459,7 +461,7 @@ status route_backward(router *self, backward_job *call, status prepared)
         signature = hash_combine(signature, call->sources[s].batch->ticket);
     for (uint32_t i = 0; prepared == STATUS_OK && i < call->table_count; i = end_of_dim(call, i))
         prepared = reserve_rows(self, place_sources(call, dim_at(call, i)), dim_at(call, i));
-    TRY(peers_agree(&store->peers, prepared, signature, 0));
+    TRY(collective_agree(&store->group, prepared, signature, 0));
 
     for (uint32_t first = 0, end; first < call->table_count; first = end) {
         end = end_of_dim(call, first);

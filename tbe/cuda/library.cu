@@ -50,7 +50,7 @@ static status describe_tables(gpu_engine *engine, const device_setup *setup)
     TRY(engine->hit_counters.reserve(setup->table_count));
     for (uint32_t i = 0; i < setup->table_count; i++) {
         const device_table *table = &setup->tables[i];
-        cache->tables.data()[i] = {table->shape, table->fading, 0, 0, 0, nullptr};
+        cache->tables.data()[i] = {table->shape, table->decay, 0, 0, 0, nullptr};
         recipes.data()[i] = {table->init, table->init_key};
         engine->hit_counters.data()[i] = table->hits;
         engine->kernels.widest_dim = MAX(engine->kernels.widest_dim, table->shape.dim);
@@ -179,10 +179,10 @@ static status set_updatable(gpu_engine *engine, gpu_batch *batch, const uint8_t 
     });
 }
 
-static status flush(gpu_engine *engine, const position_window *windows, bool usage_only)
+static status flush(gpu_engine *engine, const sweep_range *ranges, bool usage_only)
 {
     return on_side_stream(
-        engine, [&] { return cache_flush(&engine->cache, &engine->queue, windows, usage_only); });
+        engine, [&] { return cache_flush(&engine->cache, &engine->queue, ranges, usage_only); });
 }
 
 static status take_back(gpu_engine *engine, uint32_t table, const uint64_t *hashes, size_t count,

@@ -23,10 +23,10 @@ typedef enum optimizer_type {
     OPTIMIZER_PARTIAL_ROWWISE_ADAM
 } optimizer_type;
 
-typedef struct optimizer {
+typedef struct optimizer_settings {
     optimizer_type type;
     double lr, eps, beta1, beta2, weight_decay;
-} optimizer;
+} optimizer_settings;
 
 /* Element-wise state: h, or m, or m and then v. */
 SHARED_INLINE uint32_t optimizer_state_floats(optimizer_type type, uint32_t dim)
@@ -51,7 +51,7 @@ typedef struct update_rule {
     uint64_t rounding_key; /* with a row's hash and the element, seeds stochastic rounding */
 } update_rule;
 
-static inline update_rule update_rule_at(const optimizer *settings, uint64_t step,
+static inline update_rule update_rule_at(const optimizer_settings *settings, uint64_t step,
                                          uint64_t rounding_key)
 {
     update_rule rule;

@@ -47,9 +47,9 @@ status store_find_feature(const ebb_store *store, const char *name, uint32_t *in
 
 update_rule store_update_rule(const ebb_store *store, uint32_t table)
 {
-    optimizer learning = store->config.tables[table].learning;
-    learning.lr = store->learning_rates[table];
-    return update_rule_at(&learning, store->shard.now.step,
+    optimizer_settings optimizer = store->config.tables[table].optimizer;
+    optimizer.lr = store->learning_rates[table];
+    return update_rule_at(&optimizer, store->shard.now.step,
                           hash_combine(store->table_keys[table], store->updates));
 }
 
@@ -64,13 +64,13 @@ void store_destroy(ebb_store *store)
     if (store->bags) store->bags->destroy(store->bags);
     evictor_free(&store->eviction);
     headroom_free(&store->room);
-    gauge_free(&store->gauge);
+    monitor_free(&store->monitor);
     if (!store->readonly) tier_destroy(store->shard.cold);
     serving_free(&store->serving);
     storage_close(&store->files);
     for (uint32_t t = 0; t < store->shard.table_count; t++) table_free(&store->shard.tables[t]);
     free(store->shard.tables);
-    peers_free(&store->peers);
+    collective_free(&store->group);
     pool_destroy(store->pool);
     if (store->memory) meminfo_close(store->memory);
     free(store->tables_by_name);

@@ -46,8 +46,8 @@ struct ebb_store {
     bool changed; /* since the last checkpoint */
 
     communicator comm;
-    peer_group peers;
-    memory_gauge gauge;
+    collective group;
+    memory_monitor monitor;
     evictor eviction;
     headroom room;
     store_files files;

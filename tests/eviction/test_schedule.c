@@ -5,31 +5,31 @@
 
 #include <math.h>
 
-static void turns_are_even_or_refused(void **state)
+static void schedules_are_even_or_refused(void **state)
 {
     (void)state;
     enum { TRIALS = 2000, SLICES = 50 };
     uint64_t seed = 7;
     int divided = 0;
     for (int trial = 0; trial < TRIALS; trial++) {
-        table_turn turns[12];
-        uint32_t count = 1 + (uint32_t)random_below(&seed, COUNT_OF(turns));
+        sweep_period periods[12];
+        uint32_t count = 1 + (uint32_t)random_below(&seed, COUNT_OF(periods));
         double variety = fabsf(random_float(&seed)), bytes = 0, work = 0;
         for (uint32_t t = 0; t < count; t++) {
             double rows = t && !random_below(&seed, 5) ? 0 : exp(8 + 4.0 * random_float(&seed));
-            turns[t] =
-                (table_turn){.bytes = rows * exp(variety * random_float(&seed)), .work = rows};
-            bytes += turns[t].bytes, work += turns[t].work;
+            periods[t] =
+                (sweep_period){.bytes = rows * exp(variety * random_float(&seed)), .work = rows};
+            bytes += periods[t].bytes, work += periods[t].work;
         }
-        if (!turns_divide(turns, count)) continue;
+        if (!schedule_tables(periods, count)) continue;
         divided++;
         double freed = 0;
         for (int done = 1; done <= SLICES; done++) {
             double now = (double)done / SLICES, before = (double)(done - 1) / SLICES, worked = 0;
-            for (const table_turn *turn = turns; turn < turns + count; turn++) {
-                double share =
-                    0x1p-64 * (double)(turn_position(turn, now) - turn_position(turn, before));
-                freed += share * turn->bytes, worked += share * turn->work;
+            for (const sweep_period *period = periods; period < periods + count; period++) {
+                double share = 0x1p-64 * (double)(period_position(period, now) -
+                                                  period_position(period, before));
+                freed += share * period->bytes, worked += share * period->work;
             }
             assert_true(freed >= (now - 0.0501) * bytes && worked <= 1.251 * work / SLICES);
         }
@@ -74,7 +74,7 @@ static void finish_at_the_target(ebb_store *store, uint64_t rows)
     for (int t = 0; t < TABLES; t++) assert_int_equal(count_found(store, names[t], 0, rows), rows);
 }
 
-static void spilling_tables_take_turns(void **state)
+static void spilling_tables_are_swept_in_sequence(void **state)
 {
     (void)state;
     ebb_store *store = start_round("spill", 64);
@@ -123,8 +123,8 @@ static void a_round_that_takes_over_frees_no_more_than_is_needed(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(turns_are_even_or_refused),
-        cmocka_unit_test(spilling_tables_take_turns),
+        cmocka_unit_test(schedules_are_even_or_refused),
+        cmocka_unit_test(spilling_tables_are_swept_in_sequence),
         cmocka_unit_test(tables_that_drop_or_differ_go_side_by_side),
         cmocka_unit_test(a_round_that_takes_over_frees_no_more_than_is_needed),
     };

@@ -14,7 +14,7 @@ static void load_and_save(const row_shape *shape, const row_record *record, size
 {
     row_table table;
     REQUIRE(table_init(&table, shape, 1) == STATUS_OK);
-    row_set *set = &table.sets[record_weights(record) ? SET_ADMITTED : SET_WAITING];
+    row_set *set = &table.sets[record_weights(record) ? SET_ADMITTED : SET_UNADMITTED];
     REQUIRE(row_set_reserve(set, 1) == STATUS_OK);
     table_add_record(&table, 7, record);
     row_record *again = malloc(size);

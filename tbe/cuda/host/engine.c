@@ -91,7 +91,7 @@ static status describe_input(device_engine *self)
 /* For a refusal that the library never sees. */
 static status refuse(device_engine *self, status refusal, bool is_routed)
 {
-    return is_routed ? peers_agree(&self->store->peers, refusal, 0, 0) : refusal;
+    return is_routed ? collective_agree(&self->store->group, refusal, 0, 0) : refusal;
 }
 
 static status resolve(device_engine *self, status checked, const ebb_input *input,
@@ -204,7 +204,7 @@ static size_t open_batches(engine *base)
 
 /* ---- The hooks ---- */
 
-static status sweeping(void *context, const position_window *windows)
+static status sweeping(void *context, const sweep_range *ranges)
 {
     device_engine *self = context;
     const ebb_store *store = self->store;
@@ -212,7 +212,7 @@ static status sweeping(void *context, const position_window *windows)
     bool reads_weights = false;
     for (uint32_t table = 0; table < store->config.table_count; table++)
         reads_weights |= store->policies[table].expire.min_l2 > 0;
-    return self->library->flush(self->gpu, windows, !reads_weights);
+    return self->library->flush(self->gpu, ranges, !reads_weights);
 }
 
 static status take_back(void *context, uint32_t table, const uint64_t *hashes, size_t count,
@@ -284,7 +284,7 @@ static status open_gpu(device_engine *self)
     device_table *tables;
     TRY(ALLOC(tables, config->table_count));
     for (uint32_t t = 0; t < config->table_count; t++)
-        tables[t] = (device_table){config->tables[t].shape, config->tables[t].policy.fading,
+        tables[t] = (device_table){config->tables[t].shape, config->tables[t].policy.decay,
                                    config->tables[t].init, store->table_keys[t],
                                    &store->shard.tables[t].counters.device_hits};
     device_setup setup = {.device = config->cuda_device,

@@ -48,7 +48,7 @@ typedef struct device_host {
 
 typedef struct device_table {
     row_shape shape;
-    aging fading;
+    decay_rule decay;
     initializer init;
     uint64_t init_key;
     uint64_t *hits; /* a counter to add to, atomically */
@@ -125,7 +125,7 @@ typedef struct device_library {
     status (*list_rows)(gpu_engine *engine, gpu_batch *batch, batch_rows *rows);
     status (*set_updatable)(gpu_engine *engine, gpu_batch *batch, const uint8_t *updatable,
                             size_t count);
-    status (*flush)(gpu_engine *engine, const position_window *windows, bool usage_only);
+    status (*flush)(gpu_engine *engine, const sweep_range *ranges, bool usage_only);
     status (*take_back)(gpu_engine *engine, uint32_t table, const uint64_t *hashes, size_t count,
                         bool only_to_read);
     status (*clear)(gpu_engine *engine);

@@ -30,9 +30,9 @@ static status split_requests(device_engine *self, size_t count)
     return STATUS_OK;
 }
 
-static status locate_table(void *context, size_t table, unsigned lane)
+static status locate_table(void *context, size_t table, unsigned worker)
 {
-    (void)lane;
+    (void)worker;
     device_engine *self = context;
     table_misses *part = &self->misses[table];
     const uint64_t *hashes = (const uint64_t *)self->hashes.data + part->first;
@@ -136,9 +136,9 @@ static record_header *add_reply(checkout *job, size_t request, reply_kind kind)
     return record;
 }
 
-static status commit_table(void *context, size_t table, unsigned lane)
+static status commit_table(void *context, size_t table, unsigned worker)
 {
-    (void)lane;
+    (void)worker;
     const checkout *job = context;
     const device_engine *self = job->self;
     table_misses *part = &self->misses[table];

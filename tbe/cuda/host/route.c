@@ -30,18 +30,18 @@ status device_keep_hints(device_engine *self, size_t count)
 
 static status compose(device_engine *self, const uint32_t *counts)
 {
-    peer_group *peers = &self->store->peers;
-    uint32_t ranks = peers->comm->ranks;
+    collective *group = &self->store->group;
+    uint32_t ranks = group->comm->ranks;
     const sort_item *hints = self->hints.data;
     TRY(buffer_reserve(&self->outbox,
                        ranks * header_bytes(self) + self->hint_count * sizeof *hints));
-    for (uint32_t r = 0; r < ranks; r++) peers->send_bytes[r] = header_bytes(self);
+    for (uint32_t r = 0; r < ranks; r++) group->send_bytes[r] = header_bytes(self);
     for (size_t i = 0; i < self->hint_count; i++)
-        peers->send_bytes[hash_owner(hints[i].value, ranks)] += sizeof *hints;
+        group->send_bytes[hash_owner(hints[i].value, ranks)] += sizeof *hints;
 
     char *outbox = self->outbox.data;
-    uint64_t *next_hint = peers->receive_bytes; /* free until the exchange */
-    for (size_t r = 0, start = 0; r < ranks; start += peers->send_bytes[r++]) {
+    uint64_t *next_hint = group->receive_bytes; /* free until the exchange */
+    for (size_t r = 0, start = 0; r < ranks; start += group->send_bytes[r++]) {
         memset(outbox + start, 0, header_bytes(self));
         memcpy(outbox + start, (const char *)counts + r * count_bytes(self), count_bytes(self));
         next_hint[r] = (start + header_bytes(self)) / sizeof *hints;
@@ -54,17 +54,17 @@ static status compose(device_engine *self, const uint32_t *counts)
 /* Leaves the hints at the start of the inbox. */
 static void read_messages(device_engine *self, uint32_t *counts)
 {
-    const peer_group *peers = &self->store->peers;
+    const collective *group = &self->store->group;
     const char *message = self->inbox.data;
     self->any_cold_rows = false;
     self->hints_received = 0;
-    for (uint32_t r = 0; r < peers->comm->ranks; message += peers->receive_bytes[r++]) {
+    for (uint32_t r = 0; r < group->comm->ranks; message += group->receive_bytes[r++]) {
         memcpy((char *)counts + r * count_bytes(self), message, count_bytes(self));
-        size_t bytes = peers->receive_bytes[r] - header_bytes(self);
+        size_t bytes = group->receive_bytes[r] - header_bytes(self);
         memmove((sort_item *)self->inbox.data + self->hints_received, message + header_bytes(self),
                 bytes);
         self->hints_received += bytes / sizeof(sort_item);
-        self->any_cold_rows |= peers_value(peers, r) != 0;
+        self->any_cold_rows |= collective_value(group, r) != 0;
     }
 }
 
@@ -72,13 +72,13 @@ status device_agree(void *context, status mine, const uint32_t *send_counts,
                     uint32_t *receive_counts)
 {
     device_engine *self = context;
-    peer_group *peers = &self->store->peers;
-    if (!send_counts) return peers_agree(peers, mine, self->signature, 0);
+    collective *group = &self->store->group;
+    if (!send_counts) return collective_agree(group, mine, self->signature, 0);
     if (mine == STATUS_OK) mine = compose(self, send_counts);
     self->hint_count = 0;
-    TRY(peers_announce(peers, mine, self->signature, !tier_is_empty(self->store->shard.cold),
-                       &self->inbox));
-    TRY(peers_exchange(peers, self->outbox.data, self->inbox.data));
+    TRY(collective_announce(group, mine, self->signature, !tier_is_empty(self->store->shard.cold),
+                            &self->inbox));
+    TRY(collective_exchange(group, self->outbox.data, self->inbox.data));
     read_messages(self, receive_counts);
     return STATUS_OK;
 }
@@ -96,11 +96,11 @@ status device_stage_hints(device_engine *self)
 status device_exchange(void *context, const void *send, const uint64_t *send_bytes, void *receive,
                        const uint64_t *receive_bytes, void *const *stream)
 {
-    peer_group *peers = &((device_engine *)context)->store->peers;
+    collective *group = &((device_engine *)context)->store->group;
     /* These arrays outlive an operation that is given up on. */
-    memcpy(peers->send_bytes, send_bytes, peers->comm->ranks * sizeof *send_bytes);
-    memcpy(peers->receive_bytes, receive_bytes, peers->comm->ranks * sizeof *receive_bytes);
-    if (!stream) return peers_exchange(peers, send, receive);
-    return comm_exchange_device(peers->comm, send, peers->send_bytes, receive, peers->receive_bytes,
+    memcpy(group->send_bytes, send_bytes, group->comm->ranks * sizeof *send_bytes);
+    memcpy(group->receive_bytes, receive_bytes, group->comm->ranks * sizeof *receive_bytes);
+    if (!stream) return collective_exchange(group, send, receive);
+    return comm_exchange_device(group->comm, send, group->send_bytes, receive, group->receive_bytes,
                                 *stream);
 }

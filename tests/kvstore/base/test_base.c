@@ -40,9 +40,9 @@ static void the_sort_is_stable_and_agrees_with_qsort(void **state)
     }
 }
 
-static status count_or_fail(void *context, size_t index, unsigned lane)
+static status count_or_fail(void *context, size_t index, unsigned worker)
 {
-    ((unsigned *)context)[index] += lane < 3;
+    ((unsigned *)context)[index] += worker < 3;
     return index % 40 == 37 ? FAIL(STATUS_IO_ERROR, "task %zu.", index) : STATUS_OK;
 }
 

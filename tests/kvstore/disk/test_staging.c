@@ -11,7 +11,7 @@ enum { ROWS = 8192, BATCHES = 3 };
 typedef struct fake_disk {
     bool sleeps;
     atomic_uint readers;
-    atomic_bool had_readers[WORKER_MAX_THREADS + 2]; /* at once, by their number */
+    atomic_bool had_readers[BACKGROUND_MAX_THREADS + 2]; /* at once, by their number */
 } fake_disk;
 
 static status read_fake(void *source, uint32_t table, sort_item *wanted, size_t count,
@@ -63,7 +63,7 @@ static void more_threads_read_only_while_the_disk_makes_them_wait(void **state)
 {
     (void)state;
     assert_in_range(most_readers(false, 8 * MIB), 1, 2);
-    assert_in_range(most_readers(true, 8 * MIB), 4, WORKER_MAX_THREADS + 1);
+    assert_in_range(most_readers(true, 8 * MIB), 4, BACKGROUND_MAX_THREADS + 1);
     assert_in_range(most_readers(true, MIB), 1, 2);
 }
 

@@ -67,7 +67,7 @@ static void check_scan(const model *rows, uint64_t *seed)
     uint64_t last = first + random_below(seed, UINT64_MAX - first) / (1 + random_below(seed, 50));
     size_t expected = 0;
     for (uint64_t id = 0; id < UNIVERSE; id++)
-        expected += rows->present[id] && hash_of_id(id) * index->stretch - first <= last - first;
+        expected += rows->present[id] && hash_of_id(id) * index->hash_scale - first <= last - first;
     buffer items = {0};
     size_t count;
     assert_ok(index_scan(index, row_set_meta(&rows->set), first, last, &items, &count));

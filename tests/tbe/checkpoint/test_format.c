@@ -154,13 +154,13 @@ static void it_resumes_on_its_own_ranks_and_on_others(void **state)
 static void new_files_do_not_name_the_machine(void **state)
 {
     run_ranks(1, write_fixture, *state);
-    snapshot_id id = {1, STEPS};
+    checkpoint_id id = {1, STEPS};
     manifest stored;
     shard_manifest shard;
     file_path folder;
-    assert_ok(snapshot_read_manifest(*state, id, &stored));
-    assert_ok(snapshot_read_shard(*state, id, &stored, 0, &shard));
-    assert_ok(snapshot_shard_folder(*state, id, 0, &folder));
+    assert_ok(checkpoint_read_manifest(*state, id, &stored));
+    assert_ok(checkpoint_read_shard(*state, id, &stored, 0, &shard));
+    assert_ok(checkpoint_shard_folder(*state, id, 0, &folder));
     assert_true(shard.file_count >= 3);
     for (uint32_t i = 0; i < shard.file_count; i++) {
         buffer bytes = {0};

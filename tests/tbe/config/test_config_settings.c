@@ -29,12 +29,12 @@ static void a_name_and_a_dim_are_enough(void **state)
     const table_settings *table = got.tables;
     assert_true(got.table_count == 1 && table->shape.dim == 64 && table->shape.type == DTYPE_FP32);
     assert_true(table->init.type == INIT_UNIFORM && table->init.low == -0.01F);
-    assert_true(table->init.high == 0.01F && table->learning.type == OPTIMIZER_ROWWISE_ADAGRAD);
-    assert_true(table->learning.lr == 0.01 && table->learning.eps == 1e-8);
-    assert_true(table->learning.beta1 == 0.9 && table->learning.beta2 == 0.999);
-    assert_true(table->learning.weight_decay == 0 && table->shape.state_floats == 0);
+    assert_true(table->init.high == 0.01F && table->optimizer.type == OPTIMIZER_ROWWISE_ADAGRAD);
+    assert_true(table->optimizer.lr == 0.01 && table->optimizer.eps == 1e-8);
+    assert_true(table->optimizer.beta1 == 0.9 && table->optimizer.beta2 == 0.999);
+    assert_true(table->optimizer.weight_decay == 0 && table->shape.state_floats == 0);
     assert_true(table->policy.order == ORDER_LRU && table->policy.action == ACTION_SPILL);
-    assert_true(table->policy.fading.half_life == 0 && !expiry_is_set(&table->policy.expire));
+    assert_true(table->policy.decay.half_life == 0 && !expiry_is_set(&table->policy.expire));
     assert_true(table->policy.admit_after == 1 && table->policy.rows_above == 0);
     assert_true(got.feature_count == 1 && got.features->pool == POOLING_SUM);
     assert_string_equal(got.features->name, "user");
@@ -102,10 +102,10 @@ static void check_top_level(const settings *got)
 static void check_inheriting_table(const table_settings *user)
 {
     assert_true(user->shape.type == DTYPE_BF16 && user->shape.state_floats == 128);
-    assert_true(user->init.low == -1 && user->init.high == 2 && user->learning.lr == 1e-3);
+    assert_true(user->init.low == -1 && user->init.high == 2 && user->optimizer.lr == 1e-3);
     const table_policy *policy = &user->policy;
     assert_true(policy->order == ORDER_SCORE && policy->action == ACTION_KEEP);
-    assert_true(policy->fading.unit == UNIT_SECONDS && policy->fading.half_life == 86400);
+    assert_true(policy->decay.unit == UNIT_SECONDS && policy->decay.half_life == 86400);
     assert_true(policy->expire.ttl == 604800 && policy->expire.min_count == 2);
     assert_true(policy->expire.min_l2 == 1e-4 && policy->admit_after == 3);
     assert_true(policy->rows_above == 10000000 && policy->rows_target == 7000000);
@@ -116,12 +116,14 @@ static void check_overriding_table(const table_settings *item)
 {
     assert_true(item->shape.dim == 128 && item->shape.type == DTYPE_FP16);
     assert_true(item->init.type == INIT_NORMAL && item->init.mean == 1 && item->init.std == 0.5F);
-    const optimizer *learning = &item->learning;
-    assert_true(learning->type == OPTIMIZER_ADAM && learning->lr == 0.05 && learning->eps == 1e-6);
-    assert_true(learning->beta1 == 0.8 && learning->beta2 == 0.99 && learning->weight_decay == 0.1);
+    const optimizer_settings *optimizer = &item->optimizer;
+    assert_true(optimizer->type == OPTIMIZER_ADAM && optimizer->lr == 0.05 &&
+                optimizer->eps == 1e-6);
+    assert_true(optimizer->beta1 == 0.8 && optimizer->beta2 == 0.99 &&
+                optimizer->weight_decay == 0.1);
     const table_policy *policy = &item->policy;
     assert_true(policy->order == ORDER_LFU && policy->action == ACTION_DROP);
-    assert_true(policy->fading.unit == UNIT_STEPS && policy->fading.half_life == 5000);
+    assert_true(policy->decay.unit == UNIT_STEPS && policy->decay.half_life == 5000);
     assert_true(policy->expire.ttl == 0 && policy->expire.min_count == 4);
     assert_true(policy->expire.min_l2 == 0 && policy->admit_after == 5);
     assert_true(policy->rows_above == 1000000 && policy->rows_target == 800000);
@@ -182,7 +184,7 @@ static void own_keys_win_over_merged_ones_and_earlier_merges_over_later(void **s
                            "---\n");
     assert_string_equal(got.tables[2].name, "c");
     assert_true(got.tables[2].shape.dim == 2 && got.tables[2].shape.type == DTYPE_FP16);
-    assert_true(got.tables[2].learning.lr == 5 && got.features[2].pool == POOLING_MEAN);
+    assert_true(got.tables[2].optimizer.lr == 5 && got.features[2].pool == POOLING_MEAN);
     settings_free(&got);
 }
 
@@ -251,7 +253,7 @@ static void a_later_layer_overrides_single_keys(void **state)
     assert_string_equal(got.scratch, "/home/test/spill");
     assert_amount(got.eviction.mem_util.target, 8 * MIB, false);
     const table_settings *user = &got.tables[0], *item = &got.tables[1];
-    assert_true(user->learning.type == OPTIMIZER_SGD && user->learning.lr == 1e-3);
+    assert_true(user->optimizer.type == OPTIMIZER_SGD && user->optimizer.lr == 1e-3);
     assert_true(user->policy.expire.ttl == 0 && user->policy.expire.min_count == 2);
     assert_true(item->init.type == INIT_ZEROS && item->policy.rows_above == 0);
     assert_int_equal(got.feature_count, 2);
@@ -276,7 +278,7 @@ static void names_stay_text(void **state)
     assert_int_equal(got.table_count, COUNT_OF(names));
     for (size_t i = 0; i < COUNT_OF(names); i++) {
         assert_string_equal(got.tables[i].name, names[i]);
-        assert_true(got.tables[i].shape.dim == 1 + i && got.tables[i].learning.lr == 3);
+        assert_true(got.tables[i].shape.dim == 1 + i && got.tables[i].optimizer.lr == 3);
     }
     settings_free(&got);
 }
@@ -312,8 +314,8 @@ static void a_description_keeps_to_its_scope(void **state)
     char *tables = describe_with(DESCRIBE_TABLES, "");
     settings got = resolve(tables);
     assert_int_equal(got.seed, 0);
-    assert_true(got.tables[0].shape.type == DTYPE_BF16 && got.tables[0].learning.lr == 1e-3);
-    assert_true(got.tables[1].init.type == INIT_NORMAL && got.tables[1].learning.beta1 == 0.8);
+    assert_true(got.tables[0].shape.type == DTYPE_BF16 && got.tables[0].optimizer.lr == 1e-3);
+    assert_true(got.tables[1].init.type == INIT_NORMAL && got.tables[1].optimizer.beta1 == 0.8);
     assert_null(strstr(tables, "eviction"));
     settings_free(&got);
     free(plain), free(local), free(reseeded), free(tables);

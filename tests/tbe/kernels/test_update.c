@@ -3,7 +3,7 @@
 
 enum { ROWWISE_STRIDE = 3, ROWWISE_FLOATS = (TABLE_ROWS - 1) * ROWWISE_STRIDE + 1, STEP = 3 };
 
-static const optimizer base_settings = {
+static const optimizer_settings base_settings = {
     .lr = 0.1, .eps = 1e-3, .beta1 = 0.8, .beta2 = 0.95, .weight_decay = 0.2};
 
 /* All but Adam's m are sums of squares. */
@@ -38,7 +38,7 @@ static void assert_same_row(const row_view *a, size_t a_slot, const row_view *b,
     assert_true(a->rowwise[a_slot * a->rowwise_stride] == b->rowwise[b_slot * b->rowwise_stride]);
 }
 
-static void check_row(const trial *run, const optimizer *settings, const row_view *before,
+static void check_row(const trial *run, const optimizer_settings *settings, const row_view *before,
                       const row_view *after, size_t slot, const double *gradient)
 {
     uint32_t dim = run->dim;
@@ -88,7 +88,7 @@ static uint64_t *random_hashes(trial *run, size_t count)
 
 static void check_optimizer(trial *run, optimizer_type type)
 {
-    optimizer settings = base_settings;
+    optimizer_settings settings = base_settings;
     settings.type = type;
     update_rule rule = update_rule_at(&settings, STEP, random_next(&run->seed));
     row_view before = trained_table(run, type), after = copy_of(run, before);
@@ -137,7 +137,7 @@ static void each_optimizer_agrees_with_float64_however_it_is_split(void **state)
 static void check_far_row(trial *run)
 {
     if (run->type == DTYPE_BF16 || run->dim != (run->type == DTYPE_FP32 ? 128 : 130)) return;
-    optimizer settings = base_settings;
+    optimizer_settings settings = base_settings;
     settings.type = OPTIMIZER_PARTIAL_ROWWISE_ADAM;
     update_rule rule = update_rule_at(&settings, STEP, 1);
     uint32_t dim = run->dim, far = (uint32_t)((UINT64_C(1) << 32) / dim) + 3;
