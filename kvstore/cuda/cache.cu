@@ -56,7 +56,8 @@ static __device__ uint32_t claim_slot(counter *stamps, uint32_t first_slot, coun
 }
 
 /* A victim stays valid until its successor arrives, which it may never do. */
-KERNEL choose_victims(cache_view cache, resolution call, departure *departures, cache_tally *tally)
+KERNEL choose_victims(cache_view cache, resolution call, writeback_entry *writebacks,
+                      cache_tally *tally)
 {
     uint64_t group = thread_index();
     if (group == 0) tally->misses = call.misses_so_far[call.groups.keys - 1];
@@ -70,9 +71,9 @@ KERNEL choose_victims(cache_view cache, resolution call, departure *departures, 
     uint32_t slot = call.slots[group] = claim_slot(cache.stamps, first_slot, call.now, &stamp);
     if (slot == NOT_CACHED || cache.tags[slot] == 0) return;
     atomicMax(&tally->newest_victim, stamp);
-    if (cache.changes[slot] == 0) return;
-    counter offset = atomicAdd(&tally->departing_bytes, (counter)table->record_size);
-    departures[atomicAdd(&tally->departures, 1U)] = {table->record(slot), offset, slot,
+    if (cache.dirty_flags[slot] == 0) return;
+    counter offset = atomicAdd(&tally->writeback_bytes, (counter)table->record_size);
+    writebacks[atomicAdd(&tally->writebacks, 1U)] = {table->record(slot), offset, slot,
                                                      table->record_size};
 }
 
@@ -126,7 +127,7 @@ KERNEL count_hits(cache_view cache, resolution call, const row_use *uses, moment
     usage_touch(&header_of(call.rows[group])->usage,
                 &cache.tables[call.groups.segments[group]].decay, now, (float)uses[group].count,
                 uses[group].score);
-    cache.changes[call.slots[group]] |= CHANGED_USAGE;
+    cache.dirty_flags[call.slots[group]] |= DIRTY_USAGE;
 }
 
 KERNEL mark_updated(cache_view cache, resolution call)
@@ -135,7 +136,7 @@ KERNEL mark_updated(cache_view cache, resolution call)
     if (group >= call.groups.count() || call.slots[group] == NOT_CACHED) return;
     uint32_t slot = call.slots[group];
     if (call.rows[group] == row_of(cache.tables[call.groups.segments[group]].record(slot)))
-        cache.changes[slot] |= CHANGED_VALUES;
+        cache.dirty_flags[slot] |= DIRTY_VALUES;
 }
 
 static status find_hits(row_cache *cache, work_queue *queue, const grouping *groups)
@@ -143,7 +144,7 @@ static status find_hits(row_cache *cache, work_queue *queue, const grouping *gro
     uint32_t keys = groups->keys;
     cache->groups = groups->view();
     cache->clock++;
-    cache->misses = cache->visitors = cache->absent = 0;
+    cache->misses = cache->uncached = cache->absent = 0;
     TRY(cache->rows.reserve(queue, keys));
     TRY(cache->slots.reserve(queue, keys));
     TRY(cache->misses_so_far.reserve(queue, keys));
@@ -158,10 +159,10 @@ status cache_probe(row_cache *cache, work_queue *queue, const grouping *groups, 
     cache->uses = uses;
     TRY(find_hits(cache, queue, groups));
     TRY(running_sums(queue, &cache->scratch, cache->misses_so_far.data(), keys));
-    TRY(cache->departures.reserve(queue, keys));
+    TRY(cache->writebacks.reserve(queue, keys));
     TRY(queue_fill(queue, cache->tally.data(), 0, sizeof(cache_tally)));
     TRY(launch(queue->stream, keys, choose_victims, cache->sets, resolution_of(cache),
-               cache->departures.data(), cache->tally.data()));
+               cache->writebacks.data(), cache->tally.data()));
     TRY(cache->table_starts.read(queue, cache->groups.segment_starts, cache->table_count + 1));
     return cache->host_tally.read(queue, cache->tally.data(), 1);
 }
@@ -191,7 +192,7 @@ status cache_locate(row_cache *cache, work_queue *queue)
                cache->requests.data(), cache->miss_groups.data()));
     TRY(queue_transfer(queue, cache->host_requests.data(), cache->requests.data(),
                        tally.misses * sizeof(row_request), cudaMemcpyDeviceToHost));
-    TRY(cache_write_back(cache, queue, 0, tally.departures, tally.departing_bytes, false));
+    TRY(cache_write_back(cache, queue, 0, tally.writebacks, tally.writeback_bytes, false));
     TRY(reserve_arrivals(cache, queue));
     return cache->host.locate(cache->host.context, cache->purpose, cache->host_requests.data(),
                               tally.misses);
@@ -205,7 +206,7 @@ static status bring_in_misses(row_cache *cache, work_queue *queue)
     cache->arrival_bytes =
         first_record + cache->host.check_out(cache->host.context, replies, staged + first_record);
     for (uint32_t i = 0; i < cache->misses; i++) {
-        cache->visitors += replies[i].kind == REPLY_VISITOR;
+        cache->uncached += replies[i].kind == REPLY_UNCACHED;
         cache->absent += replies[i].kind == REPLY_NONE;
     }
     TRY(queue_transfer(queue, cache->arrivals.data(), staged, cache->arrival_bytes,
@@ -217,7 +218,7 @@ static status bring_in_misses(row_cache *cache, work_queue *queue)
 
 static status note_update(row_cache *cache, work_queue *queue)
 {
-    cache->changes |= CHANGED_VALUES;
+    cache->dirty_flags |= DIRTY_VALUES;
     return launch(queue->stream, cache->groups.keys, mark_updated, cache->sets,
                   resolution_of(cache));
 }
@@ -225,7 +226,7 @@ static status note_update(row_cache *cache, work_queue *queue)
 status cache_commit(row_cache *cache, work_queue *queue, moment now)
 {
     if (cache->purpose == FOR_TRAINING) {
-        cache->changes |= CHANGED_USAGE;
+        cache->dirty_flags |= DIRTY_USAGE;
         TRY(launch(queue->stream, cache->groups.keys, count_hits, cache->sets, resolution_of(cache),
                    cache->uses, now));
     }
@@ -239,9 +240,9 @@ status cache_resolve_hits(row_cache *cache, work_queue *queue, const grouping *g
     return note_update(cache, queue);
 }
 
-status cache_return_visitors(row_cache *cache, work_queue *queue)
+status cache_return_uncached(row_cache *cache, work_queue *queue)
 {
-    if (cache->visitors == 0) return STATUS_OK;
+    if (cache->uncached == 0) return STATUS_OK;
     char *staged = cache->host_arrivals.data();
     TRY(queue_transfer(queue, staged, cache->arrivals.data(), cache->arrival_bytes,
                        cudaMemcpyDeviceToHost));
@@ -252,7 +253,7 @@ status cache_return_visitors(row_cache *cache, work_queue *queue)
     char *records = staged + reply_bytes(cache->misses);
     size_t bytes = 0;
     for (uint32_t i = 0; i < cache->misses; i++) {
-        if (replies[i].kind != REPLY_VISITOR) continue;
+        if (replies[i].kind != REPLY_UNCACHED) continue;
         size_t size = cache->tables.data()[cache->host_requests.data()[i].table].record_size;
         memmove(records + bytes, records + replies[i].offset, size);
         bytes += size;

@@ -14,15 +14,15 @@
 #include "kvstore/row/sweep_range.h"
 
 /* A record on its way to the host. */
-struct departure {
+struct writeback_entry {
     const record_header *record;
     uint64_t offset;
     uint32_t slot, bytes;
 };
 
 struct cache_tally {
-    uint32_t misses, departures;
-    counter departing_bytes;
+    uint32_t misses, writebacks;
+    counter writeback_bytes;
     counter newest_victim; /* its stamp */
 };
 
@@ -36,15 +36,15 @@ struct row_cache {
     cache_view sets;
     uint64_t slot_count;
 
-    counter clock;     /* the stamp of the latest probe */
-    counter last_loss; /* no row with a later stamp has left */
-    uint8_t changes;   /* that any slot may have */
+    counter clock;       /* the stamp of the latest probe */
+    counter last_loss;   /* no row with a later stamp has left */
+    uint8_t dirty_flags; /* that any slot may have */
 
     /* The call under way. */
     group_view groups;
     row_purpose purpose;
     const row_use *uses;
-    uint32_t misses, visitors, absent;
+    uint32_t misses, uncached, absent;
     device_array<char *> rows; /* by group, after cache_commit. Null: no vector */
     device_array<uint32_t> slots, misses_so_far, miss_groups;
     device_array<row_request> requests;
@@ -59,9 +59,9 @@ struct row_cache {
     /* Write-back, which may also happen in the middle of cache_locate. */
     device_array<cache_tally> tally;
     pinned_array<cache_tally> host_tally;
-    device_array<departure> departures;
-    device_array<char> departing;
-    pinned_array<char> host_departing;
+    device_array<writeback_entry> writebacks;
+    device_array<char> writeback_records;
+    pinned_array<char> host_writeback_records;
     device_array<uint64_t> named;
     device_array<sweep_range> ranges;
 };
@@ -79,7 +79,7 @@ status cache_commit(row_cache *cache, work_queue *queue, moment now);
 status cache_resolve_hits(row_cache *cache, work_queue *queue, const grouping *groups);
 
 /* After an update, sends its visitors home. */
-status cache_return_visitors(row_cache *cache, work_queue *queue);
+status cache_return_uncached(row_cache *cache, work_queue *queue);
 
 /* ---- Bringing the host's copies up to date: flush.cu ---- */
 

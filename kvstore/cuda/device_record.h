@@ -61,10 +61,10 @@ typedef struct row_request {
 } row_request;
 
 typedef enum reply_kind {
-    REPLY_NONE,    /* unknown, or not admitted */
-    REPLY_VISITOR, /* a record for this call alone: it has no slot, or is not in host memory */
-    REPLY_RECORD,  /* a record to keep */
-    REPLY_NEW      /* a header to keep. The device works out the rest */
+    REPLY_NONE,     /* unknown, or not admitted */
+    REPLY_UNCACHED, /* a record for this call alone: it has no slot, or is not in host memory */
+    REPLY_RECORD,   /* a record to keep */
+    REPLY_NEW       /* a header to keep. The device works out the rest */
 } reply_kind;
 
 typedef struct row_reply {

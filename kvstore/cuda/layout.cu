@@ -40,7 +40,7 @@ static void place_pools(row_cache *cache)
 {
     uint8_t *memory = static_cast<uint8_t *>(cache->memory.start);
     cache->sets.tags = memory;
-    cache->sets.changes = memory + cache->slot_count;
+    cache->sets.dirty_flags = memory + cache->slot_count;
     cache->sets.stamps = reinterpret_cast<counter *>(memory + 2 * cache->slot_count);
     char *records = reinterpret_cast<char *>(memory + SLOT_OVERHEAD * cache->slot_count);
     cached_table *tables = cache->tables.data();
@@ -85,6 +85,6 @@ status cache_open(row_cache *cache, work_queue *queue, double budget, bool is_fr
 status cache_clear(row_cache *cache, work_queue *queue)
 {
     cache->last_loss = cache->clock;
-    cache->changes = 0;
+    cache->dirty_flags = 0;
     return queue_fill(queue, cache->memory.start, 0, SLOT_OVERHEAD * cache->slot_count);
 }

@@ -12,7 +12,7 @@
 #include "kvstore/row/hash.h"
 
 enum { SET_WAYS = 32 };
-enum { CHANGED_USAGE = 1, CHANGED_VALUES = 2 };
+enum { DIRTY_USAGE = 1, DIRTY_VALUES = 2 };
 static constexpr uint32_t NOT_CACHED = UINT32_MAX;
 
 struct cached_table {
@@ -47,7 +47,7 @@ struct set_address {
 
 struct cache_view {
     const cached_table *tables;
-    uint8_t *tags, *changes;
+    uint8_t *tags, *dirty_flags;
     counter *stamps;
 
     /* Mixed again, because a rank owns one narrow range of hashes. */

@@ -18,7 +18,7 @@ struct packing {
 };
 
 /* Both ends of an all-to-all. */
-struct shipment {
+struct exchange {
     packing sent, received;
 };
 
@@ -36,10 +36,10 @@ struct gpu_batch {
      * among those that were asked for by it and of it. */
     grouping asked;
     host_array<uint32_t> sent_starts, received_starts;
-    shipment gradients;
+    exchange gradients;
 
     /* The weights of `groups` as forward saw them, in `received`: routed, or for weights' sake. */
-    shipment rows;
+    exchange rows;
 
     /* Of this rank's rows. */
     device_array<uint8_t> updatable;
@@ -77,7 +77,7 @@ struct gpu_engine {
     pinned_array<char> listed;
 
     /* Room for routing. */
-    shipment key_shipment;
+    exchange key_exchange;
     pinned_array<uint32_t> segment_starts;
     host_array<uint32_t> counts;
     host_array<struct span> spans;
@@ -138,7 +138,7 @@ enum item_kind { ITEM_KEY, ITEM_WEIGHTS, ITEM_GRADIENT };
 status pack_items(gpu_engine *engine, packing *packed, item_kind kind, const uint32_t *starts);
 
 /* Waits until `received` is filled. */
-status ship(gpu_engine *engine, shipment *goods);
+status run_exchange(gpu_engine *engine, exchange *both);
 
 /* Fails on all ranks if it has on any. */
 status agree(gpu_engine *engine, status mine);

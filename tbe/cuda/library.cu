@@ -132,9 +132,9 @@ static bool close_engine(gpu_engine *engine)
 static size_t pinned_bytes(gpu_engine *engine, bool freeing)
 {
     row_cache *cache = &engine->cache;
-    pinned_block *blocks[] = {&cache->host_requests,  &cache->host_arrivals,
-                              &cache->host_departing, &engine->listed,
-                              &engine->staged_send,   &engine->staged_receive};
+    pinned_block *blocks[] = {&cache->host_requests,          &cache->host_arrivals,
+                              &cache->host_writeback_records, &engine->listed,
+                              &engine->staged_send,           &engine->staged_receive};
     device_scope scope;
     freeing = freeing && !engine->in_call && scope.enter(engine->device) == STATUS_OK &&
               on_side_stream(engine, [&] { return queue_wait(&engine->queue); }) == STATUS_OK;

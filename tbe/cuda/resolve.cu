@@ -148,7 +148,7 @@ static status commit(gpu_engine *engine, const device_input *input, gpu_batch *b
     if (input->purpose != FOR_PREFETCH) add_up_hits(engine);
     if (input->purpose != FOR_TRAINING) return STATUS_OK;
     batch->stamp = cache->clock;
-    batch->all_cached = cache->visitors == 0;
+    batch->all_cached = cache->uncached == 0;
     batch->all_updatable = cache->absent == 0;
     TRY(initialize_rows(&engine->kernels, engine->recipes.data(), cache->new_rows.data(),
                         cache->misses));
@@ -162,7 +162,7 @@ static status write_output(gpu_engine *engine, const device_input *input, gpu_ba
     if (is_routed(engine, input)) {
         TRY(copy_weights(engine, &batch->asked, batch->asked.group_of, batch->asked.keys,
                          &batch->rows.sent));
-        TRY(ship(engine, &batch->rows));
+        TRY(run_exchange(engine, &batch->rows));
         rows.rows = batch->rows.received.items.data();
     } else if (keeps_rows(engine, input)) {
         TRY(copy_weights(engine, &batch->groups, nullptr,

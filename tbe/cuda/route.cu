@@ -65,31 +65,31 @@ status pack_items(gpu_engine *engine, packing *packed, item_kind kind, const uin
                   packed->buffer.data(), packed->items.data());
 }
 
-static status ship_through_host(gpu_engine *engine, shipment *goods)
+static status exchange_through_host(gpu_engine *engine, exchange *both)
 {
     work_queue *queue = &engine->queue;
-    TRY(queue_transfer(queue, engine->staged_send.data(), goods->sent.buffer.data(),
-                       goods->sent.bytes, cudaMemcpyDeviceToHost));
+    TRY(queue_transfer(queue, engine->staged_send.data(), both->sent.buffer.data(),
+                       both->sent.bytes, cudaMemcpyDeviceToHost));
     TRY(queue_wait(queue));
     status result = engine->host.exchange(
-        engine->host.tiers.context, engine->staged_send.data(), goods->sent.rank_bytes.data(),
-        engine->staged_receive.data(), goods->received.rank_bytes.data(), nullptr);
+        engine->host.tiers.context, engine->staged_send.data(), both->sent.rank_bytes.data(),
+        engine->staged_receive.data(), both->received.rank_bytes.data(), nullptr);
     if (result != STATUS_OK) {
         /* An operation that was given up on may use them at any time. */
         engine->staged_send.start = engine->staged_receive.start = nullptr;
         return result;
     }
-    return queue_transfer(queue, goods->received.buffer.data(), engine->staged_receive.data(),
-                          goods->received.bytes, cudaMemcpyHostToDevice);
+    return queue_transfer(queue, both->received.buffer.data(), engine->staged_receive.data(),
+                          both->received.bytes, cudaMemcpyHostToDevice);
 }
 
-status ship(gpu_engine *engine, shipment *goods)
+status run_exchange(gpu_engine *engine, exchange *both)
 {
-    if (stages_on_host(engine)) return ship_through_host(engine, goods);
+    if (stages_on_host(engine)) return exchange_through_host(engine, both);
     void *stream = engine->queue.stream;
-    return engine->host.exchange(engine->host.tiers.context, goods->sent.buffer.data(),
-                                 goods->sent.rank_bytes.data(), goods->received.buffer.data(),
-                                 goods->received.rank_bytes.data(), &stream);
+    return engine->host.exchange(engine->host.tiers.context, both->sent.buffer.data(),
+                                 both->sent.rank_bytes.data(), both->received.buffer.data(),
+                                 both->received.rank_bytes.data(), &stream);
 }
 
 status agree(gpu_engine *engine, status mine)
@@ -146,12 +146,12 @@ static status prepare_keys(gpu_engine *engine, gpu_batch *batch)
     for (uint32_t i = 0; i < segments; i++)
         starts[i + 1] = (uint32_t)(total += engine->counts.data()[segments + i]);
     TRY(grouper_reserve(&engine->keys, &engine->queue, total));
-    shipment *goods = &engine->key_shipment;
-    TRY(pack_items(engine, &goods->sent, ITEM_KEY, batch->sent_starts.data()));
+    exchange *both = &engine->key_exchange;
+    TRY(pack_items(engine, &both->sent, ITEM_KEY, batch->sent_starts.data()));
     /* Last, as group_received needs its spans. */
-    TRY(pack_items(engine, &goods->received, ITEM_KEY, starts));
+    TRY(pack_items(engine, &both->received, ITEM_KEY, starts));
     return launch(engine->queue.stream, batch->groups.keys, pack_keys, batch->groups.view(),
-                  engine->uses.data(), reinterpret_cast<sent_key *>(goods->sent.buffer.data()));
+                  engine->uses.data(), reinterpret_cast<sent_key *>(both->sent.buffer.data()));
 }
 
 static status group_received(gpu_engine *engine, gpu_batch *batch)
@@ -160,7 +160,7 @@ static status group_received(gpu_engine *engine, gpu_batch *batch)
     uint32_t segments = segment_count(engine), tables = engine->kernels.table_count;
     uint32_t count = batch->received_starts.data()[segments];
     const sent_key *keys =
-        reinterpret_cast<sent_key *>(engine->key_shipment.received.buffer.data());
+        reinterpret_cast<sent_key *>(engine->key_exchange.received.buffer.data());
     TRY(launch(queue->stream, count, unpack_keys, keys, count, engine->device_spans.data(),
                segments, tables, engine->keys.hashes.data(), engine->keys.segments.data()));
     TRY(group_keys(&engine->keys, queue, count, tables, &batch->asked));
@@ -177,7 +177,7 @@ status send_keys(gpu_engine *engine, gpu_batch *batch, status mine, status *grou
     TRY(engine->host.agree(engine->host.tiers.context, STATUS_OK, counts,
                            counts + segment_count(engine)));
     TRY(agree(engine, prepare_keys(engine, batch)));
-    TRY(ship(engine, &engine->key_shipment));
+    TRY(run_exchange(engine, &engine->key_exchange));
     *grouped = group_received(engine, batch);
     return STATUS_OK;
 }

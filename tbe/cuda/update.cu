@@ -45,15 +45,15 @@ status engine_weight_grads(gpu_engine *engine, const device_gradient *gradient)
 /* Sums the batch's gradients by distinct row, ready to go to the rows' owners. */
 static status reduce_for_owners(gpu_engine *engine, gpu_batch *batch, float scale)
 {
-    shipment *goods = &batch->gradients;
-    TRY(pack_items(engine, &goods->sent, ITEM_GRADIENT, batch->sent_starts.data()));
-    TRY(pack_items(engine, &goods->received, ITEM_GRADIENT, batch->received_starts.data()));
+    exchange *both = &batch->gradients;
+    TRY(pack_items(engine, &both->sent, ITEM_GRADIENT, batch->sent_starts.data()));
+    TRY(pack_items(engine, &both->received, ITEM_GRADIENT, batch->received_starts.data()));
     TRY(engine->terms.reserve(&engine->queue, batch->id_count));
     TRY(reserve_chunks(&engine->kernels, batch->id_count, &engine->chunks));
     TRY(make_terms(&engine->queue, batch->views.data(), batch->places.data(), batch->id_count,
                    scale, engine->terms.data()));
     return reduce_gradients(&engine->kernels, &batch->groups, engine->terms.data(),
-                            engine->chunks.data(), goods->sent.items.data());
+                            engine->chunks.data(), both->sent.items.data());
 }
 
 /* Lists the terms of all the batches end to end, and groups them by this rank's rows. */
@@ -134,7 +134,7 @@ static status prepare(gpu_engine *engine, const device_update *update, const gro
 static status apply(gpu_engine *engine, const device_update *update, const grouping *groups)
 {
     for (size_t i = 0; i < update->count; i++) {
-        if (engine->ranks > 1) TRY(ship(engine, &update->gradients[i].batch->gradients));
+        if (engine->ranks > 1) TRY(run_exchange(engine, &update->gradients[i].batch->gradients));
         TRY(fill_weight_grads(engine, &update->gradients[i], update->scale, engine->faults.data()));
     }
     TRY(update_rows(&engine->kernels, groups, engine->terms.data(), engine->chunks.data(),
@@ -143,7 +143,7 @@ static status apply(gpu_engine *engine, const device_update *update, const group
     for (size_t i = 0; i < update->count; i++)
         TRY(stream_follow(static_cast<cudaStream_t>(update->gradients[i].arrays.stream),
                           engine->queue.stream, engine->queue.marker));
-    return cache_return_visitors(&engine->cache, &engine->queue);
+    return cache_return_uncached(&engine->cache, &engine->queue);
 }
 
 status engine_backward(gpu_engine *engine, const device_update *update)

@@ -123,7 +123,7 @@ typedef struct checkout {
 static record_header *add_reply(checkout *job, size_t request, reply_kind kind)
 {
     const row_request *asked = &job->self->requests[request];
-    if (!asked->has_slot) kind = REPLY_VISITOR;
+    if (!asked->has_slot) kind = REPLY_UNCACHED;
     job->without_slot += !asked->has_slot;
     job->replies[request] = (row_reply){job->bytes, kind};
     size_t size = kind == REPLY_NEW
@@ -189,7 +189,7 @@ static void send_fetched(checkout *job, uint32_t table)
         if (!weights) continue;
         record_header *record =
             add_reply(job, part->first + misses[i].place,
-                      job->self->store->readonly ? REPLY_RECORD : REPLY_VISITOR);
+                      job->self->store->readonly ? REPLY_RECORD : REPLY_UNCACHED);
         copy_values(shape, weights, (float *)(weights + shape_weight_bytes(shape)), record, true);
     }
     resident_count(&part->claim, false);
