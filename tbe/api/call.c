@@ -107,15 +107,18 @@ static status size_of_struct(const void *given, size_t least, const char *name, 
     return STATUS_OK;
 }
 
-status import_struct(void *copy, size_t size, const void *given, const char *name)
+status import_struct(void *copy, size_t size, size_t first_size, const void *given,
+                     const char *name)
 {
     size_t given_size;
-    TRY(size_of_struct(given, size, name, &given_size));
+    TRY(size_of_struct(given, first_size, name, &given_size));
     for (size_t i = size; i < given_size; i++)
         if (((const char *)given)[i])
             return FAIL(STATUS_INVALID_ARGUMENT, "%s uses a field that ebbkv %s does not have",
                         name, EBB_VERSION);
-    memcpy(copy, given, size);
+    memset(copy, 0, size);
+    memcpy(copy, given, MIN(size, given_size));
+    memcpy(copy, &size, sizeof size);
     return STATUS_OK;
 }
 

@@ -29,9 +29,23 @@ status require(const void *argument, const char *name);
 /* Refuses more ids than a call takes, and a NULL array of any. */
 status require_ids(const uint64_t *ids, size_t count);
 
-/* Copies a caller's struct, which may be of a later release if it uses none of the new fields. */
-status import_struct(void *copy, size_t size, const void *given, const char *name);
-#define IMPORT(copy, given, name) import_struct(copy, sizeof *(copy), given, name)
+/* The size with which each struct was first released. Fields are only ever added at the end. */
+#define END_OF(type, field) (offsetof(type, field) + sizeof(((type *)NULL)->field))
+#define FIRST_SIZE(pointer)                                                                        \
+    _Generic((pointer), ebb_comm *                                                                 \
+             : END_OF(ebb_comm, all_to_all_device), ebb_nccl_options *                             \
+             : END_OF(ebb_nccl_options, timeout_seconds), ebb_open_options *                       \
+             : END_OF(ebb_open_options, interrupted_context), ebb_input *                          \
+             : END_OF(ebb_input, stream), ebb_output *                                             \
+             : END_OF(ebb_output, rows), ebb_gradient *                                            \
+             : END_OF(ebb_gradient, stream), ebb_rows *                                            \
+             : END_OF(ebb_rows, found))
+
+/* Copies a caller's struct of any release. Fields that an earlier release lacks become zero. A
+ * later release's struct is refused only if it uses a field that this release lacks. */
+status import_struct(void *copy, size_t size, size_t first_size, const void *given,
+                     const char *name);
+#define IMPORT(copy, given, name) import_struct(copy, sizeof *(copy), FIRST_SIZE(copy), given, name)
 
 /* Fills as much of a caller's struct as both releases know. */
 status export_struct(void *given, const void *filled, size_t size, const char *name);

@@ -361,9 +361,17 @@ status nccl_create(const ebb_nccl_options *options, ebb_comm **comm)
     nccl_comm *self;
     TRY(create(&self));
     if (options->host) self->host = *options->host;
-    self->table = {
-        sizeof self->table, self,         options->rank, options->world_size, all_reduce,
-        all_to_all,         poll_channel, abort_all,     last_error,          all_to_all_device};
+    /* `size` ends with the first release's fields, so that any program can copy the struct. */
+    self->table.size = offsetof(ebb_comm, all_to_all_device) + sizeof(void *);
+    self->table.context = self;
+    self->table.rank = options->rank;
+    self->table.world_size = options->world_size;
+    self->table.all_reduce = all_reduce;
+    self->table.all_to_all = all_to_all;
+    self->table.poll = poll_channel;
+    self->table.abort = abort_all;
+    self->table.error = last_error;
+    self->table.all_to_all_device = all_to_all_device;
     self->device = options->device;
     self->trainer = static_cast<cudaStream_t>(options->stream);
     self->timeout_seconds = options->timeout_seconds;

@@ -14,6 +14,9 @@
  *
  *     ebb_input input = {.size = sizeof input, .ids = ids, ...};
  *
+ * Later releases add fields only at the end, and a new field's zero means what the struct meant
+ * without it. The library neither reads nor writes past `size`, so a program needs no rebuild.
+ *
  * Memory. Arrays belong to the caller and are not used after the call returns. With
  * `device: cuda:N`, those of ebb_input, ebb_output and ebb_gradient are device pointers.
  *

@@ -1,4 +1,4 @@
-/* Loads libebbkv_cuda, and passes the public NCCL calls on to it. */
+/* Loads libebbkv_cuda. */
 #include "tbe/cuda/host/library.h"
 
 #include <dlfcn.h>
@@ -8,8 +8,6 @@
 #include <unistd.h>
 
 #define LIBRARY_NAME "libebbkv_cuda.so"
-
-static const double DEFAULT_NCCL_TIMEOUT = 600;
 
 static pthread_mutex_t load_lock = PTHREAD_MUTEX_INITIALIZER;
 static const device_library *loaded;
@@ -57,60 +55,4 @@ status device_library_load(const device_library **library)
     *library = loaded;
     pthread_mutex_unlock(&load_lock);
     return result;
-}
-
-static status make_id(void *id)
-{
-    if (!id) return FAIL(STATUS_INVALID_ARGUMENT, "ebb_nccl_id: `id` is NULL");
-    const device_library *library;
-    TRY(device_library_load(&library));
-    return library->nccl_id(id);
-}
-
-ebb_status ebb_nccl_id(void *id)
-{
-    return (ebb_status)make_id(id);
-}
-
-static status create_comm(const ebb_nccl_options *given, ebb_comm **comm)
-{
-    if (!given || !comm || given->size < sizeof *given)
-        return FAIL(STATUS_INVALID_ARGUMENT,
-                    "ebb_nccl_comm_create needs `comm`, and `options` with their size set");
-    ebb_nccl_options options = *given;
-    ebb_comm host = {0};
-    if (options.host) {
-        memcpy(&host, options.host, MIN(options.host->size, sizeof host));
-        if (!host.all_reduce || !host.all_to_all || !host.poll)
-            return FAIL(STATUS_INVALID_ARGUMENT,
-                        "the host communicator needs its size, all_reduce, all_to_all and poll");
-        options.host = &host;
-        options.rank = host.rank;
-        options.world_size = host.world_size;
-    } else if (!options.id) {
-        return FAIL(
-            STATUS_INVALID_ARGUMENT,
-            "an NCCL communicator needs a `host` communicator, or an `id` from ebb_nccl_id");
-    }
-    if (options.rank < 0 || options.rank >= options.world_size)
-        return FAIL(STATUS_INVALID_ARGUMENT, "there is no rank %d in a world of %d", options.rank,
-                    options.world_size);
-    if (!(options.timeout_seconds >= 0))
-        return FAIL(STATUS_INVALID_ARGUMENT, "timeout_seconds is %g", options.timeout_seconds);
-    if (options.timeout_seconds == 0) options.timeout_seconds = DEFAULT_NCCL_TIMEOUT;
-
-    const device_library *library;
-    TRY(device_library_load(&library));
-    return library->nccl_create(&options, comm);
-}
-
-ebb_status ebb_nccl_comm_create(const ebb_nccl_options *options, ebb_comm **comm)
-{
-    return (ebb_status)create_comm(options, comm);
-}
-
-void ebb_nccl_comm_destroy(ebb_comm *comm)
-{
-    const device_library *library;
-    if (comm && device_library_load(&library) == STATUS_OK) library->nccl_destroy(comm);
 }
