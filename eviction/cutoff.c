@@ -1,8 +1,10 @@
 #include "eviction/cutoff.h"
 
+#include "kvstore/base/sort.h"
+
 /* The sample comes from strata all over the hash range, as a round that was taken over has thinned
  * only a part of it. */
-enum { SAMPLE_ROWS = 8192, STRATA = 32, AHEAD = 16 };
+enum { SAMPLE_ROWS = 8192, STRATA = 32 };
 
 /* Items are keys, with each row's bytes. */
 typedef struct sample {
@@ -13,42 +15,29 @@ typedef struct sample {
     uint64_t table_rows;
 } sample;
 
-static status sample_range(sample *drawn, const row_set *set, const row_ranking *ranking,
-                           uint64_t first, uint64_t last, buffer *found)
-{
-    size_t count;
-    TRY(index_scan(&set->index, row_set_meta(set), first, last, found, &count));
-    TRY(buffer_extend(drawn->items, 2 * (drawn->count + count) * sizeof(sort_item)));
-    const sort_item *rows = found->data;
-    sort_item *items = drawn->items->data;
-    size_t row_bytes = row_set_row_bytes(set);
-    for (size_t i = 0; i < count; i++) {
-        if (i + AHEAD < count) __builtin_prefetch(&row_set_meta(set)[rows[i + AHEAD].value]);
-        uint64_t key = eviction_key(ranking, set, (uint32_t)rows[i].value);
-        items[drawn->count++] = (sort_item){key, row_bytes};
-        drawn->expired += key == KEY_EXPIRED;
-    }
-    drawn->bytes += count * row_bytes;
-    return STATUS_OK;
-}
-
-sweep_range sample_range_of(const row_table *table)
+sweep_range sampled_range(const row_shard *shard, uint32_t table)
 {
     uint64_t stride = UINT64_MAX / STRATA + 1;
-    uint64_t rows = table_rows(table);
+    uint64_t rows = shard_table_usage(shard, table).rows;
     uint64_t span = rows <= SAMPLE_ROWS ? stride : stride / rows * SAMPLE_ROWS;
-    return (sweep_range){table->sets[SET_ADMITTED].index.hash_scale, 0, span - 1, stride - 1};
+    return (sweep_range){shard_hash_scale(shard), 0, span - 1, stride - 1};
 }
 
-static status draw_sample(sample *drawn, const row_table *table, const row_ranking *ranking,
-                          buffer *found)
+static status draw_sample(sample *drawn, const row_shard *shard, uint32_t table,
+                          const row_ranking *ranking, row_scan *scan)
 {
-    sweep_range range = sample_range_of(table);
-    uint64_t stride = range.period_mask + 1;
-    for (int set = 0; set < SETS; set++)
-        for (uint64_t i = 0; table->sets[set].count && i < STRATA; i++)
-            TRY(sample_range(drawn, &table->sets[set], ranking, i * stride,
-                             i * stride + range.extent, found));
+    sweep_range range = sampled_range(shard, table);
+    for (uint64_t stratum = 0; stratum < STRATA; stratum++) {
+        uint64_t first = stratum * (range.period_mask + 1);
+        TRY(shard_scan(shard, table, ranking, first, first + range.extent, KEY_STAYS, scan));
+        TRY(buffer_extend(drawn->items, 2 * (drawn->count + scan->count) * sizeof(sort_item)));
+        for (size_t i = 0; i < scan->count; i++) {
+            const scanned_row *row = &scan->rows[i];
+            ((sort_item *)drawn->items->data)[drawn->count++] = (sort_item){row->key, row->bytes};
+            drawn->expired += row->key == KEY_EXPIRED;
+            drawn->bytes += row->bytes;
+        }
+    }
     sort_items(drawn->items->data, drawn->count);
     return STATUS_OK;
 }
@@ -79,13 +68,17 @@ static cutoff cutoff_for(const sample *drawn, demand wanted)
                     .quota = (uint64_t)llround((rank - (double)drawn->expired) * scale)};
 }
 
-status cutoffs_find(const row_table *table, const row_ranking *ranking, const demand *demands,
-                    cutoff *cutoffs, size_t count, buffer *items, buffer *found)
+status cutoffs_find(row_shard *shard, uint32_t table, const row_ranking *ranking,
+                    const demand *demands, cutoff *cutoffs, size_t count, row_scan *scan,
+                    buffer *items)
 {
-    sample drawn = {.items = items, .table_rows = table_rows(table)};
+    sample drawn = {.items = items, .table_rows = shard_table_usage(shard, table).rows};
     bool any_wanted = false;
     for (size_t i = 0; i < count; i++) any_wanted |= demands[i].rows || demands[i].byte_share > 0;
-    if (any_wanted && drawn.table_rows) TRY(draw_sample(&drawn, table, ranking, found));
+    shard_sweep_begin(shard, table);
+    status result = any_wanted ? draw_sample(&drawn, shard, table, ranking, scan) : STATUS_OK;
+    shard_sweep_end(shard, table);
+    TRY(result);
     for (size_t i = 0; i < count; i++)
         cutoffs[i] = drawn.count ? cutoff_for(&drawn, demands[i]) : (cutoff){0};
     return STATUS_OK;

@@ -2,43 +2,7 @@
 #ifndef EVICTION_CUTOFF_H
 #define EVICTION_CUTOFF_H
 
-#include "eviction/policy.h"
-#include "kvstore/memory/table.h"
-#include "kvstore/row/half.h"
-#include "kvstore/row/sweep_range.h"
-
-/* Lower keys leave first. */
-#define KEY_EXPIRED UINT64_C(0)
-#define KEY_STAYS UINT64_MAX
-
-typedef struct row_ranking {
-    eviction_order order;
-    expiry_rule rule;
-    uint32_t last_step; /* a row used after this one stays */
-} row_ranking;
-
-/* Maps floats to integers of the same order. */
-static inline uint32_t ordered_bits(float value)
-{
-    uint32_t bits = bits_of_float(value + 0.0F);
-    return bits >> 31 ? ~bits : bits | 0x80000000U;
-}
-
-static inline uint64_t eviction_key(const row_ranking *ranking, const row_set *set, uint32_t slot)
-{
-    const row_meta *meta = &row_set_meta(set)[slot];
-    const expiry_rule *rule = &ranking->rule;
-    if (meta->pinned || meta->usage.last.step > ranking->last_step) return KEY_STAYS;
-    if (expiry_is_set(&rule->limits) &&
-        rule_expires(rule, &set->shape, &meta->usage, row_set_weights(set, slot)))
-        return KEY_EXPIRED;
-    uint64_t worth = meta->usage.last.step;
-    if (ranking->order != ORDER_LRU)
-        worth = ordered_bits((ranking->order == ORDER_LFU ? meta->usage.count : meta->usage.score) *
-                             usage_decay(&meta->usage, &rule->decay, rule->at));
-    /* The hash's low half splits ties. The index, and so a round's pace, goes by its high half. */
-    return CLAMP(worth << 32 | (uint32_t)meta->hash, KEY_EXPIRED + 1, KEY_STAYS - 1);
-}
+#include "kvstore/memory/shard.h"
 
 /* A sample gives the quota's cut-off only roughly. So rows under `surely` go, and rows between it
  * and `maybe` go while the sweep is behind its pace, which meets the quota almost exactly. */
@@ -64,11 +28,12 @@ typedef struct demand {
 } demand;
 
 /* The rows that cutoffs_find looks at. */
-sweep_range sample_range_of(const row_table *table);
+sweep_range sampled_range(const row_shard *shard, uint32_t table);
 
 /* Draws one sample, and sets a cut-off for each demand. The sample depends on hashes alone, never
- * on slots. `items` and `found` are scratch. */
-status cutoffs_find(const row_table *table, const row_ranking *ranking, const demand *demands,
-                    cutoff *cutoffs, size_t count, buffer *items, buffer *found);
+ * on slots. `scan` and `items` are scratch. */
+status cutoffs_find(row_shard *shard, uint32_t table, const row_ranking *ranking,
+                    const demand *demands, cutoff *cutoffs, size_t count, row_scan *scan,
+                    buffer *items);
 
 #endif

@@ -12,7 +12,7 @@ enum { CALM_CHECKS = 20 };
 
 static uint64_t steps_ended(const evictor *self)
 {
-    return self->monitor->shard->now.step - 1;
+    return self->monitor->now->step - 1;
 }
 
 static uint32_t voters(const evictor *self)
@@ -27,7 +27,7 @@ static uint32_t own_place(const evictor *self)
 
 static check_records records_of(const evictor *self)
 {
-    return records_over(self->reduced.data, voters(self), self->monitor->shard->table_count);
+    return records_over(self->reduced.data, voters(self), shard_table_count(self->monitor->shard));
 }
 
 static round_report *latest_report(const evictor *self)
@@ -43,13 +43,13 @@ static uint64_t freed_so_far(const evictor *self)
 status evictor_init(evictor *self, memory_monitor *monitor, communicator *comm)
 {
     *self = (evictor){.monitor = monitor, .comm = comm};
-    uint32_t tables = monitor->shard->table_count;
+    uint32_t tables = shard_table_count(monitor->shard);
     TRY(buffer_reserve(&self->reduced, records_bytes(voters(self), tables)));
     TRY(ALLOC(self->duties, voters(self)));
     TRY(ALLOC(self->keep_shares, tables));
     TRY(ALLOC(self->keep_rows, tables));
     TRY(ALLOC(self->history, HISTORY_ROUNDS));
-    return round_init(&self->sweep, monitor->shard, monitor->tables, &monitor->hooks);
+    return round_init(&self->sweep, monitor->shard, monitor->tables);
 }
 
 void evictor_free(evictor *self)
@@ -196,7 +196,8 @@ static void set_memory_goal(evictor *self, const rank_record *own, round_goal *g
     double evictable = (double)monitor_evictable_bytes(self->monitor);
     if ((!duty->for_free_mem && !duty->for_mem_util) || evictable == 0) return;
 
-    /* The duty is as of the record. FREE_MEM's forecast already covers the growth since. */
+    /* The bytes to free were computed when the check was posted, so subtract what has been freed
+     * since. FREE_MEM's forecast already covers the growth since, but MEM_UTIL's does not. */
     double freed = (double)(freed_so_far(self) - self->freed_when_posted);
     double grown = (double)(monitor_growth(self->monitor).added - self->added_when_posted);
     double for_mem_util = duty->for_mem_util ? (double)duty->for_mem_util + grown - freed : 0;
@@ -213,7 +214,7 @@ static status start_round(evictor *self, const decision *made, const check_recor
 {
     row_shard *shard = self->monitor->shard;
     uint64_t step = steps_ended(self);
-    for (uint32_t t = 0; t < shard->table_count; t++)
+    for (uint32_t t = 0; t < shard_table_count(shard); t++)
         self->keep_rows[t] =
             self->keep_shares[t] < 1
                 ? (uint64_t)llround((double)self->keep_rows[t] * self->keep_shares[t])
@@ -242,14 +243,14 @@ static status post_check(evictor *self)
 {
     TRY(failure_raise(&self->comm->broken));
     const row_shard *shard = self->monitor->shard;
-    size_t bytes = records_bytes(voters(self), shard->table_count);
+    size_t bytes = records_bytes(voters(self), shard_table_count(shard));
     memset(self->reduced.data, 0, bytes);
     check_records records = records_of(self);
     monitor_fill_record(self->monitor, self->active ? &self->sweep : NULL,
                         self->comm->ranks / voters(self), &records.ranks[own_place(self)],
                         records.tables);
-    for (uint32_t t = 0; t < shard->table_count; t++)
-        self->keep_rows[t] = table_rows(&shard->tables[t]);
+    for (uint32_t t = 0; t < shard_table_count(shard); t++)
+        self->keep_rows[t] = shard_table_usage(shard, t).rows;
 
     self->checks++;
     self->pending = true;
@@ -268,7 +269,7 @@ static status conclude_check(evictor *self, bool manual, bool *round_started)
     check_context context = {self->monitor->policy, self->monitor->tables, self->posted_step,
                              self->interval, manual};
     decision made = decide(&context, &records, self->duties, self->keep_shares);
-    moment *now = &self->monitor->shard->now;
+    moment *now = self->monitor->now;
     now->second = MAX(now->second, made.second);
     if (!manual) {
         self->interval = made.interval;
@@ -320,12 +321,11 @@ status evictor_evict(evictor *self)
 {
     double started = monotonic_seconds();
     bool round_started;
-    if (self->monitor->hooks.release_buffers)
-        self->monitor->hooks.release_buffers(self->monitor->hooks.context);
+    self->monitor->engine_bytes(self->monitor->engine, true);
     status result = post_check(self);
     if (result == STATUS_OK) result = conclude_check(self, true, &round_started);
     TRY(go_on(self, result, true, started));
-    tier_await_reclaim(self->monitor->shard->cold);
+    shard_await_reclaim(self->monitor->shard);
     return STATUS_OK;
 }
 

@@ -59,10 +59,10 @@ typedef struct evictor {
 status evictor_init(evictor *self, memory_monitor *monitor, communicator *comm);
 void evictor_free(evictor *self);
 
-/* Starts the schedule afresh from the shard's step, after opening. */
+/* Starts the schedule afresh from the store's step, after opening. */
 void evictor_start(evictor *self);
 
-/* Call it once the shard has moved on to the next step. The schedule goes on after a failure, so
+/* Call it once the store has moved on to the next step. The schedule goes on after a failure, so
  * that this rank stays with the others. */
 status evictor_step(evictor *self, bool *round_started);
 

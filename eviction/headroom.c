@@ -13,10 +13,10 @@ enum { EMERGENCY_SWEEPS = 3 };
 status headroom_init(headroom *self, memory_monitor *monitor, uint32_t rank, uint32_t ranks)
 {
     *self = (headroom){.monitor = monitor, .rank = rank, .ranks = ranks};
-    TRY(ALLOC(self->tables, monitor->shard->table_count));
-    TRY(ALLOC(self->keep_shares, monitor->shard->table_count));
-    TRY(ALLOC(self->keep_rows, monitor->shard->table_count));
-    return round_init(&self->sweep, monitor->shard, monitor->tables, &monitor->hooks);
+    TRY(ALLOC(self->tables, shard_table_count(monitor->shard)));
+    TRY(ALLOC(self->keep_shares, shard_table_count(monitor->shard)));
+    TRY(ALLOC(self->keep_rows, shard_table_count(monitor->shard)));
+    return round_init(&self->sweep, monitor->shard, monitor->tables);
 }
 
 void headroom_free(headroom *self)
@@ -31,7 +31,7 @@ static status sweep_now(headroom *self, round_kind kind, int64_t bytes, const ui
 {
     uint64_t evictable = monitor_evictable_bytes(self->monitor);
     round_goal goal = {.kind = kind,
-                       .at = self->monitor->shard->now,
+                       .at = *self->monitor->now,
                        .leave_share = evictable ? (double)bytes / (double)evictable : 0,
                        .keep_rows = keep_rows};
     TRY(round_begin(&self->sweep, &goal, false));
@@ -56,10 +56,10 @@ static int64_t floor_of(const memory_monitor *monitor)
 static int64_t cost_of_spilling(const memory_monitor *monitor)
 {
     if (!monitor_evictable_bytes(monitor)) return 0;
-    cold_tier *cold = monitor->shard->cold;
+    disk_usage disk = shard_disk_usage(monitor->shard);
     int64_t writer = MIN((int64_t)(2 * MIB), floor_of(monitor));
-    int64_t buffers = (int64_t)MIN(3 * MIB, 2 * tier_file_bytes(cold));
-    int64_t unfilled = MAX(buffers - (int64_t)tier_measure(cold).in_flight_bytes, 0);
+    int64_t buffers = (int64_t)MIN(3 * MIB, 2 * disk.write_buffer_bytes);
+    int64_t unfilled = MAX(buffers - (int64_t)disk.in_flight_bytes, 0);
     return MIN(writer + unfilled, half_of_below(monitor)) + monitor_first_spill_cost(monitor);
 }
 
@@ -77,7 +77,7 @@ static status spill_for(headroom *self, int64_t bytes, int64_t *spare)
         log_line(LOG_WARNING,
                  "rank %u, step %u: emergency %" PRIu64 ": a call needs %s with %s free, so this "
                  "rank spills alone. The store holds %s",
-                 self->rank, monitor->shard->now.step, self->emergencies, size_label(bytes).chars,
+                 self->rank, monitor->now->step, self->emergencies, size_label(bytes).chars,
                  size_label(reading_free(&monitor->reading)).chars,
                  size_label((int64_t)monitor_store_bytes(monitor)).chars);
     for (int sweeps = 0; sweeps < EMERGENCY_SWEEPS && *spare < cost_of_spilling(monitor);
@@ -118,16 +118,16 @@ status headroom_fit_cache(headroom *self)
     const row_shard *shard = monitor->shard;
     rank_record own;
     monitor_fill_record(monitor, NULL, self->ranks, &own, self->tables);
-    check_records records = {&own, 1, self->tables, shard->table_count};
+    check_records records = {&own, 1, self->tables, shard_table_count(shard)};
     eviction_policy policy = *monitor->policy;
     policy.iteration_every = 0;
     check_context context = {&policy, monitor->tables, policy.check_interval, 1, false};
     rank_duty duty;
     if (!decide(&context, &records, &duty, self->keep_shares).triggers) return STATUS_OK;
 
-    for (uint32_t t = 0; t < shard->table_count; t++)
+    for (uint32_t t = 0; t < shard_table_count(shard); t++)
         self->keep_rows[t] =
-            (uint64_t)((double)table_rows(&shard->tables[t]) * self->keep_shares[t]);
+            (uint64_t)((double)shard_table_usage(shard, t).rows * self->keep_shares[t]);
     return sweep_now(self, ROUND_DISCARD, MAX(duty.for_free_mem, duty.for_mem_util),
                      self->keep_rows);
 }

@@ -19,8 +19,8 @@ typedef struct headroom {
 status headroom_init(headroom *self, memory_monitor *monitor, uint32_t rank, uint32_t ranks);
 void headroom_free(headroom *self);
 
-/* Call it before taking `bytes`. If that would pass the floor, it first spills rows that no claim
- * holds, and fails if that is not enough. */
+/* Call it before taking `bytes`. If that would pass the floor, it first spills rows that are not
+ * pinned, and fails if that is not enough. */
 status headroom_take(headroom *self, size_t bytes);
 
 /* For a reader: empties its cache down to the targets, if any trigger holds. */

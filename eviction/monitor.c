@@ -7,7 +7,7 @@
 
 status monitor_init(memory_monitor *monitor, amount limit)
 {
-    TRY(ALLOC(monitor->marked_rows, monitor->shard->table_count));
+    TRY(ALLOC(monitor->marked_rows, shard_table_count(monitor->shard)));
     TRY(meminfo_read(monitor->source, 0, &monitor->reading));
     monitor->limit = amount_bytes(limit, monitor->reading.shared_total);
     return meminfo_read(monitor->source, monitor->limit, &monitor->reading);
@@ -43,34 +43,35 @@ int64_t monitor_budget(const memory_monitor *monitor)
 uint64_t monitor_store_bytes(const memory_monitor *monitor)
 {
     const row_shard *shard = monitor->shard;
-    uint64_t bytes = tier_measure(shard->cold).memory_bytes;
-    if (monitor->hooks.buffer_bytes) bytes += monitor->hooks.buffer_bytes(monitor->hooks.context);
-    for (uint32_t t = 0; t < shard->table_count; t++) bytes += table_bytes(&shard->tables[t]);
+    uint64_t bytes = shard_disk_usage(shard).memory_bytes;
+    bytes += monitor->engine_bytes(monitor->engine, false);
+    for (uint32_t t = 0; t < shard_table_count(shard); t++)
+        bytes += shard_table_usage(shard, t).slab_bytes;
     return bytes;
 }
 
 uint64_t monitor_evictable_bytes(const memory_monitor *monitor)
 {
     uint64_t bytes = 0;
-    for (uint32_t t = 0; t < monitor->shard->table_count; t++)
+    for (uint32_t t = 0; t < shard_table_count(monitor->shard); t++)
         if (monitor->tables[t].action != ACTION_KEEP)
-            bytes += table_row_bytes(&monitor->shard->tables[t]);
+            bytes += shard_table_usage(monitor->shard, t).row_bytes;
     return bytes;
 }
 
 int64_t monitor_first_spill_cost(const memory_monitor *monitor)
 {
-    if (!tier_is_empty(monitor->shard->cold) || !monitor_evictable_bytes(monitor)) return 0;
+    if (shard_uses_disk(monitor->shard) || !monitor_evictable_bytes(monitor)) return 0;
     return MIN((int64_t)(8 * MIB), reading_total(&monitor->reading) / 8);
 }
 
 row_growth monitor_growth(const memory_monitor *monitor)
 {
     row_growth total = {0};
-    for (uint32_t t = 0; t < monitor->shard->table_count; t++) {
-        const row_table *table = &monitor->shard->tables[t];
-        total.added += table->bytes_added;
-        total.created += table->counters.inserts * row_set_row_bytes(&table->sets[SET_ADMITTED]);
+    for (uint32_t t = 0; t < shard_table_count(monitor->shard); t++) {
+        table_usage table = shard_table_usage(monitor->shard, t);
+        total.added += table.bytes_added;
+        total.created += table.bytes_created;
     }
     return total;
 }
@@ -99,30 +100,30 @@ void monitor_note_step(memory_monitor *monitor)
 
 void monitor_mark_rates(memory_monitor *monitor)
 {
-    monitor->marked_step = monitor->shard->now.step;
+    monitor->marked_step = monitor->now->step;
     monitor->marked_ids = monitor->ids;
-    for (uint32_t t = 0; t < monitor->shard->table_count; t++)
-        monitor->marked_rows[t] = monitor->shard->tables[t].rows_added;
+    for (uint32_t t = 0; t < shard_table_count(monitor->shard); t++)
+        monitor->marked_rows[t] = shard_table_usage(monitor->shard, t).rows_added;
 }
 
 void monitor_fill_record(memory_monitor *monitor, const eviction_round *running,
                          uint32_t table_scale, rank_record *rank, table_record *tables)
 {
     const row_shard *shard = monitor->shard;
-    uint64_t steps = MAX(shard->now.step - monitor->marked_step, 1);
-    int64_t in_flight = (int64_t)tier_measure(shard->cold).in_flight_bytes;
+    uint64_t steps = MAX(monitor->now->step - monitor->marked_step, 1);
+    int64_t in_flight = (int64_t)shard_disk_usage(shard).in_flight_bytes;
     int64_t slack = 0;
     *rank = (rank_record){0};
-    for (uint32_t t = 0; t < shard->table_count; t++) {
-        const row_table *table = &shard->tables[t];
-        uint64_t rows = table_rows(table);
+    for (uint32_t t = 0; t < shard_table_count(shard); t++) {
+        table_usage table = shard_table_usage(shard, t);
+        uint64_t rows = table.rows;
         uint64_t owed = running ? round_owed_rows(running, t) : 0;
-        uint64_t added = divide_up(table->rows_added - monitor->marked_rows[t], steps);
+        uint64_t added = divide_up(table.rows_added - monitor->marked_rows[t], steps);
         tables[t] = (table_record){(int64_t)(rows * table_scale), (int64_t)(owed * table_scale),
                                    (int64_t)(added * table_scale)};
         rank->rows += (int64_t)rows;
-        if (owed) rank->owed_bytes += (int64_t)(table_row_bytes(table) / rows * owed);
-        slack += (int64_t)table_bytes(table) - (int64_t)table_row_bytes(table);
+        if (owed) rank->owed_bytes += (int64_t)(table.row_bytes / rows * owed);
+        slack += (int64_t)table.slab_bytes - (int64_t)table.row_bytes;
     }
     /* Write buffers drain, and new rows fill the slabs' slack first: neither calls for eviction. */
     const memory_reading *reading = monitor_read(monitor);
@@ -136,13 +137,13 @@ void monitor_fill_record(memory_monitor *monitor, const eviction_round *running,
     rank->evictable_bytes = (int64_t)monitor_evictable_bytes(monitor);
     rank->growth_bytes = (int64_t)monitor_growth_per_step(monitor).added;
     rank->ids_per_step = (int64_t)((monitor->ids - monitor->marked_ids) / steps);
-    rank->second = shard->now.second;
+    rank->second = monitor->now->second;
 }
 
 status monitor_shed_buffers(memory_monitor *monitor)
 {
-    if (monitor->hooks.release_buffers) monitor->hooks.release_buffers(monitor->hooks.context);
-    status result = tier_drain(monitor->shard->cold);
+    monitor->engine_bytes(monitor->engine, true);
+    status result = shard_drain(monitor->shard);
     alloc_purge();
     return result;
 }

@@ -19,7 +19,10 @@ typedef struct memory_monitor {
     const table_policy *tables;
     const char *const *table_names;
     row_shard *shard;
-    round_hooks hooks;
+    moment *now; /* the step under way, and the store's clock */
+    /* The bytes in the engine's buffers. With `freeing`, it first frees those that it can. */
+    size_t (*engine_bytes)(void *engine, bool freeing);
+    void *engine;
     const meminfo *source;
     uint32_t host_ranks;
 
@@ -34,7 +37,7 @@ typedef struct memory_monitor {
 
     /* The rates that pace a round run from the last regular check or checkpoint, so that a resumed
      * run has the same ones. */
-    uint64_t ids; /* the caller adds each batch's */
+    uint64_t ids; /* the caller adds each batch's ids */
     uint64_t marked_step, marked_ids;
     uint64_t *marked_rows;
 } memory_monitor;

@@ -55,7 +55,6 @@ typedef struct memory_trigger {
     amount target;
 } memory_trigger;
 
-typedef enum eviction_order { ORDER_LRU, ORDER_LFU, ORDER_SCORE } eviction_order;
 typedef enum eviction_action { ACTION_SPILL, ACTION_DROP, ACTION_KEEP } eviction_action;
 
 typedef struct table_policy {

@@ -1,4 +1,5 @@
-/* Whether a round can sweep its tables one after another, and which part of it each then gets.
+/* The sweep schedule: whether a round can sweep its tables one after another, and which period of
+ * the round each table then gets.
  *
  * Rows that spill that way come in the disk's key order through the whole round, so its files do
  * not overlap: compaction rewrites far fewer rows, and a read asks one file a round. */
@@ -19,8 +20,8 @@ typedef struct sweep_period {
     double start, length; /* as shares of the round */
 } sweep_period;
 
-/* Sets each start and length. Where turns would make the steps uneven, in work or in what they
- * free, they are refused and left unset. */
+/* Sets each start and length. Returns false, and sets none, if a sequence would make the steps
+ * uneven in their work or in the bytes that they free. */
 bool schedule_tables(sweep_period *periods, uint32_t count);
 
 /* The last position of a table's sweep that is due when `progress` of the round has passed. */

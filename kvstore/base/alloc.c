@@ -60,6 +60,16 @@ status buffer_extend(buffer *array, size_t bytes)
     return buffer_replace(array, bytes + bytes / 2, CACHE_LINE, array->data ? array->capacity : 0);
 }
 
+size_t buffers_bytes(buffer *const *buffers, size_t count, bool freeing)
+{
+    size_t bytes = 0;
+    for (size_t i = 0; i < count; i++) {
+        bytes += buffers[i]->capacity;
+        if (freeing) buffer_free(buffers[i]);
+    }
+    return bytes;
+}
+
 void buffer_free(buffer *array)
 {
     free(array->data);

@@ -4,6 +4,7 @@
 
 #include "kvstore/base/status.h"
 
+#include <stdbool.h>
 #include <stddef.h>
 
 /* Points *pointer_address at `count` zeroed items. A count of 0 is fine. */
@@ -27,6 +28,9 @@ status buffer_extend(buffer *array, size_t bytes);
 status buffer_reserve_huge(buffer *array, size_t bytes);
 
 void buffer_free(buffer *array);
+
+/* Returns the bytes that the buffers held, and frees them if asked to. */
+size_t buffers_bytes(buffer *const *buffers, size_t count, bool freeing);
 
 /* Asks the process's allocator to give its free pages back to the OS. */
 void alloc_purge(void);

@@ -39,6 +39,15 @@ const char *status_message(void);
         if (try_result != STATUS_OK) return try_result;                                            \
     } while (0)
 
+/* States an invariant. Only test builds check it, so that a release never aborts. */
+#ifdef EBBKV_ASSERTIONS
+#undef NDEBUG
+#include <assert.h>
+#define ASSERT(condition) assert(condition)
+#else
+#define ASSERT(condition) ((void)sizeof(!(condition)))
+#endif
+
 /* A result with its message, to carry across threads, ranks or clean-up calls. */
 typedef struct failure {
     status code;

@@ -41,7 +41,7 @@ status pool_create(unsigned threads, thread_pool **created);
 void pool_destroy(thread_pool *pool);
 unsigned pool_threads(const thread_pool *pool);
 
-/* `worker` is below pool_threads, and no two tasks of one loop run on a lane at once. */
+/* `worker` is below pool_threads, and no two tasks of one loop run on one worker at once. */
 typedef status (*pool_task)(void *context, size_t index, unsigned worker);
 
 /* Runs the tasks, and returns the failure of the lowest index, if any. While the pool is busy, as

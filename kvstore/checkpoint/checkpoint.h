@@ -32,6 +32,14 @@ void checkpoint_release_hold(int *hold);
 
 enum { NO_HOLD = -1 };
 
+/* The checkpoint that an open or a refresh has picked. Its serial is 0 if there is none. */
+typedef struct chosen_checkpoint {
+    const char *path;
+    checkpoint_id id;
+    manifest stored;
+    int hold;
+} chosen_checkpoint;
+
 /* Free the results even after a failure. */
 status checkpoint_read_manifest(const char *path, checkpoint_id id, manifest *stored);
 status checkpoint_read_shard(const char *path, checkpoint_id id, const manifest *stored,

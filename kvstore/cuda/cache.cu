@@ -194,8 +194,8 @@ status cache_locate(row_cache *cache, work_queue *queue)
                        tally.misses * sizeof(row_request), cudaMemcpyDeviceToHost));
     TRY(cache_write_back(cache, queue, 0, tally.writebacks, tally.writeback_bytes, false));
     TRY(reserve_arrivals(cache, queue));
-    return cache->host.locate(cache->host.context, cache->purpose, cache->host_requests.data(),
-                              tally.misses);
+    return cache->host->locate(cache->context, cache->purpose, cache->host_requests.data(),
+                               tally.misses);
 }
 
 static status bring_in_misses(row_cache *cache, work_queue *queue)
@@ -204,7 +204,7 @@ static status bring_in_misses(row_cache *cache, work_queue *queue)
     row_reply *replies = reinterpret_cast<row_reply *>(staged);
     size_t first_record = reply_bytes(cache->misses);
     cache->arrival_bytes =
-        first_record + cache->host.check_out(cache->host.context, replies, staged + first_record);
+        first_record + cache->host->check_out(cache->context, replies, staged + first_record);
     for (uint32_t i = 0; i < cache->misses; i++) {
         cache->uncached += replies[i].kind == REPLY_UNCACHED;
         cache->absent += replies[i].kind == REPLY_NONE;
@@ -258,6 +258,6 @@ status cache_return_uncached(row_cache *cache, work_queue *queue)
         memmove(records + bytes, records + replies[i].offset, size);
         bytes += size;
     }
-    cache->host.check_in(cache->host.context, records, bytes, false);
+    cache->host->check_in(cache->context, records, bytes, false);
     return STATUS_OK;
 }

@@ -27,7 +27,8 @@ struct cache_tally {
 };
 
 struct row_cache {
-    host_tiers host;
+    const host_calls *host;
+    void *context; /* for the host's calls */
     uint32_t table_count;
     uint32_t team_size; /* suits the widest row */
     host_array<cached_table> tables;

@@ -72,19 +72,4 @@ typedef struct row_reply {
     reply_kind kind;
 } row_reply;
 
-/* The tiers below the cache. Every cached row is also in host memory, where it may be stale. */
-typedef struct host_tiers {
-    void *context;
-
-    /* Finds the rows, which are distinct and in table order. To make room it may flush and
-     * invalidate cached rows, but for the call's own. It changes nothing else. */
-    status (*locate)(void *context, row_purpose purpose, const row_request *requests, size_t count);
-
-    /* Creates and counts what was just located, FOR_TRAINING. Returns the bytes of `records`. */
-    size_t (*check_out)(void *context, row_reply *replies, char *records);
-
-    /* Overwrites host rows from records, or only their usage from bare headers. */
-    void (*check_in)(void *context, const char *records, size_t bytes, bool headers_only);
-} host_tiers;
-
 #endif

@@ -74,8 +74,7 @@ status cache_write_back(row_cache *cache, work_queue *queue, uint32_t first, uin
     TRY(queue_transfer(queue, cache->host_writeback_records.data(), cache->writeback_records.data(),
                        bytes, cudaMemcpyDeviceToHost));
     TRY(queue_wait(queue));
-    cache->host.check_in(cache->host.context, cache->host_writeback_records.data(), bytes,
-                         usage_only);
+    cache->host->check_in(cache->context, cache->host_writeback_records.data(), bytes, usage_only);
     /* Only now, so that a failure above loses nothing. */
     return launch(queue->stream, count, clear_dirty_flags, writebacks, count,
                   (uint8_t)(usage_only ? DIRTY_VALUES : 0), cache->sets.dirty_flags);

@@ -13,7 +13,7 @@ extern "C" {
 #include "kvstore/base/alloc.h"
 #include "kvstore/base/arith.h"
 #include "kvstore/base/clock.h"
-#include "kvstore/cuda/device_record.h"
+#include "kvstore/cuda/host_calls.h"
 }
 
 /* What CUDA's 64-bit atomics take. */

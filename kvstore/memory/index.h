@@ -29,16 +29,14 @@ typedef struct row_meta {
     row_usage usage;
     float rowwise;
     uint32_t next : SLOT_BITS;
-    uint32_t dirty : 1;  /* the cold tier lacks this version */
+    uint32_t dirty : 1;  /* the disk lacks this version */
     uint32_t pinned : 1; /* set only during a sweep */
 } row_meta;
 
 typedef struct row_index {
     slab buckets;
     uint32_t bucket_count;
-    /* The number of ranks. A position is hash * stretch: this spreads the range that one rank owns
-     * over all 64 bits, in order. */
-    uint64_t hash_scale;
+    uint64_t hash_scale; /* see sweep_range.h */
 } row_index;
 
 /* The bytes of `buckets` that this many rows need. */

@@ -1,140 +1,360 @@
-#include "kvstore/memory/row_batch.h"
+/* The shard's calls on a batch of rows, from find to mark written. */
+#include "kvstore/memory/fill.h"
 
-enum { FIND_BLOCK = 1024 };
+enum { AHEAD = 16, BURST = 512, STAGGERED_BATCHES = 16 };
 
-void claim_free(row_claim *claim)
+#define NO_RECORD UINT32_MAX
+
+/* A hash that has no vector in memory. Misses are listed in the order of their places. */
+typedef struct batch_miss {
+    uint32_t place;  /* among the batch's hashes */
+    uint32_t record; /* among the fetched records, or NO_RECORD */
+    bool unadmitted; /* the row is in memory, without a vector */
+} batch_miss;
+
+static row_table *table_of(const row_batch *batch)
 {
-    claim_release(claim);
-    buffer_free(&claim->slots);
-    buffer_free(&claim->misses);
-    buffer_free(&claim->miss_hashes);
-    buffer_free(&claim->miss_slots);
-    buffer_free(&claim->records);
+    return &batch->shard->tables[batch->table];
 }
 
-size_t claim_bytes(const row_claim *claim)
+void row_batch_free(row_batch *batch)
 {
-    return claim->slots.capacity + claim->misses.capacity + claim->miss_hashes.capacity +
-           claim->miss_slots.capacity + claim->records.capacity;
+    shard_unpin(batch);
+    buffer_free(&batch->slot_memory);
+    buffer_free(&batch->misses);
+    buffer_free(&batch->miss_hashes);
+    buffer_free(&batch->miss_slots);
+    buffer_free(&batch->records);
 }
 
-static status list_misses(row_claim *claim)
+size_t row_batch_bytes(const row_batch *batch)
 {
-    /* One spare entry, as the loop writes before it knows. */
-    TRY(buffer_reserve(&claim->misses, (claim->miss_count + 1) * sizeof(claim_miss)));
-    TRY(buffer_reserve(&claim->miss_hashes, (claim->miss_count + 1) * sizeof(uint64_t)));
-    TRY(buffer_reserve(&claim->miss_slots, claim->miss_count * sizeof(uint32_t)));
-    claim_miss *misses = claim->misses.data;
-    uint64_t *hashes = claim->miss_hashes.data;
-    const uint32_t *slots = claim_slots(claim);
-    for (size_t i = 0, listed = 0; i < claim->count; i++) {
-        misses[listed] = (claim_miss){(uint32_t)i, NO_RECORD, false};
-        hashes[listed] = claim->hashes[i];
-        listed += slots[i] == NO_SLOT;
+    return batch->slot_memory.capacity + batch->misses.capacity + batch->miss_hashes.capacity +
+           batch->miss_slots.capacity + batch->records.capacity;
+}
+
+row_view shard_view(const row_shard *shard, uint32_t table)
+{
+    return row_set_view(&shard->tables[table].sets[SET_ADMITTED]);
+}
+
+/* ---- Finding and fetching ---- */
+
+bool shard_find_all(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count,
+                    uint32_t *slots)
+{
+    row_table *rows = &shard->tables[table];
+    if (row_set_find(&rows->sets[SET_ADMITTED], hashes, count, slots)) return false;
+    counter_add(&rows->counters.memory_hits, count);
+    return true;
+}
+
+static status list_misses(row_batch *batch, const row_set *unadmitted)
+{
+    /* One spare entry, as the loop writes before it knows. A commit needs two lists of slots. */
+    TRY(buffer_reserve(&batch->misses, (batch->miss_count + 1) * sizeof(batch_miss)));
+    TRY(buffer_reserve(&batch->miss_hashes, (batch->miss_count + 1) * sizeof(uint64_t)));
+    TRY(buffer_reserve(&batch->miss_slots, 2 * batch->miss_count * sizeof(uint32_t)));
+    batch_miss *misses = batch->misses.data;
+    uint64_t *hashes = batch->miss_hashes.data;
+    for (size_t i = 0, listed = 0; i < batch->count; i++) {
+        misses[listed] = (batch_miss){(uint32_t)i, NO_RECORD, false};
+        hashes[listed] = batch->hashes[i];
+        listed += batch->slots[i] == NO_SLOT;
     }
-    const row_set *unadmitted = &claim->table->sets[SET_UNADMITTED];
-    if (!unadmitted->count) return STATUS_OK;
-    uint32_t *unadmitted_slots = claim->miss_slots.data;
-    claim->unadmitted_count =
-        claim->miss_count - row_set_find(unadmitted, hashes, claim->miss_count, unadmitted_slots);
-    for (size_t i = 0; i < claim->miss_count; i++)
-        misses[i].unadmitted = unadmitted_slots[i] != NO_SLOT;
+    if (!unadmitted || !unadmitted->count) return STATUS_OK;
+    uint32_t *slots = batch->miss_slots.data;
+    batch->unadmitted_count =
+        batch->miss_count - row_set_find(unadmitted, hashes, batch->miss_count, slots);
+    for (size_t i = 0; i < batch->miss_count; i++) misses[i].unadmitted = slots[i] != NO_SLOT;
     return STATUS_OK;
 }
 
-status claim_find(row_claim *claim, row_table *table, const uint64_t *hashes, size_t count)
+/* Starts a batch in which every hash is a miss. */
+static status start_batch(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count,
+                          row_batch *batch)
 {
-    TRY(buffer_reserve(&claim->slots, count * sizeof(uint32_t)));
-    const row_set *admitted = &table->sets[SET_ADMITTED];
-    claim->table = table;
-    claim->hashes = hashes;
-    claim->count = count;
-    claim->moves = admitted->moves;
-    claim->unadmitted_count = claim->record_count = 0;
-    claim->miss_count = row_set_find(admitted, hashes, count, claim_slots(claim));
-    return claim->miss_count ? list_misses(claim) : STATUS_OK;
+    ASSERT(!batch->pinned && table < shard->table_count);
+    TRY(buffer_reserve(&batch->slot_memory, count * sizeof(uint32_t)));
+    batch->shard = shard;
+    batch->table = table;
+    batch->hashes = hashes;
+    batch->slots = batch->slot_memory.data;
+    batch->count = batch->miss_count = count;
+    batch->unadmitted_count = batch->fetched = 0;
+    batch->moves = shard->tables[table].sets[SET_ADMITTED].moves;
+    return STATUS_OK;
+}
+
+status shard_find(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count,
+                  row_batch *batch)
+{
+    TRY(start_batch(shard, table, hashes, count, batch));
+    const row_set *sets = shard->tables[table].sets;
+    batch->miss_count = row_set_find(&sets[SET_ADMITTED], hashes, count, batch->slots);
+    return batch->miss_count ? list_misses(batch, &sets[SET_UNADMITTED]) : STATUS_OK;
+}
+
+static row_record *record_of(const row_batch *batch, const batch_miss *miss)
+{
+    if (miss->record == NO_RECORD) return NULL;
+    size_t stride = record_size(table_shape(table_of(batch)), true);
+    return (row_record *)((char *)batch->records.data + miss->record * stride);
 }
 
 static status keep_record(void *context, uint64_t miss_index, const row_record *record)
 {
-    row_claim *claim = context;
-    claim_miss *miss = (claim_miss *)claim->misses.data + miss_index;
-    /* What is in memory is newer. */
+    row_batch *batch = context;
+    batch_miss *miss = (batch_miss *)batch->misses.data + miss_index;
+    /* A row in memory is newer than its copy on disk. */
     if (miss->unadmitted || miss->record != NO_RECORD) return STATUS_OK;
-    const row_shape *shape = table_shape(claim->table);
-    size_t stride = record_size(shape, true);
-    TRY(buffer_extend(&claim->records, (claim->record_count + 1) * stride));
-    miss->record = (uint32_t)claim->record_count++;
-    memcpy((char *)claim->records.data + miss->record * stride, record,
-           record_size(shape, record_weights(record)));
+    const row_shape *shape = table_shape(table_of(batch));
+    TRY(buffer_extend(&batch->records, (batch->fetched + 1) * record_size(shape, true)));
+    miss->record = (uint32_t)batch->fetched++;
+    memcpy(record_of(batch, miss), record, record_size(shape, record_weights(record)));
     return STATUS_OK;
 }
 
-status claim_fetch(row_claim *claim, cold_tier *cold)
+static status read_misses(row_batch *batch)
 {
-    if (claim->miss_count == claim->unadmitted_count) return STATUS_OK;
-    return tier_fetch(cold, claim->table->number, claim->miss_hashes.data, claim->miss_count,
-                      keep_record, claim);
+    if (batch->miss_count == batch->unadmitted_count) return STATUS_OK;
+    return tier_fetch(batch->shard->cold, table_of(batch)->number, batch->miss_hashes.data,
+                      batch->miss_count, keep_record, batch);
 }
 
-const row_record *claim_record(const row_claim *claim, const claim_miss *miss)
+status shard_fetch(row_batch *batch)
 {
-    if (miss->record == NO_RECORD) return NULL;
-    size_t stride = record_size(table_shape(claim->table), true);
-    return (const row_record *)((const char *)claim->records.data + miss->record * stride);
+    TRY(read_misses(batch));
+    const batch_miss *misses = batch->misses.data;
+    for (size_t i = 0; shard_is_cache(batch->shard) && i < batch->miss_count; i++)
+        if (misses[i].record != NO_RECORD)
+            fill_offer(batch->shard, batch->table, batch->hashes[misses[i].place],
+                       record_of(batch, &misses[i]));
+    return STATUS_OK;
 }
 
-void claim_hold(row_claim *claim)
+status shard_fetch_newest(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count,
+                          bool to_change, row_batch *batch)
 {
-    claim->held = true;
-    claim->next = claim->table->claims;
-    claim->table->claims = claim;
+    if (shard_is_cache(shard)) {
+        /* A cached row's last use is the cache's own, so only the disk has the row as stored. */
+        TRY(start_batch(shard, table, hashes, count, batch));
+        for (size_t i = 0; i < count; i++) batch->slots[i] = NO_SLOT;
+        TRY(list_misses(batch, NULL));
+    } else {
+        TRY(shard_take_back(shard, table, hashes, count, !to_change));
+        TRY(shard_find(shard, table, hashes, count, batch));
+    }
+    return read_misses(batch);
 }
 
-void claim_release(row_claim *claim)
+void shard_count(const row_batch *batch, bool inserting)
 {
-    if (!claim->held) return;
-    row_claim **link = &claim->table->claims;
-    while (*link != claim) link = &(*link)->next;
-    *link = claim->next;
-    claim->held = false;
+    table_counters *counters = &table_of(batch)->counters;
+    counter_add(&counters->memory_hits, batch->count - batch->miss_count + batch->unadmitted_count);
+    counter_add(&counters->disk_reads, batch->fetched);
+    counter_add(inserting ? &counters->inserts : &counters->unknown,
+                batch->miss_count - batch->unadmitted_count - batch->fetched);
 }
 
-static void pin_in_set(const row_claim *claim, row_set *set, bool pinned)
+/* ---- Pinning and reserving ---- */
+
+void shard_pin(row_batch *batch)
 {
-    for (size_t first = 0; set->count && first < claim->count; first += FIND_BLOCK) {
-        uint32_t slots[FIND_BLOCK];
-        size_t count = MIN(claim->count - first, FIND_BLOCK);
-        row_set_find(set, claim->hashes + first, count, slots);
-        for (size_t i = 0; i < count; i++) {
+    row_table *table = table_of(batch);
+    ASSERT(!batch->pinned && !table->sweeping);
+    batch->pinned = true;
+    batch->next_pinned = table->pinned;
+    table->pinned = batch;
+}
+
+void shard_unpin(row_batch *batch)
+{
+    if (!batch->pinned) return;
+    ASSERT(!table_of(batch)->sweeping);
+    row_batch **link = &table_of(batch)->pinned;
+    while (*link != batch) link = &(*link)->next_pinned;
+    *link = batch->next_pinned;
+    batch->pinned = false;
+}
+
+static size_t rows_to_add(const row_batch *batch, int set, bool overrides_admission)
+{
+    const row_table *table = table_of(batch);
+    if (set == SET_UNADMITTED)
+        return overrides_admission || table->admit_after > 1 ? batch->miss_count : 0;
+    /* Tables that grow alike would all map a new huge page in the same step. So each reserves a
+     * different number of batches ahead. */
+    size_t ahead = batch->miss_count * (batch->table % STAGGERED_BATCHES);
+    return batch->miss_count + MIN(ahead, table->sets[set].count / 128);
+}
+
+size_t shard_growth(const row_batch *batch, bool overrides_admission)
+{
+    size_t bytes = 0;
+    for (int set = 0; set < SETS && batch->miss_count; set++)
+        bytes += row_set_growth(&table_of(batch)->sets[set],
+                                rows_to_add(batch, set, overrides_admission));
+    return bytes;
+}
+
+status shard_reserve(const row_batch *batch, bool overrides_admission)
+{
+    for (int set = 0; set < SETS && batch->miss_count; set++)
+        TRY(row_set_reserve(&table_of(batch)->sets[set],
+                            rows_to_add(batch, set, overrides_admission)));
+    return STATUS_OK;
+}
+
+/* ---- Committing ---- */
+
+static inline void touch(row_usage *usage, const decay_rule *decay, const row_uses *uses,
+                         size_t place)
+{
+    usage_touch(usage, decay, uses->now, uses->counts ? (float)uses->counts[place] : 0,
+                uses->scores ? uses->scores[place] : 0);
+}
+
+/* The rule and the uses come by value, so that the loop keeps them in registers. */
+static void touch_hits(const row_batch *batch, decay_rule decay, row_uses uses)
+{
+    row_meta *meta = row_set_meta(&table_of(batch)->sets[SET_ADMITTED]);
+    const uint32_t *slots = batch->slots;
+    for (size_t first = 0, count = batch->count; first < count; first += BURST) {
+        size_t end = MIN(count, first + BURST);
+        for (size_t i = first; i < end; i++) __builtin_prefetch(&meta[slots[i]]);
+        for (size_t i = first; i < end; i++) {
             if (slots[i] == NO_SLOT) continue;
-            row_meta *meta = &row_set_meta(set)[slots[i]];
-            meta->pinned = pinned;
-            /* The sweep's rule may expire the copy on disk of a row that the pin saves. */
-            meta->dirty = true;
+            touch(&meta[slots[i]].usage, &decay, &uses, i);
+            meta[slots[i]].dirty = true;
         }
     }
 }
 
-void claims_pin(row_table *table, bool pinned)
+/* Returns whether the row got a new vector. `slot` is the row's among the unadmitted, if any. */
+static bool commit_miss(row_batch *batch, const row_uses *uses, const batch_miss *miss,
+                        uint32_t slot)
 {
-    for (const row_claim *claim = table->claims; claim; claim = claim->next)
-        for (int set = 0; set < SETS; set++) pin_in_set(claim, &table->sets[set], pinned);
+    row_table *table = table_of(batch);
+    const row_record *record = record_of(batch, miss);
+    row_usage usage = {0};
+    if (record) usage = record->usage;
+    if (slot != NO_SLOT) usage = row_set_meta(&table->sets[SET_UNADMITTED])[slot].usage;
+    touch(&usage, &table->decay, uses, miss->place);
+
+    bool had_vector = record && record_weights(record);
+    bool admitted = had_vector || (uses->admitted ? uses->admitted[miss->place]
+                                                  : usage.count >= (float)table->admit_after);
+    row_set *set = &table->sets[admitted ? SET_ADMITTED : SET_UNADMITTED];
+    if (admitted || slot == NO_SLOT) slot = table_add(table, set, batch->hashes[miss->place]);
+    if (had_vector) row_set_load(set, slot, record);
+    row_set_meta(set)[slot].usage = usage;
+    row_set_meta(set)[slot].dirty = true;
+    if (admitted) batch->slots[miss->place] = slot;
+    return admitted && !had_vector;
 }
 
-void claim_refresh(row_claim *claim)
+static new_rows commit_misses(row_batch *batch, const row_uses *uses)
 {
-    row_set *admitted = &claim->table->sets[SET_ADMITTED];
-    if (claim->moves == admitted->moves) return;
-    claim->moves = admitted->moves;
-    for (size_t first = 0; first < claim->count; first += FIND_BLOCK) {
-        uint32_t found[FIND_BLOCK];
-        uint32_t *slots = claim_slots(claim) + first;
-        size_t count = MIN(claim->count - first, FIND_BLOCK);
-        row_set_find(admitted, claim->hashes + first, count, found);
-        for (size_t i = 0; i < count; i++) {
-            if (slots[i] != NO_SLOT) slots[i] = found[i];
-            if (slots[i] != NO_SLOT) row_set_meta(admitted)[slots[i]].dirty = true;
-        }
+    row_set *sets = table_of(batch)->sets;
+    const batch_miss *misses = batch->misses.data;
+    uint64_t *hashes = batch->miss_hashes.data;
+    uint32_t *old_slots = batch->miss_slots.data, *new_slots = old_slots + batch->miss_count;
+    /* Found anew, as making room may have moved them. */
+    if (batch->unadmitted_count)
+        row_set_find(&sets[SET_UNADMITTED], hashes, batch->miss_count, old_slots);
+
+    size_t created = 0, promoted = 0;
+    for (size_t i = 0; i < batch->miss_count; i++) {
+        if (i + AHEAD < batch->miss_count)
+            index_prefetch(&sets[SET_ADMITTED].index, hashes[i + AHEAD]);
+        uint32_t old_slot = misses[i].unadmitted ? old_slots[i] : NO_SLOT;
+        ASSERT(!misses[i].unadmitted || old_slot != NO_SLOT);
+        if (!commit_miss(batch, uses, &misses[i], old_slot)) continue;
+        if (old_slot != NO_SLOT) old_slots[promoted++] = old_slot;
+        new_slots[created] = batch->slots[misses[i].place];
+        hashes[created++] = hashes[i];
     }
+    row_set_remove(&sets[SET_UNADMITTED], old_slots, promoted);
+    batch->miss_count = batch->fetched = batch->unadmitted_count = 0;
+    return (new_rows){new_slots, hashes, created};
+}
+
+new_rows shard_commit(row_batch *batch, const row_uses *uses)
+{
+    row_table *table = table_of(batch);
+    ASSERT(batch->pinned && !shard_is_cache(batch->shard));
+    table_refresh_slots(table, batch);
+    touch_hits(batch, table->decay, *uses);
+    batch->saves = table->saves;
+    return batch->miss_count ? commit_misses(batch, uses) : (new_rows){0};
+}
+
+void shard_mark_written(row_batch *batch)
+{
+    row_table *table = table_of(batch);
+    row_meta *meta = row_set_meta(&table->sets[SET_ADMITTED]);
+    ASSERT(batch->pinned);
+    table_refresh_slots(table, batch);
+    /* The commit made the rows dirty, and only a checkpoint since can have made them clean. */
+    for (size_t i = 0; batch->saves != table->saves && i < batch->count; i++)
+        if (batch->slots[i] != NO_SLOT) meta[batch->slots[i]].dirty = true;
+    batch->saves = table->saves;
+    for (size_t i = 0; i < batch->count; i++)
+        ASSERT(batch->slots[i] == NO_SLOT ||
+               (meta[batch->slots[i]].dirty && meta[batch->slots[i]].hash == batch->hashes[i]));
+}
+
+/* ---- Single rows ---- */
+
+static row_record *fetched_at(const row_batch *batch, size_t place)
+{
+    if (!batch->fetched || batch->slots[place] != NO_SLOT) return NULL;
+    const batch_miss *miss = batch->misses.data;
+    for (size_t left = batch->miss_count; left > 1; left -= left / 2)
+        if (miss[left / 2].place <= place) miss += left / 2;
+    ASSERT(miss->place == place);
+    return record_of(batch, miss);
+}
+
+/* Gives the set that would hold the row, and its slot there or NO_SLOT. */
+static const row_set *set_at(const row_batch *batch, size_t place, uint32_t *slot)
+{
+    const row_set *sets = table_of(batch)->sets;
+    *slot = batch->slots[place];
+    if (*slot != NO_SLOT || !sets[SET_UNADMITTED].count) return &sets[SET_ADMITTED];
+    row_set_find(&sets[SET_UNADMITTED], &batch->hashes[place], 1, slot);
+    return &sets[SET_UNADMITTED];
+}
+
+bool shard_get(const row_batch *batch, size_t place, row_contents *row)
+{
+    const row_table *table = table_of(batch);
+    if (place + AHEAD < batch->count)
+        row_set_prefetch(&table->sets[SET_ADMITTED], batch->slots[place + AHEAD]);
+    const row_record *record = fetched_at(batch, place);
+    if (record) {
+        char *weights = (char *)record_weights(record);
+        float *state = weights ? (float *)(weights + shape_weight_bytes(table_shape(table))) : NULL;
+        *row = (row_contents){record->usage, record->rowwise, weights, state};
+        return true;
+    }
+    uint32_t slot;
+    const row_set *set = set_at(batch, place, &slot);
+    *row = (row_contents){0};
+    if (slot == NO_SLOT) return false;
+    const row_meta *meta = &row_set_meta(set)[slot];
+    *row = (row_contents){meta->usage, meta->rowwise, row_set_weights(set, slot),
+                          row_set_state(set, slot)};
+    return true;
+}
+
+void shard_put(row_batch *batch, size_t place, const row_contents *row)
+{
+    uint32_t slot;
+    const row_set *set = set_at(batch, place, &slot);
+    row_meta *meta = &row_set_meta(set)[slot];
+    ASSERT(batch->pinned && slot != NO_SLOT && meta->dirty);
+    meta->usage = row->usage;
+    meta->rowwise = row->rowwise;
 }

@@ -2,11 +2,6 @@
 
 enum { AHEAD = 16, CACHE_LINE = 64, REMOVED = MAX_SLOT + 1 };
 
-static char *state_of(const row_set *set, uint32_t slot)
-{
-    return (char *)set->state.base + slot * shape_state_bytes(&set->shape);
-}
-
 typedef struct slab_sizes {
     size_t meta, weights, state, index;
 } slab_sizes;
@@ -75,20 +70,22 @@ status row_set_reserve(row_set *set, size_t extra_rows)
 uint32_t row_set_add(row_set *set, uint64_t hash)
 {
     uint32_t slot = ++set->count;
+    ASSERT(sizes_for(set, slot).meta <= set->meta.committed);
     row_set_meta(set)[slot] = (row_meta){.hash = hash, .dirty = true};
     if (set->shape.dim) {
         /* The padding after an odd number of 16-bit weights goes to disk with them. */
         memset(row_set_weights(set, slot + 1) - sizeof(float), 0, sizeof(float));
     }
-    if (set->shape.state_floats) memset(state_of(set, slot), 0, shape_state_bytes(&set->shape));
+    if (set->shape.state_floats)
+        memset(row_set_state(set, slot), 0, shape_state_bytes(&set->shape));
     index_add(&set->index, row_set_meta(set), slot);
     return slot;
 }
 
-static void prefetch_bytes(const char *bytes, size_t count)
+static void prefetch_bytes(const void *bytes, size_t count)
 {
     for (size_t at = 0; at < MIN(count, 8 * CACHE_LINE); at += CACHE_LINE)
-        __builtin_prefetch(bytes + at);
+        __builtin_prefetch((const char *)bytes + at);
 }
 
 void row_set_prefetch(const row_set *set, uint32_t slot)
@@ -96,7 +93,7 @@ void row_set_prefetch(const row_set *set, uint32_t slot)
     __builtin_prefetch(&row_set_meta(set)[slot]);
     prefetch_bytes(row_set_weights(set, slot), shape_weight_bytes(&set->shape));
     if (set->shape.state_floats)
-        prefetch_bytes(state_of(set, slot), shape_state_bytes(&set->shape));
+        prefetch_bytes(row_set_state(set, slot), shape_state_bytes(&set->shape));
 }
 
 static void move_row(row_set *set, uint32_t from, uint32_t to)
@@ -106,7 +103,7 @@ static void move_row(row_set *set, uint32_t from, uint32_t to)
         memcpy(row_set_weights(set, to), row_set_weights(set, from),
                shape_weight_bytes(&set->shape));
     if (set->shape.state_floats)
-        memcpy(state_of(set, to), state_of(set, from), shape_state_bytes(&set->shape));
+        memcpy(row_set_state(set, to), row_set_state(set, from), shape_state_bytes(&set->shape));
 }
 
 void row_set_remove(row_set *set, const uint32_t *slots, size_t count)
@@ -171,7 +168,7 @@ void row_set_save(const row_set *set, uint32_t slot, uint32_t flags, row_record 
     size_t weight_bytes = shape_weight_bytes(&set->shape);
     memcpy(record + 1, row_set_weights(set, slot), weight_bytes);
     if (set->shape.state_floats)
-        memcpy((char *)(record + 1) + weight_bytes, state_of(set, slot),
+        memcpy((char *)(record + 1) + weight_bytes, row_set_state(set, slot),
                shape_state_bytes(&set->shape));
 }
 
@@ -184,6 +181,6 @@ void row_set_load(row_set *set, uint32_t slot, const row_record *record)
     size_t weight_bytes = shape_weight_bytes(&set->shape);
     memcpy(row_set_weights(set, slot), record + 1, weight_bytes);
     if (set->shape.state_floats)
-        memcpy(state_of(set, slot), (const char *)(record + 1) + weight_bytes,
+        memcpy(row_set_state(set, slot), (const char *)(record + 1) + weight_bytes,
                shape_state_bytes(&set->shape));
 }

@@ -36,6 +36,13 @@ static inline char *row_set_weights(const row_set *set, uint32_t slot)
                           : NULL;
 }
 
+static inline float *row_set_state(const row_set *set, uint32_t slot)
+{
+    size_t floats = set->shape.state_floats;
+    return floats ? (float *)set->state.base + slot * floats : NULL;
+}
+
+/* Returns how many of the hashes are absent. */
 static inline size_t row_set_find(const row_set *set, const uint64_t *hashes, size_t count,
                                   uint32_t *slots)
 {

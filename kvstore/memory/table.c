@@ -1,162 +1,169 @@
+/* A shard's tables: creating and measuring them, and the steps that its calls share. */
 #include "kvstore/memory/table.h"
-
-#include "kvstore/memory/row_batch.h"
 
 #include <stdlib.h>
 
-enum { AHEAD = 16 };
+enum { FIND_BLOCK = 1024 };
 
-status table_init(row_table *table, const row_shape *shape, uint32_t ranks)
+status shard_create(uint32_t table_count, uint32_t ranks, hash_range owned, row_shard **created)
 {
-    *table = (row_table){0};
-    TRY(row_set_init(&table->sets[SET_ADMITTED], shape, ranks));
-    return row_set_init(&table->sets[SET_UNADMITTED], &(row_shape){0}, ranks);
+    TRY(ALLOC(*created, 1));
+    row_shard *shard = *created;
+    *shard = (row_shard){.ranks = ranks, .owned = owned};
+    pthread_mutex_init(&shard->fill_lock, NULL);
+    TRY(ALLOC(shard->tables, table_count));
+    shard->table_count = table_count;
+    return STATUS_OK;
 }
 
-void table_free(row_table *table)
+status shard_define_table(row_shard *shard, uint32_t table, const row_shape *shape,
+                          decay_rule decay, uint32_t admit_after)
 {
-    for (int set = 0; set < SETS; set++) row_set_free(&table->sets[set]);
+    row_table *rows = &shard->tables[table];
+    *rows = (row_table){.number = table, .decay = decay, .admit_after = admit_after};
+    TRY(row_set_init(&rows->sets[SET_ADMITTED], shape, shard->ranks));
+    return row_set_init(&rows->sets[SET_UNADMITTED], &(row_shape){0}, shard->ranks);
 }
 
-uint64_t table_row_bytes(const row_table *table)
+void shard_destroy(row_shard *shard)
 {
-    uint64_t bytes = 0;
-    for (int set = 0; set < SETS; set++)
-        bytes += table->sets[set].count * row_set_row_bytes(&table->sets[set]);
-    return bytes;
+    if (!shard) return;
+    for (row_table *table = shard->tables; table < shard->tables + shard->table_count; table++) {
+        ASSERT(!table->pinned);
+        for (int set = 0; set < SETS; set++) row_set_free(&table->sets[set]);
+    }
+    if (!shard_is_cache(shard)) tier_destroy(shard->cold);
+    record_map_free(&shard->fill_queue);
+    pthread_mutex_destroy(&shard->fill_lock);
+    free(shard->tables);
+    free(shard);
 }
 
-uint64_t table_bytes(const row_table *table)
+/* ---- The upper cache. A reader's rows never change, so it has nothing to bring back ---- */
+
+void shard_attach_upper_cache(row_shard *shard, const upper_cache *calls, void *context)
 {
-    return row_set_bytes(&table->sets[SET_ADMITTED]) + row_set_bytes(&table->sets[SET_UNADMITTED]);
+    shard->upper = calls;
+    shard->upper_context = context;
 }
 
-void table_trim(row_table *table, bool exactly)
+status shard_flush(row_shard *shard, const sweep_range *ranges, bool usage_only)
 {
-    for (int set = 0; set < SETS; set++) row_set_trim(&table->sets[set], exactly);
+    if (!shard->upper || shard_is_cache(shard)) return STATUS_OK;
+    return shard->upper->flush(shard->upper_context, ranges, usage_only);
 }
 
-uint32_t table_add(row_table *table, int set, uint64_t hash)
+status shard_take_back(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count,
+                       bool only_to_read)
+{
+    if (!shard->upper || shard_is_cache(shard) || !count) return STATUS_OK;
+    return shard->upper->take_back(shard->upper_context, table, hashes, count, only_to_read);
+}
+
+/* ---- Measuring ---- */
+
+uint32_t shard_table_count(const row_shard *shard)
+{
+    return shard->table_count;
+}
+
+uint32_t shard_table_number(const row_shard *shard, uint32_t table)
+{
+    return shard->tables[table].number;
+}
+
+uint64_t shard_hash_scale(const row_shard *shard)
+{
+    return shard->ranks;
+}
+
+bool shard_is_cache(const row_shard *shard)
+{
+    return shard->fill_limit != 0;
+}
+
+bool shard_uses_disk(const row_shard *shard)
+{
+    return !tier_is_empty(shard->cold);
+}
+
+table_counters *shard_counters(const row_shard *shard, uint32_t table)
+{
+    return &shard->tables[table].counters;
+}
+
+table_usage shard_table_usage(const row_shard *shard, uint32_t table)
+{
+    const row_table *rows = &shard->tables[table];
+    table_usage usage = {.rows = table_rows(rows),
+                         .rows_added = rows->rows_added,
+                         .bytes_added = rows->bytes_added,
+                         .bytes_created =
+                             rows->counters.inserts * row_set_row_bytes(&rows->sets[SET_ADMITTED])};
+    for (const row_set *set = rows->sets; set < rows->sets + SETS; set++) {
+        usage.row_bytes += set->count * row_set_row_bytes(set);
+        usage.slab_bytes += row_set_bytes(set);
+    }
+    return usage;
+}
+
+disk_usage shard_disk_usage(const row_shard *shard)
+{
+    tier_usage usage = tier_measure(shard->cold);
+    return (disk_usage){usage.memory_bytes, usage.in_flight_bytes, tier_file_bytes(shard->cold),
+                        usage.wait_seconds};
+}
+
+uint64_t shard_disk_bytes(const row_shard *shard)
+{
+    return tier_disk_bytes(shard->cold);
+}
+
+status shard_drain(row_shard *shard)
+{
+    return tier_drain(shard->cold);
+}
+
+/* ---- Single rows ---- */
+
+uint32_t table_add(row_table *table, row_set *set, uint64_t hash)
 {
     table->rows_added++;
-    table->bytes_added += row_set_row_bytes(&table->sets[set]);
-    return row_set_add(&table->sets[set], hash);
+    table->bytes_added += row_set_row_bytes(set);
+    return row_set_add(set, hash);
 }
 
-row_meta *table_add_record(row_table *table, uint64_t hash, const row_record *record)
+status table_load(row_table *table, uint64_t hash, const row_record *record, row_meta **meta)
 {
-    int set = record_weights(record) ? SET_ADMITTED : SET_UNADMITTED;
+    row_set *set = table_set_of(table, record);
+    TRY(row_set_reserve(set, 1));
     uint32_t slot = table_add(table, set, hash);
-    row_set_load(&table->sets[set], slot, record);
-    row_meta *meta = &row_set_meta(&table->sets[set])[slot];
-    meta->dirty = false;
-    return meta;
-}
-
-static size_t set_record_size(const row_set *set)
-{
-    return record_size(&set->shape, true);
-}
-
-static void put_rows(const row_table *table, const row_set *set, cold_tier *cold,
-                     const uint32_t *slots, size_t count, uint32_t flags)
-{
-    for (size_t i = 0; i < count; i++) {
-        if (i + AHEAD < count) row_set_prefetch(set, slots[i + AHEAD]);
-        row_meta *meta = &row_set_meta(set)[slots[i]];
-        row_set_save(set, slots[i], flags,
-                     tier_put(cold, table->number, meta->hash, set_record_size(set)));
-        meta->dirty = false;
-    }
-}
-
-status table_evict(row_table *table, int set, cold_tier *cold, const uint32_t *slots,
-                   size_t spill_count, size_t count)
-{
-    row_set *rows = &table->sets[set];
-    if (spill_count || (count && !tier_is_empty(cold))) {
-        TRY(tier_write_begin(cold, count, spill_count * set_record_size(rows)));
-        /* Clean rows are written too, since their copies are marked as resident. */
-        put_rows(table, rows, cold, slots, spill_count, 0);
-        for (size_t i = spill_count; i < count; i++)
-            tier_delete(cold, table->number, row_set_meta(rows)[slots[i]].hash);
-        tier_write_end(cold);
-    }
-    row_set_remove(rows, slots, count);
-    counter_add(&table->counters.spilled, spill_count);
-    counter_add(&table->counters.dropped, count - spill_count);
+    row_set_load(set, slot, record);
+    *meta = &row_set_meta(set)[slot];
+    (*meta)->dirty = false;
     return STATUS_OK;
 }
 
-static status delete_cold(const row_table *table, cold_tier *cold, const uint64_t *hashes,
-                          size_t count)
+void table_refresh_slots(const row_table *table, row_batch *batch)
 {
-    if (tier_is_empty(cold)) return STATUS_OK;
-    TRY(tier_write_begin(cold, count, 0));
-    for (size_t i = 0; i < count; i++) tier_delete(cold, table->number, hashes[i]);
-    tier_write_end(cold);
-    return STATUS_OK;
-}
-
-status table_erase(row_table *table, cold_tier *cold, const uint64_t *hashes, size_t count)
-{
-    uint32_t *slots;
-    TRY(ALLOC(slots, count));
-    status result = delete_cold(table, cold, hashes, count);
-    for (int set = 0; set < SETS && result == STATUS_OK; set++) {
-        row_set_find(&table->sets[set], hashes, count, slots);
-        size_t found = 0;
+    const row_set *admitted = &table->sets[SET_ADMITTED];
+    if (batch->moves == admitted->moves) return;
+    batch->moves = admitted->moves;
+    for (size_t first = 0; first < batch->count; first += FIND_BLOCK) {
+        uint32_t found[FIND_BLOCK];
+        uint32_t *slots = batch->slots + first;
+        size_t count = MIN(batch->count - first, FIND_BLOCK);
+        row_set_find(admitted, batch->hashes + first, count, found);
         for (size_t i = 0; i < count; i++)
-            if (slots[i] != NO_SLOT) slots[found++] = slots[i];
-        row_set_remove(&table->sets[set], slots, found);
+            if (slots[i] != NO_SLOT) slots[i] = found[i];
     }
-    free(slots);
-    table_trim(table, false);
-    /* Now, before the same ids can come back as new rows. */
-    for (row_claim *claim = table->claims; claim; claim = claim->next) claim_refresh(claim);
-    return result;
 }
 
-uint64_t table_piece_span(const row_table *table, const cold_tier *cold)
+void table_put_row(const row_table *table, const row_set *set, uint32_t slot, uint32_t flags,
+                   cold_tier *cold)
 {
-    size_t rows = CLAMP(tier_write_unit(cold) / record_size(table_shape(table), true), 1, 4096);
-    return UINT64_MAX / (table_rows(table) / rows + 1);
-}
-
-static status save_dirty_piece(const row_table *table, const row_set *set, cold_tier *cold,
-                               uint64_t first, uint64_t last, buffer *found)
-{
-    const row_meta *meta = row_set_meta(set);
-    size_t count;
-    TRY(index_scan(&set->index, meta, first, last, found, &count));
-    const sort_item *items = found->data;
-    uint32_t *dirty = (uint32_t *)(items + count); /* the room meant for sorting */
-    size_t dirty_count = 0;
-    for (size_t i = 0; i < count; i++) {
-        if (i + 2 * AHEAD < count) __builtin_prefetch(&meta[items[i + 2 * AHEAD].value]);
-        dirty[dirty_count] = (uint32_t)items[i].value;
-        dirty_count += meta[items[i].value].dirty;
-    }
-    if (!dirty_count) return STATUS_OK;
-    TRY(tier_write_begin(cold, dirty_count, dirty_count * set_record_size(set)));
-    put_rows(table, set, cold, dirty, dirty_count, RECORD_RESIDENT);
-    tier_write_end(cold);
-    return STATUS_OK;
-}
-
-status table_save_dirty(row_table *table, cold_tier *cold)
-{
-    /* Makes open batches refresh their claims, which marks their rows dirty again. */
-    table->sets[SET_ADMITTED].moves++;
-    uint64_t span = table_piece_span(table, cold);
-    buffer found = {0};
-    status result = STATUS_OK;
-    for (uint64_t first = 0, last = 0; last != UINT64_MAX && result == STATUS_OK;
-         first = last + 1) {
-        last = first + MIN(span, UINT64_MAX - first);
-        for (int set = 0; set < SETS && result == STATUS_OK; set++)
-            result = save_dirty_piece(table, &table->sets[set], cold, first, last, &found);
-    }
-    buffer_free(&found);
-    return result;
+    row_meta *meta = &row_set_meta(set)[slot];
+    row_set_save(set, slot, flags,
+                 tier_put(cold, table->number, meta->hash, record_size(&set->shape, true)));
+    meta->dirty = false;
 }

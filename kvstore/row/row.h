@@ -56,7 +56,7 @@ typedef struct moment {
 
 typedef enum time_unit { UNIT_STEPS, UNIT_SECONDS } time_unit;
 
-/* How a table's counts and scores fade, and the unit of all its durations. */
+/* How a table's counts and scores decay, and the unit of all its durations. */
 typedef struct decay_rule {
     time_unit unit;
     double half_life; /* 0: never */
@@ -109,6 +109,8 @@ SHARED_INLINE void usage_touch(row_usage *usage, const decay_rule *decay, moment
     usage->score += score;
     usage->last = now;
 }
+
+typedef enum eviction_order { ORDER_LRU, ORDER_LFU, ORDER_SCORE } eviction_order;
 
 /* A row expires when all the conditions that are set hold. 0 leaves one unset. */
 typedef struct expiry {

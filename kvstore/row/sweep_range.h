@@ -1,4 +1,7 @@
-/* A part of a table, by the positions of index.h. Host and device share this. */
+/* A part of a table that a sweep visits. Host and device share this.
+ *
+ * A row's position is its hash times the number of ranks, the hash scale. That spreads the hashes
+ * of one rank over all 64 bits, in order. */
 #ifndef KVSTORE_ROW_SWEEP_RANGE_H
 #define KVSTORE_ROW_SWEEP_RANGE_H
 
@@ -7,9 +10,9 @@
 #include <stdbool.h>
 
 /* The positions from `first` to `first + extent`, and again after each multiple of a period.
- * All zeros is an empty window. */
+ * All zeros is an empty range. */
 typedef struct sweep_range {
-    uint64_t hash_scale; /* the index's */
+    uint64_t hash_scale;
     uint64_t first, extent;
     uint64_t period_mask; /* a power of two, less one */
 } sweep_range;

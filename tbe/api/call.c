@@ -1,9 +1,7 @@
 #include "tbe/api/call.h"
 
 #include "kvstore/base/log.h"
-#include "tbe/batch/plan.h"
 
-#include <stdlib.h>
 #include <unistd.h>
 
 #define SAME(public, internal) _Static_assert((int)(public) == (int)(internal), #public)
@@ -26,26 +24,6 @@ enum { MAX_STRUCT_BYTES = 4096, MAX_NESTING = 8 };
 static _Thread_local const ebb_store *entered[MAX_NESTING];
 static _Thread_local size_t nesting;
 
-const char *ebb_version(void)
-{
-    return EBB_VERSION;
-}
-
-const char *ebb_last_error(void)
-{
-    return status_message();
-}
-
-void ebb_set_log(ebb_log_fn log, void *context)
-{
-    log_set_sink(log, context);
-}
-
-void ebb_free(void *text)
-{
-    free(text);
-}
-
 status api_check(const ebb_store *store, const char *call)
 {
     if (!store) return FAIL(STATUS_INVALID_ARGUMENT, "%s: the store is NULL", call);
@@ -63,7 +41,7 @@ status api_check(const ebb_store *store, const char *call)
 status api_enter(ebb_store *store, const char *call, access_mode mode)
 {
     TRY(api_check(store, call));
-    if (mode == ACCESS_WRITER && store->readonly)
+    if (mode == ACCESS_WRITER && !store->trainer)
         return FAIL(STATUS_BAD_STATE, "%s is not possible on a readonly store", call);
     entered[nesting++] = store;
     if (mode == ACCESS_SHARED) {
@@ -72,7 +50,7 @@ status api_enter(ebb_store *store, const char *call, access_mode mode)
     }
     pthread_rwlock_wrlock(&store->lock);
     store->comm.call = call;
-    store->comm.step = store->shard.now.step;
+    store->comm.step = store->progress.now.step;
     comm_progress(&store->comm);
     return STATUS_OK;
 }
@@ -84,17 +62,11 @@ ebb_status api_leave(ebb_store *store, status result)
     return (ebb_status)result;
 }
 
-status require(const void *argument, const char *name)
+status check_index(size_t index, size_t count, const char *things)
 {
-    return argument ? STATUS_OK : FAIL(STATUS_INVALID_ARGUMENT, "%s is NULL", name);
-}
-
-status require_ids(const uint64_t *ids, size_t count)
-{
-    if (count > MAX_IDS_PER_CALL)
-        return FAIL(STATUS_INVALID_ARGUMENT, "a call takes at most %d ids, not %zu",
-                    MAX_IDS_PER_CALL, count);
-    return count ? require(ids, "ids") : STATUS_OK;
+    if (index < count) return STATUS_OK;
+    return FAIL(STATUS_INVALID_ARGUMENT, "index %zu is out of range: there are %zu %s", index,
+                count, things);
 }
 
 static status size_of_struct(const void *given, size_t least, const char *name, size_t *size)

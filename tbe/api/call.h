@@ -2,6 +2,7 @@
 #ifndef TBE_API_CALL_H
 #define TBE_API_CALL_H
 
+#include "tbe/batch/engine.h"
 #include "tbe/store/store.h"
 
 typedef enum access_mode {
@@ -13,7 +14,7 @@ typedef enum access_mode {
 /* Refuses a NULL store, a forked child, and a call from a callback. */
 status api_check(const ebb_store *store, const char *call);
 
-/* That, and then takes the lock. After a success, end the call with api_leave. */
+/* Does api_check, and then takes the lock. After a success, end the call with api_leave. */
 status api_enter(ebb_store *store, const char *call, access_mode mode);
 ebb_status api_leave(ebb_store *store, status result);
 
@@ -24,10 +25,8 @@ ebb_status api_leave(ebb_store *store, status result);
         if (api_result != STATUS_OK) return (ebb_status)api_result;                                \
     } while (0)
 
-status require(const void *argument, const char *name);
-
-/* Refuses more ids than a call takes, and a NULL array of any. */
-status require_ids(const uint64_t *ids, size_t count);
+/* Refuses an index that is not below the count of `things`. */
+status check_index(size_t index, size_t count, const char *things);
 
 /* The size with which each struct was first released. Fields are only ever added at the end. */
 #define END_OF(type, field) (offsetof(type, field) + sizeof(((type *)NULL)->field))

@@ -1,6 +1,6 @@
 /* The NCCL communicator's calls, which libebbkv_cuda carries out. MPI's are in libebbkv_mpi. */
 #include "tbe/api/call.h"
-#include "tbe/cuda/host/library.h"
+#include "tbe/cuda/host/engine.h"
 
 static const double DEFAULT_NCCL_TIMEOUT = 600;
 
@@ -8,17 +8,17 @@ ebb_status ebb_nccl_id(void *id)
 {
     const device_library *library;
     API_TRY(require(id, "ebb_nccl_id: `id`"));
-    API_TRY(device_library_load(&library));
+    API_TRY(device_library_load(&device_host_calls, &library));
     return (ebb_status)library->nccl_id(id);
 }
 
 static status complete_options(ebb_nccl_options *options, ebb_comm *host)
 {
     if (options->host) {
-        memcpy(host, options->host, MIN(options->host->size, sizeof *host));
+        TRY(IMPORT(host, options->host, "host"));
         if (!host->all_reduce || !host->all_to_all || !host->poll)
             return FAIL(STATUS_INVALID_ARGUMENT,
-                        "the host communicator needs its size, all_reduce, all_to_all and poll");
+                        "the host communicator needs all_reduce, all_to_all and poll");
         options->host = host;
         options->rank = host->rank;
         options->world_size = host->world_size;
@@ -39,17 +39,18 @@ static status complete_options(ebb_nccl_options *options, ebb_comm *host)
 ebb_status ebb_nccl_comm_create(const ebb_nccl_options *options, ebb_comm **comm)
 {
     ebb_nccl_options copy;
-    ebb_comm host = {0};
+    ebb_comm host;
     const device_library *library;
     API_TRY(require(comm, "comm"));
     API_TRY(IMPORT(&copy, options, "options"));
     API_TRY(complete_options(&copy, &host));
-    API_TRY(device_library_load(&library));
+    API_TRY(device_library_load(&device_host_calls, &library));
     return (ebb_status)library->nccl_create(&copy, comm);
 }
 
 void ebb_nccl_comm_destroy(ebb_comm *comm)
 {
     const device_library *library;
-    if (comm && device_library_load(&library) == STATUS_OK) library->nccl_destroy(comm);
+    if (comm && device_library_load(&device_host_calls, &library) == STATUS_OK)
+        library->nccl_destroy(comm);
 }

@@ -1,11 +1,24 @@
 #include "tbe/batch/plan.h"
 
-#include "tbe/store/store.h"
+#include "kvstore/row/hash.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 
 #define REFUSE(...) FAIL(STATUS_INVALID_ARGUMENT, __VA_ARGS__)
+
+status require(const void *argument, const char *name)
+{
+    return argument ? STATUS_OK : FAIL(STATUS_INVALID_ARGUMENT, "%s is NULL", name);
+}
+
+status require_ids(const uint64_t *ids, size_t count)
+{
+    if (count > MAX_IDS_PER_CALL)
+        return FAIL(STATUS_INVALID_ARGUMENT, "a call takes at most %d ids, not %zu",
+                    MAX_IDS_PER_CALL, count);
+    return count ? require(ids, "ids") : STATUS_OK;
+}
 
 static int compare_tables(const void *left, const void *right)
 {
@@ -59,9 +72,9 @@ static void link_features(call_plan *plan)
     }
 }
 
-status plan_features(call_plan *plan, const ebb_store *store, const ebb_input *input)
+status plan_features(call_plan *plan, const table_catalog *catalog, const ebb_input *input)
 {
-    const settings *config = &store->config;
+    const settings *config = &catalog->config;
     size_t features = input->features ? input->num_features : config->feature_count;
     TRY(check_counts(input, features));
     TRY(allot(plan, features, config->table_count));
@@ -70,7 +83,7 @@ status plan_features(call_plan *plan, const ebb_store *store, const ebb_input *i
 
     for (uint32_t f = 0; f < features; f++) {
         uint32_t index = f;
-        if (input->features) TRY(store_find_feature(store, input->features[f], &index));
+        if (input->features) TRY(catalog_find_feature(catalog, input->features[f], &index));
         const feature_settings *named = &config->features[index];
         uint32_t dim = config->tables[named->table].shape.dim;
         plan->features[f] = (plan_feature){.name = named->name,
@@ -144,20 +157,21 @@ status plan_check_arrays(const call_plan *plan, const char *what, const void *po
     return STATUS_OK;
 }
 
-status plan_check_scores(const call_plan *plan, const ebb_store *store, const ebb_input *input)
+status plan_check_scores(const call_plan *plan, const table_catalog *catalog,
+                         const ebb_input *input)
 {
     for (uint32_t t = 0; !input->scores && t < plan->table_count; t++) {
-        const table_settings *table = &store->config.tables[plan->tables[t].index];
+        const table_settings *table = &catalog->config.tables[plan->tables[t].index];
         if (table->policy.order == ORDER_SCORE && plan->tables[t].id_count)
             return REFUSE("table \"%s\" has `order: score`, so forward needs scores", table->name);
     }
     return STATUS_OK;
 }
 
-status check_finite(const ebb_store *store, status code, const char *what, const float *values,
+status check_finite(const cpu_kernels *kernels, status code, const char *what, const float *values,
                     size_t count)
 {
-    if (!values || store->kernels->all_finite(values, count)) return STATUS_OK;
+    if (!values || kernels->all_finite(values, count)) return STATUS_OK;
     size_t at = 0;
     while (at + 1 < count && isfinite(values[at])) at++;
     return FAIL(code, "%s[%zu] is not finite: %g", what, at, (double)values[at]);

@@ -3,14 +3,19 @@
 #define TBE_BATCH_PLAN_H
 
 #include "kvstore/base/alloc.h"
-#include "tbe/kernels/model.h"
-
-#include <ebbkv.h>
+#include "tbe/kernels/kernels.h"
+#include "tbe/store/catalog.h"
 
 /* So that places and slots fit 32 bits, with room to spare. */
 enum { MAX_IDS_PER_CALL = 1 << 30 };
 
 #define NOT_IN_PLAN UINT32_MAX
+
+/* Refuses a NULL argument. */
+status require(const void *argument, const char *name);
+
+/* Refuses more ids than a call takes, and a NULL array of any. */
+status require_ids(const uint64_t *ids, size_t count);
 
 typedef struct plan_feature {
     const char *name;
@@ -53,24 +58,26 @@ static inline const plan_feature *plan_feature_at(const call_plan *plan, uint32_
          (feature); (feature) = plan_feature_at(plan, (feature)->next))
 
 /* Checks and lays out all that needs none of the input's arrays to be read. */
-status plan_features(call_plan *plan, const ebb_store *store, const ebb_input *input);
+status plan_features(call_plan *plan, const table_catalog *catalog, const ebb_input *input);
 
-/* Goes on from there, with offsets in host memory. */
+/* Finishes the plan, given offsets in host memory. */
 status plan_offsets(call_plan *plan, const int64_t *offsets);
 
-/* In its place, for offsets that a device has checked. Feature f's ids start at starts[f * stride].
+/* Replaces plan_offsets where a device has checked them. Feature f's ids start at starts[f *
+ * stride].
  */
 void plan_place_features(call_plan *plan, const int64_t *starts, size_t stride);
 
-/* Of an ebb_output, or of its gradient. Call it after plan_offsets. */
+/* Checks the arrays of an ebb_output or an ebb_gradient against a finished plan. */
 status plan_check_arrays(const call_plan *plan, const char *what, const void *pooled,
                          size_t pooled_len, const float *const *rows);
 
 /* Refuses a forward call that has ids but no scores for a table with `order: score`. */
-status plan_check_scores(const call_plan *plan, const ebb_store *store, const ebb_input *input);
+status plan_check_scores(const call_plan *plan, const table_catalog *catalog,
+                         const ebb_input *input);
 
 /* Names the first value that is not finite, with `code`. NULL values pass. */
-status check_finite(const ebb_store *store, status code, const char *what, const float *values,
+status check_finite(const cpu_kernels *kernels, status code, const char *what, const float *values,
                     size_t count);
 
 #endif

@@ -1,18 +1,4 @@
-/* What opening, refreshing and restoring share: picking a checkpoint and matching it to a config.
- */
 #include "tbe/checkpoint/choose.h"
-
-#include "tbe/store/store.h"
-
-#include <stdlib.h>
-
-void storage_close(store_files *files)
-{
-    scratch_remove(&files->scratch);
-    writer_lock_release(files->lock);
-    shard_manifest_free(&files->ancestor.shard);
-    free(files->left_behind);
-}
 
 static status share_choice(collective *group, status own, checkpoint_id *id)
 {
@@ -23,20 +9,20 @@ static status share_choice(collective *group, status own, checkpoint_id *id)
     return STATUS_OK;
 }
 
-status checkpoint_choose(ebb_store *store, status own, const uint64_t *step, bool collective,
+status checkpoint_choose(collective *group, status own, const uint64_t *step, bool for_reader,
                          chosen_checkpoint *chosen)
 {
-    const char *path = store->files.path.chars;
-    if (own == STATUS_OK && store->files.has_path && (!collective || store->comm.rank == 0))
+    const char *path = chosen->path;
+    if (own == STATUS_OK && path && (!group || group->comm->rank == 0))
         own = checkpoint_find(path, step, &chosen->id, &chosen->hold);
-    TRY(collective ? share_choice(&store->group, own, &chosen->id) : own);
+    TRY(group ? share_choice(group, own, &chosen->id) : own);
 
     if (chosen->id.serial)
         own = checkpoint_advise(path, chosen->id,
                                 checkpoint_read_manifest(path, chosen->id, &chosen->stored));
-    else if (store->readonly)
+    else if (for_reader)
         own = FAIL(STATUS_NOT_FOUND, "%s has no checkpoint for a readonly store to open", path);
-    return collective ? collective_agree(&store->group, own, 0, 0) : own;
+    return group ? collective_agree(group, own, 0, 0) : own;
 }
 
 void checkpoint_release(chosen_checkpoint *chosen)
@@ -64,50 +50,34 @@ static status check_unchanged(const table_settings *table, const stored_table *s
     return STATUS_OK;
 }
 
-status checkpoint_match_tables(const ebb_store *store, const chosen_checkpoint *chosen,
-                               uint32_t *numbers)
+status checkpoint_match_tables(const table_catalog *catalog, const manifest *stored,
+                               bool for_reader, uint32_t **matched)
 {
-    const manifest *stored = &chosen->stored;
+    TRY(ALLOC(*matched, catalog->config.table_count));
+    uint32_t *numbers = *matched;
     const uint32_t unmatched = UINT32_MAX;
-    for (uint32_t t = 0; t < store->config.table_count; t++) numbers[t] = unmatched;
+    for (uint32_t t = 0; t < catalog->config.table_count; t++) numbers[t] = unmatched;
     for (uint32_t number = 0; number < stored->table_count; number++) {
         uint32_t t;
-        if (store_find_table(store, stored->tables[number].name, &t) == STATUS_OK) {
+        if (catalog_find_table(catalog, stored->tables[number].name, &t) == STATUS_OK) {
             if (numbers[t] != unmatched)
                 return FAIL(STATUS_CORRUPT, "the checkpoint lists table \"%s\" twice",
                             stored->tables[number].name);
-            TRY(check_unchanged(&store->config.tables[t], &stored->tables[number]));
+            TRY(check_unchanged(&catalog->config.tables[t], &stored->tables[number]));
             numbers[t] = number;
-        } else if (!store->readonly) {
+        } else if (!for_reader) {
             return FAIL(STATUS_INCOMPATIBLE,
                         "the checkpoint has a table \"%.255s\" that the config lacks, and its rows "
                         "would be lost",
                         stored->tables[number].name);
         }
     }
-    for (uint32_t t = 0, next = stored->table_count; t < store->config.table_count; t++) {
+    for (uint32_t t = 0, next = stored->table_count; t < catalog->config.table_count; t++) {
         if (numbers[t] != unmatched) continue;
-        if (store->readonly)
+        if (for_reader)
             return FAIL(STATUS_INCOMPATIBLE, "the checkpoint has no table \"%s\"",
-                        store->config.tables[t].name);
+                        catalog->config.tables[t].name);
         numbers[t] = next++;
     }
     return STATUS_OK;
-}
-
-void checkpoint_restore_state(ebb_store *store, const manifest *stored, const shard_manifest *shard)
-{
-    /* Ranks that were not in lockstep keep their own steps, as long as they still are not. */
-    bool own_step = stored->ranks == store->comm.ranks && store->config.eviction.local;
-    store->shard.now =
-        (moment){(uint32_t)(own_step ? shard->step : stored->step) + 1, shard->second};
-    store->updates = shard->updates;
-    store->clock_started = shard->clock_started;
-    store->clock_origin = shard->clock_origin;
-    for (uint32_t t = 0; t < store->config.table_count; t++) {
-        uint32_t number = store->shard.tables[t].number;
-        if (number < stored->table_count &&
-            stored->tables[number].configured_lr == store->config.tables[t].optimizer.lr)
-            store->learning_rates[t] = stored->tables[number].lr;
-    }
 }

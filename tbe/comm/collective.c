@@ -97,7 +97,7 @@ static status compare_headers(collective *group, const failure *own)
     return STATUS_OK;
 }
 
-/* With an inbox, the greetings carry send_bytes. */
+/* With an inbox, the headers carry send_bytes. */
 static status exchange_headers(collective *group, status own, uint64_t signature, uint64_t value,
                                const buffer *inbox)
 {
@@ -124,6 +124,13 @@ static status exchange_headers(collective *group, status own, uint64_t signature
 status collective_agree(collective *group, status own, uint64_t signature, uint64_t value)
 {
     return exchange_headers(group, own, signature, value, NULL);
+}
+
+uint64_t collective_max(const collective *group)
+{
+    uint64_t most = 0;
+    for (uint32_t r = 0; r < group->comm->ranks; r++) most = MAX(most, collective_value(group, r));
+    return most;
 }
 
 static void restore_sizes(collective *group)

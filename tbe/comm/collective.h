@@ -18,7 +18,7 @@ typedef enum call_kind {
     CALL_KINDS
 } call_kind;
 
-/* What each rank tells each other. */
+/* What each rank sends to every other at the start of a call. */
 typedef struct call_header {
     uint32_t call, code;
     uint64_t step;
@@ -29,7 +29,8 @@ typedef struct call_header {
 
 typedef struct collective {
     communicator *comm;
-    bool lockstep; /* so steps must match too */
+    bool routed;   /* ids travel between ranks */
+    bool lockstep; /* the ranks' steps must match too */
     call_kind call;
     buffer sent, received, messages, sums;
     uint64_t *send_bytes, *receive_bytes; /* by rank, for the next collective_exchange */
@@ -50,6 +51,9 @@ static inline uint64_t collective_value(const collective *group, uint32_t rank)
 {
     return ((const call_header *)group->received.data)[rank].value;
 }
+
+/* The largest of the values. */
+uint64_t collective_max(const collective *group);
 
 /* As collective_agree, for an exchange whose sizes only the senders know: it takes send_bytes,
  * fills receive_bytes, and makes room in `inbox`. */

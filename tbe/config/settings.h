@@ -62,12 +62,6 @@ typedef enum describe_scope {
  * give equal text. */
 status settings_describe(const settings *resolved, describe_scope scope, char **json);
 
-status config_copy(const ebb_config *config, ebb_config **copy);
-
-/* The tables that have a dim. A policy may mention others, and leave their dims to a later layer.
- */
-uint32_t config_defined_tables(const ebb_config *config);
-
 /* The names that a config uses. */
 const char *dtype_name(dtype type);
 const char *optimizer_name(optimizer_type type);

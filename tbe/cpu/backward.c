@@ -1,6 +1,6 @@
 #include "tbe/cpu/backward.h"
 
-#include "tbe/store/store.h"
+#include "kvstore/base/sort.h"
 
 #include <stdlib.h>
 
@@ -38,20 +38,6 @@ static size_t gradient_rows(const call_plan *plan, const plan_feature *feature)
 
 /* ---- Preparing ---- */
 
-status gradient_check_arrays(const open_batch *batch, const ebb_gradient *gradient)
-{
-    if (gradient->weight_grads && !batch->weighted && batch->plan.id_count)
-        return FAIL(STATUS_INVALID_ARGUMENT, "weight_grads is set, but the batch had no weights");
-    return plan_check_arrays(&batch->plan, "gradient", gradient->pooled, gradient->pooled_len,
-                             gradient->rows);
-}
-
-status gradient_check_result(const open_batch *batch, const ebb_gradient *gradient)
-{
-    if (gradient->weight_grads || !batch->plan.id_count) return STATUS_OK;
-    return FAIL(STATUS_INVALID_ARGUMENT, "weight_grads is NULL");
-}
-
 typedef struct finite_job {
     const cpu_kernels *kernels;
     const float *values;
@@ -68,26 +54,25 @@ static status check_piece(void *context, size_t piece, unsigned worker)
                : STATUS_NOT_FINITE;
 }
 
-static status check_gradient_values(const ebb_store *store, const char *what, const float *values,
+static status check_gradient_values(const row_parts *parts, const char *what, const float *values,
                                     size_t count)
 {
-    finite_job job = {store->kernels, values, count};
-    if (pool_run(store->pool, divide_up(count, FINITE_PIECE), check_piece, &job) == STATUS_OK)
+    finite_job job = {parts->kernels, values, count};
+    if (pool_run(parts->pool, divide_up(count, FINITE_PIECE), check_piece, &job) == STATUS_OK)
         return STATUS_OK;
-    return check_finite(store, STATUS_NOT_FINITE, what, values, count);
+    return check_finite(parts->kernels, STATUS_NOT_FINITE, what, values, count);
 }
 
-static status check_source(const ebb_store *store, const backward_source *source)
+static status check_source(const row_parts *parts, const backward_source *source)
 {
     const call_plan *plan = &source->batch->plan;
     const ebb_gradient *gradient = source->gradient;
-    TRY(gradient_check_arrays(source->batch, gradient));
-    TRY(check_gradient_values(store, "gradient", gradient->pooled, gradient->pooled_len));
+    TRY(check_gradient_values(parts, "gradient", gradient->pooled, gradient->pooled_len));
     for (uint32_t f = 0; f < plan->feature_count; f++) {
         const plan_feature *feature = &plan->features[f];
         if (feature->pool != POOLING_NONE || !feature->id_count) continue;
         size_t floats = feature->id_count * plan->tables[feature->table].dim;
-        if (check_gradient_values(store, "gradient", gradient->rows[f], floats) != STATUS_OK)
+        if (check_gradient_values(parts, "gradient", gradient->rows[f], floats) != STATUS_OK)
             return FAIL(STATUS_NOT_FINITE, "feature \"%s\": %s", feature->name, status_message());
     }
     return STATUS_OK;
@@ -95,7 +80,7 @@ static status check_source(const ebb_store *store, const backward_source *source
 
 static status list_tables(backward_job *job)
 {
-    const settings *config = &job->store->config;
+    const settings *config = &job->parts->catalog->config;
     sort_item *used;
     TRY(ALLOC(used, 2 * (size_t)config->table_count));
     for (uint32_t table = 0; table < config->table_count; table++) {
@@ -123,8 +108,8 @@ static status reserve_for_table(const backward_job *job, uint32_t table, size_t 
         const batch_table *part = part_of(source, table);
         if (!part) continue;
         users++;
-        terms += MAX(part->asked.total, job->store->routed ? part->served.total : 0);
-        groups += MAX(part->asked.count, part->claim.count);
+        terms += MAX(part->asked.total, job->parts->group->routed ? part->served.total : 0);
+        groups += MAX(part->asked.count, part->rows.count);
         FOR_FEATURES_OF (feature, &source->batch->plan, place_of(source, table))
             rows += gradient_rows(&source->batch->plan, feature);
     }
@@ -133,8 +118,8 @@ static status reserve_for_table(const backward_job *job, uint32_t table, size_t 
         return FAIL(STATUS_INVALID_ARGUMENT, "one backward takes at most %d ids of a table",
                     MAX_IDS_PER_CALL);
     workspace *work = job->work;
-    TRY(RESERVE_WORKERS(work, rows,
-                        rows * job->store->config.tables[table].shape.dim * sizeof(float)));
+    TRY(RESERVE_WORKERS(
+        work, rows, rows * job->parts->catalog->config.tables[table].shape.dim * sizeof(float)));
     TRY(RESERVE_WORKERS(work, starts, (groups + 2) * sizeof(uint32_t)));
     TRY(RESERVE_WORKERS(work, terms, terms * sizeof(uint32_t)));
     TRY(RESERVE_WORKERS(work, weights, terms * sizeof(float)));
@@ -149,12 +134,12 @@ static status reserve_for_table(const backward_job *job, uint32_t table, size_t 
 
 status backward_prepare(backward_job *job)
 {
-    for (size_t s = 0; s < job->count; s++) TRY(check_source(job->store, &job->sources[s]));
+    for (size_t s = 0; s < job->count; s++) TRY(check_source(job->parts, &job->sources[s]));
     TRY(list_tables(job));
     size_t ids = 0;
     for (uint32_t i = 0; i < job->table_count; i++)
         TRY(reserve_for_table(job, job->tables[i], &ids));
-    job->split = split_work(job->store->pool, job->table_count, ids);
+    job->split = split_work(job->parts->pool, job->table_count, ids);
     return STATUS_OK;
 }
 
@@ -226,11 +211,11 @@ static uint32_t group_output(const backward_job *job, const backward_source *sou
                              const grouping *groups, float *packed, uint32_t row)
 {
     const open_batch *batch = source->batch;
-    uint32_t dim = job->store->config.tables[table].shape.dim;
+    uint32_t dim = job->parts->catalog->config.tables[table].shape.dim;
     FOR_FEATURES_OF (feature, &batch->plan, place_of(source, table)) {
         size_t rows = gradient_rows(&batch->plan, feature);
         if (!rows) continue;
-        job->store->kernels->pack(gradient_of(batch, source->gradient, feature),
+        job->parts->kernels->pack(gradient_of(batch, source->gradient, feature),
                                   feature->pool == POOLING_NONE ? dim : batch->plan.pooled_width,
                                   rows, dim, job->scale, packed + (size_t)row * dim);
         group_feature(*groups, batch, feature, row);
@@ -274,41 +259,41 @@ static status update_piece(void *context, size_t piece, unsigned worker)
 
 /* Batches share a group where they share a slot. Going by hash would let the gradient of an erased
  * row reach the new row of the same id. */
-static void merge_claims(const backward_job *job, uint32_t table, size_t claimed,
-                         worker_scratch *worker)
+static void merge_batches(const backward_job *job, uint32_t table, size_t pinned,
+                          worker_scratch *worker)
 {
-    (void)id_set_begin(&worker->merged, claimed, &worker->cells); /* reserved, so it cannot fail */
+    (void)id_set_begin(&worker->merged, pinned, &worker->cells); /* reserved, so it cannot fail */
     uint64_t *hashes = worker->hashes.data;
     for (size_t s = 0; s < job->count; s++) {
         const batch_table *part = part_of(&job->sources[s], table);
-        for (size_t i = 0; part && i < part->claim.count; i++) {
-            uint64_t key = hash_of_id(claim_slots(&part->claim)[i]);
+        for (size_t i = 0; part && i < part->rows.count; i++) {
+            uint64_t key = hash_of_id(part->rows.slots[i]);
             id_set_add_hashes(&worker->merged, &key, 1);
             uint32_t group = worker->merged.places[worker->merged.total - 1];
-            ((uint32_t *)worker->slots.data)[group] = claim_slots(&part->claim)[i];
-            hashes[group] = part->claim.hashes[i];
+            ((uint32_t *)worker->slots.data)[group] = part->rows.slots[i];
+            hashes[group] = part->rows.hashes[i];
         }
     }
 }
 
 /* Finds the table's distinct rows over all batches. Returns whether several had to be merged. */
-static bool gather_claims(const backward_job *job, uint32_t table, worker_scratch *worker,
-                          update_job *update)
+static bool gather_rows(const backward_job *job, uint32_t table, worker_scratch *worker,
+                        update_job *update)
 {
     size_t users = 0;
-    size_t claimed = 0;
+    size_t pinned = 0;
     for (size_t s = 0; s < job->count; s++) {
         batch_table *part = part_of(&job->sources[s], table);
         if (!part) continue;
-        claim_refresh(&part->claim);
+        shard_mark_written(&part->rows);
         users++;
-        claimed += part->claim.count;
-        update->slots = claim_slots(&part->claim);
-        update->hashes = part->claim.hashes;
+        pinned += part->rows.count;
+        update->slots = part->rows.slots;
+        update->hashes = part->rows.hashes;
     }
-    update->groups.count = claimed;
+    update->groups.count = pinned;
     if (users < 2) return false;
-    merge_claims(job, table, claimed, worker);
+    merge_batches(job, table, pinned, worker);
     update->slots = worker->slots.data;
     update->hashes = worker->hashes.data;
     update->groups.count = worker->merged.count;
@@ -319,13 +304,13 @@ static bool gather_claims(const backward_job *job, uint32_t table, worker_scratc
 static void update_table(const backward_job *job, uint32_t table, worker_scratch *worker,
                          const float *received)
 {
-    ebb_store *store = job->store;
-    update_job update = {.kernels = store->kernels,
-                         .rows = row_set_view(&store->shard.tables[table].sets[SET_ADMITTED]),
-                         .rule = store_update_rule(store, table),
+    const row_parts *parts = job->parts;
+    update_job update = {.kernels = parts->kernels,
+                         .rows = shard_view(parts->shard, table),
+                         .rule = progress_update_rule(parts->progress, parts->catalog, table),
                          .pieces = job->split.pieces};
     const uint32_t *merged =
-        gather_claims(job, table, worker, &update) ? worker->merged.places : NULL;
+        gather_rows(job, table, worker, &update) ? worker->merged.places : NULL;
     const backward_source *end = job->sources + job->count;
     bool weighted = false;
     for (const backward_source *source = job->sources; !received && source < end; source++)
@@ -337,7 +322,7 @@ static void update_table(const backward_job *job, uint32_t table, worker_scratch
         const batch_table *part = part_of(source, table);
         if (!part) continue;
         grouping_count(&groups, received ? &part->served : &part->asked);
-        if (merged) groups.merged += part->claim.count;
+        if (merged) groups.merged += part->rows.count;
     }
     grouping_seal_counts(&groups);
 
@@ -350,7 +335,7 @@ static void update_table(const backward_job *job, uint32_t table, worker_scratch
         for (size_t i = 0; received && i < part->served.total; i++)
             grouping_add(&groups, part->served.places[i], source->first_row + served_rows[i], 1);
         if (!received) row = group_output(job, source, table, &groups, worker->rows.data, row);
-        if (merged) groups.merged += part->claim.count;
+        if (merged) groups.merged += part->rows.count;
     }
     update.groups = grouping_result(&groups, received ? received : worker->rows.data);
     (void)pool_run(job->split.by_piece, update.pieces, update_piece, &update);
@@ -384,12 +369,12 @@ void backward_reduce(const backward_job *job, const backward_source *source, uin
     grouping_seal_counts(&groups);
     group_output(job, source, table, &groups, worker->rows.data, 0);
     gradient_groups sums = grouping_result(&groups, worker->rows.data);
-    uint32_t dim = job->store->config.tables[table].shape.dim;
-    job->store->kernels->reduce(&sums, dim, part->asked_rows.data,
+    uint32_t dim = job->parts->catalog->config.tables[table].shape.dim;
+    job->parts->kernels->reduce(&sums, dim, part->asked_rows.data,
                                 rows + (size_t)source->first_row * dim);
 }
 
-void write_weight_grads(const ebb_store *store, const open_batch *batch,
+void write_weight_grads(const cpu_kernels *kernels, const open_batch *batch,
                         const ebb_gradient *gradient, float scale)
 {
     const call_plan *plan = &batch->plan;
@@ -408,7 +393,7 @@ void write_weight_grads(const ebb_store *store, const open_batch *batch,
             float length =
                 feature->pool == POOLING_MEAN ? (float)(offsets[bag + 1] - offsets[bag]) : 1;
             gradient->weight_grads[feature->first_id + i] =
-                store->kernels->dot(of_output, row, dim) * scale / length;
+                kernels->dot(of_output, row, dim) * scale / length;
         }
     }
 }

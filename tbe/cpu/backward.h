@@ -3,17 +3,11 @@
 #ifndef TBE_CPU_BACKWARD_H
 #define TBE_CPU_BACKWARD_H
 
-#include "tbe/batch/batch.h"
-
-/* One of the batches of a call. */
-typedef struct backward_source {
-    open_batch *batch;
-    const ebb_gradient *gradient;
-    uint32_t first_row; /* under routing: where its rows start in the exchange buffer */
-} backward_source;
+#include "tbe/batch/engine.h"
+#include "tbe/cpu/workspace.h"
 
 typedef struct backward_job {
-    ebb_store *store;
+    const row_parts *parts;
     workspace *work;
     backward_source *sources;
     size_t count;
@@ -30,18 +24,16 @@ status backward_prepare(backward_job *job);
 /* The whole update, on this rank's own rows. */
 void backward_locally(backward_job *job);
 
-/* Under routing. Sums one batch's gradients for each asked row of a table, into `rows`; and updates
- * a table from the sums that the ranks sent, in `rows`. */
+/* Under routing: sums one batch's gradients for each asked row of a table, into `rows`. */
 void backward_reduce(const backward_job *job, const backward_source *source, uint32_t table,
                      worker_scratch *worker, float *rows);
+
+/* Under routing: updates a table from the sums that the ranks sent, in `rows`. */
 void backward_from_rows(const backward_job *job, uint32_t table, worker_scratch *worker,
                         const float *rows);
 
-status gradient_check_arrays(const open_batch *batch, const ebb_gradient *gradient);
-
-/* The first checks that the gradient has a place for what the second writes. */
-status gradient_check_result(const open_batch *batch, const ebb_gradient *gradient);
-void write_weight_grads(const ebb_store *store, const open_batch *batch,
+/* Does nothing if gradient->weight_grads is NULL. */
+void write_weight_grads(const cpu_kernels *kernels, const open_batch *batch,
                         const ebb_gradient *gradient, float scale);
 
 #endif

@@ -1,7 +1,6 @@
 #include "tbe/cpu/forward.h"
 
 #include "tbe/batch/resident.h"
-#include "tbe/store/store.h"
 
 static status keep_copy(buffer *copy, const void *bytes, size_t count)
 {
@@ -14,10 +13,11 @@ static status keep_for_backward(const forward_job *job)
 {
     const ebb_input *input = job->input;
     open_batch *batch = job->batch;
-    TRY(plan_check_scores(&batch->plan, job->store, input));
-    TRY(check_finite(job->store, STATUS_INVALID_ARGUMENT, "weights", input->weights,
+    TRY(plan_check_scores(&batch->plan, job->parts->catalog, input));
+    TRY(check_finite(job->parts->kernels, STATUS_INVALID_ARGUMENT, "weights", input->weights,
                      input->num_ids));
-    TRY(check_finite(job->store, STATUS_INVALID_ARGUMENT, "scores", input->scores, input->num_ids));
+    TRY(check_finite(job->parts->kernels, STATUS_INVALID_ARGUMENT, "scores", input->scores,
+                     input->num_ids));
     batch->weighted = input->weights != NULL;
     if (batch->weighted)
         TRY(keep_copy(&batch->weights, input->weights, input->num_ids * sizeof(float)));
@@ -27,13 +27,13 @@ static status keep_for_backward(const forward_job *job)
 status forward_prepare(forward_job *job)
 {
     call_plan *plan = &job->batch->plan;
-    TRY(plan_features(plan, job->store, job->input));
+    TRY(plan_features(plan, job->parts->catalog, job->input));
     TRY(plan_offsets(plan, job->input->offsets));
     TRY(plan_check_arrays(plan, "output", job->output->pooled, job->output->pooled_len,
                           (const float *const *)job->output->rows));
     if (job->training) TRY(keep_for_backward(job));
     TRY(batch_allot_tables(job->batch));
-    job->split = split_work(job->store->pool, plan->table_count, plan->id_count);
+    job->split = split_work(job->parts->pool, plan->table_count, plan->id_count);
     size_t most_ids = 0;
     for (uint32_t t = 0; t < plan->table_count; t++)
         most_ids = MAX(most_ids, plan->tables[t].id_count);
@@ -85,7 +85,7 @@ static status pool_piece(void *context, size_t piece, unsigned worker)
     const pooling_job *job = context;
     const call_plan *plan = &job->call->batch->plan;
     const plan_feature *feature = job->feature;
-    const cpu_kernels *kernels = job->call->store->kernels;
+    const cpu_kernels *kernels = job->call->parts->kernels;
     const float *weights = job->call->input->weights;
     size_t f = (size_t)(feature - plan->features);
     size_t items = feature->pool == POOLING_NONE ? feature->id_count : plan->samples;
@@ -129,7 +129,7 @@ void forward_pool(const forward_job *job, uint32_t t, worker_scratch *worker, co
         slots[i] = rows_by_hash[places[i]];
     pool_slots(job, t, rows, slots);
     if (job->training && job->batch->weighted)
-        job->store->kernels->gather(rows, rows_by_hash, NULL, part->asked.count, part->seen.data);
+        job->parts->kernels->gather(rows, rows_by_hash, NULL, part->asked.count, part->seen.data);
 }
 
 static status locate_table(void *context, size_t t, unsigned worker)
@@ -137,19 +137,20 @@ static status locate_table(void *context, size_t t, unsigned worker)
     const forward_job *job = context;
     batch_table *part = &job->batch->tables[t];
     TRY(forward_deduplicate(job, (uint32_t)t, &job->work->workers[worker]));
-    return resident_locate(job->store, &part->claim, job->batch->plan.tables[t].index,
-                           part->asked.hashes, part->asked.count);
+    TRY(shard_find(job->parts->shard, job->batch->plan.tables[t].index, part->asked.hashes,
+                   part->asked.count, &part->rows));
+    return shard_fetch(&part->rows);
 }
 
 static status commit_and_pool_table(void *context, size_t t, unsigned worker)
 {
     const forward_job *job = context;
     batch_table *part = &job->batch->tables[t];
-    row_uses uses = {part->asked.counts, job->input->scores ? part->scores.data : NULL, NULL};
-    resident_count(&part->claim, true);
-    resident_commit(job->store, &part->claim, &uses);
-    row_view rows = row_set_view(&part->claim.table->sets[SET_ADMITTED]);
-    forward_pool(job, (uint32_t)t, &job->work->workers[worker], &rows, claim_slots(&part->claim));
+    const float *scores = job->input->scores ? part->scores.data : NULL;
+    resident_commit(job->parts, &part->rows,
+                    (row_uses){.counts = part->asked.counts, .scores = scores});
+    row_view rows = shard_view(job->parts->shard, part->rows.table);
+    forward_pool(job, (uint32_t)t, &job->work->workers[worker], &rows, part->rows.slots);
     return STATUS_OK;
 }
 
@@ -158,15 +159,9 @@ status forward_locally(forward_job *job)
     open_batch *batch = job->batch;
     size_t tables = batch->plan.table_count;
     TRY(pool_run(job->split.any, tables, locate_table, job));
-    TRY(resident_reserve(job->store, &batch->tables[0].claim, sizeof(batch_table), tables, false));
+    TRY(resident_reserve(job->parts->room, &batch->tables[0].rows, sizeof(batch_table), tables,
+                         false));
     return pool_run(job->split.by_table, tables, commit_and_pool_table, job);
-}
-
-void hash_table_ids(const call_plan *plan, uint32_t t, const uint64_t *ids, uint64_t *hashes)
-{
-    FOR_FEATURES_OF (feature, plan, t)
-        if (feature->id_count)
-            hash_ids(ids + feature->first_id, feature->id_count, hashes + feature->table_start);
 }
 
 /* A lookup leaves rows from the disk where they are, so it pools from a copy of its distinct rows.
@@ -176,11 +171,10 @@ static status look_up_with_fetched(const forward_job *job, uint32_t t, worker_sc
     const batch_table *part = &job->batch->tables[t];
     uint32_t dim = job->batch->plan.tables[t].dim;
     TRY(buffer_reserve(&worker->rows, part->asked.count * dim * sizeof(float)));
-    resident_gather(job->store, &part->claim, NULL, part->asked.count, worker->slots.data,
+    resident_gather(job->parts->kernels, &part->rows, NULL, part->asked.count, worker->slots.data,
                     worker->rows.data);
     row_view rows = dense_view(worker->rows.data, dim);
     pool_slots(job, t, &rows, part->asked.places);
-    serving_offer(job->store, &part->claim);
     return STATUS_OK;
 }
 
@@ -190,21 +184,21 @@ static status look_up_table(void *context, size_t index, unsigned worker_index)
     uint32_t t = (uint32_t)index;
     worker_scratch *worker = &job->work->workers[worker_index];
     const plan_table *planned = &job->batch->plan.tables[t];
-    row_table *table = &job->store->shard.tables[planned->index];
+    row_shard *shard = job->parts->shard;
 
     /* While all ids are in memory, probing each is faster than deduplicating first. */
     TRY(buffer_reserve(&worker->hashes, planned->id_count * sizeof(uint64_t)));
-    hash_table_ids(&job->batch->plan, t, job->input->ids, worker->hashes.data);
-    if (row_set_find(&table->sets[SET_ADMITTED], worker->hashes.data, planned->id_count,
-                     worker->slots.data)) {
-        const row_claim *claim = &job->batch->tables[t].claim;
+    uint64_t *hashes = worker->hashes.data;
+    FOR_FEATURES_OF (feature, &job->batch->plan, t)
+        if (feature->id_count)
+            hash_ids(job->input->ids + feature->first_id, feature->id_count,
+                     hashes + feature->table_start);
+    if (!shard_find_all(shard, planned->index, hashes, planned->id_count, worker->slots.data)) {
         TRY(locate_table(context, t, worker_index));
-        resident_count(claim, false);
-        if (claim->record_count) return look_up_with_fetched(job, t, worker);
-    } else {
-        counter_add(&table->counters.memory_hits, planned->id_count);
+        shard_count(&job->batch->tables[t].rows, false);
+        if (job->batch->tables[t].rows.fetched) return look_up_with_fetched(job, t, worker);
     }
-    row_view rows = row_set_view(&table->sets[SET_ADMITTED]);
+    row_view rows = shard_view(shard, planned->index);
     pool_slots(job, t, &rows, worker->slots.data);
     return STATUS_OK;
 }

@@ -2,10 +2,11 @@
 #ifndef TBE_CPU_FORWARD_H
 #define TBE_CPU_FORWARD_H
 
-#include "tbe/batch/batch.h"
+#include "tbe/cpu/workspace.h"
+#include "tbe/store/parts.h"
 
 typedef struct forward_job {
-    ebb_store *store;
+    const row_parts *parts;
     open_batch *batch;
     workspace *work;
     const ebb_input *input;
@@ -21,7 +22,7 @@ status forward_prepare(forward_job *job);
 status forward_locally(forward_job *job);
 status lookup_locally(forward_job *job);
 
-/* The parts that a routed call shares with those. `t` is a table of the plan. */
+/* The steps that a routed call shares with a local one. `t` is a table of the plan. */
 
 /* Fills the part's `asked`, and its `scores` if the input has any. */
 status forward_deduplicate(const forward_job *job, uint32_t t, worker_scratch *worker);
@@ -36,9 +37,8 @@ static inline row_view dense_view(float *rows, uint32_t dim)
     return (row_view){.shape = {dim, DTYPE_FP32, 0}, .weights = (char *)rows};
 }
 
-/* The hashes of a table's ids: the distinct ones, or all in order. */
+/* The distinct hashes of the ids of the plan's table `t`. */
 status id_set_of_table(id_set *set, const call_plan *plan, uint32_t t, const uint64_t *ids,
                        buffer *cells);
-void hash_table_ids(const call_plan *plan, uint32_t t, const uint64_t *ids, uint64_t *hashes);
 
 #endif

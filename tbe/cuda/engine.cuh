@@ -51,7 +51,8 @@ struct gpu_engine {
     int device;
     uint32_t ranks;
     bool exchanges_device_memory;
-    device_host host;
+    const host_calls *host;
+    void *context; /* for the host's calls */
     host_array<uint64_t *> hit_counters;
 
     work_queue queue;

@@ -7,7 +7,7 @@
 
 /* ---- kvstore/base, by way of libebbkv ---- */
 
-static const base_services *base;
+static const host_calls *host;
 
 void status_set_message(const char *format, ...)
 {
@@ -16,27 +16,27 @@ void status_set_message(const char *format, ...)
     va_start(arguments, format);
     (void)vsnprintf(message, sizeof message, format, arguments);
     va_end(arguments);
-    base->set_message("%s", message);
+    host->set_message("%s", message);
 }
 
 const char *status_message(void)
 {
-    return base->message();
+    return host->message();
 }
 
 status alloc_zeroed(void *pointer_address, size_t count, size_t item_size)
 {
-    return base->alloc_zeroed(pointer_address, count, item_size);
+    return host->alloc_zeroed(pointer_address, count, item_size);
 }
 
 status buffer_reserve(buffer *array, size_t bytes)
 {
-    return base->buffer_reserve(array, bytes);
+    return host->buffer_reserve(array, bytes);
 }
 
 void buffer_free(buffer *array)
 {
-    base->buffer_free(array);
+    host->buffer_free(array);
 }
 
 /* ---- Opening and closing ---- */
@@ -65,10 +65,9 @@ static status start_engine(gpu_engine *engine, const device_setup *setup)
     engine->device = setup->device;
     engine->ranks = setup->ranks;
     engine->exchanges_device_memory = setup->exchanges_device_memory;
-    engine->host = setup->host;
-    engine->cache.host = setup->host.tiers;
-    queue->keep_waiting = setup->host.keep_waiting;
-    queue->context = setup->host.tiers.context;
+    engine->host = engine->cache.host = host;
+    engine->context = engine->cache.context = queue->context = setup->context;
+    queue->keep_waiting = host->keep_waiting;
     TRY(queue_open(queue));
     CUDA_TRY(cudaEventCreateWithFlags(&engine->last_call, cudaEventDisableTiming));
     TRY(describe_tables(engine, setup));
@@ -198,13 +197,13 @@ static status clear(gpu_engine *engine)
     return on_side_stream(engine, [&] { return cache_clear(&engine->cache, &engine->queue); });
 }
 
-const device_library *ebb_cuda_library(const base_services *services)
+const device_library *ebb_cuda_library(const host_calls *calls)
 {
     static const device_library library = {
         EBB_VERSION,     open_engine,         close_engine,   pinned_bytes, engine_resolve,
         engine_backward, engine_weight_grads, engine_release, list_rows,    set_updatable,
         flush,           take_back,           clear,          nccl_make_id, nccl_create,
         nccl_destroy};
-    base = services;
+    host = calls;
     return &library;
 }

@@ -57,8 +57,8 @@ static status explain_fault(gpu_engine *engine, const ebb_input *arrays)
     if (arrays->weights) TRY(weights.read(&engine->queue, arrays->weights, arrays->num_ids));
     if (arrays->scores) TRY(scores.read(&engine->queue, arrays->scores, arrays->num_ids));
     TRY(queue_wait(&engine->queue));
-    return engine->host.explain_fault(engine->host.tiers.context, offsets.data(), weights.data(),
-                                      scores.data());
+    return engine->host->explain_fault(engine->context, offsets.data(), weights.data(),
+                                       scores.data());
 }
 
 static status read_verdict(gpu_engine *engine, const device_input *input, gpu_batch *batch)
@@ -73,7 +73,7 @@ static status read_verdict(gpu_engine *engine, const device_input *input, gpu_ba
     if (faults.found) return explain_fault(engine, input->arrays);
     memcpy(batch->feature_starts.data(), engine->host_feature_starts.data(),
            (batch->feature_count + 1) * sizeof(int64_t));
-    return engine->host.check_input(engine->host.tiers.context, batch->feature_starts.data());
+    return engine->host->check_input(engine->context, batch->feature_starts.data());
 }
 
 static status probe(gpu_engine *engine, const device_input *input, const grouping *groups)

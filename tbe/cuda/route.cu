@@ -71,8 +71,8 @@ static status exchange_through_host(gpu_engine *engine, exchange *both)
     TRY(queue_transfer(queue, engine->staged_send.data(), both->sent.buffer.data(),
                        both->sent.bytes, cudaMemcpyDeviceToHost));
     TRY(queue_wait(queue));
-    status result = engine->host.exchange(
-        engine->host.tiers.context, engine->staged_send.data(), both->sent.rank_bytes.data(),
+    status result = engine->host->exchange(
+        engine->context, engine->staged_send.data(), both->sent.rank_bytes.data(),
         engine->staged_receive.data(), both->received.rank_bytes.data(), nullptr);
     if (result != STATUS_OK) {
         /* An operation that was given up on may use them at any time. */
@@ -87,14 +87,14 @@ status run_exchange(gpu_engine *engine, exchange *both)
 {
     if (stages_on_host(engine)) return exchange_through_host(engine, both);
     void *stream = engine->queue.stream;
-    return engine->host.exchange(engine->host.tiers.context, both->sent.buffer.data(),
-                                 both->sent.rank_bytes.data(), both->received.buffer.data(),
-                                 both->received.rank_bytes.data(), &stream);
+    return engine->host->exchange(engine->context, both->sent.buffer.data(),
+                                  both->sent.rank_bytes.data(), both->received.buffer.data(),
+                                  both->received.rank_bytes.data(), &stream);
 }
 
 status agree(gpu_engine *engine, status mine)
 {
-    return engine->host.agree(engine->host.tiers.context, mine, nullptr, nullptr);
+    return engine->host->agree(engine->context, mine, nullptr, nullptr);
 }
 
 /* ---- Keys ---- */
@@ -174,8 +174,7 @@ status send_keys(gpu_engine *engine, gpu_batch *batch, status mine, status *grou
     if (mine == STATUS_OK) mine = count_sent(engine, batch);
     if (mine != STATUS_OK) return agree(engine, mine);
     uint32_t *counts = engine->counts.data();
-    TRY(engine->host.agree(engine->host.tiers.context, STATUS_OK, counts,
-                           counts + segment_count(engine)));
+    TRY(engine->host->agree(engine->context, STATUS_OK, counts, counts + segment_count(engine)));
     TRY(agree(engine, prepare_keys(engine, batch)));
     TRY(run_exchange(engine, &engine->key_exchange));
     *grouped = group_received(engine, batch);

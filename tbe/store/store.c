@@ -1,85 +1,75 @@
 #include "tbe/store/store.h"
 
 #include <stdlib.h>
+#include <unistd.h>
 
-static int compare_names(const void *a, const void *b)
-{
-    return strcmp(((const name_entry *)a)->name, ((const name_entry *)b)->name);
-}
+/* Past this, `threads: auto` gains little: the work is bound by memory. */
+enum { MAX_AUTO_THREADS = 16 };
 
-status store_index_names(ebb_store *store)
+status store_create(bool readonly, ebb_store **created)
 {
-    const settings *config = &store->config;
-    TRY(ALLOC(store->tables_by_name, config->table_count));
-    TRY(ALLOC(store->features_by_name, config->feature_count));
-    for (uint32_t t = 0; t < config->table_count; t++)
-        store->tables_by_name[t] = (name_entry){config->tables[t].name, t};
-    for (uint32_t f = 0; f < config->feature_count; f++)
-        store->features_by_name[f] = (name_entry){config->features[f].name, f};
-    qsort(store->tables_by_name, config->table_count, sizeof(name_entry), compare_names);
-    qsort(store->features_by_name, config->feature_count, sizeof(name_entry), compare_names);
+    TRY(ALLOC(*created, 1));
+    ebb_store *store = *created;
+    store->process = getpid();
+    store->parts = (row_parts){.catalog = &store->catalog,
+                               .progress = &store->progress,
+                               .room = &store->room,
+                               .group = &store->group};
+    shared_lock_init(&store->lock);
+    if (!readonly) return ALLOC(store->trainer, 1);
+    TRY(ALLOC(store->reader, 1));
+    pthread_mutex_init(&store->reader->refreshing, NULL);
     return STATUS_OK;
 }
 
-static status find_name(const name_entry *sorted, uint32_t count, const char *kind,
-                        const char *name, uint32_t *index)
+static unsigned choose_threads(const meminfo *machine, uint32_t host_ranks)
 {
-    if (!name) return FAIL(STATUS_INVALID_ARGUMENT, "a %s's name is NULL", kind);
-    const name_entry *found =
-        bsearch(&(name_entry){name, 0}, sorted, count, sizeof *sorted, compare_names);
-    if (!found)
-        return FAIL(STATUS_INVALID_ARGUMENT, "there is no %s named \"%.255s\"; there %s \"%s\"%s",
-                    kind, name, count > 1 ? "are" : "is only", sorted[0].name,
-                    count > 1 ? " and others" : "");
-    *index = found->index;
-    return STATUS_OK;
+    /* A launcher that binds ranks to cores has already given each its share. */
+    long online = sysconf(_SC_NPROCESSORS_ONLN);
+    unsigned allowed = meminfo_cpus(machine);
+    unsigned share = MIN(allowed, (unsigned)MAX(online, 1) / host_ranks);
+    return CLAMP(share, 1, MAX_AUTO_THREADS);
 }
 
-status store_find_table(const ebb_store *store, const char *name, uint32_t *index)
+status store_create_tables(ebb_store *store, uint32_t host_ranks)
 {
-    return find_name(store->tables_by_name, store->config.table_count, "table", name, index);
-}
-
-status store_find_feature(const ebb_store *store, const char *name, uint32_t *index)
-{
-    return find_name(store->features_by_name, store->config.feature_count, "feature", name, index);
-}
-
-update_rule store_update_rule(const ebb_store *store, uint32_t table)
-{
-    optimizer_settings optimizer = store->config.tables[table].optimizer;
-    optimizer.lr = store->learning_rates[table];
-    return update_rule_at(&optimizer, store->shard.now.step,
-                          hash_combine(store->table_keys[table], store->updates));
-}
-
-float store_gradient_share(const ebb_store *store)
-{
-    return store->routed && store->config.mean_gradients ? 1.0F / (float)store->comm.ranks : 1;
+    const settings *config = &store->catalog.config;
+    const communicator *comm = &store->comm;
+    row_parts *parts = &store->parts;
+    TRY(catalog_index(&store->catalog));
+    TRY(ALLOC(store->progress.learning_rates, config->table_count));
+    store->progress.now.step = 1;
+    hash_range owned = store->group.routed ? owner_range(comm->rank, comm->ranks) : ALL_HASHES;
+    TRY(shard_create(config->table_count, comm->ranks, owned, &parts->shard));
+    for (uint32_t t = 0; t < config->table_count; t++) {
+        const table_settings *table = &config->tables[t];
+        /* A reader's memory is a cache, which must stay in budget whatever the trainer keeps. */
+        if (store->reader) store->catalog.policies[t].action = ACTION_SPILL;
+        store->progress.learning_rates[t] = table->optimizer.lr;
+        TRY(shard_define_table(parts->shard, t, &table->shape, table->policy.decay,
+                               table->policy.admit_after));
+    }
+    return pool_create(config->threads ? config->threads
+                                       : choose_threads(store->memory, host_ranks),
+                       &parts->pool);
 }
 
 void store_destroy(ebb_store *store)
 {
-    comm_abandon(&store->comm);
-    if (store->bags) store->bags->destroy(store->bags);
-    evictor_free(&store->eviction);
     headroom_free(&store->room);
     monitor_free(&store->monitor);
-    if (!store->readonly) tier_destroy(store->shard.cold);
-    serving_free(&store->serving);
-    storage_close(&store->files);
-    for (uint32_t t = 0; t < store->shard.table_count; t++) table_free(&store->shard.tables[t]);
-    free(store->shard.tables);
+    shard_destroy(store->parts.shard);
+    trainer_destroy(store->trainer);
+    if (store->reader) {
+        view_close(&store->reader->view);
+        pthread_mutex_destroy(&store->reader->refreshing);
+        free(store->reader);
+    }
     collective_free(&store->group);
-    pool_destroy(store->pool);
+    pool_destroy(store->parts.pool);
     if (store->memory) meminfo_close(store->memory);
-    free(store->tables_by_name);
-    free(store->features_by_name);
-    free(store->table_names);
-    free(store->policies);
-    free(store->table_keys);
-    free(store->learning_rates);
-    settings_free(&store->config);
+    free(store->progress.learning_rates);
+    catalog_free(&store->catalog);
     pthread_rwlock_destroy(&store->lock);
     free(store);
 }

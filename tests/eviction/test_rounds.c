@@ -1,4 +1,5 @@
 /* When rounds run, how they are paced, and what they say. */
+#include "kvstore/memory/table.h"
 #include "tbe/store/store.h"
 #include "tests/support/process.h"
 #include "tests/support/stores.h"
@@ -58,7 +59,7 @@ static void a_table_at_its_threshold_is_left_alone(void **state)
 static uint64_t take_bucket_moves(const ebb_store *store, uint32_t *buckets)
 {
     uint32_t before = *buckets;
-    *buckets = store->shard.tables[0].sets[SET_ADMITTED].index.bucket_count;
+    *buckets = store->parts.shard->tables[0].sets[SET_ADMITTED].index.bucket_count;
     return *buckets > before ? *buckets - before : before - *buckets;
 }
 
@@ -68,7 +69,7 @@ static void no_step_works_in_proportion_to_the_table(void **state)
     enum { BATCH = 1000, MOST_ROWS = 5000, MOST_SWEPT = 60000 };
     for (int rows = 100 * BATCH; rows <= (SANITIZED ? 100 : 1600) * BATCH; rows *= 16) {
         ebb_store *store = open_counted("action: drop", rows, rows / 5 * 4);
-        const table_sweep *sweep = &store->eviction.sweep.sweeps[0];
+        const table_sweep *sweep = &store->trainer->eviction.sweep.sweeps[0];
         uint32_t buckets = 0;
         for (uint64_t first = 0; stats_of(store).rounds < 3; first += BATCH) {
             train_range(store, "t", first, BATCH);
@@ -244,8 +245,8 @@ static size_t warnings_after_waiting(double share_of_the_time)
 {
     logs_capture();
     ebb_store *store = open_counted("action: spill", 1000, 800);
-    store->disk_watch_time -= 1e6;
-    store->disk_watch_waited -= 1e6 * share_of_the_time;
+    store->trainer->disk_watch_time -= 1e6;
+    store->trainer->disk_watch_waited -= 1e6 * share_of_the_time;
     for (int step = 0; step < 3; step++) step_at(store, 0);
     close_store(store);
     return logs_count(EBB_LOG_WARNING, "disk reads dominate the step time");

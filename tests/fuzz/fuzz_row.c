@@ -12,17 +12,18 @@ typedef struct setting {
 
 static void load_and_save(const row_shape *shape, const row_record *record, size_t size)
 {
-    row_table table;
-    REQUIRE(table_init(&table, shape, 1) == STATUS_OK);
-    row_set *set = &table.sets[record_weights(record) ? SET_ADMITTED : SET_UNADMITTED];
-    REQUIRE(row_set_reserve(set, 1) == STATUS_OK);
-    table_add_record(&table, 7, record);
+    row_shard *shard;
+    row_meta *meta;
+    REQUIRE(shard_create(1, 1, ALL_HASHES, &shard) == STATUS_OK);
+    REQUIRE(shard_define_table(shard, 0, shape, (decay_rule){0}, 1) == STATUS_OK);
+    REQUIRE(table_load(shard->tables, 7, record, &meta) == STATUS_OK);
+    const row_set *set = table_set_of(shard->tables, record);
     row_record *again = malloc(size);
     REQUIRE(again);
     row_set_save(set, 1, record->flags & RECORD_RESIDENT, again);
     REQUIRE(memcmp((char *)again, (const char *)record, size) == 0);
     free(again);
-    table_free(&table);
+    shard_destroy(shard);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

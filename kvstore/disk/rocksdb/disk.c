@@ -153,7 +153,7 @@ static status set_up(disk_db *db, const char *folder, const disk_options *option
     TRY(path_format(&db->folder, "%s", folder));
     TRY(ALLOC(db->shapes, db->table_count));
     memcpy(db->shapes, options->shapes, db->table_count * sizeof *db->shapes);
-    disk_tuning_init(&db->tuning, options);
+    disk_tuning_init(&db->tuning, options->cache_bytes, options->write_bytes, db->readonly);
     if (db->readonly) return instance_open(db, folder, &db->live);
     return disk_expiry_init(&db->expiry, db->shapes, db->table_count, db->tuning.options);
 }

@@ -1,8 +1,10 @@
 #include "kvstore/disk/rocksdb/disk_tuning.h"
 
+#include "kvstore/base/arith.h"
 #include "kvstore/disk/rocksdb/disk_level0.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <sys/resource.h>
 
 enum { LOG_HEADERS_ONLY = 5, FORCE_BOTTOMMOST_ONCE = 3, OLDEST_SUPPORTED_TABLE_FORMAT = 5 };
@@ -63,12 +65,12 @@ static void leave_out_host_name(rocksdb_options_t *options)
     rocksdb_free(error);
 }
 
-void disk_tuning_init(disk_tuning *tuning, const disk_options *wanted)
+void disk_tuning_init(disk_tuning *tuning, size_t cache_bytes, size_t write_bytes, bool readonly)
 {
     const char *direct = getenv("EBBKV_DIRECT_READS");
     *tuning = (disk_tuning){
         .options = rocksdb_options_create(),
-        .cache = rocksdb_cache_create_lru(wanted->cache_bytes),
+        .cache = rocksdb_cache_create_lru(cache_bytes),
         .point_reads = rocksdb_readoptions_create(),
         .scans = rocksdb_readoptions_create(),
         .file_options = rocksdb_envoptions_create(),
@@ -77,10 +79,10 @@ void disk_tuning_init(disk_tuning *tuning, const disk_options *wanted)
     };
     rocksdb_options_t *options = tuning->options;
     leave_out_host_name(options);
-    rocksdb_options_set_create_if_missing(options, !wanted->readonly);
+    rocksdb_options_set_create_if_missing(options, !readonly);
     rocksdb_options_set_compression(options, rocksdb_no_compression);
     rocksdb_options_set_use_direct_reads(options, direct && strcmp(direct, "1") == 0);
-    rocksdb_options_set_max_open_files(options, wanted->readonly ? -1 : open_file_allowance());
+    rocksdb_options_set_max_open_files(options, readonly ? -1 : open_file_allowance());
     rocksdb_options_set_max_file_opening_threads(options, 1);
     rocksdb_options_set_max_manifest_file_size(options, 4 * MIB);
     rocksdb_options_set_manifest_preallocation_size(options, 64 * KIB);
@@ -90,7 +92,7 @@ void disk_tuning_init(disk_tuning *tuning, const disk_options *wanted)
     rocksdb_options_set_stats_dump_period_sec(options, 0);
     rocksdb_options_set_stats_persist_period_sec(options, 0);
     tune_table_files(tuning);
-    tune_compaction(options, wanted->write_bytes);
+    tune_compaction(options, write_bytes);
 
     rocksdb_readoptions_set_fill_cache(tuning->scans, false);
     /* There are none. While it looks for them, RocksDB 7.8 takes a failure to read a level's next

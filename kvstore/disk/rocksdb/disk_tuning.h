@@ -2,9 +2,8 @@
 #ifndef KVSTORE_DISK_ROCKSDB_DISK_TUNING_H
 #define KVSTORE_DISK_ROCKSDB_DISK_TUNING_H
 
-#include "kvstore/disk/rocksdb/disk.h"
-
 #include <rocksdb/c.h>
+#include <stdbool.h>
 
 typedef struct disk_tuning {
     rocksdb_options_t *options;
@@ -15,7 +14,7 @@ typedef struct disk_tuning {
     rocksdb_compactoptions_t *compaction;
 } disk_tuning;
 
-void disk_tuning_init(disk_tuning *tuning, const disk_options *wanted);
+void disk_tuning_init(disk_tuning *tuning, size_t cache_bytes, size_t write_bytes, bool readonly);
 
 /* It may be all zeros. */
 void disk_tuning_free(disk_tuning *tuning);

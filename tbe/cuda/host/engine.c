@@ -1,7 +1,8 @@
 #include "tbe/cuda/host/engine.h"
 
 #include "kvstore/base/log.h"
-#include "tbe/cpu/backward.h"
+#include "tbe/cuda/host/misses.h"
+#include "tbe/cuda/host/pins.h"
 
 #include <stdlib.h>
 
@@ -14,7 +15,7 @@ static device_engine *device_of(void *base)
 
 static status keep_waiting(void *context, double seconds)
 {
-    return comm_watch(&device_of(context)->store->comm, seconds);
+    return comm_watch(device_of(context)->base.parts.group->comm, seconds);
 }
 
 static status check_input(void *context, const int64_t *feature_starts)
@@ -27,7 +28,7 @@ static status check_input(void *context, const int64_t *feature_starts)
     TRY(plan_check_arrays(plan, "output", output->pooled, output->pooled_len,
                           (const float *const *)output->rows));
     if (self->input.purpose != FOR_TRAINING) return STATUS_OK;
-    return plan_check_scores(plan, self->store, self->input.arrays);
+    return plan_check_scores(plan, self->base.parts.catalog, self->input.arrays);
 }
 
 static status explain_fault(void *context, const int64_t *offsets, const float *weights,
@@ -35,47 +36,65 @@ static status explain_fault(void *context, const int64_t *offsets, const float *
 {
     device_engine *self = context;
     call_plan *plan = &self->spare->base.plan;
+    const cpu_kernels *kernels = self->base.parts.kernels;
     TRY(plan_offsets(plan, offsets));
-    TRY(check_finite(self->store, STATUS_INVALID_ARGUMENT, "weights", weights, plan->id_count));
-    TRY(check_finite(self->store, STATUS_INVALID_ARGUMENT, "scores", scores, plan->id_count));
+    TRY(check_finite(kernels, STATUS_INVALID_ARGUMENT, "weights", weights, plan->id_count));
+    TRY(check_finite(kernels, STATUS_INVALID_ARGUMENT, "scores", scores, plan->id_count));
     return FAIL(STATUS_INVALID_ARGUMENT, "the input changed during the call: it must be written on "
                                          "the call's stream, or before it");
 }
 
-/* ---- Batches ---- */
-
-static void free_batch(device_batch *batch)
+static status agree(void *context, status mine, const uint32_t *send_counts,
+                    uint32_t *receive_counts)
 {
-    if (!batch) return;
-    buffer_free(&batch->hashes);
-    batch_free(&batch->base);
-}
-
-static void close_batch(device_engine *self, device_batch *batch)
-{
-    batch_list_remove(&self->open, &batch->base);
-    device_release_claims(batch);
-    self->library->release(self->gpu, batch->on_gpu);
-    batch->on_gpu = NULL;
-    free_batch(self->spare);
-    self->spare = batch;
-}
-
-static status find_open(device_engine *self, ebb_batch ticket, device_batch **batch)
-{
-    open_batch *found;
-    TRY(batch_list_find(&self->open, ticket, self->store->last_batch, &found));
-    *batch = (device_batch *)found;
+    device_engine *self = context;
+    router *routes = &self->base.routes;
+    if (!send_counts) return collective_agree(routes->group, mine, self->signature, 0);
+    batch_traffic *traffic = &self->spare->base.traffic;
+    uint32_t ranks = routes->group->comm->ranks, tables = shard_table_count(routes->shard);
+    if (mine == STATUS_OK) mine = traffic_reset(traffic, ranks, tables);
+    for (uint32_t i = 0; mine == STATUS_OK && i < ranks * tables; i++)
+        traffic_at(traffic, i / tables, i % tables)->asked = send_counts[i];
+    if (mine == STATUS_OK) mine = router_compose(routes, traffic, false);
+    TRY(router_exchange(routes, traffic, mine, self->signature));
+    for (uint32_t i = 0; i < ranks * tables; i++)
+        receive_counts[i] = traffic_at(traffic, i / tables, i % tables)->served;
     return STATUS_OK;
 }
 
-/* ---- The calls ---- */
+static status exchange(void *context, const void *send, const uint64_t *send_bytes, void *receive,
+                       const uint64_t *receive_bytes, void *const *stream)
+{
+    collective *group = device_of(context)->base.parts.group;
+    /* The group's arrays outlive an operation that is given up on. */
+    memcpy(group->send_bytes, send_bytes, group->comm->ranks * sizeof *send_bytes);
+    memcpy(group->receive_bytes, receive_bytes, group->comm->ranks * sizeof *receive_bytes);
+    if (!stream) return collective_exchange(group, send, receive);
+    return comm_exchange_device(group->comm, send, group->send_bytes, receive, group->receive_bytes,
+                                *stream);
+}
+
+const host_calls device_host_calls = {status_set_message,
+                                      status_message,
+                                      alloc_zeroed,
+                                      buffer_reserve,
+                                      buffer_free,
+                                      misses_locate,
+                                      misses_check_out,
+                                      misses_check_in,
+                                      keep_waiting,
+                                      check_input,
+                                      explain_fault,
+                                      agree,
+                                      exchange};
+
+/* ---- The engine's calls ---- */
 
 static status describe_input(device_engine *self)
 {
     if (!self->spare) TRY(ALLOC(self->spare, 1));
     call_plan *plan = &self->spare->base.plan;
-    TRY(plan_features(plan, self->store, self->input.arrays));
+    TRY(plan_features(plan, self->base.parts.catalog, self->input.arrays));
     TRY(buffer_reserve(&self->features, plan->feature_count * sizeof(device_feature)));
     device_feature *features = self->features.data;
     for (uint32_t f = 0; f < plan->feature_count; f++)
@@ -88,249 +107,185 @@ static status describe_input(device_engine *self)
     return STATUS_OK;
 }
 
-/* For a refusal that the library never sees. */
-static status refuse(device_engine *self, status refusal, bool is_routed)
+static status resolve(device_engine *self, const ebb_input *input, const ebb_output *output,
+                      row_purpose purpose)
 {
-    return is_routed ? collective_agree(&self->store->group, refusal, 0, 0) : refusal;
-}
-
-static status resolve(device_engine *self, status checked, const ebb_input *input,
-                      const ebb_output *output, row_purpose purpose, gpu_batch **batch)
-{
-    bool is_routed = self->store->routed && purpose != FOR_PREFETCH;
-    if (is_routed) TRY(failure_raise(&self->store->comm.broken));
+    const row_parts *parts = &self->base.parts;
     self->input = (device_input){
-        .arrays = input, .output = output, .purpose = purpose, .now = self->store->shard.now};
-    if (checked == STATUS_OK) checked = describe_input(self);
-    if (checked != STATUS_OK) return refuse(self, checked, is_routed);
-    status result = self->library->resolve(self->gpu, &self->input, batch);
-    device_release_misses(self);
-    device_release_claims(self->spare);
-    if (result == STATUS_OK) (void)device_stage_hints(self); /* or the next batch reads the disk */
+        .arrays = input, .output = output, .purpose = purpose, .now = parts->progress->now};
+    status result = describe_input(self);
+    if (result != STATUS_OK)
+        return purpose == FOR_PREFETCH ? result : engine_refuse(&self->base, result);
+    /* Until this returns, the spare has no batch on the GPU, and so names the call under way. */
+    gpu_batch *on_gpu = NULL;
+    result = self->library->resolve(self->gpu, &self->input, &on_gpu);
+    self->spare->on_gpu = on_gpu;
+    misses_release(self);
+    pins_release(self->spare);
+    if (result == STATUS_OK && purpose != FOR_PREFETCH && parts->group->routed)
+        router_read_hints(&self->base.routes, &self->spare->base.traffic);
     return result;
 }
 
-static status forward(engine *base, status checked, const ebb_input *input,
-                      const ebb_output *output, ebb_batch ticket)
+static status forward(engine *base, const ebb_input *input, const ebb_output *output,
+                      open_batch **opened)
 {
     device_engine *self = device_of(base);
-    gpu_batch *on_gpu = NULL;
-    TRY(resolve(self, checked, input, output, FOR_TRAINING, &on_gpu));
-    self->spare->on_gpu = on_gpu;
-    self->spare->base.weighted = input->weights != NULL;
-    batch_list_add(&self->open, &self->spare->base, ticket);
+    if (!opened) {
+        pthread_mutex_lock(&self->lookups);
+        status result = resolve(self, input, output, FOR_READING);
+        pthread_mutex_unlock(&self->lookups);
+        return result;
+    }
+    TRY(resolve(self, input, output, FOR_TRAINING));
+    *opened = &self->spare->base;
+    (*opened)->weighted = input->weights != NULL;
     self->spare = NULL;
     return STATUS_OK;
 }
 
-static status lookup(engine *base, status checked, const ebb_input *input, const ebb_output *output)
+static status prefetch(engine *base, const ebb_input *input)
+{
+    return resolve(device_of(base), input, NULL, FOR_PREFETCH);
+}
+
+static device_gradient describe_gradient(const backward_source *source)
+{
+    return (device_gradient){((device_batch *)source->batch)->on_gpu, *source->gradient};
+}
+
+static status describe_update(device_engine *self, const backward_call *call)
+{
+    const row_parts *parts = &self->base.parts;
+    TRY(buffer_reserve(&self->gradients, call->count * sizeof(device_gradient)));
+    for (size_t i = 0; i < call->count; i++) {
+        ((device_gradient *)self->gradients.data)[i] = describe_gradient(&call->sources[i]);
+        TRY(pins_report_erasures(self, (device_batch *)call->sources[i].batch));
+    }
+    update_rule *rules = self->rules.data;
+    for (uint32_t table = 0; table < parts->catalog->config.table_count; table++)
+        rules[table] = progress_update_rule(parts->progress, parts->catalog, table);
+    self->signature = call->signature;
+    return STATUS_OK;
+}
+
+static status backward(engine *base, const backward_call *call)
+{
+    device_engine *self = device_of(base);
+    status result = describe_update(self, call);
+    if (result != STATUS_OK) return engine_refuse(base, result);
+    device_update update = {self->gradients.data, call->count, call->scale, call->rank_share,
+                            self->rules.data};
+    result = self->library->backward(self->gpu, &update);
+    misses_release(self);
+    return result;
+}
+
+static status weight_grads(engine *base, const backward_source *source)
+{
+    device_gradient described = describe_gradient(source);
+    return device_of(base)->library->weight_grads(device_of(base)->gpu, &described);
+}
+
+static void free_spare(device_engine *self)
+{
+    if (!self->spare) return;
+    buffer_free(&self->spare->hashes);
+    batch_free(&self->spare->base);
+}
+
+static void release(engine *base, open_batch *batch)
+{
+    device_engine *self = device_of(base);
+    free_spare(self);
+    self->spare = (device_batch *)batch;
+    pins_release(self->spare);
+    self->library->release(self->gpu, self->spare->on_gpu);
+    self->spare->on_gpu = NULL;
+}
+
+static size_t buffer_bytes(engine *base, bool freeing)
 {
     device_engine *self = device_of(base);
     pthread_mutex_lock(&self->lookups);
-    status result = resolve(self, checked, input, output, FOR_READING, NULL);
+    size_t bytes = self->library->pinned_bytes(self->gpu, freeing) + self->hashes.capacity +
+                   self->counts.capacity + self->scores.capacity;
+    for (uint32_t table = 0; table < shard_table_count(base->parts.shard); table++)
+        bytes += row_batch_bytes(&self->misses[table]);
     pthread_mutex_unlock(&self->lookups);
-    return result;
+    return bytes;
 }
 
-static status prefetch(engine *base, const ebb_input *input)
-{
-    return resolve(device_of(base), STATUS_OK, input, NULL, FOR_PREFETCH, NULL);
-}
-
-static status describe_gradient(device_engine *self, const ebb_gradient *gradient,
-                                device_batch **batch, device_gradient *described)
-{
-    TRY(find_open(self, gradient->batch, batch));
-    TRY(gradient_check_arrays(&(*batch)->base, gradient));
-    *described = (device_gradient){(*batch)->on_gpu, *gradient};
-    return STATUS_OK;
-}
-
-static status describe_update(device_engine *self, const ebb_gradient *gradients, size_t count)
-{
-    TRY(buffer_reserve(&self->gradients, count * sizeof(device_gradient)));
-    self->signature = 0;
-    for (size_t i = 0; i < count; i++) {
-        device_batch *batch;
-        TRY(describe_gradient(self, &gradients[i], &batch,
-                              (device_gradient *)self->gradients.data + i));
-        TRY(device_report_erasures(self, batch));
-        self->signature = hash_combine(self->signature, gradients[i].batch);
-    }
-    for (uint32_t table = 0; table < self->store->config.table_count; table++)
-        ((update_rule *)self->rules.data)[table] = store_update_rule(self->store, table);
-    return STATUS_OK;
-}
-
-static status release(engine *base, ebb_batch ticket)
-{
-    device_batch *batch;
-    TRY(find_open(device_of(base), ticket, &batch));
-    close_batch(device_of(base), batch);
-    return STATUS_OK;
-}
-
-static status backward(engine *base, status checked, const ebb_gradient *gradients, size_t count,
-                       float grad_scale)
+static void destroy(engine *base)
 {
     device_engine *self = device_of(base);
-    ebb_store *store = self->store;
-    if (store->routed) TRY(failure_raise(&store->comm.broken));
-    if (checked == STATUS_OK) checked = describe_update(self, gradients, count);
-    if (checked != STATUS_OK || count == 0) return refuse(self, checked, store->routed);
-    device_update update = {self->gradients.data, count, grad_scale, store_gradient_share(store),
-                            self->rules.data};
-    status result = self->library->backward(self->gpu, &update);
-    device_release_misses(self);
-    for (size_t i = 0; i < count && result == STATUS_OK; i++)
-        result = release(base, gradients[i].batch);
-    return result;
+    if (self->gpu && self->library->close(self->gpu))
+        log_line(LOG_WARNING,
+                 "rank %u: a backward since the last forward had a gradient that is "
+                 "not finite, and its update was skipped",
+                 base->parts.group->comm->rank);
+    free_spare(self);
+    for (uint32_t table = 0; self->misses && table < shard_table_count(base->parts.shard); table++)
+        row_batch_free(&self->misses[table]);
+    free(self->misses);
+    buffer *all[] = {&self->features, &self->gradients, &self->rules,
+                     &self->hashes,   &self->counts,    &self->scores};
+    buffers_bytes(all, COUNT_OF(all), true);
+    pthread_mutex_destroy(&self->lookups);
 }
 
-static status weight_grads(engine *base, const ebb_gradient *gradient)
-{
-    device_engine *self = device_of(base);
-    device_batch *batch;
-    device_gradient described;
-    TRY(describe_gradient(self, gradient, &batch, &described));
-    TRY(gradient_check_result(&batch->base, gradient));
-    return self->library->weight_grads(self->gpu, &described);
-}
+/* ---- The shard's upper cache ---- */
 
-static size_t open_batches(engine *base)
-{
-    return device_of(base)->open.count;
-}
-
-/* ---- The hooks ---- */
-
-static status sweeping(void *context, const sweep_range *ranges)
+static status flush(void *context, const sweep_range *ranges, bool usage_only)
 {
     device_engine *self = context;
-    const ebb_store *store = self->store;
-    TRY(device_claim_batches(self));
-    bool reads_weights = false;
-    for (uint32_t table = 0; table < store->config.table_count; table++)
-        reads_weights |= store->policies[table].expire.min_l2 > 0;
-    return self->library->flush(self->gpu, ranges, !reads_weights);
+    if (ranges) TRY(pins_take(self));
+    return self->library->flush(self->gpu, ranges, usage_only);
 }
 
 static status take_back(void *context, uint32_t table, const uint64_t *hashes, size_t count,
                         bool only_to_read)
 {
     device_engine *self = context;
-    if (!only_to_read) TRY(device_claim_batches(self));
+    if (!only_to_read) TRY(pins_take(self));
     return self->library->take_back(self->gpu, table, hashes, count, only_to_read);
 }
 
-static status flush(engine *base)
-{
-    return device_of(base)->library->flush(device_of(base)->gpu, NULL, false);
-}
-
 /* It only fails with the CUDA context, and then so does every lookup. */
-static void emptied(engine *base)
+static void clear(void *context)
 {
-    (void)device_of(base)->library->clear(device_of(base)->gpu);
+    (void)device_of(context)->library->clear(device_of(context)->gpu);
 }
 
-static size_t buffer_bytes(void *context)
-{
-    device_engine *self = context;
-    pthread_mutex_lock(&self->lookups);
-    size_t bytes = self->library->pinned_bytes(self->gpu, false) + self->hashes.capacity +
-                   self->counts.capacity + self->scores.capacity;
-    for (uint32_t table = 0; table < self->store->config.table_count; table++)
-        bytes += claim_bytes(&self->misses[table].claim);
-    pthread_mutex_unlock(&self->lookups);
-    return bytes;
-}
+/* ---- Opening ---- */
 
-static void release_buffers(void *context)
+status device_engine_open(const row_parts *parts, engine **opened)
 {
-    device_engine *self = context;
-    (void)self->library->pinned_bytes(self->gpu, true);
-}
+    static const engine_calls calls = {forward, prefetch,     backward, weight_grads,
+                                       release, buffer_bytes, destroy,  {flush, take_back, clear}};
+    const settings *config = &parts->catalog->config;
+    const communicator *comm = parts->group->comm;
+    TRY(engine_create(&calls, parts, sizeof(device_engine), opened));
+    device_engine *self = device_of(*opened);
+    pthread_mutex_init(&self->lookups, NULL);
+    TRY(ALLOC(self->misses, config->table_count));
+    TRY(buffer_reserve(&self->rules, config->table_count * sizeof(update_rule)));
+    TRY(device_library_load(&device_host_calls, &self->library));
 
-/* ---- Opening and closing ---- */
-
-static void destroy(engine *base)
-{
-    device_engine *self = device_of(base);
-    const communicator *comm = &self->store->comm;
-    while (self->open.first) close_batch(self, (device_batch *)self->open.first);
-    if (self->gpu && self->library->close(self->gpu))
-        log_line(LOG_WARNING,
-                 "rank %u: a backward since the last forward had a gradient that is "
-                 "not finite, and its update was skipped",
-                 comm->rank);
-    free_batch(self->spare);
-    for (uint32_t table = 0; self->misses && table < self->store->config.table_count; table++)
-        claim_free(&self->misses[table].claim);
-    free(self->misses);
-    buffer *all[] = {&self->features, &self->gradients, &self->rules, &self->hashes,
-                     &self->counts,   &self->scores,    &self->hints};
-    for (size_t i = 0; i < COUNT_OF(all); i++) buffer_free(all[i]);
-    comm_free_buffer(comm, &self->outbox);
-    comm_free_buffer(comm, &self->inbox);
-    pthread_mutex_destroy(&self->lookups);
-    free(self);
-}
-
-static status open_gpu(device_engine *self)
-{
-    ebb_store *store = self->store;
-    const settings *config = &store->config;
     device_table *tables;
     TRY(ALLOC(tables, config->table_count));
     for (uint32_t t = 0; t < config->table_count; t++)
         tables[t] = (device_table){config->tables[t].shape, config->tables[t].policy.decay,
-                                   config->tables[t].init, store->table_keys[t],
-                                   &store->shard.tables[t].counters.device_hits};
+                                   config->tables[t].init, parts->catalog->table_keys[t],
+                                   &shard_counters(parts->shard, t)->device_hits};
     device_setup setup = {.device = config->cuda_device,
                           .budget = config->device_memory,
                           .tables = tables,
                           .table_count = config->table_count,
-                          .ranks = store->routed ? store->comm.ranks : 1,
-                          .exchanges_device_memory = store->comm.all_to_all_device != NULL,
-                          .host = {device_tiers(self), keep_waiting, check_input, explain_fault,
-                                   device_agree, device_exchange}};
+                          .ranks = parts->group->routed ? comm->ranks : 1,
+                          .exchanges_device_memory = comm->all_to_all_device != NULL,
+                          .context = self};
     status result = self->library->open(&setup, &self->gpu);
     free(tables);
     return result;
-}
-
-status device_engine_open(ebb_store *store, engine **opened)
-{
-    device_engine *self;
-    TRY(ALLOC(self, 1));
-    self->base = (engine){
-        .forward = forward,
-        .lookup = lookup,
-        .prefetch = prefetch,
-        .backward = backward,
-        .weight_grads = weight_grads,
-        .release = release,
-        .open_batches = open_batches,
-        .destroy = destroy,
-        .hooks = {.context = self,
-                  .buffer_bytes = buffer_bytes,
-                  .release_buffers = release_buffers},
-        .flush = flush,
-        .emptied = emptied,
-    };
-    /* A reader's rows never change, so its two caches need not hold the same ones. */
-    if (!store->readonly) {
-        self->base.hooks.sweeping = sweeping;
-        self->base.hooks.take_back = take_back;
-    }
-    self->store = store;
-    pthread_mutex_init(&self->lookups, NULL);
-    *opened = &self->base; /* the store destroys it after a failure too */
-
-    size_t tables = store->config.table_count;
-    TRY(ALLOC(self->misses, tables));
-    TRY(buffer_reserve(&self->rules, tables * sizeof(update_rule)));
-    TRY(device_library_load(&self->library));
-    return open_gpu(self);
 }

@@ -24,7 +24,7 @@ static bool find_neighbour(char path[PATH_MAX])
     return length < PATH_MAX && access(path, F_OK) == 0;
 }
 
-static status load(void)
+static status load(const host_calls *calls)
 {
     char neighbour[PATH_MAX];
     void *handle = dlopen(LIBRARY_NAME, RTLD_NOW | RTLD_NOLOAD);
@@ -36,11 +36,9 @@ static status load(void)
                     "are installed, and it could not be loaded: %s",
                     dlerror());
 
-    static const base_services services = {status_set_message, status_message, alloc_zeroed,
-                                           buffer_reserve, buffer_free};
     device_entry *entry;
     memcpy(&entry, &symbol, sizeof symbol);
-    const device_library *library = entry(&services);
+    const device_library *library = entry(calls);
     if (strcmp(library->version, EBB_VERSION) != 0)
         return FAIL(STATUS_DEVICE_ERROR,
                     LIBRARY_NAME " is version %s, but libebbkv is " EBB_VERSION, library->version);
@@ -48,10 +46,10 @@ static status load(void)
     return STATUS_OK;
 }
 
-status device_library_load(const device_library **library)
+status device_library_load(const host_calls *calls, const device_library **library)
 {
     pthread_mutex_lock(&load_lock);
-    status result = loaded ? STATUS_OK : load();
+    status result = loaded ? STATUS_OK : load(calls);
     *library = loaded;
     pthread_mutex_unlock(&load_lock);
     return result;

@@ -4,47 +4,11 @@
 #define TBE_CUDA_HOST_LIBRARY_H
 
 #include "eviction/policy.h"
-#include "kvstore/base/alloc.h"
-#include "kvstore/cuda/device_record.h"
+#include "kvstore/cuda/host_calls.h"
 #include "kvstore/row/sweep_range.h"
 #include "tbe/kernels/model.h"
 
 #include <ebbkv.h>
-
-/* ---- What libebbkv provides ---- */
-
-/* kvstore/base, so that there is one error message for a thread and one seam for allocation. */
-typedef struct base_services {
-    void (*set_message)(const char *format, ...);
-    const char *(*message)(void);
-    status (*alloc_zeroed)(void *pointer_address, size_t count, size_t item_size);
-    status (*buffer_reserve)(buffer *array, size_t bytes);
-    void (*buffer_free)(buffer *array);
-} base_services;
-
-/* One store's. All get the context of `tiers`. */
-typedef struct device_host {
-    host_tiers tiers;
-
-    /* Asked over and over while the host waits for the GPU. */
-    status (*keep_waiting)(void *context, double seconds);
-
-    /* Finishes checking the call under way, given where each feature's ids start. */
-    status (*check_input)(void *context, const int64_t *feature_starts);
-
-    /* Names the fault that a kernel found in its input, given copies in host memory. */
-    status (*explain_fault)(void *context, const int64_t *offsets, const float *weights,
-                            const float *scores);
-
-    /* The rest is for routing. This fails on all ranks if any has failed. The counts, unless NULL,
-     * are by rank and table. */
-    status (*agree)(void *context, status mine, const uint32_t *send_counts,
-                    uint32_t *receive_counts);
-
-    /* An all-to-all, of host memory or, given a stream's address, of device memory. */
-    status (*exchange)(void *context, const void *send, const uint64_t *send_bytes, void *receive,
-                       const uint64_t *receive_bytes, void *const *stream);
-} device_host;
 
 typedef struct device_table {
     row_shape shape;
@@ -61,7 +25,7 @@ typedef struct device_setup {
     uint32_t table_count;
     uint32_t ranks; /* 1 unless calls are routed */
     bool exchanges_device_memory;
-    device_host host;
+    void *context; /* for host_calls */
 } device_setup;
 
 /* ---- Calls. libebbkv has checked all that it can without reading device memory ---- */
@@ -136,10 +100,10 @@ typedef struct device_library {
 } device_library;
 
 /* The one symbol that libebbkv_cuda exports. */
-typedef const device_library *device_entry(const base_services *services);
+typedef const device_library *device_entry(const host_calls *calls);
 device_entry ebb_cuda_library;
 
 /* In libebbkv: loads libebbkv_cuda, once. */
-status device_library_load(const device_library **library);
+status device_library_load(const host_calls *calls, const device_library **library);
 
 #endif

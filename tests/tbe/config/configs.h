@@ -2,7 +2,7 @@
 #ifndef TESTS_TBE_CONFIG_CONFIGS_H
 #define TESTS_TBE_CONFIG_CONFIGS_H
 
-#include "tbe/config/settings.h"
+#include "tbe/api/config.h"
 #include "tests/support/testing.h"
 
 /* A config of one layer, which must be accepted. */

@@ -1,4 +1,6 @@
-/* The public ebb_config calls: each adds one layer, or nothing. */
+/* Config. Each call adds one layer, or nothing. */
+#include "tbe/api/config.h"
+
 #include "tbe/config/layer.h"
 
 #include <errno.h>

@@ -1,0 +1,37 @@
+/* A trainer's live database, in a scratch folder, and how it becomes a checkpoint's shard. */
+#ifndef KVSTORE_CHECKPOINT_DATABASE_H
+#define KVSTORE_CHECKPOINT_DATABASE_H
+
+#include "kvstore/base/folders.h"
+#include "kvstore/checkpoint/checkpoint.h"
+#include "kvstore/memory/shard.h"
+
+/* Zero it to start. */
+typedef struct live_database {
+    scratch_folder scratch;
+    file_path folder;
+    shard_ancestor ancestor; /* the database's last checkpoint */
+    /* By table number: rows that the database marks as resident, but that did not fit at open. */
+    resident_counts *left_behind;
+} live_database;
+
+/* Gives the shard its disk tier, in a new folder under `parent`. `numbers` are the tables' on disk,
+ * and `budget` is the store's memory. */
+status database_create(live_database *database, const char *parent, int64_t host, row_shard *shard,
+                       const uint32_t *numbers, size_t budget);
+
+/* Call it after shard_destroy. */
+void database_remove(live_database *database);
+
+typedef struct shard_target {
+    const char *path;
+    checkpoint_id id;
+    uint32_t rank;
+    bool is_copy; /* it shares no files */
+} shard_target;
+
+/* Writes every row as one rank's shard. The caller has set the step and the clock in `written`. */
+status database_save(live_database *database, row_shard *shard, const shard_target *target,
+                     shard_manifest *written, file_digest *digest);
+
+#endif

@@ -1,0 +1,44 @@
+/* Filling a shard from a checkpoint, in a stream, within its memory. One of the three load_from
+ * calls picks the source, and load_rows then streams it. */
+#ifndef KVSTORE_CHECKPOINT_LOAD_H
+#define KVSTORE_CHECKPOINT_LOAD_H
+
+#include "kvstore/checkpoint/database.h"
+#include "kvstore/checkpoint/view.h"
+
+typedef struct table_quota {
+    bool first;   /* the caller's: this table gets memory before those without it */
+    double share; /* of the marked rows that fit */
+    resident_counts marked;
+} table_quota;
+
+typedef struct row_load {
+    /* The caller sets these, and zeroes the rest. */
+    row_shard *shard;
+    const chosen_checkpoint *chosen;
+    live_database *database; /* NULL for a reader */
+    size_t budget;           /* the store's memory */
+    table_quota *tables;
+
+    shard_manifest state; /* the step and the clock to resume at; it has no arrays */
+    bool rewriting;       /* rows go from the checkpoint's databases into a new one */
+    uint32_t first_rank, last_rank;
+    uint64_t files_to_open; /* by the live database, as the rows stream */
+    uint64_t file_bytes;    /* in those files */
+    int64_t room;
+    uint32_t table; /* under way */
+} row_load;
+
+/* For the same ranks as before: the live database starts as a clone of this rank's shard. */
+status load_from_own_shard(row_load *load, uint32_t rank);
+
+/* For other ranks than before. RocksDB cannot take in its own files, so rows are written anew. */
+status load_from_owners(row_load *load);
+
+/* For a reader, whose shard already serves the view. */
+void load_from_view(row_load *load, const checkpoint_view *view);
+
+/* Puts the rows that were in memory back there, as far as `room` bytes go. */
+status load_rows(row_load *load, int64_t room);
+
+#endif

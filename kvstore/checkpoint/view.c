@@ -1,0 +1,64 @@
+#include "kvstore/checkpoint/view.h"
+
+#include "kvstore/memory/fill.h"
+
+#include <stdlib.h>
+
+static status open_view_shard(const chosen_checkpoint *chosen, uint32_t rank,
+                              const checkpoint_view *known, checkpoint_view *view)
+{
+    const char *path = chosen->path;
+    shard_manifest *shard = &view->shards[rank - view->first_rank];
+    bool was_open = known && rank - known->first_rank < known->shard_count;
+    TRY(checkpoint_read_shard(path, chosen->id, &chosen->stored, rank, shard));
+    TRY(checkpoint_verify_shard(path, chosen->id, rank, shard,
+                                was_open ? &known->shards[rank - known->first_rank] : NULL));
+    file_path folder;
+    TRY(checkpoint_shard_folder(path, chosen->id, rank, &folder));
+    hash_range held = manifest_range(&chosen->stored, rank);
+    return tier_attach(view->cold, folder.chars, held.first, held.last, shard->rules);
+}
+
+/* A run that starts over on the same path repeats serials and steps, but not its files. */
+uint64_t checkpoint_identity(const chosen_checkpoint *chosen)
+{
+    uint64_t identity = hash_combine(chosen->id.serial, chosen->id.step);
+    for (uint32_t rank = 0; rank < chosen->stored.ranks; rank++)
+        identity = hash_combine(identity, chosen->stored.shards[rank].crc);
+    return identity;
+}
+
+status view_open(const chosen_checkpoint *chosen, uint32_t first_rank, uint32_t last_rank,
+                 size_t budget, const checkpoint_view *known, checkpoint_view *view)
+{
+    const manifest *stored = &chosen->stored;
+    TRY(ALLOC(view->shards, last_rank - first_rank + 1));
+    view->identity = checkpoint_identity(chosen);
+    view->first_rank = first_rank;
+    view->shard_count = last_rank - first_rank + 1;
+
+    row_shape *shapes;
+    TRY(ALLOC(shapes, stored->table_count));
+    for (uint32_t number = 0; number < stored->table_count; number++)
+        shapes[number] = stored->tables[number].shape;
+    tier_options options = {shapes, stored->table_count, budget};
+    status result = tier_create_readonly(&options, view->shard_count, &view->cold);
+    free(shapes);
+    for (uint32_t rank = first_rank; rank <= last_rank && result == STATUS_OK; rank++)
+        result = open_view_shard(chosen, rank, known, view);
+    return result;
+}
+
+void view_close(checkpoint_view *view)
+{
+    tier_destroy(view->cold);
+    for (uint32_t i = 0; i < view->shard_count; i++) shard_manifest_free(&view->shards[i]);
+    free(view->shards);
+    *view = (checkpoint_view){0};
+}
+
+void view_serve(const checkpoint_view *view, row_shard *shard, const uint32_t *numbers,
+                size_t budget)
+{
+    fill_start_over(shard, view->cold, numbers, budget);
+}

@@ -1,0 +1,266 @@
+/* The shard's calls that pin nothing: prefetching, erasing, listing and sweeping. */
+#include "kvstore/memory/table.h"
+
+#include <stdlib.h>
+
+enum { AHEAD = 16, FIND_BLOCK = 1024 };
+
+/* ---- Prefetching ---- */
+
+void shard_prefetch_begin(row_shard *shard)
+{
+    tier_prefetch_begin(shard->cold);
+}
+
+status shard_prefetch_add(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count)
+{
+    row_batch batch = {0};
+    status result = shard_find(shard, table, hashes, count, &batch);
+    if (result == STATUS_OK)
+        result = tier_prefetch_add(shard->cold, shard->tables[table].number, batch.miss_hashes.data,
+                                   batch.miss_count);
+    row_batch_free(&batch);
+    return result;
+}
+
+status shard_prefetch_submit(row_shard *shard)
+{
+    return tier_prefetch_submit(shard->cold);
+}
+
+/* ---- Erasing ---- */
+
+static status erase_from_disk(cold_tier *cold, uint32_t number, const uint64_t *hashes,
+                              size_t count)
+{
+    if (tier_is_empty(cold)) return STATUS_OK;
+    TRY(tier_write_begin(cold, count, 0));
+    for (size_t i = 0; i < count; i++) tier_delete(cold, number, hashes[i]);
+    tier_write_end(cold);
+    return STATUS_OK;
+}
+
+status shard_erase(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count)
+{
+    row_table *rows = &shard->tables[table];
+    uint32_t *slots;
+    TRY(shard_take_back(shard, table, hashes, count, false));
+    TRY(ALLOC(slots, count));
+    status result = erase_from_disk(shard->cold, rows->number, hashes, count);
+    for (int set = 0; set < SETS && result == STATUS_OK; set++) {
+        row_set_find(&rows->sets[set], hashes, count, slots);
+        size_t found = 0;
+        for (size_t i = 0; i < count; i++)
+            if (slots[i] != NO_SLOT) slots[found++] = slots[i];
+        row_set_remove(&rows->sets[set], slots, found);
+    }
+    free(slots);
+    shard_trim(shard, table, false);
+    /* Now, before the same ids can come back as new rows. */
+    for (row_batch *batch = rows->pinned; batch; batch = batch->next_pinned)
+        table_refresh_slots(rows, batch);
+    return result;
+}
+
+/* ---- Listing ---- */
+
+void row_scan_free(row_scan *scan)
+{
+    buffer_free(&scan->memory);
+    buffer_free(&scan->scratch);
+}
+
+status shard_list(row_shard *shard, uint32_t table, hash_range *range, size_t wanted,
+                  row_scan *scan)
+{
+    const row_table *rows = &shard->tables[table];
+    /* Within one rank's range of hashes, the index's positions are in the same order. */
+    uint64_t end = owner_range(hash_owner(range->first, shard->ranks), shard->ranks).last;
+    uint64_t in_memory = shard_is_cache(shard) ? 0 : table_rows(rows);
+    uint64_t span = (shard->owned.last - shard->owned.first) / (in_memory / wanted + 1);
+    range->last = range->first + MIN(span, end - range->first);
+    size_t count = 0;
+    TRY(tier_list(shard->cold, rows->number, range->first, &range->last, wanted, &scan->scratch,
+                  &count));
+    for (const row_set *set = rows->sets; in_memory && set < rows->sets + SETS; set++) {
+        size_t found;
+        TRY(index_scan(&set->index, row_set_meta(set), range->first * shard->ranks,
+                       range->last * shard->ranks, &scan->memory, &found));
+        TRY(buffer_extend(&scan->scratch, (count + found) * sizeof(sort_item)));
+        memcpy((sort_item *)scan->scratch.data + count, scan->memory.data,
+               found * sizeof(sort_item));
+        count += found;
+    }
+    TRY(buffer_extend(&scan->scratch, 2 * count * sizeof(sort_item)));
+    TRY(buffer_reserve(&scan->memory, count * sizeof(scanned_row)));
+    sort_item *items = scan->scratch.data;
+    sort_items(items, count);
+    count = drop_repeated_keys(items, count);
+    scan->rows = scan->memory.data;
+    scan->count = 0;
+    for (size_t i = 0; i < count; i++)
+        if (items[i].key >= MAX(range->first, shard->owned.first) &&
+            items[i].key <= MIN(range->last, shard->owned.last))
+            scan->rows[scan->count++] = (scanned_row){.hash = items[i].key};
+    return STATUS_OK;
+}
+
+/* ---- Sweeping ---- */
+
+static void mark_pins_in(const row_batch *batch, row_set *set, bool pinned)
+{
+    for (size_t first = 0; set->count && first < batch->count; first += FIND_BLOCK) {
+        uint32_t slots[FIND_BLOCK];
+        size_t count = MIN(batch->count - first, FIND_BLOCK);
+        row_set_find(set, batch->hashes + first, count, slots);
+        for (size_t i = 0; i < count; i++) {
+            if (slots[i] == NO_SLOT) continue;
+            row_meta *meta = &row_set_meta(set)[slots[i]];
+            meta->pinned = pinned;
+            /* The sweep's rule may expire the copy on disk of a row that the pin saves. */
+            meta->dirty = true;
+        }
+    }
+}
+
+static void mark_pins(row_table *table, bool pinned)
+{
+    ASSERT(table->sweeping != pinned);
+    table->sweeping = pinned;
+    for (const row_batch *batch = table->pinned; batch; batch = batch->next_pinned)
+        for (int set = 0; set < SETS; set++) mark_pins_in(batch, &table->sets[set], pinned);
+}
+
+void shard_sweep_begin(row_shard *shard, uint32_t table)
+{
+    mark_pins(&shard->tables[table], true);
+}
+
+void shard_sweep_end(row_shard *shard, uint32_t table)
+{
+    mark_pins(&shard->tables[table], false);
+}
+
+uint64_t shard_scan_span(const row_shard *shard, uint32_t table)
+{
+    const row_table *rows = &shard->tables[table];
+    size_t fitting = tier_write_unit(shard->cold) / record_size(table_shape(rows), true);
+    return UINT64_MAX / (table_rows(rows) / CLAMP(fitting, 1, 4096) + 1);
+}
+
+static inline uint64_t key_at(const row_ranking *ranking, const row_set *set, uint32_t slot)
+{
+    const row_meta *meta = &row_set_meta(set)[slot];
+    if (meta->pinned) return KEY_STAYS;
+    return ranking_key(ranking, &set->shape, meta->hash, &meta->usage, row_set_weights(set, slot));
+}
+
+/* Keeps the items whose rows' keys are low enough, and sorts them by position. */
+static size_t select_rows(const row_set *set, row_ranking ranking, uint64_t highest_key,
+                          sort_item *items, size_t count)
+{
+    size_t selected = 0;
+    /* In one burst, as in the index. One scan's metadata fits in the CPU's cache. */
+    for (size_t i = 0; i < count; i++) __builtin_prefetch(&row_set_meta(set)[items[i].value]);
+    for (size_t i = 0; i < count; i++) {
+        sort_item item = items[i];
+        items[selected] = (sort_item){item.key * set->index.hash_scale, item.value};
+        selected += key_at(&ranking, set, (uint32_t)item.value) <= highest_key;
+    }
+    sort_items(items, selected);
+    return selected;
+}
+
+status shard_scan(const row_shard *shard, uint32_t table, const row_ranking *ranking,
+                  uint64_t first, uint64_t last, uint64_t highest_key, row_scan *scan)
+{
+    ASSERT(shard->tables[table].sweeping);
+    scan->count = 0;
+    for (int which = 0; which < SETS; which++) {
+        const row_set *set = &shard->tables[table].sets[which];
+        size_t count;
+        if (!set->count) continue;
+        TRY(index_scan(&set->index, row_set_meta(set), first, last, &scan->scratch, &count));
+        count = select_rows(set, *ranking, highest_key, scan->scratch.data, count);
+        TRY(buffer_extend(&scan->memory, (scan->count + count) * sizeof(scanned_row)));
+        scan->rows = scan->memory.data;
+        scanned_row row = {.bytes = (uint32_t)row_set_row_bytes(set), .set = (uint8_t)which};
+        for (size_t i = 0; i < count; i++) {
+            row.slot = (uint32_t)((const sort_item *)scan->scratch.data)[i].value;
+            row.hash = row_set_meta(set)[row.slot].hash;
+            row.key = key_at(ranking, set, row.slot);
+            scan->rows[scan->count++] = row;
+        }
+    }
+    return STATUS_OK;
+}
+
+static status write_victims(row_table *table, cold_tier *cold, const scanned_row *rows,
+                            size_t count)
+{
+    size_t spills = 0, bytes = 0;
+    for (size_t i = 0; i < count; i++) {
+        spills += rows[i].spills;
+        bytes += rows[i].spills * record_size(&table->sets[rows[i].set].shape, true);
+    }
+    if (spills || (count && !tier_is_empty(cold))) {
+        TRY(tier_write_begin(cold, count, bytes));
+        for (const scanned_row *row = rows; row < rows + count; row++) {
+            if (row + AHEAD < rows + count && row[AHEAD].spills)
+                row_set_prefetch(&table->sets[row[AHEAD].set], row[AHEAD].slot);
+            /* Clean rows are written too, since their copies are marked as resident. */
+            if (row->spills)
+                table_put_row(table, &table->sets[row->set], row->slot, 0, cold);
+            else
+                tier_delete(cold, table->number, row->hash);
+        }
+        tier_write_end(cold);
+    }
+    counter_add(&table->counters.spilled, spills);
+    counter_add(&table->counters.dropped, count - spills);
+    return STATUS_OK;
+}
+
+status shard_evict(row_shard *shard, uint32_t table, row_scan *victims, bool exactly)
+{
+    row_table *rows = &shard->tables[table];
+    TRY(buffer_reserve(&victims->scratch, victims->count * sizeof(uint64_t)));
+    uint64_t *hashes = victims->scratch.data;
+    for (size_t i = 0; i < victims->count; i++) hashes[i] = victims->rows[i].hash;
+    TRY(shard_take_back(shard, table, hashes, victims->count, false));
+    if (!shard_is_cache(shard))
+        TRY(write_victims(rows, shard->cold, victims->rows, victims->count));
+    for (int which = 0; which < SETS; which++) {
+        row_set *set = &rows->sets[which];
+        uint32_t *slots = victims->scratch.data;
+        size_t count = 0;
+        for (size_t i = 0; i < victims->count; i++) {
+            if (victims->rows[i].set != which) continue;
+            ASSERT(!row_set_meta(set)[victims->rows[i].slot].pinned);
+            slots[count++] = victims->rows[i].slot;
+        }
+        row_set_remove(set, slots, count);
+        row_set_trim_rows(set, exactly);
+    }
+    return STATUS_OK;
+}
+
+void shard_trim(row_shard *shard, uint32_t table, bool exactly)
+{
+    for (int set = 0; set < SETS; set++) row_set_trim(&shard->tables[table].sets[set], exactly);
+}
+
+void shard_expire_on_disk(row_shard *shard, uint32_t table, const expiry_rule *rule)
+{
+    tier_set_rule(shard->cold, shard->tables[table].number, rule);
+}
+
+void shard_end_spill_run(row_shard *shard)
+{
+    tier_end_run(shard->cold);
+}
+
+void shard_await_reclaim(row_shard *shard)
+{
+    tier_await_reclaim(shard->cold);
+}

@@ -1,0 +1,237 @@
+/* The shard: all of one rank's rows, in memory and on disk. It alone knows whether a row is dirty,
+ * pinned or admitted. A training call takes each table's rows through these steps:
+ *
+ *     find, fetch      change nothing, and may fail
+ *     pin, reserve     keep the rows in memory and make room; may fail
+ *     commit           inserts, admits and counts; cannot fail
+ *     mark written     comes before a kernel updates the rows
+ *     unpin
+ *
+ * Calls that only read may run side by side, and so may commits to different tables. A trainer's
+ * shard owns its disk tier. A reader's shard is a cache over a checkpoint. */
+#ifndef KVSTORE_MEMORY_SHARD_H
+#define KVSTORE_MEMORY_SHARD_H
+
+#include "kvstore/base/alloc.h"
+#include "kvstore/row/hash.h"
+#include "kvstore/row/ranking.h"
+#include "kvstore/row/sweep_range.h"
+
+typedef struct row_shard row_shard;
+
+/* ---- Creating and measuring: table.c ---- */
+
+/* `owned` has the hashes that may be stored here. Destroy the shard even after a failure. */
+status shard_create(uint32_t table_count, uint32_t ranks, hash_range owned, row_shard **created);
+status shard_define_table(row_shard *shard, uint32_t table, const row_shape *shape,
+                          decay_rule decay, uint32_t admit_after);
+void shard_destroy(row_shard *shard);
+
+/* Copies of rows above the shard, in a GPU, which may be newer than the shard's own. */
+typedef struct upper_cache {
+    /* Updates the shard's rows in each table's range, and pins the rows of open batches. With NULL
+     * ranges it updates all rows, and pins none. */
+    status (*flush)(void *context, const sweep_range *ranges, bool usage_only);
+    /* Updates the shard's rows and, unless they are only to be read, drops the copies. */
+    status (*take_back)(void *context, uint32_t table, const uint64_t *hashes, size_t count,
+                        bool only_to_read);
+    void (*clear)(void *context);
+} upper_cache;
+
+void shard_attach_upper_cache(row_shard *shard, const upper_cache *calls, void *context);
+
+uint32_t shard_table_count(const row_shard *shard);
+/* The number that names a table on disk and in checkpoints. */
+uint32_t shard_table_number(const row_shard *shard, uint32_t table);
+uint64_t shard_hash_scale(const row_shard *shard);
+bool shard_is_cache(const row_shard *shard);
+bool shard_uses_disk(const row_shard *shard);
+
+/* Lookups run side by side, so they add to these atomically. */
+typedef struct table_counters {
+    uint64_t inserts, device_hits, memory_hits, disk_reads, unknown, spilled, dropped;
+} table_counters;
+
+table_counters *shard_counters(const row_shard *shard, uint32_t table);
+
+typedef struct table_usage {
+    uint64_t rows, row_bytes;         /* in memory now */
+    uint64_t slab_bytes;              /* row_bytes, and the room to grow into */
+    uint64_t rows_added, bytes_added; /* to memory since open, by any route */
+    uint64_t bytes_created;           /* the part of bytes_added that did not come from disk */
+} table_usage;
+
+table_usage shard_table_usage(const row_shard *shard, uint32_t table);
+
+typedef struct disk_usage {
+    uint64_t memory_bytes;       /* the disk tier's buffers, filter and cache */
+    uint64_t in_flight_bytes;    /* the part of memory_bytes that is on its way to disk */
+    uint64_t write_buffer_bytes; /* the size of one write buffer, and so of a new file */
+    double wait_seconds;         /* for reads, summed over threads */
+} disk_usage;
+
+disk_usage shard_disk_usage(const row_shard *shard);
+uint64_t shard_disk_bytes(const row_shard *shard);
+
+/* Writes out the disk tier's buffers, and frees them. */
+status shard_drain(row_shard *shard);
+
+/* ---- Batches: row_batch.c ---- */
+
+/* A call's rows in one table. Zero it to start. It keeps its buffers from one use to the next. */
+typedef struct row_batch {
+    const uint64_t *hashes;
+    size_t count;
+    uint32_t *slots; /* by hash: the row in shard_view, or NO_SLOT if no vector is in memory */
+    size_t fetched;  /* rows that shard_fetch read and that are not committed */
+    row_shard *shard;
+    uint32_t table;
+
+    /* The shard's own. */
+    uint64_t moves; /* the admitted set's, when `slots` was right */
+    uint64_t saves; /* the table's, when the rows were marked dirty */
+    size_t miss_count, unadmitted_count;
+    buffer slot_memory, misses, miss_hashes, miss_slots, records;
+    bool pinned;
+    struct row_batch *next_pinned;
+} row_batch;
+
+void row_batch_free(row_batch *batch);
+size_t row_batch_bytes(const row_batch *batch);
+
+/* Valid until the next shard_reserve. */
+row_view shard_view(const row_shard *shard, uint32_t table);
+
+/* A lookup's fast path, which takes repeated hashes too. Gives each one's slot. If all have one,
+ * it counts them as hits and returns true. */
+bool shard_find_all(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count,
+                    uint32_t *slots);
+
+/* Finds distinct hashes in memory. They must outlive the batch's use. */
+status shard_find(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count,
+                  row_batch *batch);
+
+/* Reads the rows that are not in memory from disk, into the batch. */
+status shard_fetch(row_batch *batch);
+
+/* Finds and fetches the newest version of each row, for shard_get. `to_change` also takes the rows
+ * out of the upper cache; without it, hashes may repeat. */
+status shard_fetch_newest(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count,
+                          bool to_change, row_batch *batch);
+
+/* Adds a fetched batch to the counters. Absent rows count as inserts, or else as unknown. */
+void shard_count(const row_batch *batch, bool inserting);
+
+/* Pinned rows are not evicted. Unpinning a batch that is not pinned does nothing. */
+void shard_pin(row_batch *batch);
+void shard_unpin(row_batch *batch);
+
+/* shard_growth is the memory that shard_reserve will take. `overrides_admission` says that the
+ * commit will have row_uses.admitted. */
+size_t shard_growth(const row_batch *batch, bool overrides_admission);
+status shard_reserve(const row_batch *batch, bool overrides_admission);
+
+/* The arrays go by the batch's hashes, and each may be NULL. */
+typedef struct row_uses {
+    moment now;
+    const uint32_t *counts;
+    const float *scores;
+    const uint8_t *admitted; /* decides in place of `admit_after` */
+} row_uses;
+
+/* Rows that have just got a vector, whose weights the caller must write. */
+typedef struct new_rows {
+    const uint32_t *slots;
+    const uint64_t *hashes;
+    size_t count;
+} new_rows;
+
+new_rows shard_commit(row_batch *batch, const row_uses *uses);
+
+/* Brings a pinned batch's slots up to date, and marks its rows dirty. An erased row has NO_SLOT. */
+void shard_mark_written(row_batch *batch);
+
+/* One row, wherever it lies. */
+typedef struct row_contents {
+    row_usage usage;
+    float rowwise;
+    char *weights; /* NULL if the row is not admitted */
+    float *state;
+} row_contents;
+
+/* Gives the row of batch->hashes[place], in memory or fetched. False if there is none. */
+bool shard_get(const row_batch *batch, size_t place, row_contents *row);
+
+/* Sets a committed row's usage and row-wise state. Its arrays are written in place. */
+void shard_put(row_batch *batch, size_t place, const row_contents *row);
+
+/* ---- Whole tables: scan.c ---- */
+
+/* Reads ahead those of the rows that are not in memory. One request may add each table once. */
+void shard_prefetch_begin(row_shard *shard);
+status shard_prefetch_add(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count);
+status shard_prefetch_submit(row_shard *shard);
+
+/* Forgets rows in every tier, all or none. `hashes` are distinct. */
+status shard_erase(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count);
+
+typedef struct scanned_row {
+    uint64_t hash, key;
+    uint32_t bytes; /* that the row takes in memory */
+    bool spills;    /* the caller's to set, for shard_evict */
+    uint8_t set;    /* this and the slot are the shard's own */
+    uint32_t slot;
+} scanned_row;
+
+/* Zero it to start. */
+typedef struct row_scan {
+    scanned_row *rows;
+    size_t count;
+    buffer memory, scratch;
+} row_scan;
+
+void row_scan_free(row_scan *scan);
+
+/* Lists in order the hashes from range->first on that may have a row in any tier. It picks
+ * range->last so that there are about `wanted`. */
+status shard_list(row_shard *shard, uint32_t table, hash_range *range, size_t wanted,
+                  row_scan *scan);
+
+/* Comes before scans of each table's range: takes in the upper cache's changes. */
+status shard_flush(row_shard *shard, const sweep_range *ranges, bool usage_only);
+
+/* Scans and evictions go between these two, and nothing else does. */
+void shard_sweep_begin(row_shard *shard, uint32_t table);
+void shard_sweep_end(row_shard *shard, uint32_t table);
+
+/* How many positions one scan should cover, so that its rows fit the write buffers. */
+uint64_t shard_scan_span(const row_shard *shard, uint32_t table);
+
+/* Lists the rows in memory whose positions lie in [first, last] and whose key is at most
+ * `highest_key`, by position, admitted ones first. A pinned row has KEY_STAYS. */
+status shard_scan(const row_shard *shard, uint32_t table, const row_ranking *ranking,
+                  uint64_t first, uint64_t last, uint64_t highest_key, row_scan *scan);
+
+/* Removes the rows that the caller has left in the scan, all or none. Those that do not spill are
+ * forgotten. A cache only discards rows. Unless `exactly`, slabs keep some room to grow into. */
+status shard_evict(row_shard *shard, uint32_t table, row_scan *victims, bool exactly);
+void shard_trim(row_shard *shard, uint32_t table, bool exactly);
+
+/* From now on, the rows on disk that the rule expires do not exist. */
+void shard_expire_on_disk(row_shard *shard, uint32_t table, const expiry_rule *rule);
+
+/* Says that the next spills start again from the lowest hash, and so deserve a new file. */
+void shard_end_spill_run(row_shard *shard);
+
+/* Waits a bounded time for the disk space of forgotten rows. */
+void shard_await_reclaim(row_shard *shard);
+
+/* ---- A reader's cache: fill.c. Lookups cannot insert, so shard_fetch queues their rows ---- */
+
+/* Thread-safe. From 0 to 1. */
+double shard_fill_queue_share(row_shard *shard);
+
+/* Moves the queue into memory. A failure only leaves rows out. */
+void shard_fill(row_shard *shard);
+
+#endif

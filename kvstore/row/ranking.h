@@ -1,0 +1,41 @@
+/* The order in which a table's rows leave memory, as a key for each row. */
+#ifndef KVSTORE_ROW_RANKING_H
+#define KVSTORE_ROW_RANKING_H
+
+#include "kvstore/row/half.h"
+#include "kvstore/row/record.h"
+
+/* Lower keys leave first. */
+#define KEY_EXPIRED UINT64_C(0)
+#define KEY_STAYS UINT64_MAX
+
+typedef struct row_ranking {
+    eviction_order order;
+    expiry_rule rule;
+    uint32_t last_step; /* a row that was used after this step stays */
+} row_ranking;
+
+/* Maps floats to integers of the same order. */
+static inline uint32_t ordered_bits(float value)
+{
+    uint32_t bits = bits_of_float(value + 0.0F);
+    return bits >> 31 ? ~bits : bits | 0x80000000U;
+}
+
+/* `weights` may be NULL. */
+static inline uint64_t ranking_key(const row_ranking *ranking, const row_shape *shape,
+                                   uint64_t hash, const row_usage *usage, const void *weights)
+{
+    const expiry_rule *rule = &ranking->rule;
+    if (usage->last.step > ranking->last_step) return KEY_STAYS;
+    if (expiry_is_set(&rule->limits) && rule_expires(rule, shape, usage, weights))
+        return KEY_EXPIRED;
+    uint64_t worth = usage->last.step;
+    if (ranking->order != ORDER_LRU)
+        worth = ordered_bits((ranking->order == ORDER_LFU ? usage->count : usage->score) *
+                             usage_decay(usage, &rule->decay, rule->at));
+    /* The hash's low half splits ties. The index, and so a round's pace, goes by its high half. */
+    return CLAMP(worth << 32 | (uint32_t)hash, KEY_EXPIRED + 1, KEY_STAYS - 1);
+}
+
+#endif

@@ -1,0 +1,84 @@
+/* Checkpoints. */
+#include "tbe/api/checkpoints.h"
+
+#include "tbe/checkpoint/choose.h"
+#include "tbe/checkpoint/restore.h"
+#include "tbe/checkpoint/save.h"
+
+#include <stdlib.h>
+
+status take_checkpoint(ebb_store *store, const char *dir, uint64_t *step)
+{
+    store_trainer *trainer = store->trainer;
+    save_request request = {&trainer->database, trainer->lock, dir ? dir : store->path,
+                            dir != NULL};
+    status own = evictor_finish(&trainer->eviction);
+    monitor_mark_rates(&store->monitor);
+    TRY(checkpoint_save(&store->parts, &request, own, step));
+    if (!dir) trainer->changed = false;
+    return STATUS_OK;
+}
+
+ebb_status ebb_checkpoint(ebb_store *store, const char *dir, uint64_t *step)
+{
+    API_TRY(api_enter(store, "checkpoint", ACCESS_WRITER));
+    collective_enter(&store->group, CALL_CHECKPOINT);
+    status result = STATUS_OK;
+    if (!dir && !store->path)
+        result = FAIL(STATUS_BAD_STATE, "the store has no `path`, so a checkpoint needs a dir");
+    result = collective_agree(&store->group, result, dir ? hash_of_string(1, dir) : 0, 0);
+    if (result == STATUS_OK) result = take_checkpoint(store, dir, step);
+    return api_leave(store, result);
+}
+
+ebb_status ebb_checkpoints(ebb_store *store, uint64_t *steps, size_t capacity, size_t *count)
+{
+    API_TRY(api_check(store, "checkpoints"));
+    API_TRY(require(count, "count"));
+    if (capacity) API_TRY(require(steps, "steps"));
+    *count = 0;
+    if (!store->path) return EBB_OK;
+    checkpoint_id *ids;
+    API_TRY(checkpoint_list(store->path, &ids, count));
+    for (size_t i = 0; i < MIN(capacity, *count); i++) steps[i] = ids[i].step;
+    free(ids);
+    return EBB_OK;
+}
+
+/* Routed lookups take turns with every call anyway. Others go on while the files are verified. */
+static status refresh(ebb_store *store, chosen_checkpoint *chosen, successor *next, uint64_t *step)
+{
+    store_reader *reader = store->reader;
+    collective *group = store->group.routed ? &store->group : NULL;
+    if (group) {
+        TRY(api_enter(store, "refresh", ACCESS_EXCLUSIVE));
+        collective_enter(group, CALL_REFRESH);
+    }
+    status result = checkpoint_choose(group, STATUS_OK, NULL, true, chosen);
+    bool moving = result == STATUS_OK && checkpoint_identity(chosen) != reader->view.identity;
+    if (moving)
+        result = successor_open(&store->catalog, &store->group, chosen, &reader->view,
+                                reader->budget, next);
+    if (moving && group) result = collective_agree(group, result, 0, 0);
+    if (!group) TRY(api_enter(store, "refresh", ACCESS_EXCLUSIVE));
+    if (moving && result == STATUS_OK)
+        successor_serve(&store->parts, &chosen->stored, reader->budget, next, &reader->view,
+                        &store->progress);
+    if (step) *step = store->progress.now.step - 1;
+    return (status)api_leave(store, result);
+}
+
+ebb_status ebb_refresh(ebb_store *store, uint64_t *step)
+{
+    API_TRY(api_check(store, "refresh"));
+    if (!store->reader)
+        return (ebb_status)FAIL(STATUS_BAD_STATE, "refresh is only for a readonly store");
+    chosen_checkpoint chosen = NO_CHECKPOINT(store->path);
+    successor next = {0};
+    pthread_mutex_lock(&store->reader->refreshing);
+    status result = refresh(store, &chosen, &next, step);
+    pthread_mutex_unlock(&store->reader->refreshing);
+    successor_free(&next);
+    checkpoint_release(&chosen);
+    return (ebb_status)result;
+}

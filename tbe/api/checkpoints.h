@@ -1,0 +1,9 @@
+#ifndef TBE_API_CHECKPOINTS_H
+#define TBE_API_CHECKPOINTS_H
+
+#include "tbe/api/call.h"
+
+/* Collective, inside a call that has agreed already. `dir` and `step` may be NULL. */
+status take_checkpoint(ebb_store *store, const char *dir, uint64_t *step);
+
+#endif

@@ -1,0 +1,74 @@
+/* Rows by id. */
+#include "tbe/api/call.h"
+#include "tbe/batch/read.h"
+#include "tbe/batch/write.h"
+
+ebb_status ebb_read(ebb_store *store, const char *table, const uint64_t *ids, size_t count,
+                    const ebb_rows *rows)
+{
+    uint32_t index;
+    ebb_rows out;
+    API_TRY(api_enter(store, "read", ACCESS_EXCLUSIVE));
+    status result = catalog_find_table(&store->catalog, table, &index);
+    if (result == STATUS_OK) result = IMPORT(&out, rows, "rows");
+    if (result == STATUS_OK) result = require_ids(ids, count);
+    if (result == STATUS_OK) result = read_rows(&store->parts, index, ids, count, &out);
+    return api_leave(store, result);
+}
+
+ebb_status ebb_write(ebb_store *store, const char *table, const uint64_t *ids, size_t count,
+                     const ebb_rows *rows)
+{
+    uint32_t index;
+    ebb_rows in;
+    API_TRY(api_enter(store, "write", ACCESS_WRITER));
+    status result = catalog_find_table(&store->catalog, table, &index);
+    if (result == STATUS_OK) result = IMPORT(&in, rows, "rows");
+    if (result == STATUS_OK) result = require_ids(ids, count);
+    if (result == STATUS_OK) result = write_rows(&store->parts, index, ids, count, &in);
+    store->trainer->changed |= result == STATUS_OK && count;
+    return api_leave(store, result);
+}
+
+ebb_status ebb_erase(ebb_store *store, const char *table, const uint64_t *ids, size_t count)
+{
+    uint32_t index;
+    id_set distinct = {0};
+    API_TRY(api_enter(store, "erase", ACCESS_WRITER));
+    status result = catalog_find_table(&store->catalog, table, &index);
+    if (result == STATUS_OK) result = require_ids(ids, count);
+    if (result == STATUS_OK) result = id_set_of_ids(&distinct, ids, count);
+    if (result == STATUS_OK)
+        result = shard_erase(store->parts.shard, index, distinct.hashes, distinct.count);
+    store->trainer->changed |= result == STATUS_OK && count;
+    id_set_free(&distinct);
+    return api_leave(store, result);
+}
+
+ebb_status ebb_items(ebb_store *store, const char *table, ebb_cursor *cursor, size_t capacity,
+                     uint64_t *ids, const ebb_rows *rows, size_t *count)
+{
+    uint32_t index;
+    ebb_rows out;
+    API_TRY(require(cursor, "cursor"));
+    API_TRY(require(ids, "ids"));
+    API_TRY(require(count, "count"));
+    if (!capacity) return (ebb_status)FAIL(STATUS_INVALID_ARGUMENT, "capacity is 0");
+    API_TRY(api_enter(store, "items", ACCESS_EXCLUSIVE));
+    *count = 0;
+    status result = catalog_find_table(&store->catalog, table, &index);
+    if (result == STATUS_OK) result = IMPORT(&out, rows, "rows");
+    if (result == STATUS_OK)
+        result = read_items(&store->parts, index, cursor, capacity, ids, &out, count);
+    return api_leave(store, result);
+}
+
+ebb_status ebb_owner(const ebb_store *store, const uint64_t *ids, size_t count, int32_t *ranks)
+{
+    API_TRY(require(store, "the store"));
+    API_TRY(require_ids(ids, count));
+    if (count) API_TRY(require(ranks, "ranks"));
+    for (size_t i = 0; i < count; i++)
+        ranks[i] = (int32_t)hash_owner(hash_of_id(ids[i]), store->comm.ranks);
+    return EBB_OK;
+}

@@ -1,0 +1,14 @@
+/* Rows from any tier into a caller's arrays, without changing where they are. */
+#ifndef TBE_BATCH_READ_H
+#define TBE_BATCH_READ_H
+
+#include "tbe/store/parts.h"
+
+status read_rows(const row_parts *parts, uint32_t table, const uint64_t *ids, size_t count,
+                 const ebb_rows *out);
+
+/* Moves the cursor only if it succeeds. */
+status read_items(const row_parts *parts, uint32_t table, ebb_cursor *cursor, size_t capacity,
+                  uint64_t *ids, const ebb_rows *out, size_t *count);
+
+#endif

@@ -1,0 +1,147 @@
+#include "tbe/batch/router.h"
+
+#include "kvstore/base/sort.h"
+
+#include <stdlib.h>
+
+status traffic_reset(batch_traffic *traffic, uint32_t ranks, uint32_t table_count)
+{
+    size_t bytes = (size_t)ranks * (table_count + 1) * sizeof(traffic_cell);
+    TRY(buffer_reserve(&traffic->cells, bytes));
+    memset(traffic->cells.data, 0, bytes);
+    traffic->table_count = table_count;
+    return STATUS_OK;
+}
+
+size_t router_bytes(router *self, bool freeing)
+{
+    if (freeing) {
+        comm_free_buffer(self->group->comm, &self->outbox);
+        comm_free_buffer(self->group->comm, &self->inbox);
+        buffer_free(&self->hints);
+        self->hint_count = 0;
+    }
+    return self->outbox.capacity + self->inbox.capacity + self->hints.capacity;
+}
+
+/* ---- Messages. Lengths count routed_ids ---- */
+
+static size_t header_length(const batch_traffic *traffic)
+{
+    return divide_up((traffic->table_count + 1) * sizeof(uint32_t), sizeof(routed_id));
+}
+
+static size_t part_length(const router *self, const batch_traffic *traffic, uint32_t t,
+                          uint32_t count)
+{
+    return self->with_ids || t == traffic->table_count ? count : 0;
+}
+
+status router_compose(router *self, batch_traffic *traffic, bool with_ids)
+{
+    uint32_t ranks = self->group->comm->ranks, tables = traffic->table_count;
+    const routed_id *hints = self->hints.data;
+    self->with_ids = with_ids;
+    for (size_t i = 0; i < self->hint_count; i++)
+        traffic_at(traffic, hash_owner(hints[i].hash, ranks), tables)->asked++;
+    size_t length = 0;
+    for (uint32_t r = 0; r < ranks; r++) {
+        size_t start = length;
+        length += header_length(traffic);
+        for (uint32_t t = 0; t <= tables; t++) {
+            traffic_at(traffic, r, t)->message = length;
+            length += part_length(self, traffic, t, traffic_at(traffic, r, t)->asked);
+        }
+        self->group->send_bytes[r] = (length - start) * sizeof(routed_id);
+    }
+    TRY(buffer_reserve(&self->outbox, length * sizeof(routed_id)));
+    routed_id *outbox = self->outbox.data;
+    for (uint32_t r = 0; r < ranks; r++) {
+        uint32_t *counts =
+            memset(outbox + traffic_at(traffic, r, 0)->message - header_length(traffic), 0,
+                   header_length(traffic) * sizeof(routed_id));
+        for (uint32_t t = 0; t <= tables; t++) counts[t] = traffic_at(traffic, r, t)->asked;
+    }
+    for (size_t i = 0; i < self->hint_count; i++)
+        outbox[traffic_at(traffic, hash_owner(hints[i].hash, ranks), tables)->message++] = hints[i];
+    return STATUS_OK;
+}
+
+status router_exchange(router *self, batch_traffic *traffic, status own, uint64_t signature)
+{
+    collective *group = self->group;
+    self->hint_count = 0;
+    TRY(collective_announce(group, own, signature, shard_uses_disk(self->shard), &self->inbox));
+    self->any_disk_rows = collective_max(group);
+    TRY(collective_exchange(group, self->outbox.data, self->inbox.data));
+    size_t at = 0;
+    for (uint32_t r = 0; r < group->comm->ranks; r++) {
+        const uint32_t *counts = (const uint32_t *)((const routed_id *)self->inbox.data + at);
+        at += header_length(traffic);
+        for (uint32_t t = 0; t <= traffic->table_count; t++) {
+            traffic_at(traffic, r, t)->served = counts[t];
+            traffic_at(traffic, r, t)->message = at;
+            at += part_length(self, traffic, t, counts[t]);
+        }
+    }
+    return STATUS_OK;
+}
+
+/* ---- Prefetching ---- */
+
+/* The items' keys are tables, and their values hashes. The room for sorting them then holds one
+ * table's hashes at a time. */
+static status prefetch_items(row_shard *shard, sort_item *items, size_t total)
+{
+    sort_items(items, total);
+    uint64_t *hashes = (uint64_t *)(items + total);
+    shard_prefetch_begin(shard);
+    for (size_t i = 0, count = 0; i < total; i++) {
+        hashes[count++] = items[i].value;
+        if (i + 1 < total && items[i + 1].key == items[i].key) continue;
+        TRY(shard_prefetch_add(shard, (uint32_t)items[i].key, hashes, count));
+        count = 0;
+    }
+    return shard_prefetch_submit(shard);
+}
+
+void router_read_hints(router *self, const batch_traffic *traffic)
+{
+    uint32_t ranks = self->group->comm->ranks;
+    size_t total = 0;
+    for (uint32_t r = 0; r < ranks; r++)
+        total += traffic_at(traffic, r, traffic->table_count)->served;
+    sort_item *items;
+    if (!total || !shard_uses_disk(self->shard) || ALLOC(items, 2 * total) != STATUS_OK) return;
+    for (size_t r = 0, at = 0; r < ranks; r++) {
+        const traffic_cell *cell = traffic_at(traffic, (uint32_t)r, traffic->table_count);
+        const routed_id *hints = router_received(self, cell);
+        for (size_t i = 0; i < cell->served; i++)
+            items[at++] = (sort_item){hints[i].count, hints[i].hash};
+    }
+    (void)prefetch_items(self->shard, items, total);
+    free(items);
+}
+
+bool router_prefetch_begin(router *self)
+{
+    self->hint_count = 0;
+    if (self->group->routed) return self->any_disk_rows;
+    if (!shard_uses_disk(self->shard)) return false;
+    shard_prefetch_begin(self->shard);
+    return true;
+}
+
+status router_prefetch_add(router *self, uint32_t table, const uint64_t *hashes, size_t count)
+{
+    if (!self->group->routed) return shard_prefetch_add(self->shard, table, hashes, count);
+    TRY(buffer_extend(&self->hints, (self->hint_count + count) * sizeof(routed_id)));
+    for (size_t i = 0; i < count; i++)
+        ((routed_id *)self->hints.data)[self->hint_count++] = (routed_id){hashes[i], table, 0};
+    return STATUS_OK;
+}
+
+status router_prefetch_submit(router *self)
+{
+    return self->group->routed ? STATUS_OK : shard_prefetch_submit(self->shard);
+}

@@ -1,0 +1,80 @@
+/* The routing protocol of `routing: auto`, for both engines. A forward or a lookup takes four
+ * steps on every rank:
+ *
+ *     1. router_exchange: each rank sends each other one message
+ *     2. collective_agree: every owner has found its rows and made room, or the call fails on all
+ *     3. the engine sends the rows back, in a layout of its own
+ *     4. router_read_hints: the owners start to read what the next batch will need
+ *
+ *     message:  | uint32 counts: each table's ids, then the hints | padding | ids | hints |
+ *
+ * A GPU leaves the ids out, and sends them from device to device. A backward agrees once, and then
+ * its summed gradients go the way that the ids went. */
+#ifndef TBE_BATCH_ROUTER_H
+#define TBE_BATCH_ROUTER_H
+
+#include "kvstore/memory/shard.h"
+#include "tbe/comm/collective.h"
+
+typedef struct routed_id {
+    uint64_t hash;
+    uint32_t count; /* occurrences; in a hint, the table */
+    float score;
+} routed_id;
+
+/* The ids that this rank and one other exchange for one table. */
+typedef struct traffic_cell {
+    uint32_t asked, served;
+    uint32_t asked_row, served_row; /* the engine's: where their rows start */
+    size_t message;                 /* where they start in the outbox, and later in the inbox */
+} traffic_cell;
+
+/* A batch's cells. Each rank has one more after its tables', for hints. */
+typedef struct batch_traffic {
+    buffer cells;
+    uint32_t table_count;
+} batch_traffic;
+
+static inline traffic_cell *traffic_at(const batch_traffic *traffic, uint32_t rank, uint32_t table)
+{
+    return (traffic_cell *)traffic->cells.data + (size_t)rank * (traffic->table_count + 1) + table;
+}
+
+status traffic_reset(batch_traffic *traffic, uint32_t ranks, uint32_t table_count);
+
+/* Set `group` and `shard`, and zero the rest. */
+typedef struct router {
+    collective *group;
+    row_shard *shard;
+    buffer outbox, inbox;
+    bool with_ids;
+    buffer hints; /* routed_id: prefetched rows, which ride on the next message */
+    size_t hint_count;
+    bool any_disk_rows; /* on any rank, as of the last exchange */
+} router;
+
+/* Returns the bytes that its buffers hold, after freeing them if asked to. */
+size_t router_bytes(router *self, bool freeing);
+
+/* Lays the messages out, given each cell's `asked`. With ids, the caller then writes a cell's at
+ * its `message` in the outbox. */
+status router_compose(router *self, batch_traffic *traffic, bool with_ids);
+
+/* Collective. `own` is this rank's result so far. Fills in each cell's `served` and `message`. */
+status router_exchange(router *self, batch_traffic *traffic, status own, uint64_t signature);
+
+static inline const routed_id *router_received(const router *self, const traffic_cell *cell)
+{
+    return (const routed_id *)self->inbox.data + cell->message;
+}
+
+/* A failure only means that the next batch reads the disk itself. */
+void router_read_hints(router *self, const batch_traffic *traffic);
+
+/* A prefetch, routed or not. The first call returns false if no row can be on disk, and then the
+ * other two must not follow. */
+bool router_prefetch_begin(router *self);
+status router_prefetch_add(router *self, uint32_t table, const uint64_t *hashes, size_t count);
+status router_prefetch_submit(router *self);
+
+#endif

@@ -1,0 +1,34 @@
+/* Bringing a checkpoint's rows and progress into a trainer or a reader. All of it is local. */
+#ifndef TBE_CHECKPOINT_RESTORE_H
+#define TBE_CHECKPOINT_RESTORE_H
+
+#include "kvstore/checkpoint/load.h"
+#include "tbe/store/parts.h"
+
+/* Creates a trainer's live database, and fills it and memory from the checkpoint, if there is one.
+ */
+status restore_trainer(const row_parts *parts, const chosen_checkpoint *chosen,
+                       live_database *database, training_progress *progress);
+
+/* A checkpoint that a reader is about to serve. Zero it to start. */
+typedef struct successor {
+    checkpoint_view view;
+    uint32_t *numbers;
+} successor;
+
+/* Verifies and opens the shards that this rank serves. It needs no lock on the store. */
+status successor_open(const table_catalog *catalog, const collective *group,
+                      const chosen_checkpoint *chosen, const checkpoint_view *served, size_t budget,
+                      successor *next);
+
+/* Switches to it with an empty cache. Leaves the old view in `next`, to be freed outside the lock.
+ */
+void successor_serve(const row_parts *parts, const manifest *stored, size_t budget, successor *next,
+                     checkpoint_view *served, training_progress *progress);
+void successor_free(successor *next);
+
+/* Fills a reader's cache with the rows that were in memory, as far as they fit. */
+status restore_reader_cache(const row_parts *parts, const chosen_checkpoint *chosen,
+                            const checkpoint_view *served);
+
+#endif

@@ -1,0 +1,22 @@
+/* How far training has come: all that a checkpoint keeps beside the rows. */
+#ifndef TBE_STORE_PROGRESS_H
+#define TBE_STORE_PROGRESS_H
+
+#include "tbe/store/catalog.h"
+
+typedef struct training_progress {
+    moment now; /* the step under way, and the store's clock */
+    bool clock_started;
+    double clock_origin;
+    uint64_t updates;       /* backward calls so far */
+    double *learning_rates; /* by table */
+} training_progress;
+
+/* Moves on to the next step, at the caller's time. */
+status progress_end_step(training_progress *progress, double seconds);
+
+/* The constants of the update that is about to be applied to a table. */
+update_rule progress_update_rule(const training_progress *progress, const table_catalog *catalog,
+                                 uint32_t table);
+
+#endif
