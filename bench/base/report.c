@@ -11,20 +11,18 @@
 
 enum { INDENT = 2, VALUE_COLUMN = 32, MAX_COLUMNS = 24 };
 
-static void add_json_key(report *results, const char *key)
+/* Opens the outermost object on first use. */
+static json_writer *writer_of(report *results)
 {
-    text_append(&results->out, "%s\n%*s", results->needs_comma ? "," : "",
-                (int)(results->depth + 1) * INDENT, "");
-    if (key) text_append(&results->out, "\"%s\": ", key);
-    results->needs_comma = true;
+    if (!results->writer.depth) json_open(&results->writer, NULL, JSON_OBJECT | JSON_LINES);
+    return &results->writer;
 }
 
 static void open_scope(report *results, report_scope scope, const char *key)
 {
     if (results->json) {
-        add_json_key(results, key);
-        text_append(&results->out, scope == SCOPE_TABLE ? "[" : "{");
-        results->needs_comma = false;
+        unsigned shape = scope == SCOPE_TABLE ? JSON_ARRAY : JSON_OBJECT;
+        json_open(writer_of(results), key, shape | JSON_LINES);
     } else if (key) {
         text_append(&results->out, "%*s%s\n", (int)results->depth * INDENT, "", key);
     }
@@ -69,9 +67,7 @@ void report_end(report *results)
 {
     report_scope scope = results->scopes[results->depth--];
     if (results->json) {
-        text_append(&results->out, "\n%*s%c", (int)(results->depth + 1) * INDENT, "",
-                    scope == SCOPE_TABLE ? ']' : '}');
-        results->needs_comma = true;
+        json_close(&results->writer);
     } else if (scope == SCOPE_TABLE) {
         print_table(results);
     } else if (scope == SCOPE_ROW && results->rows++ == 0) {
@@ -83,8 +79,7 @@ void report_end(report *results)
 static void add_value(report *results, const char *key, const char *json, const char *plain)
 {
     if (results->json) {
-        add_json_key(results, key);
-        text_append(&results->out, "%s", json);
+        json_literal(writer_of(results), key, json);
     } else if (results->scopes[results->depth] != SCOPE_ROW) {
         int margin = (int)results->depth * INDENT;
         text_append(&results->out, "%*s%-*s %s\n", margin, "", VALUE_COLUMN - margin, key, plain);
@@ -99,8 +94,10 @@ static void add_value(report *results, const char *key, const char *json, const 
 
 void report_string(report *results, const char *key, const char *value)
 {
-    add_value(results, key, "", value);
-    if (results->json) text_append_json(&results->out, value);
+    if (results->json)
+        json_string(writer_of(results), key, value);
+    else
+        add_value(results, key, NULL, value);
 }
 
 void report_flag(report *results, const char *key, bool value)
@@ -136,10 +133,11 @@ status report_finish(report *results, bool wanted)
 {
     buffer_free(&results->cells.bytes);
     buffer_free(&results->first_row.bytes);
+    if (results->json) json_close(writer_of(results));
     char *all;
-    TRY(text_finish(&results->out, &all));
-    bool printed = !wanted || (printf(results->json ? "{%s\n}\n" : "%s", all) >= 0 && //
-                               fflush(stdout) == 0);
+    TRY(text_finish(results->json ? &results->writer.out : &results->out, &all));
+    bool printed =
+        !wanted || (printf("%s%s", all, results->json ? "\n" : "") >= 0 && fflush(stdout) == 0);
     free(all);
     return printed ? STATUS_OK : FAIL(STATUS_IO_ERROR, "cannot print: %s", strerror(errno));
 }

@@ -2,9 +2,7 @@
 #ifndef BENCH_BASE_REPORT_H
 #define BENCH_BASE_REPORT_H
 
-#include "kvstore/base/text.h"
-
-#include <stdbool.h>
+#include "kvstore/base/json.h"
 
 enum { REPORT_MAX_DEPTH = 8 };
 
@@ -13,13 +11,13 @@ typedef enum report_scope { SCOPE_SECTION, SCOPE_TABLE, SCOPE_ROW } report_scope
 /* Set `json`, and zero the rest. */
 typedef struct report {
     bool json;
-    text out;
+    json_writer writer; /* with `json` */
+    text out;           /* without it */
     text cells; /* of the open table, each ended by a NUL; its first row names the columns */
     text first_row;
     size_t columns, rows;
     report_scope scopes[REPORT_MAX_DEPTH];
     size_t depth;
-    bool needs_comma;
 } report;
 
 /* A section holds values, sections and tables. A table holds rows, which all hold values with the

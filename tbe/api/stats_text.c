@@ -1,11 +1,75 @@
-/* ebb_stats_text: the statistics as JSON or as Prometheus text, over the public calls alone. */
+/* ebb_stats_text: the statistics as JSON or as Prometheus text, over the public calls alone. Both
+ * formats are driven by the tables below, which have one row for each statistic. */
 #include "eviction/policy.h"
-#include "kvstore/base/text.h"
+#include "kvstore/base/json.h"
 #include "tbe/config/units.h"
 
 #include <ebbkv.h>
-#include <inttypes.h>
 #include <stdlib.h>
+
+/* COUNT is a uint64_t, INTEGER an int, REAL a double, FLAG a bool, and TRIGGERS a uint32_t of
+ * EBB_TRIGGER_ bits. TABLES and HISTORY mark where the JSON nests the other structs. */
+typedef enum stat_type { COUNT, INTEGER, REAL, FLAG, TRIGGERS, TABLES, HISTORY } stat_type;
+
+/* A table of statistics ends with a row that has no name. */
+typedef struct statistic {
+    const char *name; /* of the field */
+    size_t offset;
+    stat_type type;
+    const char *group;  /* the nested JSON object, or "". A group's rows are adjacent */
+    const char *metric; /* the Prometheus name, or NULL. A counter's name ends in _total */
+    const char *help;   /* NULL: the row adds samples to the metric of the row above */
+    const char *key;    /* the JSON key, if it differs from `name` */
+    const char *tier;   /* the `tier` label of a count of hits */
+} statistic;
+
+#define STORE(field) .name = #field, offsetof(ebb_store_stats, field)
+#define TABLE(field) .name = #field, offsetof(ebb_table_stats, field)
+#define ROUND(field) .name = #field, offsetof(ebb_round_stats, field)
+
+static const statistic store_statistics[] = {
+    {STORE(step), COUNT, "", "step", "Steps ended."},
+    {STORE(rank), INTEGER, ""},
+    {STORE(world_size), INTEGER, "", "world_size", "Ranks."},
+    {STORE(open_batches), COUNT, "", "open_batches", "Batches that await a backward or release."},
+    {STORE(disk_bytes), COUNT, "", "disk_bytes", "Size of the disk tier."},
+    {STORE(disk_wait_seconds), REAL, "", "disk_wait_seconds_total", "Time spent waiting on disk."},
+    {STORE(rank_wait_seconds), REAL, "", "rank_wait_seconds_total",
+     "Time spent waiting on other ranks."},
+    {STORE(store_bytes), COUNT, "memory", "store_bytes", "Memory that the store holds."},
+    {STORE(free_bytes), COUNT, "memory", "memory_free_bytes", "Free memory, as FREE_MEM sees it."},
+    {STORE(total_bytes), COUNT, "memory", "memory_total_bytes", "The smallest memory limit."},
+    {.name = "tables", .type = TABLES, ""},
+    {STORE(checks), COUNT, "eviction", "checks_total", "Eviction checks."},
+    {STORE(rounds), COUNT, "eviction", "rounds_total", "Eviction rounds."},
+    {STORE(emergencies), COUNT, "eviction", "emergencies_total", "Spills between checks."},
+    {STORE(round_active), FLAG, "eviction", "round_active", "1 during a round.", .key = "active"},
+    {STORE(eviction_seconds), REAL, "eviction", "eviction_seconds_total",
+     "Time spent in checks and rounds.", .key = "seconds"},
+    {.name = "history", .type = HISTORY, "eviction"},
+    {.group = ""}};
+
+static const statistic table_statistics[] = {
+    {TABLE(rows_in_memory), COUNT, "", "rows_in_memory", "Rows in memory."},
+    {TABLE(row_bytes), COUNT, "", "row_bytes", "Memory that those rows take."},
+    {TABLE(inserts), COUNT, "", "inserts_total", "Rows created."},
+    {TABLE(device_hits), COUNT, "", "hits_total", "Ids found in each tier.", .tier = "device"},
+    {TABLE(memory_hits), COUNT, "", "hits_total", .tier = "memory"},
+    {TABLE(disk_reads), COUNT, "", "hits_total", .tier = "disk"},
+    {TABLE(unknown), COUNT, "", "unknown_total", "Ids looked up and not found."},
+    {TABLE(spilled), COUNT, "", "spilled_total", "Rows moved to disk."},
+    {TABLE(dropped), COUNT, "", "dropped_total", "Rows forgotten from memory."},
+    {.group = ""}};
+
+static const statistic round_statistics[] = {
+    {ROUND(triggers), TRIGGERS, ""},
+    {ROUND(start_step), COUNT, ""},
+    {ROUND(end_step), COUNT, ""},
+    {ROUND(rows), COUNT, ""},
+    {ROUND(bytes_freed), COUNT, ""},
+    {ROUND(cause_rank), INTEGER, ""},
+    {.group = ""},
+};
 
 typedef struct table_report {
     const char *name;
@@ -18,23 +82,6 @@ typedef struct report {
     size_t table_count;
     ebb_round_stats *history;
 } report;
-
-/* Where a table's ids were found, or that they were not. */
-enum { TIER_DEVICE, TIER_MEMORY, TIER_DISK, TIERS };
-static const char *const tier_names[TIERS] = {"device", "memory", "disk"};
-
-static uint64_t tier_hits(const ebb_table_stats *table, int tier)
-{
-    const uint64_t hits[TIERS] = {table->device_hits, table->memory_hits, table->disk_reads};
-    return hits[tier];
-}
-
-static printed hit_rate(const ebb_table_stats *table, int tier)
-{
-    uint64_t total = table->inserts + table->unknown;
-    for (int each = 0; each < TIERS; each++) total += tier_hits(table, each);
-    return print_number(total ? (double)tier_hits(table, tier) / (double)total : 0);
-}
 
 static status gather(ebb_store *store, bool with_history, report *all)
 {
@@ -57,80 +104,46 @@ static status gather(ebb_store *store, bool with_history, report *all)
     return STATUS_OK;
 }
 
-/* ---- JSON ---- */
+#define FIELD(c_type, row, stats) (*(const c_type *)((const char *)(stats) + (row)->offset))
 
-#define JSON_COUNT(out, from, field)                                                               \
-    text_append(out, "\"" #field "\": %" PRIu64 ", ", (from)->field)
-
-static void json_table(text *out, const table_report *table)
+static double number_of(const statistic *row, const void *stats)
 {
-    const ebb_table_stats *stats = &table->stats;
-    text_append_json(out, table->name);
-    text_append(out, ": {");
-    JSON_COUNT(out, stats, rows_in_memory);
-    JSON_COUNT(out, stats, row_bytes);
-    JSON_COUNT(out, stats, inserts);
-    JSON_COUNT(out, stats, device_hits);
-    JSON_COUNT(out, stats, memory_hits);
-    JSON_COUNT(out, stats, disk_reads);
-    JSON_COUNT(out, stats, unknown);
-    JSON_COUNT(out, stats, spilled);
-    text_append(out, "\"dropped\": %" PRIu64 "}", stats->dropped);
+    if (row->type == COUNT) return (double)FIELD(uint64_t, row, stats);
+    if (row->type == INTEGER) return FIELD(int, row, stats);
+    return row->type == FLAG ? FIELD(bool, row, stats) : FIELD(double, row, stats);
 }
 
-static void json_round(text *out, const ebb_round_stats *past)
+static void put_struct(json_writer *json, const report *all, const char *struct_key,
+                       const statistic *rows, const void *stats)
 {
-    text_append(out, "{\"triggers\": [");
-    const char *separator = "";
-    for (int bit = 0; bit < TRIGGER_KINDS; bit++) {
-        if (!(past->triggers >> bit & 1)) continue;
-        text_append(out, "%s\"%s\"", separator, trigger_name(bit));
-        separator = ", ";
+    json_open(json, struct_key, JSON_OBJECT);
+    for (const statistic *row = rows; row->name; row++) {
+        if (*row->group && (row == rows || strcmp(row->group, row[-1].group) != 0))
+            json_open(json, row->group, JSON_OBJECT);
+        const char *key = row->key ? row->key : row->name;
+        if (row->type == COUNT) {
+            json_count(json, key, FIELD(uint64_t, row, stats));
+        } else if (row->type == FLAG) {
+            json_literal(json, key, FIELD(bool, row, stats) ? "true" : "false");
+        } else if (row->type == INTEGER || row->type == REAL) {
+            json_literal(json, key, print_number(number_of(row, stats)).chars);
+        } else {
+            json_open(json, key, row->type == TABLES ? JSON_OBJECT : JSON_ARRAY);
+            for (int bit = 0; row->type == TRIGGERS && bit < TRIGGER_KINDS; bit++)
+                if (FIELD(uint32_t, row, stats) >> bit & 1)
+                    json_string(json, NULL, trigger_name(bit));
+            for (size_t i = 0; row->type == TABLES && i < all->table_count; i++)
+                put_struct(json, all, all->tables[i].name, table_statistics, &all->tables[i].stats);
+            for (size_t i = 0; row->type == HISTORY && i < all->store.history_len; i++)
+                put_struct(json, all, NULL, round_statistics, &all->history[i]);
+            json_close(json);
+        }
+        if (*row->group && strcmp(row->group, row[1].group) != 0) json_close(json);
     }
-    text_append(out, "], ");
-    JSON_COUNT(out, past, start_step);
-    JSON_COUNT(out, past, end_step);
-    JSON_COUNT(out, past, rows);
-    JSON_COUNT(out, past, bytes_freed);
-    text_append(out, "\"cause_rank\": %d}", past->cause_rank);
+    json_close(json);
 }
 
-static void json_report(text *out, const report *all)
-{
-    const ebb_store_stats *store = &all->store;
-    text_append(out, "{");
-    JSON_COUNT(out, store, step);
-    text_append(out, "\"rank\": %d, \"world_size\": %d, ", store->rank, store->world_size);
-    JSON_COUNT(out, store, open_batches);
-    JSON_COUNT(out, store, disk_bytes);
-    text_append(out, "\"disk_wait_seconds\": %s, \"rank_wait_seconds\": %s, \"memory\": {",
-                print_number(store->disk_wait_seconds).chars,
-                print_number(store->rank_wait_seconds).chars);
-    JSON_COUNT(out, store, store_bytes);
-    JSON_COUNT(out, store, free_bytes);
-    text_append(out, "\"total_bytes\": %" PRIu64 "}, \"tables\": {", store->total_bytes);
-    for (size_t i = 0; i < all->table_count; i++) {
-        if (i) text_append(out, ", ");
-        json_table(out, &all->tables[i]);
-    }
-    text_append(out, "}, \"eviction\": {");
-    JSON_COUNT(out, store, checks);
-    JSON_COUNT(out, store, rounds);
-    JSON_COUNT(out, store, emergencies);
-    text_append(out, "\"active\": %s, \"seconds\": %s, \"history\": [",
-                store->round_active ? "true" : "false",
-                print_number(store->eviction_seconds).chars);
-    for (size_t i = 0; i < store->history_len; i++) {
-        if (i) text_append(out, ", ");
-        json_round(out, &all->history[i]);
-    }
-    text_append(out, "]}}");
-}
-
-/* ---- Prometheus ---- */
-
-/* By Prometheus's convention, the counters are the names that end in _total. */
-static void metric_header(text *out, const char *name, const char *help)
+static void put_metric_header(text *out, const char *name, const char *help)
 {
     const char *last_word = strrchr(name, '_');
     bool is_counter = last_word && strcmp(last_word, "_total") == 0;
@@ -138,90 +151,42 @@ static void metric_header(text *out, const char *name, const char *help)
                 is_counter ? "counter" : "gauge");
 }
 
-/* Names hold no control characters, so JSON's escapes are the same as Prometheus's. */
-static void sample(text *out, const report *all, const char *name, const char *table,
-                   const char *tier, printed value)
+/* Table names hold no control characters, so JSON's escapes are the same as Prometheus's. */
+static void put_sample(text *out, const report *all, const char *name, const char *table,
+                       const char *tier, double value)
 {
-    text_append(out, "ebbkv_%s{rank=\"%d\"", name, all->store.rank);
-    if (table) {
-        text_append(out, ",table=");
-        text_append_json(out, table);
-    }
+    text_append(out, "ebbkv_%s{rank=\"%d\"%s", name, all->store.rank, table ? ",table=" : "");
+    if (table) text_append_json(out, table);
     if (tier) text_append(out, ",tier=\"%s\"", tier);
-    text_append(out, "} %s\n", value.chars);
+    text_append(out, "} %s\n", print_number(value).chars);
 }
 
-static void prometheus_store(text *out, const report *all)
+static void put_hit_rates(text *out, const report *all, const table_report *table)
 {
-    const ebb_store_stats *store = &all->store;
-    const struct {
-        const char *name, *help;
-        double value;
-    } metrics[] = {
-        {"step", "Steps ended.", (double)store->step},
-        {"world_size", "Ranks.", store->world_size},
-        {"open_batches", "Batches that await a backward or release.", (double)store->open_batches},
-        {"store_bytes", "Memory that the store holds.", (double)store->store_bytes},
-        {"memory_free_bytes", "Free memory, as FREE_MEM sees it.", (double)store->free_bytes},
-        {"memory_total_bytes", "The smallest memory limit.", (double)store->total_bytes},
-        {"disk_bytes", "Size of the disk tier.", (double)store->disk_bytes},
-        {"checks_total", "Eviction checks.", (double)store->checks},
-        {"rounds_total", "Eviction rounds.", (double)store->rounds},
-        {"emergencies_total", "Spills between checks.", (double)store->emergencies},
-        {"round_active", "1 during a round.", store->round_active},
-        {"disk_wait_seconds_total", "Time spent waiting on disk.", store->disk_wait_seconds},
-        {"rank_wait_seconds_total", "Time spent waiting on other ranks.", store->rank_wait_seconds},
-        {"eviction_seconds_total", "Time spent in checks and rounds.", store->eviction_seconds}};
-    for (size_t i = 0; i < COUNT_OF(metrics); i++) {
-        metric_header(out, metrics[i].name, metrics[i].help);
-        sample(out, all, metrics[i].name, NULL, NULL, print_number(metrics[i].value));
+    const ebb_table_stats *stats = &table->stats;
+    uint64_t ids = stats->inserts + stats->unknown;
+    for (const statistic *row = table_statistics; row->name; row++)
+        if (row->tier) ids += FIELD(uint64_t, row, stats);
+    for (const statistic *row = table_statistics; row->name; row++)
+        if (row->tier)
+            put_sample(out, all, "hit_rate", table->name, row->tier,
+                       number_of(row, stats) / (double)MAX(ids, 1));
+}
+
+static void put_metrics(text *out, const report *all)
+{
+    for (const statistic *row = store_statistics; row->name; row++) {
+        if (row->help) put_metric_header(out, row->metric, row->help);
+        if (row->metric) put_sample(out, all, row->metric, NULL, NULL, number_of(row, &all->store));
     }
-}
-
-static void prometheus_tables(text *out, const report *all)
-{
-#define FIELD(name) offsetof(ebb_table_stats, name)
-    static const struct {
-        const char *name, *help;
-        size_t offset;
-    } metrics[] = {{"rows_in_memory", "Rows in memory.", FIELD(rows_in_memory)},
-                   {"row_bytes", "Memory that those rows take.", FIELD(row_bytes)},
-                   {"inserts_total", "Rows created.", FIELD(inserts)},
-                   {"unknown_total", "Ids looked up and not found.", FIELD(unknown)},
-                   {"spilled_total", "Rows moved to disk.", FIELD(spilled)},
-                   {"dropped_total", "Rows forgotten from memory.", FIELD(dropped)}};
-    for (size_t i = 0; i < COUNT_OF(metrics); i++) {
-        metric_header(out, metrics[i].name, metrics[i].help);
-        for (size_t t = 0; t < all->table_count; t++) {
-            uint64_t count;
-            memcpy(&count, (const char *)&all->tables[t].stats + metrics[i].offset, sizeof count);
-            sample(out, all, metrics[i].name, all->tables[t].name, NULL,
-                   print_number((double)count));
-        }
+    for (const statistic *row = table_statistics; row->name; row++) {
+        if (row->help) put_metric_header(out, row->metric, row->help);
+        for (size_t i = 0; row->metric && i < all->table_count; i++)
+            put_sample(out, all, row->metric, all->tables[i].name, row->tier,
+                       number_of(row, &all->tables[i].stats));
     }
-}
-
-static printed hit_count(const ebb_table_stats *table, int tier)
-{
-    return print_number((double)tier_hits(table, tier));
-}
-
-static void prometheus_tiers(text *out, const report *all, const char *name, const char *help,
-                             printed (*measure)(const ebb_table_stats *, int))
-{
-    metric_header(out, name, help);
-    for (const table_report *table = all->tables; table < all->tables + all->table_count; table++)
-        for (int tier = 0; tier < TIERS; tier++)
-            sample(out, all, name, table->name, tier_names[tier], measure(&table->stats, tier));
-}
-
-static void prometheus_report(text *out, const report *all)
-{
-    prometheus_store(out, all);
-    prometheus_tables(out, all);
-    prometheus_tiers(out, all, "hits_total", "Ids found in each tier.", hit_count);
-    prometheus_tiers(out, all, "hit_rate", "The share of all ids since open found in each tier.",
-                     hit_rate);
+    put_metric_header(out, "hit_rate", "The share of all ids since open found in each tier.");
+    for (size_t i = 0; i < all->table_count; i++) put_hit_rates(out, all, &all->tables[i]);
 }
 
 ebb_status ebb_stats_text(ebb_store *store, ebb_stats_format format, char **string)
@@ -235,9 +200,12 @@ ebb_status ebb_stats_text(ebb_store *store, ebb_stats_format format, char **stri
     report all = {0};
     status result = gather(store, format == EBB_STATS_JSON, &all);
     if (result == STATUS_OK) {
-        text out = {0};
-        (format == EBB_STATS_JSON ? json_report : prometheus_report)(&out, &all);
-        result = text_finish(&out, string);
+        json_writer json = {0};
+        if (format == EBB_STATS_JSON)
+            put_struct(&json, &all, NULL, store_statistics, &all.store);
+        else
+            put_metrics(&json.out, &all);
+        result = text_finish(&json.out, string);
     }
     free(all.history);
     free(all.tables);

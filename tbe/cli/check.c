@@ -39,123 +39,123 @@ static status look_at_machine(const settings *in_force, uint64_t ranks, outlook 
     return STATUS_OK;
 }
 
-static void explain_free_mem(text *report, const outlook *view)
+static void explain_free_mem(text *out, const outlook *view)
 {
-    text_append(report, "# FREE_MEM   fires when under %s is free, and evicts until %s is.",
+    text_append(out, "# FREE_MEM   fires when under %s is free, and evicts until %s is.",
                 size_label(view->free_mem.threshold).chars,
                 size_label(view->free_mem.target).chars);
     if (view->free_mem.target >= view->total)
-        text_append(report, " Warning: that much can never be free.\n");
+        text_append(out, " Warning: that much can never be free.\n");
     else if (view->free < view->free_mem.threshold)
-        text_append(report, " Warning: it would fire at once.\n");
+        text_append(out, " Warning: it would fire at once.\n");
     else
-        text_append(report, " That is %s from now.\n",
+        text_append(out, " That is %s from now.\n",
                     size_label(view->free - view->free_mem.threshold).chars);
 }
 
-static void explain_mem_util(text *report, const outlook *view)
+static void explain_mem_util(text *out, const outlook *view)
 {
-    text_append(report,
-                "# MEM_UTIL   fires when a rank's store passes %s, and evicts down to %s.%s\n",
+    text_append(out, "# MEM_UTIL   fires when a rank's store passes %s, and evicts down to %s.%s\n",
                 size_label(view->mem_util.threshold).chars, size_label(view->mem_util.target).chars,
                 view->mem_util.threshold >= view->free ? " Warning: memory runs out first." : "");
 }
 
-static void explain_id_count(text *report, const settings *in_force)
+static void explain_id_count(text *out, const settings *in_force)
 {
     bool any = false;
     for (uint32_t i = 0; i < MAX(in_force->table_count, 1); i++) {
         const table_settings *table =
             in_force->table_count ? &in_force->tables[i] : &in_force->defaults;
         if (!table->policy.rows_above) continue;
-        text_append(report,
+        text_append(out,
                     "# ID_COUNT   fires when %s passes %" PRIu64
                     " rows in memory, and evicts down to %" PRIu64 ".\n",
                     table->name ? table->name : "a table", table->policy.rows_above,
                     table->policy.rows_target);
         any = true;
     }
-    if (!any) text_append(report, "# ID_COUNT   is off.\n");
+    if (!any) text_append(out, "# ID_COUNT   is off.\n");
 }
 
-static status report_text(const settings *in_force, const char *json, const outlook *view,
-                          text *report)
+static void report_text(const settings *in_force, const outlook *view, text *out)
 {
     const eviction_policy *eviction = &in_force->eviction;
-    TRY(append_as_yaml(report, json));
-    text_append(report, "\n# The config is valid. Here %s of %s is free, as bounded by %s.\n",
+    text_append(out, "\n# The config is valid. Here %s of %s is free, as bounded by %s.\n",
                 size_label(view->free).chars, size_label(view->total).chars, view->bound);
     if (eviction->free_mem.on)
-        explain_free_mem(report, view);
+        explain_free_mem(out, view);
     else
-        text_append(report, "# FREE_MEM   is off.\n");
+        text_append(out, "# FREE_MEM   is off.\n");
     if (eviction->mem_util.on)
-        explain_mem_util(report, view);
+        explain_mem_util(out, view);
     else
-        text_append(report, "# MEM_UTIL   is off.\n");
-    explain_id_count(report, in_force);
+        text_append(out, "# MEM_UTIL   is off.\n");
+    explain_id_count(out, in_force);
     if (eviction->iteration_every)
-        text_append(report, "# ITERATION  fires every %" PRIu64 " steps.\n",
+        text_append(out, "# ITERATION  fires every %" PRIu64 " steps.\n",
                     eviction->iteration_every);
     else
-        text_append(report, "# ITERATION  is off.\n");
-    if (!in_force->table_count)
-        text_append(report, "# This is a policy: code must add the tables.\n");
+        text_append(out, "# ITERATION  is off.\n");
+    if (!in_force->table_count) text_append(out, "# This is a policy: code must add the tables.\n");
     for (uint32_t i = 0; i < in_force->table_count; i++)
         if (!in_force->tables[i].shape.dim)
-            text_append(report, "# Table %s has no dim: code must add it.\n",
+            text_append(out, "# Table %s has no dim: code must add it.\n",
                         in_force->tables[i].name);
+}
+
+static void put_pair(json_writer *json, const char *key, const char *first_key, int64_t first,
+                     const char *second_key, int64_t second)
+{
+    json_open(json, key, JSON_OBJECT);
+    json_integer(json, first_key, first);
+    json_integer(json, second_key, second);
+    json_close(json);
+}
+
+static void report_json(const settings *in_force, const outlook *view, json_writer *json)
+{
+    const eviction_policy *eviction = &in_force->eviction;
+    put_pair(json, "memory", "total_bytes", view->total, "free_bytes", view->free);
+    json_open(json, "triggers", JSON_OBJECT);
+    if (eviction->free_mem.on)
+        put_pair(json, "FREE_MEM", "below_bytes", view->free_mem.threshold, "target_bytes",
+                 view->free_mem.target);
+    if (eviction->mem_util.on)
+        put_pair(json, "MEM_UTIL", "above_bytes", view->mem_util.threshold, "target_bytes",
+                 view->mem_util.target);
+    if (eviction->iteration_every) {
+        json_open(json, "ITERATION", JSON_OBJECT);
+        json_count(json, "every", eviction->iteration_every);
+        json_close(json);
+    }
+    json_open(json, "ID_COUNT", JSON_OBJECT);
+    for (uint32_t i = 0; i < in_force->table_count; i++) {
+        const table_settings *table = &in_force->tables[i];
+        if (table->policy.rows_above)
+            put_pair(json, table->name, "above", (int64_t)table->policy.rows_above, "target",
+                     (int64_t)table->policy.rows_target);
+    }
+    json_close(json);
+    json_close(json);
+}
+
+static status report_settings(const request *asked, const settings *in_force, report *out)
+{
+    outlook view;
+    char *described;
+    TRY(look_at_machine(in_force, asked->ranks, &view));
+    TRY(settings_describe(in_force, DESCRIBE_ALL, &described));
+    described[strlen(described) - 1] = '\0'; /* drops the last line break */
+    json_literal(&out->json, "settings", described);
+    status result = append_as_yaml(&out->plain, described);
+    free(described);
+    TRY(result);
+    report_json(in_force, &view, &out->json);
+    report_text(in_force, &view, &out->plain);
     return STATUS_OK;
 }
 
-static void report_json(const settings *in_force, const char *json, const outlook *view,
-                        text *report)
-{
-    const eviction_policy *eviction = &in_force->eviction;
-    text_append(report,
-                "\"settings\": %.*s, \"memory\": {\"total_bytes\": %" PRId64
-                ", \"free_bytes\": %" PRId64 "}, \"triggers\": {",
-                (int)strlen(json) - 1, json, view->total, view->free);
-    if (eviction->free_mem.on)
-        text_append(report,
-                    "\"FREE_MEM\": {\"below_bytes\": %" PRId64 ", \"target_bytes\": %" PRId64 "}, ",
-                    view->free_mem.threshold, view->free_mem.target);
-    if (eviction->mem_util.on)
-        text_append(report,
-                    "\"MEM_UTIL\": {\"above_bytes\": %" PRId64 ", \"target_bytes\": %" PRId64 "}, ",
-                    view->mem_util.threshold, view->mem_util.target);
-    if (eviction->iteration_every)
-        text_append(report, "\"ITERATION\": {\"every\": %" PRIu64 "}, ", eviction->iteration_every);
-    text_append(report, "\"ID_COUNT\": {");
-    const char *separator = "";
-    for (uint32_t i = 0; i < in_force->table_count; i++) {
-        const table_policy *policy = &in_force->tables[i].policy;
-        if (!policy->rows_above) continue;
-        text_append(report, "%s", separator);
-        text_append_json(report, in_force->tables[i].name);
-        text_append(report, ": {\"above\": %" PRIu64 ", \"target\": %" PRIu64 "}",
-                    policy->rows_above, policy->rows_target);
-        separator = ", ";
-    }
-    text_append(report, "}}, ");
-}
-
-static status report_settings(const request *asked, const settings *in_force, text *report)
-{
-    outlook view;
-    char *json;
-    TRY(look_at_machine(in_force, asked->ranks, &view));
-    TRY(settings_describe(in_force, DESCRIBE_ALL, &json));
-    status result = STATUS_OK;
-    if (asked->json)
-        report_json(in_force, json, &view, report);
-    else
-        result = report_text(in_force, json, &view, report);
-    free(json);
-    return result;
-}
-
-status run_check(const request *asked, text *report)
+status run_check(const request *asked, report *out)
 {
     ebb_config *config;
     settings in_force;
@@ -164,7 +164,7 @@ status run_check(const request *asked, text *report)
     if (result == STATUS_OK) result = settings_resolve_policy(config, &in_force);
     ebb_config_destroy(config);
     TRY(result);
-    result = report_settings(asked, &in_force, report);
+    result = report_settings(asked, &in_force, out);
     settings_free(&in_force);
     return result;
 }

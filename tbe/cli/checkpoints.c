@@ -16,10 +16,10 @@ typedef struct summary {
 
 typedef struct survey {
     const request *asked;
-    text *report;
+    report *out;
     bool verifies;
     size_t seen, damaged;
-    summary newest; /* of those that are not damaged */
+    summary newest; /* the newest checkpoint that is not damaged */
 } survey;
 
 static void summary_free(summary *facts)
@@ -50,26 +50,22 @@ static status summarize(const char *path, checkpoint_id id, summary *facts)
 
 static void report_checkpoint(const survey *job, uint64_t step, const summary *facts, bool is_sound)
 {
-    text *report = job->report;
-    if (!job->asked->json) {
-        text_append(report, "step %" PRIu64 ": ", step);
-        if (is_sound)
-            text_append(report, "%s%u rank%s, %s\n", job->verifies ? "whole, " : "",
-                        facts->stored.ranks, facts->stored.ranks == 1 ? "" : "s",
-                        size_label((int64_t)facts->bytes).chars);
-        else
-            text_append(report, "%s\n", status_message());
-        return;
-    }
-    text_append(report, "%s{\"step\": %" PRIu64 ", ", job->seen ? ", " : "", step);
+    report *out = job->out;
+    text_append(&out->plain, "step %" PRIu64 ": ", step);
+    json_open(&out->json, NULL, JSON_OBJECT);
+    json_count(&out->json, "step", step);
     if (is_sound) {
-        text_append(report, "\"ranks\": %u, \"bytes\": %" PRIu64 ", \"ok\": true}",
-                    facts->stored.ranks, facts->bytes);
+        text_append(&out->plain, "%s%u rank%s, %s\n", job->verifies ? "whole, " : "",
+                    facts->stored.ranks, facts->stored.ranks == 1 ? "" : "s",
+                    size_label((int64_t)facts->bytes).chars);
+        json_count(&out->json, "ranks", facts->stored.ranks);
+        json_count(&out->json, "bytes", facts->bytes);
     } else {
-        text_append(report, "\"error\": ");
-        text_append_json(report, status_message());
-        text_append(report, ", \"ok\": false}");
+        text_append(&out->plain, "%s\n", status_message());
+        json_string(&out->json, "error", status_message());
     }
+    json_literal(&out->json, "ok", is_sound ? "true" : "false");
+    json_close(&out->json);
 }
 
 static void examine(survey *job, checkpoint_id id)
@@ -84,7 +80,7 @@ static void examine(survey *job, checkpoint_id id)
     if (result == STATUS_OK) job->newest = facts;
 }
 
-/* Passes over one that a trainer has pruned or replaced since it was listed. */
+/* Passes over a checkpoint that a trainer has pruned or replaced since it was listed. */
 static status examine_if_current(survey *job, checkpoint_id listed)
 {
     checkpoint_id id;
@@ -100,57 +96,55 @@ static status examine_all(survey *job)
     const request *asked = job->asked;
     checkpoint_id *ids, chosen;
     size_t count;
-    /* Held throughout, so that something is left to show however fast a trainer prunes. */
+    /* One checkpoint is held throughout, so that it is shown however fast a trainer prunes. */
     int hold = NO_HOLD;
     status result = checkpoint_find(asked->subject, asked->step, &chosen, &hold);
     if (result == STATUS_OK && !chosen.serial)
         result = FAIL(STATUS_NOT_FOUND, "there is no checkpoint in %s", asked->subject);
     if (result == STATUS_OK) result = checkpoint_list(asked->subject, &ids, &count);
     if (result == STATUS_OK) {
-        if (asked->json) text_append(job->report, "\"checkpoints\": [");
+        json_open(&job->out->json, "checkpoints", JSON_ARRAY);
         for (size_t i = 0; i < count && result == STATUS_OK; i++) {
             if (ids[i].serial == chosen.serial)
                 examine(job, chosen);
             else if (!asked->step)
                 result = examine_if_current(job, ids[i]);
         }
-        if (asked->json) text_append(job->report, "], ");
+        json_close(&job->out->json);
         free(ids);
     }
     checkpoint_release_hold(&hold);
     return result;
 }
 
-static void report_tables(const summary *facts, bool json, text *report)
+static void report_tables(const summary *facts, report *out)
 {
-    text_append(report,
-                json ? "\"step\": %" PRIu64 ", \"tables\": {" : "\nTables at step %" PRIu64 ":\n",
-                facts->stored.step);
+    text_append(&out->plain, "\nTables at step %" PRIu64 ":\n", facts->stored.step);
+    json_count(&out->json, "step", facts->stored.step);
+    json_open(&out->json, "tables", JSON_OBJECT);
     for (uint32_t i = 0; i < facts->stored.table_count; i++) {
         const stored_table *table = &facts->stored.tables[i];
-        if (json) {
-            if (i) text_append(report, ", ");
-            text_append_json(report, table->name);
-        } else {
-            text_append(report, "  %s", table->name);
-        }
-        text_append(report,
-                    json ? ": {\"dim\": %u, \"dtype\": \"%s\", \"optimizer\": \"%s\", \"lr\": %s, "
-                           "\"rows_in_memory\": %" PRIu64 "}"
-                         : ": dim %u, %s, %s at lr %s, %" PRIu64 " rows were in memory\n",
-                    table->shape.dim, dtype_name(table->shape.type),
-                    optimizer_name((optimizer_type)table->optimizer), print_number(table->lr).chars,
-                    facts->rows_in_memory[i]);
+        const char *optimizer = optimizer_name((optimizer_type)table->optimizer);
+        text_append(&out->plain, "  %s: dim %u, %s, %s at lr %s, %" PRIu64 " rows were in memory\n",
+                    table->name, table->shape.dim, dtype_name(table->shape.type), optimizer,
+                    print_number(table->lr).chars, facts->rows_in_memory[i]);
+        json_open(&out->json, table->name, JSON_OBJECT);
+        json_count(&out->json, "dim", table->shape.dim);
+        json_string(&out->json, "dtype", dtype_name(table->shape.type));
+        json_string(&out->json, "optimizer", optimizer);
+        json_literal(&out->json, "lr", print_number(table->lr).chars);
+        json_count(&out->json, "rows_in_memory", facts->rows_in_memory[i]);
+        json_close(&out->json);
     }
-    if (json) text_append(report, "}, ");
+    json_close(&out->json);
 }
 
-static status run_survey(const request *asked, bool verifies, text *report)
+static status run_survey(const request *asked, bool verifies, report *out)
 {
-    survey job = {.asked = asked, .report = report, .verifies = verifies};
+    survey job = {.asked = asked, .out = out, .verifies = verifies};
     status result = examine_all(&job);
     bool any_sound = job.damaged < job.seen;
-    if (any_sound && !verifies) report_tables(&job.newest, asked->json, report);
+    if (any_sound && !verifies) report_tables(&job.newest, out);
     if (result == STATUS_OK && job.damaged) {
         result =
             FAIL(STATUS_CORRUPT, "%zu of %zu checkpoints cannot be used", job.damaged, job.seen);
@@ -162,12 +156,12 @@ static status run_survey(const request *asked, bool verifies, text *report)
     return result;
 }
 
-status run_info(const request *asked, text *report)
+status run_info(const request *asked, report *out)
 {
-    return run_survey(asked, false, report);
+    return run_survey(asked, false, out);
 }
 
-status run_verify(const request *asked, text *report)
+status run_verify(const request *asked, report *out)
 {
-    return run_survey(asked, true, report);
+    return run_survey(asked, true, out);
 }

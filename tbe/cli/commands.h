@@ -2,9 +2,7 @@
 #ifndef TBE_CLI_COMMANDS_H
 #define TBE_CLI_COMMANDS_H
 
-#include "kvstore/base/text.h"
-
-#include <stdbool.h>
+#include "kvstore/base/json.h"
 
 typedef struct request {
     const char *subject; /* the config or the path */
@@ -15,11 +13,16 @@ typedef struct request {
     const char *out;
 } request;
 
-/* Each appends its report, which is printed even if it fails. With --json the report is members of
- * an object, each followed by a comma; main adds the braces, "ok" and any "error". */
-status run_check(const request *asked, text *report);
-status run_info(const request *asked, text *report);
-status run_verify(const request *asked, text *report);
-status run_export(const request *asked, text *report);
+/* A subcommand writes both forms of its report, and main prints the one that was asked for, even if
+ * the subcommand fails. main opens the outermost JSON object, and adds "ok" and any "error". */
+typedef struct report {
+    text plain;
+    json_writer json;
+} report;
+
+status run_check(const request *asked, report *out);
+status run_info(const request *asked, report *out);
+status run_verify(const request *asked, report *out);
+status run_export(const request *asked, report *out);
 
 #endif

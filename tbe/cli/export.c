@@ -75,32 +75,27 @@ static status write_files(ebb_store *store, const char *folder, size_t index, ta
     return npy_publish(&table->row_file);
 }
 
-static void report_table(const table_export *table, bool json, bool is_first, text *report)
+static void report_table(const table_export *table, report *out)
 {
-    if (!json) {
-        text_append(report, "%s: %" PRIu64 " rows of dim %u in %s and %s\n", table->info.name,
-                    table->id_file.rows, table->info.dim, table->id_file.path.chars,
-                    table->row_file.path.chars);
-        if (table->not_admitted)
-            text_append(report, "  left out %" PRIu64 " ids that have no vector yet\n",
-                        table->not_admitted);
-        return;
-    }
-    if (!is_first) text_append(report, ", ");
-    text_append_json(report, table->info.name);
-    text_append(report, ": {\"rows\": %" PRIu64 ", \"dim\": %u, \"not_admitted\": %" PRIu64,
-                table->id_file.rows, table->info.dim, table->not_admitted);
-    text_append(report, ", \"ids_file\": ");
-    text_append_json(report, table->id_file.path.chars);
-    text_append(report, ", \"rows_file\": ");
-    text_append_json(report, table->row_file.path.chars);
-    text_append(report, "}");
+    text_append(&out->plain, "%s: %" PRIu64 " rows of dim %u in %s and %s\n", table->info.name,
+                table->id_file.rows, table->info.dim, table->id_file.path.chars,
+                table->row_file.path.chars);
+    if (table->not_admitted)
+        text_append(&out->plain, "  left out %" PRIu64 " ids that have no vector yet\n",
+                    table->not_admitted);
+    json_open(&out->json, table->info.name, JSON_OBJECT);
+    json_count(&out->json, "rows", table->id_file.rows);
+    json_count(&out->json, "dim", table->info.dim);
+    json_count(&out->json, "not_admitted", table->not_admitted);
+    json_string(&out->json, "ids_file", table->id_file.path.chars);
+    json_string(&out->json, "rows_file", table->row_file.path.chars);
+    json_close(&out->json);
 }
 
-static status export_tables(ebb_store *store, const request *asked, text *report)
+static status export_tables(ebb_store *store, const request *asked, report *out)
 {
     nearest_name nearest = {.typed = asked->table};
-    size_t exported = 0;
+    bool found = false;
     for (size_t i = 0; i < ebb_table_count(store); i++) {
         table_export table = {.info.size = sizeof table.info, .rows.size = sizeof table.rows};
         TRY((status)ebb_table_at(store, i, &table.info));
@@ -108,8 +103,9 @@ static status export_tables(ebb_store *store, const request *asked, text *report
             nearest_name_offer(&nearest, table.info.name);
             continue;
         }
+        found = true;
         status result = write_files(store, asked->out, i, &table);
-        if (result == STATUS_OK) report_table(&table, asked->json, exported++ == 0, report);
+        if (result == STATUS_OK) report_table(&table, out);
         npy_close(&table.id_file);
         npy_close(&table.row_file);
         free(table.ids);
@@ -117,26 +113,25 @@ static status export_tables(ebb_store *store, const request *asked, text *report
         free(table.rows.admitted);
         TRY(result);
     }
-    if (exported) return STATUS_OK;
+    if (found) return STATUS_OK;
     return FAIL(STATUS_INVALID_ARGUMENT, "there is no table \"%s\". %s%s%s", asked->table,
                 nearest.name ? "Did you mean " : "`ebbkv info` lists them",
                 nearest.name ? nearest.name : "", nearest.name ? "?" : ".");
 }
 
-static status export_store(ebb_store *store, const request *asked, text *report)
+static status export_store(ebb_store *store, const request *asked, report *out)
 {
     ebb_store_stats stats = {.size = sizeof stats};
     TRY((status)ebb_stats(store, &stats));
-    text_append(report,
-                asked->json ? "\"step\": %" PRIu64 ", \"tables\": {"
-                            : "From the checkpoint at step %" PRIu64 ":\n",
-                stats.step);
-    status result = export_tables(store, asked, report);
-    if (asked->json) text_append(report, "}, ");
+    text_append(&out->plain, "From the checkpoint at step %" PRIu64 ":\n", stats.step);
+    json_count(&out->json, "step", stats.step);
+    json_open(&out->json, "tables", JSON_OBJECT);
+    status result = export_tables(store, asked, out);
+    json_close(&out->json);
     return result;
 }
 
-status run_export(const request *asked, text *report)
+status run_export(const request *asked, report *out)
 {
     ebb_open_options options = {
         .size = sizeof options, .path = asked->subject, .step = asked->step, .readonly = true};
@@ -147,7 +142,7 @@ status run_export(const request *asked, text *report)
     ebb_config_destroy(config);
     TRY(result);
     failure outcome;
-    failure_capture(&outcome, export_store(store, asked, report));
+    failure_capture(&outcome, export_store(store, asked, out));
     (void)ebb_close(store, false);
     return failure_raise(&outcome);
 }

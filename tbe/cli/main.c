@@ -12,9 +12,9 @@ enum { EXIT_USAGE = 2 };
 
 typedef struct command {
     const char *name, *subject, *summary;
-    const char *options; /* the codes of those that it takes, beside --json and --help */
+    const char *options; /* the getopt codes of its options, beside --json and --help */
     const char *options_help;
-    status (*run)(const request *asked, text *report);
+    status (*run)(const request *asked, report *out);
 } command;
 
 static const command commands[] = {
@@ -112,18 +112,17 @@ static status read_arguments(const command *chosen, int count, char **words, arg
 
 static status run_and_print(const command *chosen, const request *asked)
 {
-    text report = {0};
-    if (asked->json) text_append(&report, "{");
+    report out = {0};
+    json_open(&out.json, NULL, JSON_OBJECT);
     failure outcome;
-    failure_capture(&outcome, chosen->run(asked, &report));
-    if (asked->json && outcome.code != STATUS_OK) {
-        text_append(&report, "\"error\": ");
-        text_append_json(&report, outcome.message);
-        text_append(&report, ", ");
-    }
-    if (asked->json) text_append(&report, "\"ok\": %s}\n", outcome.code ? "false" : "true");
+    failure_capture(&outcome, chosen->run(asked, &out));
+    if (outcome.code != STATUS_OK) json_string(&out.json, "error", outcome.message);
+    json_literal(&out.json, "ok", outcome.code == STATUS_OK ? "true" : "false");
+    json_close(&out.json);
+    text_append(&out.json.out, "\n");
+    buffer_free(asked->json ? &out.plain.bytes : &out.json.out.bytes);
     char *printed_report;
-    TRY(text_finish(&report, &printed_report));
+    TRY(text_finish(asked->json ? &out.json.out : &out.plain, &printed_report));
     bool written = fputs(printed_report, stdout) >= 0 && fflush(stdout) == 0;
     status result = written ? failure_raise(&outcome)
                             : FAIL(STATUS_IO_ERROR, "cannot write to standard output: %m");
