@@ -26,7 +26,7 @@ status invocation_parse(invocation *call, const command *line)
         if (ranks_self() == 0) flags_print_help(line);
         return STATUS_OK;
     }
-    TRY(flags_parse(line, call->arguments));
+    TRY(flags_parse(line, call->word_count, call->words));
     call->results.json = call->options.json;
     return STATUS_OK;
 }
@@ -57,7 +57,8 @@ static status dispatch(invocation *call, const char *name)
 int main(int argc, char **argv)
 {
     ranks_start();
-    invocation call = {.arguments = argv + MIN(argc, 2),
+    invocation call = {.words = argv + 1,
+                       .word_count = argc - 1,
                        .options.threads = 1,
                        .wants_help = flags_ask_for_help(argv)};
     status result = dispatch(&call, argc > 1 ? argv[1] : NULL);

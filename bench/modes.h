@@ -5,7 +5,8 @@
 #include "bench/base/setup.h"
 
 typedef struct invocation {
-    char **arguments; /* after the mode's name; ends with NULL */
+    char **words; /* the command line, from the mode's name on */
+    int word_count;
     common_options options;
     report results;
     bool wants_help;      /* the mode prints its help, and does not run */

@@ -1,12 +1,17 @@
 #include "bench/base/flags.h"
 
 #include "kvstore/base/arith.h"
+#include "tbe/config/units.h"
 
+#include <getopt.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+
+/* getopt_long answers OPERAND_CODE for a word that is no flag, and FIRST_CODE + i for flag i. */
+enum { MAX_FLAGS = 64, OPERAND_CODE = 1, FIRST_CODE = 256 };
 
 choice choice_at(const char *words, unsigned index)
 {
@@ -30,29 +35,22 @@ static status parse_choice(const flag *spec, const char *word, unsigned *value)
                 word);
 }
 
-/* NaN if `word` is not a number. */
+/* A number as a config takes it, a percentage, or a hexadecimal integer. NaN for any other word. */
 static double number_of(const char *word)
 {
-    char digits[64];
-    size_t length = 0;
-    for (; *word && length + 1 < sizeof digits; word++)
-        if (*word != '_') digits[length++] = *word;
-    digits[length] = '\0';
+    double number;
+    amount share;
+    if (parse_number(word, &number)) return number;
+    if (parse_size(word, &share) && share.is_fraction) return share.value;
     char *end;
-    double number = strtod(digits, &end);
-    if (*word || end == digits) return NAN;
-    if (!*end) return number;
-    if (strcmp(end, "%") == 0) return number / 100;
-    if (strcasecmp(end, "k") == 0) return number * 1e3;
-    if (strcasecmp(end, "M") == 0) return number * 1e6;
-    return strcasecmp(end, "G") == 0 ? number * 1e9 : NAN;
+    number = (double)strtoull(word, &end, 16);
+    return strncasecmp(word, "0x", 2) == 0 && !*end ? number : NAN;
 }
 
-static status parse_number(const flag *spec, const char *word, void *value)
+static status set_number(const flag *spec, const char *word, void *value)
 {
     double number = number_of(word);
     bool whole = spec->kind == FLAG_COUNT;
-    /* 1.1k is not exactly 1100 in binary. */
     bool has_fraction = fabs(number - round(number)) > 1e-6;
     if (!(number >= spec->least && number <= spec->most) || (whole && has_fraction))
         return FAIL(STATUS_INVALID_ARGUMENT, "--%s: expected a %s from %.12g to %.12g, not '%s'",
@@ -83,56 +81,68 @@ static status set_value(const flag *spec, const char *word, void *value)
     if (!word) return FAIL(STATUS_INVALID_ARGUMENT, "--%s needs %s", spec->name, spec->shown);
     if (spec->kind == FLAG_CHOICE) return parse_choice(spec, word, value);
     if (spec->kind == FLAG_LIST) return add_word(value, word);
-    if (spec->kind != FLAG_STRING) return parse_number(spec, word, value);
+    if (spec->kind != FLAG_STRING) return set_number(spec, word, value);
     *(const char **)value = word;
     return STATUS_OK;
 }
 
-/* Takes the flag at **cursor, and the word after it if that is its value. */
-static status take_flag(const command *line, char ***cursor)
+/* The flags of all groups. options[i] is what getopt_long knows of specs[i]. */
+typedef struct flag_index {
+    struct option options[MAX_FLAGS + 1];
+    const flag *specs[MAX_FLAGS];
+    void *values[MAX_FLAGS];
+} flag_index;
+
+/* Also empties every list. */
+static status index_flags(const command *line, flag_index *known)
 {
-    const char *word = **cursor;
-    int length = (int)strcspn(word, "=");
-    for (size_t group = 0; word[1] == '-' && group < line->group_count; group++) {
-        for (const flag *spec = line->groups[group].flags; spec->name; spec++) {
-            size_t name_length = strlen(spec->name);
-            if (name_length + 2 != (size_t)length) continue;
-            if (strncmp(word + 2, spec->name, name_length) != 0) continue;
-            const char *value = word[length] ? word + length + 1 : NULL;
-            const char *next = (*cursor)[1];
-            if (!value && spec->kind != FLAG_SWITCH && next && strncmp(next, "--", 2) != 0)
-                value = *++*cursor;
-            return set_value(spec, value, (char *)line->groups[group].values + spec->offset);
+    int count = 0;
+    for (const flag_group *group = line->groups; group < line->groups + line->group_count;
+         group++) {
+        for (const flag *spec = group->flags; spec->name; spec++, count++) {
+            if (count == MAX_FLAGS) return FAIL(STATUS_BAD_STATE, "this mode has too many flags");
+            /* A switch is given its value, if any, so that set_value can refuse it by name. */
+            int takes = spec->kind == FLAG_SWITCH ? optional_argument : required_argument;
+            known->options[count] = (struct option){spec->name, takes, NULL, FIRST_CODE + count};
+            known->specs[count] = spec;
+            known->values[count] = (char *)group->values + spec->offset;
+            if (spec->kind == FLAG_LIST) ((word_list *)known->values[count])->count = 0;
         }
     }
-    return FAIL(STATUS_INVALID_ARGUMENT, "unknown flag %.*s; --help lists this mode's flags",
-                length, word);
-}
-
-static void empty_lists(const command *line)
-{
     if (line->operands) line->operands->count = 0;
-    for (size_t group = 0; group < line->group_count; group++)
-        for (const flag *spec = line->groups[group].flags; spec->name; spec++)
-            if (spec->kind == FLAG_LIST)
-                ((word_list *)((char *)line->groups[group].values + spec->offset))->count = 0;
+    return STATUS_OK;
 }
 
-status flags_parse(const command *line, char **arguments)
+/* `code` is getopt_long's answer for `word`. */
+static status take_flag(const flag_index *known, int code, const char *word)
 {
-    empty_lists(line);
-    bool flags_ended = false;
-    for (; *arguments; arguments++) {
-        const char *word = *arguments;
-        if (!flags_ended && strcmp(word, "--") == 0)
-            flags_ended = true;
-        else if (!flags_ended && word[0] == '-' && word[1])
-            TRY(take_flag(line, &arguments));
-        else if (line->operands)
-            TRY(add_word(line->operands, word));
-        else
-            return FAIL(STATUS_INVALID_ARGUMENT, "unexpected argument '%s'; see --help", word);
-    }
+    int index = (code == ':' ? optopt : code) - FIRST_CODE, length = (int)strcspn(word, "=");
+    /* An abbreviation is refused, since a new flag could change its meaning. */
+    if (index < 0 || strlen(known->specs[index]->name) + 2 != (size_t)length)
+        return FAIL(STATUS_INVALID_ARGUMENT, "unknown flag %.*s; --help lists this mode's flags",
+                    length, word);
+    const char *value = code == ':' ? NULL : optarg;
+    if (value && !word[length] && strncmp(value, "--", 2) == 0) value = NULL; /* the next flag */
+    return set_value(known->specs[index], value, known->values[index]);
+}
+
+static status take_operand(const command *line, const char *word)
+{
+    if (line->operands) return add_word(line->operands, word);
+    return FAIL(STATUS_INVALID_ARGUMENT, "unexpected argument '%s'; see --help", word);
+}
+
+status flags_parse(const command *line, int count, char **words)
+{
+    flag_index known = {0};
+    TRY(index_flags(line, &known));
+    optind = 0; /* restarts getopt_long */
+    /* "-" keeps the words in order, and ":" reports a missing value instead of printing. */
+    for (int at = 1, code; (code = getopt_long(count, words, "-:", known.options, NULL)) != -1;
+         at = optind)
+        TRY(code == OPERAND_CODE ? take_operand(line, words[at])
+                                 : take_flag(&known, code, words[at]));
+    for (int at = optind; at < count; at++) TRY(take_operand(line, words[at])); /* after -- */
     return STATUS_OK;
 }
 

@@ -46,9 +46,10 @@ typedef struct command {
     word_list *operands; /* NULL: there may be none */
 } command;
 
-/* `arguments` ends with NULL. Parsing again sets the same values, and starts the lists anew. */
-status flags_parse(const command *line, char **arguments);
+/* words[0] is the mode's name. Parsing again sets the same values, and starts the lists anew. */
+status flags_parse(const command *line, int count, char **words);
 
+/* `arguments` ends with NULL. */
 bool flags_ask_for_help(char **arguments);
 void flags_print_help(const command *line);
 
