@@ -1,6 +1,6 @@
 #!/bin/bash
 # Usage: bench/compare.sh BUILD_DIR [FLAG...]
-# Installs the peers into $EBBKV_VENV or .venv, and times that build's libebbkv beside them.
+# Installs the baselines into $EBBKV_VENV or .venv, and times that build's libebbkv beside them.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 library=$(realpath -m -- "${1:-$root/build}")/lib/libebbkv.so

@@ -1,78 +1,78 @@
 /* The dense limit: rows in plain arrays on huge pages, found by their index. It has no hashing, no
  * metadata and no checks of its input. */
-#include "bench/peers/crew.h"
+#include "bench/baselines/workers.h"
 
 typedef struct dense_table {
     void *memory;
     row_view rows;
 } dense_table;
 
-typedef struct dense_peer {
+typedef struct dense_baseline {
     engine base;
     const workload *load;
-    crew team;
+    workers team;
     dense_table *tables;
     size_t table_bytes;
     uint64_t step;
-} dense_peer;
+} dense_baseline;
 
-static status pool_table(void *context, bags *work, size_t table, const step_data *data)
+static status pool_table(void *context, table_work *work, size_t table, const step_data *data)
 {
-    const dense_peer *peer = context;
-    const uint32_t *slots = data->rows + table * workload_table_ids(peer->load);
-    bags_pool(work, &peer->tables[table].rows, slots, table, data);
+    const dense_baseline *baseline = context;
+    const uint32_t *slots = data->rows + table * workload_table_ids(baseline->load);
+    table_ops_pool(work, &baseline->tables[table].rows, slots, table, data);
     return STATUS_OK;
 }
 
-static status update_table(void *context, bags *work, size_t table, const step_data *data)
+static status update_table(void *context, table_work *work, size_t table, const step_data *data)
 {
-    const dense_peer *peer = context;
-    const uint32_t *slots = data->rows + table * workload_table_ids(peer->load);
-    bags_group(work, slots, work->gradient_rows, &work->groups);
-    bags_update(work, &peer->tables[table].rows, work->groups.rows, &work->groups, table, data,
-                peer->step);
+    const dense_baseline *baseline = context;
+    const uint32_t *slots = data->rows + table * workload_table_ids(baseline->load);
+    table_ops_group(work, slots, work->gradient_rows, &work->groups);
+    table_ops_update(work, &baseline->tables[table].rows, work->groups.rows, &work->groups, table,
+                     data, baseline->step);
     return STATUS_OK;
 }
 
 static status lookup(engine *self, const step_data *data)
 {
-    return crew_run(&((dense_peer *)self)->team, pool_table, self, data);
+    return workers_run(&((dense_baseline *)self)->team, pool_table, self, data);
 }
 
 /* All tables are pooled before any is updated, as a model in between would require. */
 static status train(engine *self, const step_data *data)
 {
-    dense_peer *peer = (dense_peer *)self;
-    peer->step++;
-    TRY(crew_run(&peer->team, pool_table, peer, data));
-    return crew_run(&peer->team, update_table, peer, data);
+    dense_baseline *baseline = (dense_baseline *)self;
+    baseline->step++;
+    TRY(workers_run(&baseline->team, pool_table, baseline, data));
+    return workers_run(&baseline->team, update_table, baseline, data);
 }
 
-static void close_peer(engine *self)
+static void close_baseline(engine *self)
 {
-    dense_peer *peer = (dense_peer *)self;
-    for (size_t table = 0; peer->tables && table < peer->load->tables; table++)
-        cpu_device.release(peer->tables[table].memory, peer->table_bytes);
-    crew_free(&peer->team);
-    free(peer->tables);
-    free(peer);
+    dense_baseline *baseline = (dense_baseline *)self;
+    for (size_t table = 0; baseline->tables && table < baseline->load->tables; table++)
+        cpu_device.release(baseline->tables[table].memory, baseline->table_bytes);
+    workers_free(&baseline->team);
+    free(baseline->tables);
+    free(baseline);
 }
 
-status dense_peer_open(const workload *load, unsigned threads, engine **opened)
+status dense_baseline_open(const workload *load, unsigned threads, engine **opened)
 {
-    dense_peer *peer;
-    TRY(ALLOC(peer, 1));
-    *opened = &peer->base;
-    peer->base = (engine){train, lookup, close_peer};
-    peer->load = load;
-    peer->step = workload_fill_steps(load);
-    peer->table_bytes = bags_rows_bytes(load, load->rows);
-    TRY(crew_init(&peer->team, load, threads));
-    TRY(ALLOC(peer->tables, load->tables));
+    dense_baseline *baseline;
+    TRY(ALLOC(baseline, 1));
+    *opened = &baseline->base;
+    baseline->base = (engine){train, lookup, close_baseline};
+    baseline->load = load;
+    baseline->step = workload_fill_steps(load);
+    baseline->table_bytes = table_ops_rows_bytes(load, load->rows);
+    TRY(workers_init(&baseline->team, load, threads));
+    TRY(ALLOC(baseline->tables, load->tables));
     for (size_t index = 0; index < load->tables; index++) {
-        dense_table *table = &peer->tables[index];
-        TRY(cpu_device.allocate(peer->table_bytes, &table->memory));
-        table->rows = bags_rows_at(load, load->rows, table->memory);
+        dense_table *table = &baseline->tables[index];
+        TRY(cpu_device.allocate(baseline->table_bytes, &table->memory));
+        table->rows = table_ops_rows_at(load, load->rows, table->memory);
         size_t stride = shape_weight_bytes(&table->rows.shape);
         for (size_t row = 0; row < load->rows; row++)
             store_weights(table->rows.weights + (row + 1) * stride, &table->rows.shape,

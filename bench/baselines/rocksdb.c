@@ -1,7 +1,7 @@
 /* Plain RocksDB, with no row cache: a step reads each table's distinct ids in one sorted batch, and
  * writes them back in one. It has a bloom filter, no log, no compression, and a block cache of the
  * store's whole memory, with its write buffers on top. */
-#include "bench/peers/crew.h"
+#include "bench/baselines/workers.h"
 #include "kvstore/base/files.h"
 
 #include <endian.h>
@@ -28,10 +28,10 @@ typedef struct fetched_rows {
     char **errors;
 } fetched_rows;
 
-typedef struct rocksdb_peer {
+typedef struct rocksdb_baseline {
     engine base;
     const workload *load;
-    crew team;
+    workers team;
     char folder[PATH_MAX];
     rocksdb_options_t *options;
     rocksdb_readoptions_t *reading;
@@ -42,7 +42,7 @@ typedef struct rocksdb_peer {
     uint32_t *counting; /* 0, 1, 2, ... */
     size_t *key_sizes;
     uint64_t step;
-} rocksdb_peer;
+} rocksdb_baseline;
 
 /* Takes over RocksDB's message. */
 static status from_rocksdb(char *error)
@@ -93,10 +93,10 @@ static void put_row(rocksdb_writebatch_t *batch, const row_key *key, const row_v
                             row.sizes);
 }
 
-static status write_and_destroy(const rocksdb_peer *peer, rocksdb_writebatch_t *batch)
+static status write_and_destroy(const rocksdb_baseline *baseline, rocksdb_writebatch_t *batch)
 {
     char *error = NULL;
-    rocksdb_write(peer->db, peer->writing, batch, &error);
+    rocksdb_write(baseline->db, baseline->writing, batch, &error);
     rocksdb_writebatch_destroy(batch);
     return from_rocksdb(error);
 }
@@ -115,13 +115,13 @@ static status accept_value(fetched_rows *fetched, size_t index)
     return STATUS_OK;
 }
 
-static status pool_table(void *context, bags *work, size_t table, const step_data *data)
+static status pool_table(void *context, table_work *work, size_t table, const step_data *data)
 {
-    const rocksdb_peer *peer = context;
-    fetched_rows *fetched = &peer->tables[table];
+    const rocksdb_baseline *baseline = context;
+    fetched_rows *fetched = &baseline->tables[table];
     row_groups *groups = &fetched->groups;
-    size_t first = table * workload_table_ids(peer->load);
-    bags_group(work, data->rows + first, peer->counting, groups);
+    size_t first = table * workload_table_ids(baseline->load);
+    table_ops_group(work, data->rows + first, baseline->counting, groups);
     for (uint32_t group = 0; group < groups->count; group++) {
         uint64_t id = data->ids[first + groups->terms[groups->starts[group]]];
         fetched->keys[group] = key_of(table, id, group + 1);
@@ -131,56 +131,56 @@ static status pool_table(void *context, bags *work, size_t table, const step_dat
         }
     }
     qsort(fetched->keys, groups->count, sizeof *fetched->keys, compare_keys);
-    rocksdb_batched_multi_get_cf(peer->db, peer->reading, peer->family, groups->count,
-                                 fetched->key_bytes, peer->key_sizes, fetched->values,
+    rocksdb_batched_multi_get_cf(baseline->db, baseline->reading, baseline->family, groups->count,
+                                 fetched->key_bytes, baseline->key_sizes, fetched->values,
                                  fetched->errors, true);
     status result = STATUS_OK;
     for (size_t index = 0; index < groups->count; index++) {
         status accepted = accept_value(fetched, index);
         if (accepted != STATUS_OK) result = accepted;
     }
-    bags_pool(work, &fetched->rows, fetched->slots, table, data);
+    table_ops_pool(work, &fetched->rows, fetched->slots, table, data);
     return result;
 }
 
-static status update_table(void *context, bags *work, size_t table, const step_data *data)
+static status update_table(void *context, table_work *work, size_t table, const step_data *data)
 {
-    const rocksdb_peer *peer = context;
-    fetched_rows *fetched = &peer->tables[table];
-    bags_update(work, &fetched->rows, peer->counting + 1, &fetched->groups, table, data,
-                peer->step);
+    const rocksdb_baseline *baseline = context;
+    fetched_rows *fetched = &baseline->tables[table];
+    table_ops_update(work, &fetched->rows, baseline->counting + 1, &fetched->groups, table, data,
+                     baseline->step);
     rocksdb_writebatch_t *batch = rocksdb_writebatch_create();
     for (const row_key *key = fetched->keys; key < fetched->keys + fetched->groups.count; key++)
         put_row(batch, key, &fetched->rows, key->slot);
-    return write_and_destroy(peer, batch);
+    return write_and_destroy(baseline, batch);
 }
 
 static status lookup(engine *self, const step_data *data)
 {
-    return crew_run(&((rocksdb_peer *)self)->team, pool_table, self, data);
+    return workers_run(&((rocksdb_baseline *)self)->team, pool_table, self, data);
 }
 
 static status train(engine *self, const step_data *data)
 {
-    rocksdb_peer *peer = (rocksdb_peer *)self;
-    peer->step++;
-    TRY(crew_run(&peer->team, pool_table, peer, data));
-    return crew_run(&peer->team, update_table, peer, data);
+    rocksdb_baseline *baseline = (rocksdb_baseline *)self;
+    baseline->step++;
+    TRY(workers_run(&baseline->team, pool_table, baseline, data));
+    return workers_run(&baseline->team, update_table, baseline, data);
 }
 
-static void close_peer(engine *self)
+static void close_baseline(engine *self)
 {
-    rocksdb_peer *peer = (rocksdb_peer *)self;
-    if (peer->family) rocksdb_column_family_handle_destroy(peer->family);
-    if (peer->db) rocksdb_close(peer->db);
-    if (peer->options) {
-        (void)folder_remove(peer->folder);
-        rocksdb_options_destroy(peer->options);
-        rocksdb_readoptions_destroy(peer->reading);
-        rocksdb_writeoptions_destroy(peer->writing);
+    rocksdb_baseline *baseline = (rocksdb_baseline *)self;
+    if (baseline->family) rocksdb_column_family_handle_destroy(baseline->family);
+    if (baseline->db) rocksdb_close(baseline->db);
+    if (baseline->options) {
+        (void)folder_remove(baseline->folder);
+        rocksdb_options_destroy(baseline->options);
+        rocksdb_readoptions_destroy(baseline->reading);
+        rocksdb_writeoptions_destroy(baseline->writing);
     }
-    for (size_t table = 0; peer->tables && table < peer->load->tables; table++) {
-        fetched_rows *fetched = &peer->tables[table];
+    for (size_t table = 0; baseline->tables && table < baseline->load->tables; table++) {
+        fetched_rows *fetched = &baseline->tables[table];
         buffer_free(&fetched->memory);
         row_groups_free(&fetched->groups);
         free(fetched->slots);
@@ -189,55 +189,55 @@ static void close_peer(engine *self)
         free(fetched->values);
         free(fetched->errors);
     }
-    crew_free(&peer->team);
-    free(peer->tables);
-    free(peer->counting);
-    free(peer->key_sizes);
-    free(peer);
+    workers_free(&baseline->team);
+    free(baseline->tables);
+    free(baseline->counting);
+    free(baseline->key_sizes);
+    free(baseline);
 }
 
-static void set_options(rocksdb_peer *peer)
+static void set_options(rocksdb_baseline *baseline)
 {
     rocksdb_block_based_table_options_t *table = rocksdb_block_based_options_create();
-    rocksdb_cache_t *cache = rocksdb_cache_create_lru(workload_memory_bytes(peer->load));
+    rocksdb_cache_t *cache = rocksdb_cache_create_lru(workload_memory_bytes(baseline->load));
     rocksdb_block_based_options_set_block_cache(table, cache);
     rocksdb_block_based_options_set_filter_policy(table,
                                                   rocksdb_filterpolicy_create_bloom_full(10));
-    peer->options = rocksdb_options_create();
-    rocksdb_options_set_block_based_table_factory(peer->options, table);
+    baseline->options = rocksdb_options_create();
+    rocksdb_options_set_block_based_table_factory(baseline->options, table);
     rocksdb_block_based_options_destroy(table);
     rocksdb_cache_destroy(cache);
-    rocksdb_options_set_create_if_missing(peer->options, true);
-    rocksdb_options_set_compression(peer->options, rocksdb_no_compression);
-    rocksdb_options_set_level_compaction_dynamic_level_bytes(peer->options, true);
-    rocksdb_options_set_memtable_prefix_bloom_size_ratio(peer->options, 0.02);
-    rocksdb_options_set_memtable_whole_key_filtering(peer->options, true);
-    rocksdb_options_set_use_direct_reads(peer->options, direct_reads_wanted());
-    peer->reading = rocksdb_readoptions_create();
-    peer->writing = rocksdb_writeoptions_create();
-    rocksdb_writeoptions_disable_WAL(peer->writing, true);
+    rocksdb_options_set_create_if_missing(baseline->options, true);
+    rocksdb_options_set_compression(baseline->options, rocksdb_no_compression);
+    rocksdb_options_set_level_compaction_dynamic_level_bytes(baseline->options, true);
+    rocksdb_options_set_memtable_prefix_bloom_size_ratio(baseline->options, 0.02);
+    rocksdb_options_set_memtable_whole_key_filtering(baseline->options, true);
+    rocksdb_options_set_use_direct_reads(baseline->options, direct_reads_wanted());
+    baseline->reading = rocksdb_readoptions_create();
+    baseline->writing = rocksdb_writeoptions_create();
+    rocksdb_writeoptions_disable_WAL(baseline->writing, true);
 }
 
-static status open_database(rocksdb_peer *peer)
+static status open_database(rocksdb_baseline *baseline)
 {
     const char *parent = temporary_folder();
-    (void)snprintf(peer->folder, sizeof peer->folder, "%s/ebbkv-peer-XXXXXX", parent);
-    if (!mkdtemp(peer->folder))
+    (void)snprintf(baseline->folder, sizeof baseline->folder, "%s/ebbkv-peer-XXXXXX", parent);
+    if (!mkdtemp(baseline->folder))
         return FAIL(STATUS_IO_ERROR, "cannot make a folder in %s: %s", parent, strerror(errno));
-    set_options(peer);
+    set_options(baseline);
     const char *name = "default";
-    const rocksdb_options_t *options = peer->options;
+    const rocksdb_options_t *options = baseline->options;
     char *error = NULL;
-    peer->db = rocksdb_open_column_families(options, peer->folder, 1, &name, &options,
-                                            &peer->family, &error);
+    baseline->db = rocksdb_open_column_families(options, baseline->folder, 1, &name, &options,
+                                                &baseline->family, &error);
     return from_rocksdb(error);
 }
 
 /* In key order, which is several times as fast. Slot 1 of the table's rows holds each in turn. */
-static status fill_table(rocksdb_peer *peer, size_t table, row_key *keys)
+static status fill_table(rocksdb_baseline *baseline, size_t table, row_key *keys)
 {
-    size_t count = peer->load->rows;
-    const row_view *rows = &peer->tables[table].rows;
+    size_t count = baseline->load->rows;
+    const row_view *rows = &baseline->tables[table].rows;
     for (uint32_t row = 0; row < count; row++)
         keys[row] = key_of(table, workload_id(table, row), row);
     qsort(keys, count, sizeof *keys, compare_keys);
@@ -248,28 +248,28 @@ static status fill_table(rocksdb_peer *peer, size_t table, row_key *keys)
                           workload_first_row(workload_id(table, keys[i].slot)));
             put_row(batch, &keys[i], rows, 1);
         }
-        TRY(write_and_destroy(peer, batch));
+        TRY(write_and_destroy(baseline, batch));
     }
     return STATUS_OK;
 }
 
-static status fill(rocksdb_peer *peer)
+static status fill(rocksdb_baseline *baseline)
 {
     row_key *keys;
-    TRY(ALLOC(keys, peer->load->rows));
+    TRY(ALLOC(keys, baseline->load->rows));
     status result = STATUS_OK;
-    for (size_t table = 0; result == STATUS_OK && table < peer->load->tables; table++)
-        result = fill_table(peer, table, keys);
+    for (size_t table = 0; result == STATUS_OK && table < baseline->load->tables; table++)
+        result = fill_table(baseline, table, keys);
     free(keys);
-    if (result == STATUS_OK) rocksdb_compact_range(peer->db, NULL, 0, NULL, 0);
+    if (result == STATUS_OK) rocksdb_compact_range(baseline->db, NULL, 0, NULL, 0);
     return result;
 }
 
 static status fetched_rows_init(fetched_rows *fetched, const workload *load)
 {
-    size_t count = workload_table_ids(load), bytes = bags_rows_bytes(load, count);
+    size_t count = workload_table_ids(load), bytes = table_ops_rows_bytes(load, count);
     TRY(buffer_reserve(&fetched->memory, bytes));
-    fetched->rows = bags_rows_at(load, count, memset(fetched->memory.data, 0, bytes));
+    fetched->rows = table_ops_rows_at(load, count, memset(fetched->memory.data, 0, bytes));
     TRY(row_groups_init(&fetched->groups, load));
     TRY(ALLOC(fetched->slots, count));
     TRY(ALLOC(fetched->keys, count));
@@ -279,22 +279,23 @@ static status fetched_rows_init(fetched_rows *fetched, const workload *load)
     return ALLOC(fetched->errors, count);
 }
 
-status rocksdb_peer_open(const workload *load, unsigned threads, engine **opened)
+status rocksdb_baseline_open(const workload *load, unsigned threads, engine **opened)
 {
-    rocksdb_peer *peer;
-    TRY(ALLOC(peer, 1));
-    *opened = &peer->base;
-    peer->base = (engine){train, lookup, close_peer};
-    peer->load = load;
-    peer->step = workload_fill_steps(load);
-    TRY(crew_init(&peer->team, load, threads));
+    rocksdb_baseline *baseline;
+    TRY(ALLOC(baseline, 1));
+    *opened = &baseline->base;
+    baseline->base = (engine){train, lookup, close_baseline};
+    baseline->load = load;
+    baseline->step = workload_fill_steps(load);
+    TRY(workers_init(&baseline->team, load, threads));
     size_t count = workload_table_ids(load);
-    TRY(ALLOC(peer->counting, count + 1));
-    TRY(ALLOC(peer->key_sizes, count + 1));
-    for (uint32_t i = 0; i <= count; i++) peer->counting[i] = i, peer->key_sizes[i] = KEY_BYTES;
-    TRY(ALLOC(peer->tables, load->tables));
+    TRY(ALLOC(baseline->counting, count + 1));
+    TRY(ALLOC(baseline->key_sizes, count + 1));
+    for (uint32_t i = 0; i <= count; i++)
+        baseline->counting[i] = i, baseline->key_sizes[i] = KEY_BYTES;
+    TRY(ALLOC(baseline->tables, load->tables));
     for (size_t table = 0; table < load->tables; table++)
-        TRY(fetched_rows_init(&peer->tables[table], load));
-    TRY(open_database(peer));
-    return fill(peer);
+        TRY(fetched_rows_init(&baseline->tables[table], load));
+    TRY(open_database(baseline));
+    return fill(baseline);
 }

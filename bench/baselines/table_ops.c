@@ -1,4 +1,4 @@
-#include "bench/peers/bags.h"
+#include "bench/baselines/table_ops.h"
 
 status row_groups_init(row_groups *groups, const workload *load)
 {
@@ -15,7 +15,7 @@ void row_groups_free(row_groups *groups)
     free(groups->terms);
 }
 
-status bags_init(bags *work, const workload *load)
+status table_work_init(table_work *work, const workload *load)
 {
     size_t count = workload_table_ids(load);
     work->load = load;
@@ -34,7 +34,7 @@ status bags_init(bags *work, const workload *load)
     return buffer_reserve(&work->packed, load->batch * load->dim * sizeof(float));
 }
 
-void bags_free(bags *work)
+void table_work_free(table_work *work)
 {
     free(work->keys[0]);
     free(work->keys[1]);
@@ -50,13 +50,13 @@ static row_shape shape_of(const workload *load)
     return (row_shape){dim, load->dtype, optimizer_state_floats(load->optimizer, dim)};
 }
 
-size_t bags_rows_bytes(const workload *load, size_t rows)
+size_t table_ops_rows_bytes(const workload *load, size_t rows)
 {
     row_shape shape = shape_of(load);
     return (rows + 1) * (shape_weight_bytes(&shape) + shape_state_bytes(&shape) + sizeof(float));
 }
 
-row_view bags_rows_at(const workload *load, size_t rows, void *memory)
+row_view table_ops_rows_at(const workload *load, size_t rows, void *memory)
 {
     row_view view = {.shape = shape_of(load), .weights = memory, .rowwise_stride = 1};
     view.state = (float *)(view.weights + (rows + 1) * shape_weight_bytes(&view.shape));
@@ -64,8 +64,8 @@ row_view bags_rows_at(const workload *load, size_t rows, void *memory)
     return view;
 }
 
-void bags_pool(const bags *work, const row_view *rows, const uint32_t *slots, size_t table,
-               const step_data *data)
+void table_ops_pool(const table_work *work, const row_view *rows, const uint32_t *slots,
+                    size_t table, const step_data *data)
 {
     const workload *load = work->load;
     size_t count = workload_table_ids(load);
@@ -81,7 +81,7 @@ void bags_pool(const bags *work, const row_view *rows, const uint32_t *slots, si
 enum { MAX_DIGIT_BITS = 11, MAX_DIGITS = 3 };
 
 /* A radix sort by row, with all digits counted in one pass. Gives keys of a row above its term. */
-static const uint64_t *sort_by_row(bags *work, const uint32_t *rows, const uint32_t *terms)
+static const uint64_t *sort_by_row(table_work *work, const uint32_t *rows, const uint32_t *terms)
 {
     size_t count = workload_table_ids(work->load);
     unsigned bits = 64 - (unsigned)__builtin_clzll(work->load->rows);
@@ -109,7 +109,8 @@ static const uint64_t *sort_by_row(bags *work, const uint32_t *rows, const uint3
     return to;
 }
 
-void bags_group(bags *work, const uint32_t *rows, const uint32_t *terms, row_groups *groups)
+void table_ops_group(table_work *work, const uint32_t *rows, const uint32_t *terms,
+                     row_groups *groups)
 {
     size_t count = workload_table_ids(work->load), distinct = 0;
     const uint64_t *keys = sort_by_row(work, rows, terms);
@@ -127,8 +128,8 @@ void bags_group(bags *work, const uint32_t *rows, const uint32_t *terms, row_gro
     groups->count = distinct;
 }
 
-void bags_update(bags *work, const row_view *rows, const uint32_t *slots, const row_groups *groups,
-                 size_t table, const step_data *data, uint64_t step)
+void table_ops_update(table_work *work, const row_view *rows, const uint32_t *slots,
+                      const row_groups *groups, size_t table, const step_data *data, uint64_t step)
 {
     const workload *load = work->load;
     gradient_groups gradients = {work->packed.data, groups->terms, NULL, groups->starts,

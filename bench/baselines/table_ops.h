@@ -1,7 +1,7 @@
-/* What both peers do to one table once its rows are in an array: pool, group by row, and update.
- * They use the store's own kernels, so a ratio shows the cost of everything else. */
-#ifndef BENCH_PEERS_BAGS_H
-#define BENCH_PEERS_BAGS_H
+/* What both baselines do to one table once its rows are in an array: pool, group by row, and
+ * update. They use the store's own kernels, so a ratio shows the cost of everything else. */
+#ifndef BENCH_BASELINES_TABLE_OPS_H
+#define BENCH_BASELINES_TABLE_OPS_H
 
 #include "bench/speed/engine.h"
 #include "tbe/kernels/kernels.h"
@@ -14,8 +14,8 @@ typedef struct row_groups {
     size_t count;
 } row_groups;
 
-/* One thread's working arrays. Zero it first, and free it even if bags_init fails. */
-typedef struct bags {
+/* One thread's working arrays. Zero it first, and free it even if table_work_init fails. */
+typedef struct table_work {
     const workload *load;
     const cpu_kernels *kernels;
     row_groups groups; /* for whoever does not need to keep them */
@@ -23,25 +23,26 @@ typedef struct bags {
     uint32_t *gradient_rows; /* the term of each id in an update */
     uint64_t *hashes;        /* only seed the rounding of half floats */
     buffer packed;
-} bags;
+} table_work;
 
-status bags_init(bags *work, const workload *load);
-void bags_free(bags *work);
+status table_work_init(table_work *work, const workload *load);
+void table_work_free(table_work *work);
 
 /* Lays out slots 0 to `rows`: all weights, then element-wise state, then row-wise state. */
-size_t bags_rows_bytes(const workload *load, size_t rows);
-row_view bags_rows_at(const workload *load, size_t rows, void *memory);
+size_t table_ops_rows_bytes(const workload *load, size_t rows);
+row_view table_ops_rows_at(const workload *load, size_t rows, void *memory);
 
 /* `slots` is the table's part of the batch. */
-void bags_pool(const bags *work, const row_view *rows, const uint32_t *slots, size_t table,
-               const step_data *data);
+void table_ops_pool(const table_work *work, const row_view *rows, const uint32_t *slots,
+                    size_t table, const step_data *data);
 
 /* Groups the table's part of the batch. The id at i gives the term terms[i]. */
-void bags_group(bags *work, const uint32_t *rows, const uint32_t *terms, row_groups *groups);
+void table_ops_group(table_work *work, const uint32_t *rows, const uint32_t *terms,
+                     row_groups *groups);
 
 /* Applies group g, whose terms are gradient rows, to slots[g]. */
-void bags_update(bags *work, const row_view *rows, const uint32_t *slots, const row_groups *groups,
-                 size_t table, const step_data *data, uint64_t step);
+void table_ops_update(table_work *work, const row_view *rows, const uint32_t *slots,
+                      const row_groups *groups, size_t table, const step_data *data, uint64_t step);
 
 status row_groups_init(row_groups *groups, const workload *load);
 void row_groups_free(row_groups *groups);

@@ -1,23 +1,23 @@
-/* A peer's threads, which share out its tables. */
-#ifndef BENCH_PEERS_CREW_H
-#define BENCH_PEERS_CREW_H
+/* A baseline's threads, which share out its tables. */
+#ifndef BENCH_BASELINES_WORKERS_H
+#define BENCH_BASELINES_WORKERS_H
 
-#include "bench/peers/bags.h"
+#include "bench/baselines/table_ops.h"
 #include "kvstore/base/threads.h"
 
-typedef status table_task(void *peer, bags *work, size_t table, const step_data *data);
+typedef status table_task(void *baseline, table_work *work, size_t table, const step_data *data);
 
-/* Zero it first, and free it even if crew_init fails. */
-typedef struct crew {
+/* Zero it first, and free it even if workers_init fails. */
+typedef struct workers {
     thread_pool *pool;
-    bags *work; /* of each thread */
+    table_work *work; /* of each thread */
     unsigned threads;
-} crew;
+} workers;
 
-status crew_init(crew *team, const workload *load, unsigned threads);
-void crew_free(crew *team);
+status workers_init(workers *team, const workload *load, unsigned threads);
+void workers_free(workers *team);
 
 /* Runs `task` for each table, and waits. */
-status crew_run(const crew *team, table_task *task, void *peer, const step_data *data);
+status workers_run(const workers *team, table_task *task, void *baseline, const step_data *data);
 
 #endif

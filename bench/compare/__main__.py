@@ -12,7 +12,7 @@ from typing import Any
 
 from .workloads import WORKLOADS, Data
 
-PEER_NAMES = ["fbgemm", "fbgemm-zch", "pytorch"]
+BASELINE_NAMES = ["fbgemm", "fbgemm-zch", "pytorch"]
 HEADING = (
     "workload  threads  call    peer        ebbkv M ids/s  peer M ids/s  "
     "ebbkv/peer (least-most)  output difference"
@@ -33,7 +33,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
-    add("--peers", nargs="+", choices=PEER_NAMES, default=PEER_NAMES)
+    add("--peers", nargs="+", choices=BASELINE_NAMES, default=BASELINE_NAMES)
     add("--threads", nargs="+", type=_positive, default=[1, 2], help="of each contender")
     add("--turns", type=_positive, default=7, help="of each contender")
     add("--steps", type=_positive, default=8, help="timed in each turn")
@@ -79,7 +79,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    # The peers warn about their own internals, which would break up the table.
+    # The baselines warn about their own internals, which would break up the table.
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     main()

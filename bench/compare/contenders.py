@@ -1,4 +1,4 @@
-"""ebbkv and its peers behind one interface. All start from the same rows."""
+"""ebbkv and its baselines behind one interface. All start from the same rows."""
 
 from abc import ABC, abstractmethod
 from typing import Any

@@ -1,4 +1,4 @@
-"""Checks that ebbkv and its peers agree, and times them in turns on the same batches."""
+"""Checks that ebbkv and its baselines agree, and times them in turns on the same batches."""
 
 import statistics
 import time
@@ -12,7 +12,7 @@ from . import fbgemm_simd
 from .contenders import Contender, Ebbkv, Fbgemm, FbgemmZch, PyTorch
 from .workloads import Batch, Data
 
-PEERS: dict[str, Callable[[Data], Contender]] = {
+BASELINES: dict[str, Callable[[Data], Contender]] = {
     "fbgemm": Fbgemm,
     "fbgemm-zch": FbgemmZch,
     "pytorch": PyTorch,
@@ -22,36 +22,36 @@ LEAD_IN = 2  # untimed steps at the start of a turn, to win the CPU's caches bac
 
 
 class UnfairError(Exception):
-    """A peer is not doing ebbkv's work, or is not at its best."""
+    """A baseline is not doing ebbkv's work, or is not at its best."""
 
 
 @dataclass(frozen=True)
 class Result:
     call: str
-    peer: str
+    peer: str  # the baseline, under its name in the output
     ebbkv_ids_per_second: float
     peer_ids_per_second: float
-    median: float  # of ebbkv's speed over the peer's, turn by turn
+    median: float  # of ebbkv's speed over the baseline's, turn by turn
     least: float
     most: float
     output_difference: float
 
 
-def _check(ours: Contender, peers: dict[str, Contender], data: Data) -> dict[str, float]:
-    """Each peer's largest difference from ebbkv, before and after training steps on one batch."""
+def _check(ours: Contender, baselines: dict[str, Contender], data: Data) -> dict[str, float]:
+    """Each baseline's largest difference from ebbkv, before and after training on one batch."""
     batch = data.draw()
-    differences = dict.fromkeys(peers, 0.0)
+    differences = dict.fromkeys(baselines, 0.0)
     for step in range(3):
         expected = np.hstack(ours.lookup(batch))
-        for name, peer in peers.items():
-            if step == 0 or peer.rowwise_adagrad:
-                difference = float(np.abs(np.hstack(peer.lookup(batch)) - expected).max())
+        for name, baseline in baselines.items():
+            if step == 0 or baseline.rowwise_adagrad:
+                difference = float(np.abs(np.hstack(baseline.lookup(batch)) - expected).max())
                 if not difference <= TOLERANCE:
                     raise UnfairError(
                         f"after {step} steps, {name}'s output is {difference:g} from ebbkv's"
                     )
                 differences[name] = max(differences[name], difference)
-            peer.train(batch)
+            baseline.train(batch)
         ours.train(batch)
     return differences
 
@@ -66,7 +66,7 @@ def _time_turn(call: Callable[[Batch], object], batches: list[Batch]) -> float:
 
 
 def compare(
-    data: Data, peer_names: list[str], threads: int, turns: int, steps: int
+    data: Data, baseline_names: list[str], threads: int, turns: int, steps: int
 ) -> list[Result]:
     """Times `turns` turns of `steps` training steps, and then as many of lookups."""
     if not fbgemm_simd.is_on():
@@ -75,16 +75,16 @@ def compare(
     ours = Ebbkv(data, threads)
     results = []
     with ours.store:
-        peers = {name: PEERS[name](data) for name in peer_names}
-        differences = _check(ours, peers, data)
+        baselines = {name: BASELINES[name](data) for name in baseline_names}
+        differences = _check(ours, baselines, data)
         turn_ids = steps * int(data.offsets[-1])
         for call in ("train", "lookup"):
-            seconds: dict[str, list[float]] = {name: [] for name in ("ebbkv", *peers)}
+            seconds: dict[str, list[float]] = {name: [] for name in ("ebbkv", *baselines)}
             for _ in range(turns):
                 batches = [data.draw() for _ in range(LEAD_IN + steps)]
-                for name, contender in {"ebbkv": ours, **peers}.items():
+                for name, contender in {"ebbkv": ours, **baselines}.items():
                     seconds[name].append(_time_turn(getattr(contender, call), batches))
-            for name in peers:
+            for name in baselines:
                 ratios = np.divide(seconds[name], seconds["ebbkv"]).tolist()
                 speeds = (turn_ids / statistics.median(seconds[side]) for side in ("ebbkv", name))
                 spread = (statistics.median(ratios), min(ratios), max(ratios))

@@ -63,9 +63,10 @@ KERNEL address_groups(dense_rows rows, group_view groups, char **addresses)
     if (group < groups.count()) addresses[group] = rows.at(groups.hashes[group]);
 }
 
-static status view_features(dense_gpu *peer, const float *values, device_array<feature_view> *views)
+static status view_features(dense_gpu *baseline, const float *values,
+                            device_array<feature_view> *views)
 {
-    const workload *load = peer->load;
+    const workload *load = baseline->load;
     host_array<feature_view> features;
     TRY(features.reserve(load->tables));
     bool pooled = load->pooling != POOLING_NONE;
@@ -79,75 +80,78 @@ static status view_features(dense_gpu *peer, const float *values, device_array<f
                                   (dtype)load->dtype,
                                   (pooling)load->pooling};
     }
-    return views->assign(&peer->queue, features.data(), load->tables);
+    return views->assign(&baseline->queue, features.data(), load->tables);
 }
 
-static bag_view bags_of(const dense_gpu *peer, const step_data *data)
+static bag_view bags_of(const dense_gpu *baseline, const step_data *data)
 {
-    return {peer->outputs.data(),
-            (uint32_t)peer->load->tables,
-            (uint32_t)peer->load->batch,
-            peer->id_count,
+    return {baseline->outputs.data(),
+            (uint32_t)baseline->load->tables,
+            (uint32_t)baseline->load->batch,
+            baseline->id_count,
             data->ids,
             data->offsets,
             nullptr};
 }
 
 /* Only the ids change from step to step. */
-static status learn_layout(dense_gpu *peer, const step_data *data)
+static status learn_layout(dense_gpu *baseline, const step_data *data)
 {
-    TRY(view_features(peer, data->output, &peer->outputs));
-    TRY(view_features(peer, data->gradient, &peer->gradients));
-    return place_ids(&peer->kernels, bags_of(peer, data), 1, &peer->keys, peer->places.data());
+    TRY(view_features(baseline, data->output, &baseline->outputs));
+    TRY(view_features(baseline, data->gradient, &baseline->gradients));
+    return place_ids(&baseline->kernels, bags_of(baseline, data), 1, &baseline->keys,
+                     baseline->places.data());
 }
 
 static status lookup(engine *self, const step_data *data)
 {
-    dense_gpu *peer = reinterpret_cast<dense_gpu *>(self);
-    if (!peer->outputs.data()) TRY(learn_layout(peer, data));
-    TRY(launch(nullptr, peer->id_count, address_ids, peer->rows, data->rows, peer->id_count,
-               peer->addresses.data(), peer->keys.sort_keys.data(), peer->keys.hashes.data(),
-               peer->keys.numbers.data()));
-    id_rows rows = {peer->addresses.data(), peer->keys.numbers.data()};
-    if (peer->load->pooling != POOLING_NONE)
-        return pool_bags(&peer->kernels, bags_of(peer, data), rows);
-    return gather_rows(&peer->kernels, bags_of(peer, data), peer->places.data(), rows);
+    dense_gpu *baseline = reinterpret_cast<dense_gpu *>(self);
+    if (!baseline->outputs.data()) TRY(learn_layout(baseline, data));
+    TRY(launch(nullptr, baseline->id_count, address_ids, baseline->rows, data->rows,
+               baseline->id_count, baseline->addresses.data(), baseline->keys.sort_keys.data(),
+               baseline->keys.hashes.data(), baseline->keys.numbers.data()));
+    id_rows rows = {baseline->addresses.data(), baseline->keys.numbers.data()};
+    if (baseline->load->pooling != POOLING_NONE)
+        return pool_bags(&baseline->kernels, bags_of(baseline, data), rows);
+    return gather_rows(&baseline->kernels, bags_of(baseline, data), baseline->places.data(), rows);
 }
 
 static status train(engine *self, const step_data *data)
 {
-    dense_gpu *peer = reinterpret_cast<dense_gpu *>(self);
-    const workload *load = peer->load;
-    work_queue *queue = &peer->queue;
+    dense_gpu *baseline = reinterpret_cast<dense_gpu *>(self);
+    const workload *load = baseline->load;
+    work_queue *queue = &baseline->queue;
     TRY(lookup(self, data));
     optimizer_settings optimizer = workload_optimizer(load);
-    peer->step++;
+    baseline->step++;
     for (size_t table = 0; table < load->tables; table++)
-        peer->host_rules.data()[table] = update_rule_at(&optimizer, peer->step, peer->step);
-    TRY(peer->rules.assign(queue, peer->host_rules.data(), load->tables));
-    TRY(group_by_sort_keys(&peer->keys, queue, peer->id_count, load->tables * load->rows,
-                           (uint32_t)load->tables, &peer->groups));
-    TRY(launch(nullptr, peer->id_count, address_groups, peer->rows, peer->groups.view(),
-               peer->addresses.data()));
-    TRY(make_terms(queue, peer->gradients.data(), peer->places.data(), peer->id_count, 1,
-                   peer->terms.data()));
-    return update_rows(&peer->kernels, &peer->groups, peer->terms.data(), peer->chunks.data(),
-                       peer->addresses.data(), peer->rules.data(), peer->faults.data());
+        baseline->host_rules.data()[table] =
+            update_rule_at(&optimizer, baseline->step, baseline->step);
+    TRY(baseline->rules.assign(queue, baseline->host_rules.data(), load->tables));
+    TRY(group_by_sort_keys(&baseline->keys, queue, baseline->id_count, load->tables * load->rows,
+                           (uint32_t)load->tables, &baseline->groups));
+    TRY(launch(nullptr, baseline->id_count, address_groups, baseline->rows, baseline->groups.view(),
+               baseline->addresses.data()));
+    TRY(make_terms(queue, baseline->gradients.data(), baseline->places.data(), baseline->id_count,
+                   1, baseline->terms.data()));
+    return update_rows(&baseline->kernels, &baseline->groups, baseline->terms.data(),
+                       baseline->chunks.data(), baseline->addresses.data(), baseline->rules.data(),
+                       baseline->faults.data());
 }
 
-static void close_peer(engine *self)
+static void close_baseline(engine *self)
 {
     (void)cudaDeviceSynchronize();
     destroy(reinterpret_cast<dense_gpu *>(self));
 }
 
-static status write_first_rows(dense_gpu *peer, const row_shape *shape)
+static status write_first_rows(dense_gpu *baseline, const row_shape *shape)
 {
-    const workload *load = peer->load;
-    size_t size = peer->rows.record_size, total = load->tables * load->rows;
+    const workload *load = baseline->load;
+    size_t size = baseline->rows.record_size, total = load->tables * load->rows;
     size_t most = 16 * MIB / size;
-    CUDA_TRY(cudaMalloc(&peer->memory.start, total * size));
-    peer->rows.records = static_cast<char *>(peer->memory.start);
+    CUDA_TRY(cudaMalloc(&baseline->memory.start, total * size));
+    baseline->rows.records = static_cast<char *>(baseline->memory.start);
     host_array<char> part;
     TRY(part.reserve(most * size));
     memset(part.data(), 0, most * size);
@@ -156,45 +160,45 @@ static status write_first_rows(dense_gpu *peer, const row_shape *shape)
         for (size_t i = 0, row = first; i < count; i++, row++)
             store_weights(part.data() + i * size + sizeof(record_header), shape,
                           workload_first_row(workload_id(row / load->rows, row % load->rows)));
-        CUDA_TRY(cudaMemcpy(peer->rows.records + first * size, part.data(), count * size,
+        CUDA_TRY(cudaMemcpy(baseline->rows.records + first * size, part.data(), count * size,
                             cudaMemcpyHostToDevice));
     }
     return STATUS_OK;
 }
 
-static status reserve_arrays(dense_gpu *peer, const row_shape *shape)
+static status reserve_arrays(dense_gpu *baseline, const row_shape *shape)
 {
-    work_queue *queue = &peer->queue;
-    uint32_t table_count = (uint32_t)peer->load->tables;
+    work_queue *queue = &baseline->queue;
+    uint32_t table_count = (uint32_t)baseline->load->tables;
     host_array<cached_table> tables;
     TRY(tables.reserve(table_count));
     for (uint32_t i = 0; i < table_count; i++) tables.data()[i] = {*shape, {}, 0, 0, 0, nullptr};
-    TRY(peer->tables.assign(queue, tables.data(), table_count));
-    peer->kernels = {queue, peer->tables.data(), table_count, team_size_for(shape->dim),
-                     shape->dim};
+    TRY(baseline->tables.assign(queue, tables.data(), table_count));
+    baseline->kernels = {queue, baseline->tables.data(), table_count, team_size_for(shape->dim),
+                         shape->dim};
     device_faults none = {};
-    TRY(peer->faults.assign(queue, &none, 1));
-    TRY(peer->host_rules.reserve(table_count));
-    TRY(grouper_reserve(&peer->keys, queue, peer->id_count));
-    TRY(peer->places.reserve(queue, peer->id_count));
-    TRY(peer->addresses.reserve(queue, peer->id_count));
-    TRY(peer->terms.reserve(queue, peer->id_count));
-    return reserve_chunks(&peer->kernels, peer->id_count, &peer->chunks);
+    TRY(baseline->faults.assign(queue, &none, 1));
+    TRY(baseline->host_rules.reserve(table_count));
+    TRY(grouper_reserve(&baseline->keys, queue, baseline->id_count));
+    TRY(baseline->places.reserve(queue, baseline->id_count));
+    TRY(baseline->addresses.reserve(queue, baseline->id_count));
+    TRY(baseline->terms.reserve(queue, baseline->id_count));
+    return reserve_chunks(&baseline->kernels, baseline->id_count, &baseline->chunks);
 }
 
 status dense_gpu_open(const workload *load, unsigned, engine **opened)
 {
-    dense_gpu *peer;
-    TRY(create(&peer));
-    *opened = &peer->base;
-    peer->base = {train, lookup, close_peer};
-    peer->load = load;
-    peer->id_count = (uint32_t)workload_batch_ids(load);
+    dense_gpu *baseline;
+    TRY(create(&baseline));
+    *opened = &baseline->base;
+    baseline->base = {train, lookup, close_baseline};
+    baseline->load = load;
+    baseline->id_count = (uint32_t)workload_batch_ids(load);
     uint32_t dim = (uint32_t)load->dim;
     row_shape shape = {dim, (dtype)load->dtype,
                        optimizer_state_floats((optimizer_type)load->optimizer, dim)};
-    peer->rows = {nullptr, load->rows, device_record_bytes(&shape),
-                  (uint32_t)workload_table_ids(load)};
-    TRY(reserve_arrays(peer, &shape));
-    return write_first_rows(peer, &shape);
+    baseline->rows = {nullptr, load->rows, device_record_bytes(&shape),
+                      (uint32_t)workload_table_ids(load)};
+    TRY(reserve_arrays(baseline, &shape));
+    return write_first_rows(baseline, &shape);
 }

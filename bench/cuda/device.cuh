@@ -7,6 +7,6 @@ extern "C" {
 #include "bench/speed/engine.h"
 }
 
-peer_open_fn dense_gpu_open;
+baseline_open_fn dense_gpu_open;
 
 #endif

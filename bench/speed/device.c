@@ -42,7 +42,8 @@ static status cpu_finish(void)
     return STATUS_OK;
 }
 
-const bench_device cpu_device = {cpu_allocate, cpu_release, cpu_copy, cpu_finish, dense_peer_open};
+const bench_device cpu_device = {cpu_allocate, cpu_release, cpu_copy, cpu_finish,
+                                 dense_baseline_open};
 
 status bench_device_find(const char *name, const bench_device **found)
 {

@@ -1,4 +1,5 @@
-/* What is timed, and where it runs. An engine is the store or a peer. A device is the CPU or a GPU.
+/* What is timed, and where it runs. An engine is the store or a baseline. A device is the CPU or a
+ * GPU.
  */
 #ifndef BENCH_SPEED_ENGINE_H
 #define BENCH_SPEED_ENGINE_H
@@ -11,7 +12,7 @@
 typedef struct step_data {
     const uint64_t *ids;
     const uint64_t *next_ids; /* those of the step after this one */
-    const uint32_t *rows;     /* for peers: each id's slot in a dense table, from 1 */
+    const uint32_t *rows;     /* for baselines: each id's slot in a dense table, from 1 */
     const int64_t *offsets;   /* tables * batch + 1 */
     const float *gradient;    /* workload_output_floats, as is the output */
     float *output;
@@ -26,7 +27,7 @@ typedef struct engine {
 } engine;
 
 /* Sets *opened as soon as there is something to close, and so perhaps before failing. */
-typedef status peer_open_fn(const workload *load, unsigned threads, engine **opened);
+typedef status baseline_open_fn(const workload *load, unsigned threads, engine **opened);
 
 typedef struct bench_device {
     /* Zeroed, and already resident. *memory is NULL on failure. */
@@ -36,7 +37,7 @@ typedef struct bench_device {
     status (*copy)(void *to, const void *from, size_t bytes);
     /* Waits for queued work. */
     status (*finish)(void);
-    peer_open_fn *open_dense;
+    baseline_open_fn *open_dense;
 } bench_device;
 
 /* Its memory is on huge pages. */
@@ -48,9 +49,9 @@ status bench_device_find(const char *name, const bench_device **found);
 /* Makes GPU `ordinal` the current one. */
 status cuda_device_open(int ordinal, const bench_device **found);
 
-peer_open_fn dense_peer_open, rocksdb_peer_open;
+baseline_open_fn dense_baseline_open, rocksdb_baseline_open;
 
-/* The store and the RocksDB peer both read past the page cache when this is 1. */
+/* The store and the RocksDB baseline both read past the page cache when this is 1. */
 #define DIRECT_READS_VARIABLE "EBBKV_DIRECT_READS"
 
 static inline bool direct_reads_wanted(void)

@@ -23,7 +23,7 @@ typedef struct feeder {
     size_t array_count;
 } feeder;
 
-/* Zero `feed` first, and free it even if this fails. Peers need `with_rows`. */
+/* Zero `feed` first, and free it even if this fails. Baselines need `with_rows`. */
 status feeder_init(feeder *feed, const workload *load, const bench_device *device, bool with_rows);
 void feeder_free(feeder *feed);
 

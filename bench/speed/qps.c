@@ -1,25 +1,26 @@
-/* The qps mode: the store and a peer take turns on the same batches. */
+/* The qps mode: the store and a baseline take turns on the same batches. */
 #include "bench/base/ranks.h"
 #include "bench/modes.h"
 #include "bench/speed/timeline.h"
 
 #include <stdlib.h>
 
-#define PEERS "auto|none|dense|rocksdb"
+#define BASELINES "auto|none|dense|rocksdb"
 
-enum { PEER_AUTO, PEER_NONE, PEER_DENSE, PEER_ROCKSDB };
-enum { STORE, PEER, SIDES };
+enum { BASELINE_AUTO, BASELINE_NONE, BASELINE_DENSE, BASELINE_ROCKSDB };
+enum { STORE, BASELINE, SIDES };
 enum {
     WINDOWS = 10,
     COMPARED_STEPS = 3,
-    /* A peer has no rounds to settle into. By then RocksDB's cache is full and it is compacting. */
-    PEER_WARMUP = 30,
+    /* A baseline has no rounds to settle into. By then RocksDB's cache is full and it is
+       compacting. */
+    BASELINE_WARMUP = 30,
     /* Untimed at the start of a turn, to win the CPU's caches back from the other side. */
     LEAD_IN = 2
 };
 
 typedef struct qps_options {
-    unsigned workload, peer;
+    unsigned workload, baseline;
     workload load;
     uint64_t turn;
     const char *device;
@@ -31,7 +32,7 @@ typedef struct qps_options {
 static const flag qps_flags[] = {
     {"workload", FLAG_CHOICE, AT(workload), WORKLOAD_NAMES,
      "(hot); the next group of flags overrides its parameters", 0, 0},
-    {"peer", FLAG_CHOICE, AT(peer), PEERS,
+    {"peer", FLAG_CHOICE, AT(baseline), BASELINES,
      "auto: none with a memory limit, rocksdb with a share, else dense", 0, 0},
     {"device", FLAG_STRING, AT(device), "cpu|cuda:N", "(cpu)", 0, 0},
     {"steps", FLAG_COUNT, AT(load.steps), "N", "timed steps (300; drift 3000; tiered 100)", 1, 1e8},
@@ -47,8 +48,8 @@ typedef struct qps_run {
     qps_options options;
     store_engine store;
     timeline line;
-    engine *peer;
-    feeder peer_feed;
+    engine *baseline;
+    feeder baseline_feed;
     size_t sides;
     double *seconds[SIDES]; /* of each step */
     double *ratios;         /* of each turn */
@@ -56,9 +57,9 @@ typedef struct qps_run {
 
 static status time_step(qps_run *run, size_t side, bool training, bool recorded, double *seconds)
 {
-    if (side == PEER)
-        return feeder_time(&run->peer_feed, run->peer,
-                           training ? run->peer->train : run->peer->lookup, seconds);
+    if (side == BASELINE)
+        return feeder_time(&run->baseline_feed, run->baseline,
+                           training ? run->baseline->train : run->baseline->lookup, seconds);
     if (!training)
         return feeder_time(&run->store.feed, &run->store.base, run->store.base.lookup, seconds);
     step_sample sample;
@@ -100,7 +101,7 @@ static status time_in_turns(qps_run *run, bool training, size_t steps, report *r
             TRY(take_turn(run, side, training, first, end, &taken[side]));
             totals[side] += taken[side];
         }
-        run->ratios[turn] = taken[PEER] / taken[STORE];
+        run->ratios[turn] = taken[BASELINE] / taken[STORE];
     }
     report_section(results, training ? "training" : "lookup");
     for (size_t side = 0; side < run->sides; side++) {
@@ -110,7 +111,7 @@ static status time_in_turns(qps_run *run, bool training, size_t steps, report *r
         report_step_times(results, &run->options.load, &seconds);
         report_end(results);
     }
-    if (run->peer) {
+    if (run->baseline) {
         summary ratios = summarize(run->ratios, turns);
         report_spread(results, "speed_over_peer", &ratios);
     }
@@ -122,12 +123,12 @@ static status time_in_turns(qps_run *run, bool training, size_t steps, report *r
 static status output_difference(qps_run *run, double *difference)
 {
     size_t count = workload_output_floats(&run->options.load);
-    const bench_device *device = run->peer_feed.device;
+    const bench_device *device = run->baseline_feed.device;
     float *both;
     TRY(ALLOC(both, 2 * count));
     status result = device->copy(both, run->store.feed.data.output, count * sizeof *both);
     if (result == STATUS_OK)
-        result = device->copy(both + count, run->peer_feed.data.output, count * sizeof *both);
+        result = device->copy(both + count, run->baseline_feed.data.output, count * sizeof *both);
     *difference = 0;
     for (size_t i = 0; i < count; i++) {
         double gap = fabsf(both[i] - both[count + i]);
@@ -137,16 +138,17 @@ static status output_difference(qps_run *run, double *difference)
     return result;
 }
 
-static status open_peer(qps_run *run, const common_options *common, report *results)
+static status open_baseline(qps_run *run, const common_options *common, report *results)
 {
     const workload *load = &run->options.load;
     const bench_device *device = run->store.feed.device;
-    peer_open_fn *open = run->options.peer == PEER_DENSE ? device->open_dense : rocksdb_peer_open;
-    TRY(open(load, (unsigned)common->threads, &run->peer));
-    TRY(feeder_init(&run->peer_feed, load, device, true));
-    TRY(feeder_start(&run->peer_feed, common->seed));
+    baseline_open_fn *open =
+        run->options.baseline == BASELINE_DENSE ? device->open_dense : rocksdb_baseline_open;
+    TRY(open(load, (unsigned)common->threads, &run->baseline));
+    TRY(feeder_init(&run->baseline_feed, load, device, true));
+    TRY(feeder_start(&run->baseline_feed, common->seed));
     for (size_t side = 0; side < SIDES; side++) TRY(run_untimed(run, side, true, COMPARED_STEPS));
-    /* A peer learns from its own rank's batches only, and gives a new id the old one's row. */
+    /* A baseline learns from its own rank's batches only, and gives a new id the old one's row. */
     double difference = NAN;
     if (ranks_count() == 1 && load->new_ids == 0) TRY(output_difference(run, &difference));
     if (isinf(difference)) return FAIL(STATUS_NOT_FINITE, "an output is not finite");
@@ -158,11 +160,11 @@ static status warm_up(qps_run *run, const common_options *common)
 {
     const workload *load = &run->options.load;
     TRY(run_untimed(run, STORE, true, load->warmup));
-    if (!run->peer) return STATUS_OK;
-    if (load->new_ids > 0) return run_untimed(run, PEER, true, load->warmup);
-    TRY(run_untimed(run, PEER, true, MIN(load->warmup, PEER_WARMUP)));
+    if (!run->baseline) return STATUS_OK;
+    if (load->new_ids > 0) return run_untimed(run, BASELINE, true, load->warmup);
+    TRY(run_untimed(run, BASELINE, true, MIN(load->warmup, BASELINE_WARMUP)));
     TRY(feeder_start(&run->store.feed, ~common->seed));
-    return feeder_start(&run->peer_feed, ~common->seed);
+    return feeder_start(&run->baseline_feed, ~common->seed);
 }
 
 static status report_row_bytes(qps_run *run, report *results)
@@ -185,7 +187,7 @@ static status measure(qps_run *run, const common_options *common, report *result
     run->store.prefetch = load->memory_share > 0 && !options->no_prefetch;
     report_flag(results, "prefetch", run->store.prefetch);
     TRY(report_row_bytes(run, results));
-    if (run->sides > 1) TRY(open_peer(run, common, results));
+    if (run->sides > 1) TRY(open_baseline(run, common, results));
     TRY(warm_up(run, common));
 
     ebb_store_stats before = {.size = sizeof before}, after = before;
@@ -205,21 +207,21 @@ static status measure(qps_run *run, const common_options *common, report *result
     return bench_store_report_ranks(&run->store.opened, results);
 }
 
-static status choose_peer(qps_options *options, const common_options *common)
+static status choose_baseline(qps_options *options, const common_options *common)
 {
     const workload *load = &options->load;
     bool limited = common->memory_limits ? strcmp(common->memory_limits, "auto") != 0
                                          : load->memory_limit != NULL;
     bool fits_rocksdb = load->memory_share > 0 && load->new_ids == 0 && ranks_count() == 1 &&
                         strcmp(options->device, "cpu") == 0;
-    if (options->peer == PEER_AUTO && !limited && load->memory_share == 0)
-        options->peer = PEER_DENSE;
-    if (options->peer == PEER_AUTO)
-        options->peer = !limited && fits_rocksdb ? PEER_ROCKSDB : PEER_NONE;
-    if (options->peer != PEER_NONE && limited)
+    if (options->baseline == BASELINE_AUTO && !limited && load->memory_share == 0)
+        options->baseline = BASELINE_DENSE;
+    if (options->baseline == BASELINE_AUTO)
+        options->baseline = !limited && fits_rocksdb ? BASELINE_ROCKSDB : BASELINE_NONE;
+    if (options->baseline != BASELINE_NONE && limited)
         return FAIL(STATUS_INVALID_ARGUMENT, "a peer's memory would count against the store's "
                                              "limit; give --peer none or --memory-limit auto");
-    if (options->peer == PEER_ROCKSDB && !fits_rocksdb)
+    if (options->baseline == BASELINE_ROCKSDB && !fits_rocksdb)
         return FAIL(STATUS_INVALID_ARGUMENT, "--peer rocksdb needs one rank, the CPU, no new ids, "
                                              "and a --memory-share for its block cache");
     return STATUS_OK;
@@ -241,21 +243,21 @@ status qps_mode(invocation *call)
     options->load = workload_named(options->workload);
     TRY(invocation_parse(call, &line));
     TRY(workload_check(&options->load));
-    TRY(choose_peer(options, &call->options));
+    TRY(choose_baseline(options, &call->options));
     call->running = true;
 
     if (options->direct_reads) setenv(DIRECT_READS_VARIABLE, "1", 1);
-    run.sides = options->peer == PEER_NONE ? 1 : SIDES;
+    run.sides = options->baseline == BASELINE_NONE ? 1 : SIDES;
     report *results = &call->results;
     report_string(results, "workload", choice_at(WORKLOAD_NAMES, options->workload).chars);
     workload_report(&options->load, results);
     report_count(results, "threads", call->options.threads);
     report_string(results, "device", options->device);
-    report_string(results, "peer", choice_at(PEERS, options->peer).chars);
+    report_string(results, "peer", choice_at(BASELINES, options->baseline).chars);
     report_flag(results, "direct_reads", direct_reads_wanted());
     status result = store_engine_close(&run.store, measure(&run, &call->options, results));
-    if (run.peer) run.peer->close(run.peer);
-    feeder_free(&run.peer_feed);
+    if (run.baseline) run.baseline->close(run.baseline);
+    feeder_free(&run.baseline_feed);
     timeline_free(&run.line);
     for (size_t side = 0; side < SIDES; side++) free(run.seconds[side]);
     free(run.ratios);

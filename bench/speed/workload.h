@@ -44,7 +44,7 @@ void workload_config(const workload *load, text *defaults, text *fixed);
 
 void workload_report(const workload *load, report *results);
 
-/* The store's and the peers' optimizer. */
+/* The store's and the baselines' optimizer. */
 optimizer_settings workload_optimizer(const workload *load);
 
 /* What `memory_share` comes to on each rank. */
@@ -79,7 +79,7 @@ static inline uint64_t workload_id(uint64_t table, uint64_t serial)
     return id ^ (id >> 32);
 }
 
-/* The store takes a step after each FILL_ROWS of its first rows. A peer counts those steps too,
+/* The store takes a step after each FILL_ROWS of its first rows. A baseline counts those steps too,
  * since Adam's update depends on the count. */
 enum { FILL_ROWS = 1024 };
 
@@ -88,7 +88,7 @@ static inline uint64_t workload_fill_steps(const workload *load)
     return divide_up(load->rows, FILL_ROWS);
 }
 
-/* The dim floats that the row of `id` starts with, in the store and in every peer. */
+/* The dim floats that the row of `id` starts with, in the store and in every baseline. */
 const float *workload_first_row(uint64_t id);
 
 #endif

@@ -1,6 +1,6 @@
 /* What the benchmark's figures rest on: its ids, its model's gradient, and its sums. */
+#include "bench/baselines/table_ops.h"
 #include "bench/evict/plot.h"
-#include "bench/peers/bags.h"
 #include "bench/train/model.h"
 #include "tests/support/testing.h"
 
@@ -64,7 +64,7 @@ static void each_new_id_retires_a_live_one(void **state)
 }
 
 /* Two digits, and three. */
-static void the_peers_group_by_row_in_input_order(void **state)
+static void the_baselines_group_by_row_in_input_order(void **state)
 {
     (void)state;
     enum { IDS = 1000, DISTINCT = 50 };
@@ -73,16 +73,16 @@ static void the_peers_group_by_row_in_input_order(void **state)
         load.rows = rows, load.batch = IDS, load.bag = 1;
         uint32_t slots[IDS];
         for (size_t i = 0; i < IDS; i++) slots[i] = rows - (i * 7 % DISTINCT) * (rows / 51);
-        bags work = {0};
-        assert_ok(bags_init(&work, &load));
-        bags_group(&work, slots, work.gradient_rows, &work.groups);
+        table_work work = {0};
+        assert_ok(table_work_init(&work, &load));
+        table_ops_group(&work, slots, work.gradient_rows, &work.groups);
         assert_int_equal(work.groups.count, DISTINCT);
         for (size_t at = 0, size = IDS / DISTINCT; at < IDS; at++) {
             assert_int_equal(work.groups.starts[at / size], at - at % size);
             assert_int_equal(slots[work.groups.terms[at]], work.groups.rows[at / size]);
             assert_int_equal(work.groups.terms[at] / DISTINCT, at % size);
         }
-        bags_free(&work);
+        table_work_free(&work);
     }
 }
 
@@ -184,7 +184,7 @@ int main(void)
         cmocka_unit_test(zipf_follows_its_law),
         cmocka_unit_test(every_row_of_a_skewed_workload_is_drawn),
         cmocka_unit_test(each_new_id_retires_a_live_one),
-        cmocka_unit_test(the_peers_group_by_row_in_input_order),
+        cmocka_unit_test(the_baselines_group_by_row_in_input_order),
         cmocka_unit_test(the_models_gradient_is_that_of_its_loss),
         cmocka_unit_test(percentiles_are_order_statistics),
         cmocka_unit_test(losses_and_projections_match_a_worked_case),

@@ -8,7 +8,7 @@ TINY = "--tables 3 --rows 3000 --batch 64 --steps 6 --turn 2 --warmup 2"
 
 
 class Qps(BenchCase):
-    def test_the_dense_peer_gives_the_stores_outputs(self):
+    def test_the_dense_baseline_gives_the_stores_outputs(self):
         for flags, dim, bag in (
             ("--workload hot", 64, 10),
             ("--workload uniform --threads 2 --optimizer adam", 64, 10),
@@ -25,7 +25,7 @@ class Qps(BenchCase):
                 self.assertAlmostEqual(ours["ids_per_second"] / ours["qps"], 3 * bag, places=4)
                 self.assertEqual(set(call["speed_over_peer"]), {"median", "least", "most"})
 
-    def test_a_store_that_learns_otherwise_differs_from_its_peer(self):
+    def test_a_store_that_learns_otherwise_differs_from_its_baseline(self):
         got = self.report(f"qps {TINY} --set optimizer.lr=0.02")
         self.assertGreater(got["output_difference"], 1e-3)
 
