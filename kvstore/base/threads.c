@@ -1,6 +1,6 @@
 #include "kvstore/base/threads.h"
 
-#include "kvstore/base/alloc.h"
+#include "kvstore/base/arith.h"
 #include "kvstore/base/clock.h"
 
 #include <sched.h>
@@ -11,18 +11,6 @@
 
 /* The loops of one call follow each other within microseconds, and waking a thread takes tens. */
 static const double SPIN_SECONDS = 200e-6;
-
-static status start_thread(pthread_t *thread, void *(*run)(void *), void *argument)
-{
-    sigset_t all;
-    sigset_t previous;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous);
-    int error = pthread_create(thread, NULL, run, argument);
-    pthread_sigmask(SIG_SETMASK, &previous, NULL);
-    if (error) return FAIL(STATUS_NO_MEMORY, "cannot start a thread: %s", strerror(error));
-    return STATUS_OK;
-}
 
 void background_init(background *self)
 {
@@ -37,23 +25,28 @@ void background_init(background *self)
 
 status background_start(background *self, unsigned count, void *(*run)(void *), void *argument)
 {
-    for (; self->started < count; self->started++)
-        TRY(start_thread(&self->threads[self->started], run, argument));
+    for (; self->started < count; self->started++) {
+        TRY(buffer_extend(&self->threads, count * sizeof(pthread_t)));
+        sigset_t all, previous;
+        sigfillset(&all);
+        pthread_sigmask(SIG_SETMASK, &all, &previous);
+        int error =
+            pthread_create((pthread_t *)self->threads.data + self->started, NULL, run, argument);
+        pthread_sigmask(SIG_SETMASK, &previous, NULL);
+        if (error) return FAIL(STATUS_NO_MEMORY, "cannot start a thread: %s", strerror(error));
+    }
     return STATUS_OK;
 }
 
-static void request_stop(background *self)
+void background_destroy(background *self)
 {
     pthread_mutex_lock(&self->lock);
     self->stopping = true;
     background_notify(self);
     pthread_mutex_unlock(&self->lock);
-}
-
-void background_destroy(background *self)
-{
-    request_stop(self);
-    for (unsigned i = 0; i < self->started; i++) pthread_join(self->threads[i], NULL);
+    for (unsigned i = 0; i < self->started; i++)
+        pthread_join(((pthread_t *)self->threads.data)[i], NULL);
+    buffer_free(&self->threads);
     pthread_cond_destroy(&self->changed);
     pthread_mutex_destroy(&self->lock);
 }
@@ -86,14 +79,11 @@ void shared_lock_init(pthread_rwlock_t *lock)
 }
 
 struct thread_pool {
-    unsigned threads;
-    unsigned helpers_started;
-    pthread_t *helpers;
-    atomic_uint next_lane;
+    background sync; /* the helpers: every worker but the caller */
+    atomic_uint next_worker;
     atomic_bool busy;
 
     /* The loop under way. Written under sync.lock while no helper is inside. */
-    background sync;
     pool_task task;
     void *context;
     size_t count;
@@ -122,7 +112,7 @@ static void run_tasks(thread_pool *pool, unsigned worker)
 static void *help(void *argument)
 {
     thread_pool *pool = argument;
-    unsigned worker = atomic_fetch_add(&pool->next_lane, 1) + 1;
+    unsigned worker = atomic_fetch_add(&pool->next_worker, 1) + 1;
     for (unsigned seen = 0;;) {
         double give_up = monotonic_seconds() + SPIN_SECONDS;
         while (pool->serial == seen && monotonic_seconds() < give_up) sched_yield();
@@ -146,13 +136,8 @@ status pool_create(unsigned threads, thread_pool **created)
 {
     thread_pool *pool;
     TRY(ALLOC(pool, 1));
-    pool->threads = threads;
     background_init(&pool->sync);
-    status result = ALLOC(pool->helpers, threads);
-    while (result == STATUS_OK && pool->helpers_started + 1 < threads) {
-        result = start_thread(&pool->helpers[pool->helpers_started], help, pool);
-        pool->helpers_started += result == STATUS_OK;
-    }
+    status result = background_start(&pool->sync, MAX(threads, 1) - 1, help, pool);
     if (result == STATUS_OK)
         *created = pool;
     else
@@ -163,16 +148,13 @@ status pool_create(unsigned threads, thread_pool **created)
 void pool_destroy(thread_pool *pool)
 {
     if (!pool) return;
-    request_stop(&pool->sync);
-    for (unsigned i = 0; i < pool->helpers_started; i++) pthread_join(pool->helpers[i], NULL);
     background_destroy(&pool->sync);
-    free(pool->helpers);
     free(pool);
 }
 
 unsigned pool_threads(const thread_pool *pool)
 {
-    return pool ? pool->threads : 1;
+    return pool ? pool->sync.started + 1 : 1;
 }
 
 status pool_run(thread_pool *pool, size_t count, pool_task task, void *context)

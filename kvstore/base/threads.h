@@ -2,12 +2,13 @@
 #ifndef KVSTORE_BASE_THREADS_H
 #define KVSTORE_BASE_THREADS_H
 
-#include "kvstore/base/status.h"
+#include "kvstore/base/alloc.h"
 
 #include <pthread.h>
 #include <stdbool.h>
 #include <stddef.h>
 
+/* The most threads that one background job should ask for. A pool may have more. */
 enum { BACKGROUND_MAX_THREADS = 8 };
 
 /* A thread, or a few alike, that start on first need, with the lock and the condition that they
@@ -15,7 +16,7 @@ enum { BACKGROUND_MAX_THREADS = 8 };
 typedef struct background {
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    pthread_t threads[BACKGROUND_MAX_THREADS];
+    buffer threads; /* of pthread_t */
     unsigned started;
     bool stopping; /* guarded by lock */
 } background;
@@ -41,7 +42,7 @@ status pool_create(unsigned threads, thread_pool **created);
 void pool_destroy(thread_pool *pool);
 unsigned pool_threads(const thread_pool *pool);
 
-/* `worker` is below pool_threads, and no two tasks of one loop run on one worker at once. */
+/* `worker` is below pool_threads, and no two tasks of one loop run on a worker at once. */
 typedef status (*pool_task)(void *context, size_t index, unsigned worker);
 
 /* Runs the tasks, and returns the failure of the lowest index, if any. While the pool is busy, as
