@@ -11,11 +11,6 @@ INLINE floats floats_fused(floats a, floats b, floats c)
     return _mm512_fmadd_ps(a, b, c);
 }
 
-INLINE floats floats_multiply_add(floats a, floats b, floats c)
-{
-    return floats_fused(a, b, c);
-}
-
 INLINE floats floats_sqrt(floats values)
 {
     return _mm512_sqrt_ps(values);

@@ -11,11 +11,6 @@ INLINE floats floats_fused(floats a, floats b, floats c)
     return vfmaq_f32(c, a, b);
 }
 
-INLINE floats floats_multiply_add(floats a, floats b, floats c)
-{
-    return floats_fused(a, b, c);
-}
-
 INLINE floats floats_sqrt(floats values)
 {
     return vsqrtq_f32(values);

@@ -2,17 +2,13 @@
 #include "kvstore/row/half.h"
 
 #define LANES 4
+#define FUSING_IS_SLOW
 #include "tbe/kernels/vector.h"
 
 INLINE floats floats_fused(floats a, floats b, floats c)
 {
     for (int i = 0; i < LANES; i++) c[i] = fmaf(a[i], b[i], c[i]);
     return c;
-}
-
-INLINE floats floats_multiply_add(floats a, floats b, floats c)
-{
-    return a * b + c;
 }
 
 INLINE floats floats_sqrt(floats values)

@@ -26,7 +26,6 @@ typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
 /* ---- What an instruction set provides ---- */
 
 INLINE floats floats_fused(floats a, floats b, floats c);
-INLINE floats floats_multiply_add(floats a, floats b, floats c);
 INLINE floats floats_sqrt(floats values);
 INLINE float floats_sum(floats values);
 INLINE floats floats_of_fp16(halves values);
@@ -68,6 +67,15 @@ INLINE words bits_of_floats(floats values)
 INLINE floats floats_of_integers(words integers)
 {
     return __builtin_convertvector((signed_words)integers, floats);
+}
+
+INLINE floats floats_multiply_add(floats a, floats b, floats c)
+{
+#ifdef FUSING_IS_SLOW
+    return a * b + c;
+#else
+    return floats_fused(a, b, c);
+#endif
 }
 
 INLINE words words_below(words a, words b)
