@@ -43,6 +43,7 @@ void comm_progress(communicator *comm)
             (void)note_answer(comm, channel, comm->poll(comm->context, channel));
 }
 
+/* Breaks the communicator at the timeout, or when the program is interrupted. */
 static status check_patience(communicator *comm, double waited)
 {
     if (waited > comm->timeout_seconds)
@@ -69,28 +70,20 @@ status comm_watch(communicator *comm, double waited)
     return check_patience(comm, waited);
 }
 
-static status poll_until_done(communicator *comm, int channel, double started)
+status comm_wait(communicator *comm, int channel)
 {
-    for (;;) {
-        comm_progress(comm);
-        TRY(failure_raise(&comm->broken));
-        if (!comm->pending[channel]) return STATUS_OK;
-
+    double started = monotonic_seconds();
+    for (comm_progress(comm); comm->pending[channel] && !comm_is_broken(comm);
+         comm_progress(comm)) {
         double waited = monotonic_seconds() - started;
-        TRY(check_patience(comm, waited));
+        if (check_patience(comm, waited) != STATUS_OK) break;
         if (waited < SPIN_SECONDS)
             sched_yield();
         else
             sleep_seconds(waited < 1 ? 50e-6 : 1e-3);
     }
-}
-
-status comm_wait(communicator *comm, int channel)
-{
-    double started = monotonic_seconds();
-    status result = poll_until_done(comm, channel, started);
     if (comm->ranks > 1) comm->wait_seconds += monotonic_seconds() - started;
-    return result;
+    return failure_raise(&comm->broken);
 }
 
 status comm_exchange(communicator *comm, const void *send, const uint64_t *send_bytes,

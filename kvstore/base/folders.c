@@ -89,6 +89,7 @@ void writer_lock_release(writer_lock *lock)
 typedef struct scratch_family {
     const char *parent;
     char prefix[48];
+    bool live_too; /* removes folders whose store still runs */
 } scratch_family;
 
 static int open_folder(const char *path)
@@ -96,12 +97,13 @@ static int open_folder(const char *path)
     return open(path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
 }
 
-static status remove_if_dead(void *context, const char *name)
+static status remove_scratch(void *context, const char *name)
 {
     const scratch_family *family = context;
     if (strncmp(name, family->prefix, strlen(family->prefix)) != 0) return STATUS_OK;
     file_path path;
     TRY(path_format(&path, "%s/%s", family->parent, name));
+    if (family->live_too) return folder_remove(path.chars);
     int file = open_folder(path.chars);
     if (file < 0) return STATUS_OK;
     struct stat info;
@@ -117,7 +119,7 @@ status scratch_create(const char *parent, int64_t host, scratch_folder *scratch)
     (void)snprintf(family.prefix, sizeof family.prefix, SCRATCH_PREFIX "%08" PRIx32 "-",
                    (uint32_t)host);
     TRY(folder_create(parent));
-    (void)folder_visit(parent, remove_if_dead, &family);
+    (void)folder_visit(parent, remove_scratch, &family);
     for (;;) {
         TRY(path_format(&scratch->path, "%s/%sXXXXXX", parent, family.prefix));
         if (!mkdtemp(scratch->path.chars))
@@ -138,17 +140,9 @@ status scratch_create(const char *parent, int64_t host, scratch_folder *scratch)
     }
 }
 
-static status remove_any(void *parent, const char *name)
-{
-    if (strncmp(name, SCRATCH_PREFIX, strlen(SCRATCH_PREFIX)) != 0) return STATUS_OK;
-    file_path path;
-    TRY(path_format(&path, "%s/%s", (const char *)parent, name));
-    return folder_remove(path.chars);
-}
-
 status scratch_clear(const char *parent)
 {
-    return folder_visit(parent, remove_any, (void *)parent);
+    return folder_visit(parent, remove_scratch, &(scratch_family){parent, SCRATCH_PREFIX, true});
 }
 
 void scratch_remove(scratch_folder *scratch)

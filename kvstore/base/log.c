@@ -10,14 +10,6 @@ static pthread_mutex_t sink_lock = PTHREAD_MUTEX_INITIALIZER;
 static log_sink current_sink;
 static void *current_context;
 
-static void log_to_stderr(void *context, int level, const char *message)
-{
-    (void)context;
-    const char *wanted = getenv("EBBKV_LOG");
-    if (level == LOG_INFO && !(wanted && strcasecmp(wanted, "info") == 0)) return;
-    (void)fprintf(stderr, "ebbkv: %s%s\n", level == LOG_WARNING ? "warning: " : "", message);
-}
-
 void log_set_sink(log_sink sink, void *context)
 {
     pthread_mutex_lock(&sink_lock);
@@ -35,8 +27,12 @@ void log_line(int level, const char *format, ...)
     va_end(arguments);
 
     pthread_mutex_lock(&sink_lock);
-    log_sink sink = current_sink ? current_sink : log_to_stderr;
+    log_sink sink = current_sink;
     void *context = current_context;
     pthread_mutex_unlock(&sink_lock);
-    sink(context, level, message);
+    const char *wanted = getenv("EBBKV_LOG");
+    if (sink)
+        sink(context, level, message);
+    else if (level != LOG_INFO || (wanted && strcasecmp(wanted, "info") == 0))
+        (void)fprintf(stderr, "ebbkv: %s%s\n", level == LOG_WARNING ? "warning: " : "", message);
 }
