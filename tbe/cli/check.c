@@ -2,7 +2,6 @@
 #include "eviction/decide.h"
 #include "eviction/meminfo.h"
 #include "tbe/cli/commands.h"
-#include "tbe/cli/yaml_text.h"
 #include "tbe/config/settings.h"
 
 #include <inttypes.h>

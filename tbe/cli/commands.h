@@ -6,10 +6,11 @@
 
 typedef struct request {
     const char *subject; /* the config or the path */
-    bool json;
+    bool json, help;
     uint64_t ranks;
-    const uint64_t *step; /* or NULL */
-    const char *table;    /* or NULL */
+    const uint64_t *step; /* &step_given, or NULL */
+    uint64_t step_given;
+    const char *table; /* or NULL */
     const char *out;
 } request;
 
@@ -24,5 +25,8 @@ status run_check(const request *asked, report *out);
 status run_info(const request *asked, report *out);
 status run_verify(const request *asked, report *out);
 status run_export(const request *asked, report *out);
+
+/* Appends the JSON of settings_describe as YAML. */
+status append_as_yaml(text *out, const char *json);
 
 #endif

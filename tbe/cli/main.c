@@ -63,21 +63,14 @@ static const command *find_command(const char *name)
     return NULL;
 }
 
-typedef struct arguments {
-    request asked;
-    uint64_t step;
-    bool wants_help;
-} arguments;
-
-static status take_option(int code, arguments *read)
+static status take_option(int code, request *asked)
 {
-    request *asked = &read->asked;
-    if (code == 'h') read->wants_help = true;
+    if (code == 'h') asked->help = true;
     if (code == 'j') asked->json = true;
     if (code == 'o') asked->out = optarg;
     if (code == 't') asked->table = optarg;
-    if (code == 's') asked->step = &read->step;
-    if (code == 's' && !parse_count(optarg, &read->step))
+    if (code == 's') asked->step = &asked->step_given;
+    if (code == 's' && !parse_count(optarg, &asked->step_given))
         return FAIL(STATUS_INVALID_ARGUMENT, "--step takes a whole number, not \"%s\"", optarg);
     if (code == 'r' && !(parse_count(optarg, &asked->ranks) && asked->ranks - 1 < INT32_MAX))
         return FAIL(STATUS_INVALID_ARGUMENT, "--ranks takes a number above 0, not \"%s\"", optarg);
@@ -85,7 +78,7 @@ static status take_option(int code, arguments *read)
 }
 
 /* words[0] is the command's name. */
-static status read_arguments(const command *chosen, int count, char **words, arguments *read)
+static status read_arguments(const command *chosen, int count, char **words, request *asked)
 {
     static const struct option options[] = {{"help", no_argument, NULL, 'h'},
                                             {"json", no_argument, NULL, 'j'},
@@ -103,10 +96,10 @@ static status read_arguments(const command *chosen, int count, char **words, arg
             return FAIL(STATUS_INVALID_ARGUMENT, "unknown option %s", words[optind - 1]);
         if (!strchr("hj", code) && !strchr(chosen->options, code))
             return FAIL(STATUS_INVALID_ARGUMENT, "unknown option --%s", options[index].name);
-        TRY(take_option(code, read));
+        TRY(take_option(code, asked));
     }
-    read->asked.subject = words[optind];
-    if (read->wants_help || count - optind == 1) return STATUS_OK;
+    asked->subject = words[optind];
+    if (asked->help || count - optind == 1) return STATUS_OK;
     return FAIL(STATUS_INVALID_ARGUMENT, "expected one %s", chosen->subject);
 }
 
@@ -143,17 +136,17 @@ int main(int argc, char **argv)
     }
     const command *chosen = find_command(argv[1]);
     if (!chosen) return EXIT_USAGE;
-    arguments read = {.asked = {.ranks = 1, .out = "export"}};
-    if (read_arguments(chosen, argc - 1, argv + 1, &read) != STATUS_OK) {
+    request asked = {.ranks = 1, .out = "export"};
+    if (read_arguments(chosen, argc - 1, argv + 1, &asked) != STATUS_OK) {
         (void)fprintf(stderr, "ebbkv %s: %s. See ebbkv %s --help\n", chosen->name, status_message(),
                       chosen->name);
         return EXIT_USAGE;
     }
-    if (read.wants_help) {
+    if (asked.help) {
         print_help(chosen);
         return EXIT_SUCCESS;
     }
-    if (run_and_print(chosen, &read.asked) == STATUS_OK) return EXIT_SUCCESS;
+    if (run_and_print(chosen, &asked) == STATUS_OK) return EXIT_SUCCESS;
     (void)fprintf(stderr, "ebbkv %s: %s\n", chosen->name, status_message());
     return EXIT_FAILURE;
 }

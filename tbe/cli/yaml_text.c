@@ -1,5 +1,5 @@
-#include "tbe/cli/yaml_text.h"
-
+/* Lays a description of settings out as YAML, for people to read. */
+#include "tbe/cli/commands.h"
 #include "tbe/config/document.h"
 #include "tbe/config/words.h"
 

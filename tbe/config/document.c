@@ -92,15 +92,6 @@ static status add_node(builder *build, node added, uint32_t *index)
     return STATUS_OK;
 }
 
-static status add_string(document *tree, const char *string, size_t length, uint32_t *offset)
-{
-    TRY(buffer_extend(&tree->strings, tree->string_bytes + length + 1));
-    *offset = tree->string_bytes;
-    memcpy((char *)tree->strings.data + *offset, string, length + 1);
-    tree->string_bytes += (uint32_t)length + 1;
-    return STATUS_OK;
-}
-
 /* Takes in the anchor and the tag of the node just added. */
 static status add_properties(builder *build, const yaml_char_t *name, const yaml_char_t *tag)
 {
@@ -150,7 +141,9 @@ static status read_scalar(builder *build, uint32_t *index)
     if (strlen(string) != length) return FAIL(STATUS_BAD_CONFIG, "a value holds a zero byte");
     bool is_null = event->data.scalar.plain_implicit && spells_null(string);
     node scalar = {.kind = is_null ? NODE_NULL : NODE_SCALAR, .weight = 1, .height = 1};
-    TRY(add_string(build->tree, string, length, &scalar.text));
+    scalar.text = (uint32_t)build->tree->strings.length;
+    text_append_bytes(&build->tree->strings, string, length + 1);
+    TRY(build->tree->strings.result);
     TRY(add_node(build, scalar, index));
     return add_properties(build, event->data.scalar.anchor, event->data.scalar.tag);
 }
@@ -195,7 +188,8 @@ static status read_stream(builder *build)
 {
     document *tree = build->tree;
     uint32_t none;
-    TRY(add_string(tree, "", 0, &none));
+    text_append_bytes(&tree->strings, "", 1);
+    TRY(tree->strings.result);
     TRY(add_node(build, (node){0}, &none));
     TRY(add_node(build, (node){.kind = NODE_NULL}, &tree->root));
     TRY(advance(build));
@@ -293,5 +287,5 @@ status document_parse(document *tree, const char *yaml, size_t length)
 void document_free(document *tree)
 {
     buffer_free(&tree->nodes);
-    buffer_free(&tree->strings);
+    buffer_free(&tree->strings.bytes);
 }

@@ -2,9 +2,7 @@
 #ifndef TBE_CONFIG_DOCUMENT_H
 #define TBE_CONFIG_DOCUMENT_H
 
-#include "kvstore/base/alloc.h"
-
-#include <stdint.h>
+#include "kvstore/base/text.h"
 
 enum {
     DOCUMENT_MAX_BYTES = 16 << 20,
@@ -28,8 +26,9 @@ typedef struct node {
 
 /* Zero it to start. Free it whether or not parsing succeeds. */
 typedef struct document {
-    buffer nodes, strings;
-    uint32_t node_count, string_bytes;
+    buffer nodes;
+    uint32_t node_count;
+    text strings; /* each ended by a NUL */
     uint32_t root;
     uint32_t error_line; /* after STATUS_BAD_CONFIG. 0: the text as a whole */
 } document;
@@ -46,7 +45,7 @@ static inline const node *document_node(const document *tree, uint32_t index)
 /* Empty for a list or a map. */
 static inline const char *document_text(const document *tree, const node *scalar)
 {
-    return (const char *)tree->strings.data + scalar->text;
+    return (const char *)tree->strings.bytes.data + scalar->text;
 }
 
 #endif
