@@ -149,7 +149,7 @@ status checkpoint_mode(invocation *call)
     TRY(create_path(&run));
 
     status result = bench_store_close(&run.opened, measure(&run, call));
-    /* Once every rank has let go of its files. */
+    /* A barrier, so that the folder is removed only once every rank has closed its files. */
     if (result == STATUS_OK) ranks_count_up(0);
     if (ranks_self() == 0) (void)folder_remove(run.path.chars);
     buffer_free(&run.layer.bytes);

@@ -36,7 +36,7 @@ static int compare_doubles(const void *left, const void *right)
     return (a > b) - (a < b);
 }
 
-/* The least value that `percent` of them do not exceed. */
+/* The least value that `percent` of the values do not exceed. */
 static double percentile(const double *sorted, size_t count, size_t percent)
 {
     return sorted[divide_up(count * percent, 100) - 1];

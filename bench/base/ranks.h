@@ -23,10 +23,10 @@ void ranks_comm_destroy(ebb_comm *comm);
 /* Gives every rank the `bytes` of each, in rank order. */
 void ranks_gather(const void *mine, size_t bytes, void *all);
 
-/* From rank 0. */
+/* Gives every rank the `data` of rank 0. */
 void ranks_broadcast(void *data, size_t bytes);
 
-/* These also act as barriers. */
+/* The reductions below also act as barriers. */
 uint64_t ranks_count_up(uint64_t value);
 double ranks_sum(double value);
 double ranks_max(double value);

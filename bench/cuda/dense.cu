@@ -45,7 +45,7 @@ struct dense_gpu {
     grouping groups;
 };
 
-/* Also prepares the sort of the backward pass. Its values, being 0, 1, 2 and so on, serve the
+/* Also prepares the sort of the backward pass. `positions`, being 0, 1, 2 and so on, serves the
  * forward pass as groups of one id each. */
 KERNEL address_ids(dense_rows rows, const uint32_t *slots, uint32_t count, char **addresses,
                    uint64_t *sort_keys, uint64_t *hashes, uint32_t *positions)

@@ -45,8 +45,8 @@ static const flag evict_flags[] = {
 /* What the largest rank takes before it has grown, from which the limits are set. */
 typedef struct footprint {
     double resident, store_bytes;
-    double period_rows;  /* that a table gains on each rank in a period */
-    double period_bytes; /* likewise, for all tables */
+    double period_rows;  /* rows that a table gains on each rank in a period */
+    double period_bytes; /* bytes that all tables gain on each rank in a period */
     double table_rows;   /* over all ranks */
 } footprint;
 

@@ -8,7 +8,7 @@
 typedef struct trace {
     size_t ranks, steps;
     step_sample *samples; /* rank by rank */
-    uint64_t *residents;  /* likewise */
+    uint64_t *residents;  /* rank by rank */
     timeline job;         /* rank 0's steps, in a round if any rank is */
 } trace;
 
@@ -27,7 +27,7 @@ typedef struct round_cost {
     double seconds;          /* of the whole run */
     double lost_seconds;     /* what steps in rounds took beyond the mean of the others */
     double rounds;           /* of a rank, on average */
-    double together;         /* the share of them that started on all ranks at once */
+    double together;         /* the share of rounds that started on all ranks at once */
 } round_cost;
 
 round_cost trace_cost(const trace *whole);

@@ -12,22 +12,22 @@ enum { MAX_CELLS = 256 };
 typedef struct cells {
     char *at[MAX_CELLS];
     size_t count;
-    size_t filled; /* up to the last that is not empty */
+    size_t filled; /* cells up to the last that is not empty */
 } cells;
 
-/* In place. Takes off quotes, and the spaces around each cell. */
+/* Splits `line` in place. Takes off quotes, and the spaces around each cell. */
 status cells_split(char *line, const char *separator, cells *row);
 
-/* With a decimal point or a decimal comma. */
+/* A number with a decimal point or a decimal comma. */
 status cell_number(const char *cell, double *value);
 
 /* 0 or 1. */
 status cell_click(const char *cell, double *value);
 
-/* Seconds since 1970: from those, from milliseconds, or from an ISO 8601 date. */
+/* Seconds since 1970: from seconds, from milliseconds, or from an ISO 8601 date. */
 status cell_time(const char *cell, double *seconds);
 
-/* The same from YYMMDDHH. */
+/* Seconds since 1970, from YYMMDDHH. */
 status cell_hour(const char *cell, double *seconds);
 
 /* A whole number that fits 64 bits is its own id, however it is padded. Other text is hashed. */

@@ -21,7 +21,7 @@ static status refill(line_reader *reader)
     reader->end = kept + MAX(count, 0);
     reader->bytes[reader->end] = '\0';
     reader->exhausted = count <= 0;
-    /* After every read, since zlib 1.3.2 forgets a truncation at the next. */
+    /* Checked after every read, since zlib 1.3.2 forgets a truncation at the next read. */
     int cause = errno, error;
     (void)gzerror(reader->file, &error);
     if (error == Z_OK) return STATUS_OK;

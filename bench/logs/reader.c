@@ -104,7 +104,7 @@ void log_close(log_reader *reader)
     reader->spare = NULL;
 }
 
-/* Files that were joined have a header each. Takes up that of `line`, if it is one. */
+/* Files that were joined have a header each. If `line` is a header, adopts its layout. */
 static bool take_repeated_header(log_reader *reader, const char *line)
 {
     log_layout layout;

@@ -40,7 +40,7 @@ typedef struct bench_device {
     baseline_open_fn *open_dense;
 } bench_device;
 
-/* Its memory is on huge pages. */
+/* The CPU device's memory is on huge pages. */
 extern const bench_device cpu_device;
 
 /* `name` is cpu or cuda:N. */

@@ -12,8 +12,8 @@ enum { STORE, BASELINE, SIDES };
 enum {
     WINDOWS = 10,
     COMPARED_STEPS = 3,
-    /* A baseline has no rounds to settle into. By then RocksDB's cache is full and it is
-       compacting. */
+    /* A baseline has no rounds to settle into. After this many steps RocksDB's cache is full and it
+       is compacting. */
     BASELINE_WARMUP = 30,
     /* Untimed at the start of a turn, to win the CPU's caches back from the other side. */
     LEAD_IN = 2

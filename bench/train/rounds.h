@@ -9,7 +9,7 @@ enum { MAX_LISTED_ROUNDS = 256 };
 
 typedef struct listed_round {
     ebb_round_stats stats;
-    uint64_t tables; /* that had lost rows by its end */
+    uint64_t tables; /* how many tables had lost rows by the round's end */
 } listed_round;
 
 /* Zero it to start. It lists a run's first rounds. */
@@ -22,7 +22,7 @@ typedef struct round_log {
     bool lost_rows[MAX_FIELDS];     /* in the active round */
 } round_log;
 
-/* Call it after each step. */
+/* Notes a round that started or ran. Call it after each step. */
 status round_log_observe(round_log *rounds, ebb_store *store, bool round_started);
 
 /* Collective. Adds the tables, summed over the ranks, and each rank's rounds. */

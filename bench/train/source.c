@@ -31,7 +31,7 @@ static void generate(example_source *source, example *made)
     made->time = (double)source->given / EXAMPLES_PER_SECOND;
 }
 
-/* Rank 0's result becomes everyone's. Only it has the message, and only it prints. */
+/* Rank 0's result becomes everyone's. Only rank 0 has the message, and only rank 0 prints. */
 static status share_result(example_source *source, status result)
 {
     ranks_broadcast(&result, sizeof result);

@@ -23,8 +23,8 @@ typedef struct buffer {
 status buffer_reserve(buffer *array, size_t bytes);
 status buffer_extend(buffer *array, size_t bytes);
 
-/* As buffer_reserve, on huge pages if it is large. MPI copies between processes page by page, and
- * takes a third of the time with them. */
+/* As buffer_reserve, but a large buffer is on huge pages. MPI copies between processes page by
+ * page, and huge pages cut its time to a third. */
 status buffer_reserve_huge(buffer *array, size_t bytes);
 
 void buffer_free(buffer *array);

@@ -119,7 +119,7 @@ void comm_abandon(communicator *comm)
 
 void comm_free_buffer(const communicator *comm, buffer *array)
 {
-    /* Listed, so that leak checkers know that they are kept on purpose. */
+    /* Abandoned buffers are listed, so that leak checkers know that they are kept on purpose. */
     static struct abandoned {
         void *data;
         struct abandoned *next;

@@ -36,7 +36,7 @@ typedef struct communicator {
 
     bool pending[CHANNELS];
     double wait_seconds;
-    failure broken; /* once set, it is every operation's result */
+    failure broken; /* once set, every operation fails with it */
 } communicator;
 
 static inline bool comm_is_broken(const communicator *comm)
@@ -47,7 +47,7 @@ static inline bool comm_is_broken(const communicator *comm)
 /* Starts an in-place sum. */
 status comm_start_sum(communicator *comm, int channel, int64_t *values, size_t count);
 
-/* Lets that sum advance, as some communicators only do when polled. A failure shows in the wait. */
+/* Polls the pending operations, which some communicators need. comm_wait reports any failure. */
 void comm_progress(communicator *comm);
 status comm_wait(communicator *comm, int channel);
 
@@ -55,14 +55,14 @@ status comm_wait(communicator *comm, int channel);
 status comm_exchange(communicator *comm, const void *send, const uint64_t *send_bytes,
                      void *receive, const uint64_t *receive_bytes);
 
-/* The same for device memory, if the communicator has the callback. */
+/* comm_exchange for device memory. The communicator must have all_to_all_device. */
 status comm_exchange_device(communicator *comm, const void *send, const uint64_t *send_bytes,
                             void *receive, const uint64_t *receive_bytes, void *stream);
 
-/* Call it throughout a wait for a GPU, whose stream may be held up by another rank. */
+/* Checks for timeouts and interrupts during a wait for a GPU, which another rank may hold up. */
 status comm_watch(communicator *comm, double waited);
 
-/* Gives up on whatever is under way. */
+/* Aborts the communicator if an eviction check is still pending. */
 void comm_abandon(communicator *comm);
 
 /* Frees a buffer that was handed to the callbacks, unless an operation that was given up on may

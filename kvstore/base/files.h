@@ -14,7 +14,7 @@ typedef struct file_path {
 
 status path_format(file_path *path, const char *format, ...) PRINTF_LIKE(2);
 
-/* Stays right if the process changes its working directory. */
+/* The absolute form of `given`, which stays right if the process changes its working directory. */
 status path_absolute(file_path *path, const char *given);
 
 /* TMPDIR, or else /tmp. */
@@ -31,11 +31,11 @@ typedef struct file_digest {
 status file_measure(const char *path, file_digest *digest);
 status file_read(const char *path, size_t size_limit, buffer *contents, size_t *size);
 
-/* These two create a file, and sync it. */
+/* file_write and file_copy create a file, and sync it. */
 status file_write(const char *path, const void *bytes, size_t count);
 status file_copy(const char *from, const char *to);
 
-/* Of a file or a folder. */
+/* Both take a file or a folder. */
 status file_sync(const char *path);
 status file_rename(const char *from, const char *to);
 

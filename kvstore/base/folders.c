@@ -131,7 +131,7 @@ status scratch_create(const char *parent, int64_t host, scratch_folder *scratch)
             rmdir(scratch->path.chars);
             return result;
         }
-        /* Until it is locked, another store that is opening can take it for dead. */
+        /* Until the folder is locked, another store can remove it as a dead store's. */
         if (scratch->file < 0) continue;
         bool taken = flock(scratch->file, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
         scratch->exists = !taken && access(scratch->path.chars, F_OK) == 0;

@@ -1,5 +1,4 @@
-/* A store's claims on the file system: the one writer of a path, and a scratch folder of its own.
- */
+/* The lock that gives a path one writer, and each store's own scratch folder. */
 #ifndef KVSTORE_BASE_FOLDERS_H
 #define KVSTORE_BASE_FOLDERS_H
 
@@ -7,8 +6,7 @@
 
 typedef struct writer_lock writer_lock;
 
-/* Creates the folder if need be. The lock ends with its process, and no forked child inherits it.
- */
+/* Creates the folder if need be. The lock ends with its process, and is not inherited by fork. */
 status writer_lock_take(const char *path, writer_lock **taken);
 void writer_lock_release(writer_lock *lock);
 bool writer_lock_covers(const writer_lock *lock, const char *path);
@@ -25,7 +23,7 @@ status scratch_create(const char *parent, int64_t host, scratch_folder *scratch)
 /* Removes every host's scratch folders under `parent`. */
 status scratch_clear(const char *parent);
 
-/* It may be all zeros. */
+/* Does nothing if `scratch` is all zeros. */
 void scratch_remove(scratch_folder *scratch);
 
 #endif

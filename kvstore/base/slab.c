@@ -7,7 +7,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-/* Older headers lack these. Older kernels refuse them, which only costs speed. */
+/* Older headers lack these madvise values. Older kernels refuse them, which only costs speed. */
 enum { ADVICE_POPULATE_WRITE = 23, ADVICE_COLLAPSE = 25 };
 
 static size_t growth_step(size_t bytes)
@@ -85,7 +85,7 @@ status slab_grow(slab *array, size_t bytes)
 
     char *end = (char *)array->base + array->committed;
     if (mprotect(end, added, PROT_READ | PROT_WRITE) != 0) return mapping_failed(added);
-    /* Populated now, so that the next memory reading sees it. */
+    /* Populates the new pages now, so that the next memory reading counts them. */
     madvise(end, added, ADVICE_POPULATE_WRITE);
     size_t begun = array->committed % HUGE_PAGE;
     if (begun && begun + added >= HUGE_PAGE) madvise(end - begun, HUGE_PAGE, ADVICE_COLLAPSE);

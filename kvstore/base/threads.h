@@ -27,7 +27,7 @@ void background_init(background *self);
 status background_start(background *self, unsigned count, void *(*run)(void *), void *argument);
 void background_destroy(background *self);
 
-/* With the lock held. background_wait_for returns false if the time ran out. */
+/* Call these with `lock` held. background_wait_for returns false if the time ran out. */
 void background_notify(background *self);
 void background_wait(background *self);
 bool background_wait_for(background *self, double seconds);

@@ -55,7 +55,7 @@ static __device__ uint32_t claim_slot(counter *stamps, uint32_t first_slot, coun
     }
 }
 
-/* A victim stays valid until its successor arrives, which it may never do. */
+/* A victim stays valid until install_rows overwrites its slot, which may never happen. */
 KERNEL choose_victims(cache_view cache, resolution call, writeback_entry *writebacks,
                       cache_tally *tally)
 {
@@ -119,7 +119,7 @@ KERNEL install_rows(cache_view cache, resolution call, uint32_t team_size, uint3
     if (slot != NOT_CACHED) cache.stamps[slot] = stays ? call.now : 0;
 }
 
-/* The host has counted the misses. */
+/* Counts the uses of the hits. The host has counted those of the misses. */
 KERNEL count_hits(cache_view cache, resolution call, const row_use *uses, moment now)
 {
     uint64_t group = thread_index();
@@ -167,7 +167,7 @@ status cache_probe(row_cache *cache, work_queue *queue, const grouping *groups, 
     return cache->host_tally.read(queue, cache->tally.data(), 1);
 }
 
-/* Everything that cache_commit needs, so that it cannot run out of memory. */
+/* Reserves all that cache_commit needs, so that cache_commit cannot run out of memory. */
 static status reserve_arrivals(row_cache *cache, work_queue *queue)
 {
     size_t bytes = reply_bytes(cache->misses);
@@ -248,7 +248,7 @@ status cache_return_uncached(row_cache *cache, work_queue *queue)
                        cudaMemcpyDeviceToHost));
     TRY(queue_wait(queue));
 
-    /* Close the gaps between them, for one check-in. */
+    /* Moves the uncached records together, for one check-in. */
     const row_reply *replies = reinterpret_cast<const row_reply *>(staged);
     char *records = staged + reply_bytes(cache->misses);
     size_t bytes = 0;

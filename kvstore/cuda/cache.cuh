@@ -1,11 +1,11 @@
 /* The cache of rows in GPU memory. A call resolves its distinct rows in three steps:
  *
  *     cache_probe    finds the hits, and picks a victim for each miss. Then the caller waits
- *     cache_locate   writes changed victims back, and has the host find the misses. May fail
+ *     cache_locate   writes dirty victims back, and has the host find the misses. May fail
  *     cache_commit   brings the misses in, and counts the uses
  *
- * Only the last changes anything that a user can see. A miss whose whole set is wanted by the same
- * call is a visitor: it stays in the transfer buffer, until the next probe. */
+ * Only cache_commit changes anything that a user can see. A miss whose whole set is wanted by the
+ * same call is an uncached row: it stays in the transfer buffer until the next probe. */
 #ifndef KVSTORE_CUDA_CACHE_CUH
 #define KVSTORE_CUDA_CACHE_CUH
 
@@ -23,7 +23,7 @@ struct writeback_entry {
 struct cache_tally {
     uint32_t misses, writebacks;
     counter writeback_bytes;
-    counter newest_victim; /* its stamp */
+    counter newest_victim; /* the latest stamp among the victims */
 };
 
 struct row_cache {
@@ -39,7 +39,7 @@ struct row_cache {
 
     counter clock;       /* the stamp of the latest probe */
     counter last_loss;   /* no row with a later stamp has left */
-    uint8_t dirty_flags; /* that any slot may have */
+    uint8_t dirty_flags; /* every dirty flag that some slot may have set */
 
     /* The call under way. */
     group_view groups;
@@ -67,7 +67,7 @@ struct row_cache {
     device_array<sweep_range> ranges;
 };
 
-/* The caller has set `host`, and each of `table_count` tables' shape and fading. */
+/* The caller has set `host`, and each of `table_count` tables' shape and decay. */
 status cache_open(row_cache *cache, work_queue *queue, double budget, bool is_fraction);
 
 /* The segments of `groups` are tables. `uses` is by group, FOR_TRAINING. */
@@ -79,23 +79,23 @@ status cache_commit(row_cache *cache, work_queue *queue, moment now);
 /* Resolves rows FOR_UPDATE without the host, and so with no wait. Misses get no row. */
 status cache_resolve_hits(row_cache *cache, work_queue *queue, const grouping *groups);
 
-/* After an update, sends its visitors home. */
+/* After an update, writes the uncached rows back to the host. */
 status cache_return_uncached(row_cache *cache, work_queue *queue);
 
 /* ---- Bringing the host's copies up to date: flush.cu ---- */
 
-/* `ranges` is in host memory, by table. Null means all rows. */
+/* Writes back the dirty rows in each table's sweep range. `ranges` is host memory; null is all. */
 status cache_flush(row_cache *cache, work_queue *queue, const sweep_range *ranges, bool usage_only);
 
-/* Writes back those of the rows that are cached. Unless `only_to_read`, they leave the cache.
+/* Writes back the named rows that are cached. Unless `only_to_read`, they leave the cache.
  * `hashes` is host memory. */
 status cache_take_back(row_cache *cache, work_queue *queue, uint32_t table, const uint64_t *hashes,
                        size_t count, bool only_to_read);
 
-/* Forgets every row, changed or not. */
+/* Forgets every row, dirty or not. */
 status cache_clear(row_cache *cache, work_queue *queue);
 
-/* Checks in `count` departures from `first`, whose offsets span `bytes`. Waits. */
+/* Checks in `count` writeback entries from `first` on, whose records take `bytes`. Waits. */
 status cache_write_back(row_cache *cache, work_queue *queue, uint32_t first, uint32_t count,
                         size_t bytes, bool usage_only);
 

@@ -1,4 +1,4 @@
-/* Writes changed rows back to the host, through buffers of bounded size. */
+/* Writes dirty rows back to the host, through buffers of bounded size. */
 #include "kvstore/cuda/cache.cuh"
 
 enum { SLOTS_PER_SCAN = 1 << 22, BYTES_PER_TRANSFER = 16 << 20 };
@@ -8,8 +8,8 @@ KERNEL pack_writebacks(const writeback_entry *writebacks, uint32_t count, uint32
 {
     team us(team_size);
     if (us.index >= count) return;
-    writeback_entry leaving = writebacks[us.index];
-    us.copy(out + (leaving.offset - first_offset), leaving.record, leaving.bytes);
+    writeback_entry entry = writebacks[us.index];
+    us.copy(out + (entry.offset - first_offset), entry.record, entry.bytes);
 }
 
 KERNEL clear_dirty_flags(const writeback_entry *writebacks, uint32_t count, uint8_t kept,
@@ -18,7 +18,7 @@ KERNEL clear_dirty_flags(const writeback_entry *writebacks, uint32_t count, uint
     if (thread_index() < count) dirty_flags[writebacks[thread_index()].slot] &= kept;
 }
 
-/* Departures of one size, end to end. */
+/* Writeback entries whose records have one size, and lie end to end. */
 struct writeback_list {
     writeback_entry *items;
     cache_tally *tally;
@@ -75,7 +75,7 @@ status cache_write_back(row_cache *cache, work_queue *queue, uint32_t first, uin
                        bytes, cudaMemcpyDeviceToHost));
     TRY(queue_wait(queue));
     cache->host->check_in(cache->context, cache->host_writeback_records.data(), bytes, usage_only);
-    /* Only now, so that a failure above loses nothing. */
+    /* The dirty flags are cleared last, so that a failure above loses nothing. */
     return launch(queue->stream, count, clear_dirty_flags, writebacks, count,
                   (uint8_t)(usage_only ? DIRTY_VALUES : 0), cache->sets.dirty_flags);
 }
@@ -106,7 +106,7 @@ status cache_flush(row_cache *cache, work_queue *queue, const sweep_range *range
     uint8_t wanted = usage_only ? DIRTY_USAGE : DIRTY_USAGE | DIRTY_VALUES;
     if (!(cache->dirty_flags & wanted)) return STATUS_OK;
     if (ranges) TRY(cache->ranges.assign(queue, ranges, cache->table_count));
-    /* Pools lie in the order of their first tables, so later members find theirs done. */
+    /* Pools lie in the order of their first tables, so a later table's pool is done already. */
     uint32_t slot = 0;
     for (uint32_t index = 0; index < cache->table_count; index++) {
         const cached_table *table = &cache->tables.data()[index];

@@ -50,8 +50,8 @@ status grouper_reserve(grouper *work, work_queue *queue, uint64_t count);
 status group_keys(grouper *work, work_queue *queue, uint32_t count, uint32_t segment_count,
                   grouping *groups);
 
-/* The second half of that, for a caller whose keys are already small numbers in segment order. It
- * has put them in `sort_keys`, and their positions in `numbers`. */
+/* The second half of group_keys, for keys that are already small numbers in segment order. The
+ * caller has put them in `sort_keys`, and their positions in `numbers`. */
 status group_by_sort_keys(grouper *work, work_queue *queue, uint32_t count, uint64_t key_limit,
                           uint32_t segment_count, grouping *groups);
 

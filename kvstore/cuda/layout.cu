@@ -35,7 +35,7 @@ static uint64_t size_pools(row_cache *cache, uint64_t budget)
     return bytes;
 }
 
-/* The slots' tags, changes and stamps come first, then each pool's records. */
+/* The slots' tags, dirty flags and stamps come first, then each pool's records. */
 static void place_pools(row_cache *cache)
 {
     uint8_t *memory = static_cast<uint8_t *>(cache->memory.start);

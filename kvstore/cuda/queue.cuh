@@ -192,7 +192,7 @@ struct team {
         index = thread_index() >> (__ffs((int)size) - 1);
     }
 
-    /* Copies zeros from null. */
+    /* Writes zeros if `from` is null. */
     __device__ void copy(void *to, const void *from, uint32_t bytes) const
     {
         for (uint32_t i = lane; i < bytes / sizeof(uint4); i += size)
@@ -204,7 +204,7 @@ struct team {
         return UINT32_MAX >> (WARP_THREADS - size) << (threadIdx.x % WARP_THREADS - lane);
     }
 
-    /* Every member calls these, and gets the same bits. */
+    /* Every member of the team makes the calls below, and gets the same bits. */
     __device__ float sum(float value) const
     {
         for (int distance = (int)size / 2; distance > 0; distance /= 2)

@@ -1,10 +1,10 @@
 /* The cache as kernels see it. Tables whose records have the same size share a pool of sets, and a
  * row can lie in any of the 32 slots of one set. Each slot has, in four arrays:
  *
- *     tag      1 byte of the hash, or 0 if vacant. A set's tags are one 32-byte read
- *     changes  1 byte: what the host's copy lacks
- *     stamp    8 bytes: the number of the last call that wanted it, or 0
- *     record   see record.h */
+ *     tag          1 byte of the hash, or 0 if vacant. A set's tags are one 32-byte read
+ *     dirty_flags  1 byte: what the host's copy lacks
+ *     stamp        8 bytes: the number of the last call that wanted the slot, or 0
+ *     record       see device_record.h */
 #ifndef KVSTORE_CUDA_SETS_CUH
 #define KVSTORE_CUDA_SETS_CUH
 

@@ -5,8 +5,7 @@
 
 status config_copy(const ebb_config *config, ebb_config **copy);
 
-/* The tables that have a dim. A policy may mention others, and leave their dims to a later layer.
- */
+/* Counts the tables that have a dim. A policy may leave a table's dim to a later layer. */
 uint32_t config_defined_tables(const ebb_config *config);
 
 #endif

@@ -15,8 +15,8 @@ typedef struct file_stem {
     char chars[MAX_STEM_BYTES + 32];
 } file_stem;
 
-/* Escapes a table's name as a URL would, so that it is one plain, visible file name. A long one is
- * cut, and told apart by its table's index. */
+/* Escapes a table's name as a URL would, so that it is one plain, visible file name. A long name
+ * is cut, and told apart by its table's index. */
 static file_stem stem_of(const char *name, size_t index)
 {
     static const char plain[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_";

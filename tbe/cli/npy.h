@@ -18,7 +18,7 @@ typedef struct npy_file {
 status npy_create(npy_file *file, const char *path, uint32_t dim);
 status npy_append(npy_file *file, const void *row);
 
-/* Completes and syncs the contents, and then gives the file its name. */
+/* npy_finish completes and syncs the contents. npy_publish then gives the file its name. */
 status npy_finish(npy_file *file);
 status npy_publish(npy_file *file);
 

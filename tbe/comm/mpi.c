@@ -168,7 +168,7 @@ static bool start_message(mpi_comm *comm, mpi_channel *channel, direction way, i
     return CALL(comm, MPI_Irecv, data, bytes, MPI_BYTE, peer, 0, channel->mpi, request);
 }
 
-/* Each rank starts with the one after it, so that they do not all turn to rank 0 at once. */
+/* Each rank starts with the next rank, so that the ranks do not all turn to rank 0 at once. */
 static bool start_parts(mpi_comm *comm, mpi_channel *channel, direction way, char *parts,
                         const uint64_t *bytes)
 {
@@ -199,7 +199,7 @@ static bool copy_own_part(mpi_comm *comm, const char *send, const uint64_t *send
 }
 
 /* Sends go first. Within a host the receiver does the copying, at times inside MPI_Irecv, and the
- * other rank could not start on its own copy until that was over. */
+ * other rank could not start its own copy until that call returned. */
 static int all_to_all(void *context, int channel_index, const void *send,
                       const uint64_t *send_bytes, void *receive, const uint64_t *receive_bytes)
 {
@@ -212,7 +212,7 @@ static int all_to_all(void *context, int channel_index, const void *send,
     return started ? poll_channel(comm, channel_index) : EBB_COMM_FAILED;
 }
 
-/* MPI cannot cancel a collective, so what is under way is left to it, with its buffers. */
+/* MPI cannot cancel a collective, so pending operations and their buffers are left to MPI. */
 static void abort_operations(void *context)
 {
     mpi_comm *comm = context;

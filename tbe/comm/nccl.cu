@@ -12,7 +12,7 @@
 enum { CHANNELS = 2 };
 static_assert(CHANNELS * sizeof(ncclUniqueId) == EBB_NCCL_ID_BYTES, "an id for each channel");
 
-/* NCCL enqueues from a thread of its own. Once connected that takes microseconds. */
+/* NCCL enqueues from a thread of its own. Once connected, a launch takes microseconds. */
 static constexpr double LAUNCH_PATIENCE_SECONDS = 0.05;
 
 enum phase { IDLE, LAUNCHING, RUNNING };
@@ -22,8 +22,8 @@ struct nccl_channel {
     cudaStream_t own_stream;
     cudaEvent_t marker;
 
-    /* Host buffers pass through these. Freeing pinned memory would wait for the whole device, and
-     * so perhaps for a dead rank: an outgrown block is kept, and the next is twice its size. */
+    /* Staging for host buffers. Freeing pinned memory would wait for the whole device, and so
+     * perhaps for a dead rank: an outgrown block is kept, and the next is twice its size. */
     device_array<char> device_staging;
     pinned_array<char> generations[40];
     int generation;
@@ -46,7 +46,7 @@ struct nccl_comm {
     cudaStream_t trainer;
     double timeout_seconds;
     nccl_channel channels[CHANNELS];
-    bool failed; /* in NCCL, and not in the host's communicator */
+    bool failed; /* the failure was NCCL's, not the host communicator's */
     char message[STATUS_MESSAGE_SIZE];
 };
 

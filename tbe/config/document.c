@@ -23,7 +23,7 @@ typedef struct builder {
     yaml_event_t event;
     anchor anchors[DOCUMENT_MAX_ANCHORS];
     uint32_t anchor_count;
-    uint32_t weight; /* of all that has been read */
+    uint32_t weight; /* nodes read so far, with aliases written out */
 } builder;
 
 static node *node_at(const builder *build, uint32_t index)
@@ -56,7 +56,7 @@ static status syntax_error(builder *build)
     if (parser->context)
         status_set_message("%s, %s that starts on line %zu", status_message(), parser->context,
                            parser->context_mark.line + 1);
-    /* Text copied from a web page has these, and they cannot be seen. */
+    /* Text copied from a web page has no-break spaces, which look like plain ones. */
     const char *no_break = memmem(build->yaml, build->length, "\xc2\xa0", 2);
     if (no_break)
         status_set_message("%s. Line %u has a no-break space, where YAML needs a plain one",
@@ -150,7 +150,7 @@ static status read_scalar(builder *build, uint32_t *index)
 
 static status read_node(builder *build, uint32_t depth, uint32_t *index);
 
-/* The parent's height stays 0 until its end, which is how an alias to it from inside is known. */
+/* The parent's height stays 0 until its end, so that read_alias can refuse a cycle. */
 static status read_children(builder *build, uint32_t depth, uint32_t parent)
 {
     uint32_t previous = 0, height = 0;
@@ -208,7 +208,7 @@ static status read_stream(builder *build)
     }
 }
 
-/* libyaml takes quadratic time over these, before it gives its first event. */
+/* libyaml takes quadratic time over %TAG lines, before it gives its first event. */
 static size_t count_tag_directives(const char *yaml, size_t length)
 {
     static const char directive[] = "%TAG";

@@ -7,7 +7,7 @@
 enum {
     DOCUMENT_MAX_BYTES = 16 << 20,
     DOCUMENT_MAX_DEPTH = 32,      /* with aliases written out */
-    DOCUMENT_MAX_NODES = 1000000, /* likewise */
+    DOCUMENT_MAX_NODES = 1000000, /* with aliases written out */
     DOCUMENT_MAX_ANCHORS = 1024,
     DOCUMENT_MAX_SCALAR_BYTES = 4096
 };

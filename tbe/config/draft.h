@@ -89,7 +89,7 @@ static inline scope *layer_table(const layer *keys, uint32_t index)
 
 scope *layer_find_table(const ebb_config *config, const layer *keys, const char *name);
 
-/* All or nothing. */
+/* Merges `added` into the config. A failure leaves the config as it was. */
 status draft_merge(ebb_config *config, const layer *added);
 
 /* Sets the message to "FILE:LINE: KEY: " and the rest. `table` may be NULL. */

@@ -182,7 +182,7 @@ static void append_nearest(text *out, config_key section, unsigned place, const 
     if (nearest.name) text_append(out, " Did you mean %s?", nearest.name);
 }
 
-/* The key of that name, if there is just one, or one in this section that cannot stand here. */
+/* The key named `typed` in this section at another level, or else the only key of that name. */
 static config_key misplaced_key(config_key section, const char *typed)
 {
     config_key found = key_find(section, AT_TOP | IN_TABLE, typed);

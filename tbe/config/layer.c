@@ -133,7 +133,7 @@ static bool parse_scalar(const key_rule *rule, const char *string, given *value)
     }
 }
 
-/* No shell has seen the path, and a folder named ~ is never what was meant. */
+/* Expands ~/, since no shell has seen the path, and a folder named ~ is never meant. */
 static status add_path(ebb_config *config, const char *path, uint32_t *offset)
 {
     const char *home = getenv("HOME");
@@ -308,8 +308,8 @@ static status read_value(const reader *in, config_key key, const node *value)
     return key_is_section(key) ? read_section(in, key, value) : read_scalar(in, key, value);
 }
 
-/* Follows a dotted key as far as it is known. False if that is not to its end: `part` is then the
- * piece that *key does not have. */
+/* Sets *key to the longest known prefix of a dotted key. Returns false if a piece is unknown, and
+ * `part` then holds that piece. */
 static bool follow_key(const char *dotted, unsigned place, config_key *key, char *part)
 {
     for (*key = KEY_ROOT;; dotted++) {

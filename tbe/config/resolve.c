@@ -5,7 +5,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-/* With this, what settings_describe writes is always small enough to be read back. */
+/* The limit on names keeps what settings_describe writes small enough to be read back. */
 enum { MAX_TOTAL_NAME_BYTES = 4 << 20, CHECKS_PER_ITERATION = 100 };
 
 /* A table's keys over the top level's. For the top level itself, both are the same. */
@@ -225,7 +225,7 @@ static status resolve_tables(const ebb_config *config, settings *resolved)
     return result;
 }
 
-/* Rounded, so that it prints as people would write it, but never past `size` itself. */
+/* size * factor, rounded to print as people would write it, but never rounded past `size`. */
 static amount scale_amount(amount size, double factor)
 {
     double scaled = size.value * factor;
@@ -235,7 +235,7 @@ static amount scale_amount(amount size, double factor)
     return (amount){MIN(scaled, most), size.is_fraction};
 }
 
-/* A trigger's threshold and its target are the two keys after it. */
+/* The trigger's threshold is key + 1, and its target is key + 2. */
 static status resolve_memory_trigger(const view *keys, config_key key, memory_trigger *trigger)
 {
     bool of_free = key == KEY_FREE_MEM;

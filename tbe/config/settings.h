@@ -44,10 +44,10 @@ typedef struct settings {
     uint32_t feature_count;
 } settings;
 
-/* There may be no tables. On failure there is nothing to free. */
+/* The config may have no tables. On failure there is nothing to free. */
 status settings_resolve(const ebb_config *config, settings *resolved);
 
-/* The same, but accepts tables that have no dim yet. They come last, with a dim of 0. */
+/* As settings_resolve, but accepts tables that have no dim yet. They come last, with a dim of 0. */
 status settings_resolve_policy(const ebb_config *config, settings *resolved);
 
 void settings_free(settings *resolved);

@@ -78,7 +78,7 @@ static const char *scan_decimal(const char *at, decimal *number)
     return any_digit ? skip_spaces(scan_exponent(at, number)) : NULL;
 }
 
-/* Takes in a k, M, G or B that stands by itself. */
+/* Applies a suffix of k, M, G or B to `number`, unless that letter starts a word. */
 static const char *scan_multiplier(const char *at, decimal *number)
 {
     static const char letters[] = "kKmMgGbB";
@@ -218,7 +218,7 @@ printed print_float(float number)
     return print_decimal(shortest_decimal(number, true), 0, "");
 }
 
-/* In the largest unit that divides it. */
+/* Prints `value` in the largest unit that divides it. */
 static printed print_in_units(double value, const unit *units)
 {
     while (units->factor > 1 && (value == 0 || fmod(value, units->factor) != 0)) units++;

@@ -12,7 +12,7 @@ bool word_starts_with(const char *word, const char *prefix);
 /* The place of `word` in a list that ends with NULL, in any letter case, or -1. */
 int word_index(const char *word, const char *const *list);
 
-/* Offer it each name in turn. `name` is then what `typed` may be a typo of, or NULL. */
+/* After nearest_name_offer of each known name, `name` is what `typed` may be a typo of, or NULL. */
 typedef struct nearest_name {
     const char *typed;
     const char *name;

@@ -32,16 +32,16 @@ struct gpu_batch {
     device_array<placement> places;
     grouping groups; /* of this rank's ids */
 
-    /* Routed: the rows that all ranks asked this one for, and the first of each rank and table
-     * among those that were asked for by it and of it. */
+    /* Only when routed. `asked` groups the keys that all ranks sent to this rank. The starts give
+     * the first key of each rank and table, among the keys sent and the keys received. */
     grouping asked;
     host_array<uint32_t> sent_starts, received_starts;
     exchange gradients;
 
-    /* The weights of `groups` as forward saw them, in `received`: routed, or for weights' sake. */
+    /* The weights of `groups` as forward saw them, in `received`. Kept when routed or weighted. */
     exchange rows;
 
-    /* Of this rank's rows. */
+    /* Which of this rank's rows get an update, and whether all were cached at `stamp`. */
     device_array<uint8_t> updatable;
     bool all_updatable, all_cached;
     counter stamp;
@@ -141,12 +141,12 @@ status pack_items(gpu_engine *engine, packing *packed, item_kind kind, const uin
 /* Waits until `received` is filled. */
 status run_exchange(gpu_engine *engine, exchange *both);
 
-/* Fails on all ranks if it has on any. */
+/* Fails on all ranks if `mine` is a failure on any. */
 status agree(gpu_engine *engine, status mine);
 
 /* Sends the batch's distinct keys to their owners, which group them as `asked` and add up their
- * uses. `mine` is this rank's result so far. The first result is common to all ranks; the second,
- * which is only set if the first is good, is this rank's own. */
+ * uses. `mine` is this rank's result so far. The return value is common to all ranks. If it is
+ * STATUS_OK, *grouped gets this rank's own result of the grouping. */
 status send_keys(gpu_engine *engine, gpu_batch *batch, status mine, status *grouped);
 
 /* Copies the weights of rows[group_of[i]], or of rows[i] if group_of is null, to item i. */

@@ -1,6 +1,6 @@
 /* The GPU kernels of the embedding bags. Each launch covers every table, and none uses
- * floating-point atomics. They know a row by the address of its weights, so rows in the cache,
- * visitors and rows from other ranks are all alike. Every pointer here is to device memory. */
+ * floating-point atomics. They know a row by the address of its weights, so cached rows,
+ * uncached rows and rows from other ranks are all alike. Every pointer here is to device memory. */
 #ifndef TBE_CUDA_KERNELS_CUH
 #define TBE_CUDA_KERNELS_CUH
 
@@ -39,10 +39,10 @@ struct alignas(16) placement {
     float weight;
 };
 
-/* What only a kernel can see. Zero it to start. */
+/* Faults in the input that only a kernel can see. Zero it to start. */
 struct device_faults {
     uint32_t found;          /* bad offsets, or a value that is not finite, in the call under way */
-    uint32_t skipped_update; /* outlasts its call, until another reports it */
+    uint32_t skipped_update; /* stays set until a later call reports it */
 };
 
 /* ---- input.cu ---- */
@@ -118,14 +118,14 @@ status weight_gradients(const kernel_context *context, const feature_view *featu
 status make_whole_terms(work_queue *queue, char *const *gradients, uint32_t count, float factor,
                         gradient_term *terms);
 
-/* The room that the next two calls need for `count` terms, which are by position. */
+/* Reserves what reduce_gradients and update_rows need for `count` terms, which are by position. */
 status reserve_chunks(const kernel_context *context, uint32_t count, device_array<float> *chunks);
 
 /* Writes the sum of group g's terms to out[g], which is aligned and padded. */
 status reduce_gradients(const kernel_context *context, const grouping *groups,
                         const gradient_term *terms, float *chunks, char *const *out);
 
-/* Applies those sums to the rows that are not null, unless a fault has been found. */
+/* Applies the sum of group g's terms to rows[g], unless that is null or a fault was found. */
 status update_rows(const kernel_context *context, const grouping *groups,
                    const gradient_term *terms, float *chunks, char *const *rows,
                    const update_rule *rules, device_faults *faults);

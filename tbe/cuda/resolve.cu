@@ -113,7 +113,7 @@ static bool keeps_rows(const gpu_engine *engine, const device_input *input)
     return is_routed(engine, input) || (input->purpose == FOR_TRAINING && input->arrays->weights);
 }
 
-/* The last step that can fail for want of anything. */
+/* The last step that can fail for lack of memory or disk. */
 static status locate(gpu_engine *engine, const device_input *input, gpu_batch *batch)
 {
     if (is_routed(engine, input)) {
@@ -205,7 +205,7 @@ status engine_resolve(gpu_engine *engine, const device_input *input, gpu_batch *
     });
 }
 
-/* Its arrays are kept for a later batch, whose work follows whatever still reads them. */
+/* The batch's arrays are kept for a later batch, whose work follows whatever still reads them. */
 void engine_release(gpu_engine *engine, gpu_batch *batch)
 {
     batch->next_spare = engine->spares;

@@ -75,7 +75,7 @@ static status exchange_through_host(gpu_engine *engine, exchange *both)
         engine->context, engine->staged_send.data(), both->sent.rank_bytes.data(),
         engine->staged_receive.data(), both->received.rank_bytes.data(), nullptr);
     if (result != STATUS_OK) {
-        /* An operation that was given up on may use them at any time. */
+        /* Leaks the staging buffers, since an abandoned operation may still use them. */
         engine->staged_send.start = engine->staged_receive.start = nullptr;
         return result;
     }
@@ -148,7 +148,7 @@ static status prepare_keys(gpu_engine *engine, gpu_batch *batch)
     TRY(grouper_reserve(&engine->keys, &engine->queue, total));
     exchange *both = &engine->key_exchange;
     TRY(pack_items(engine, &both->sent, ITEM_KEY, batch->sent_starts.data()));
-    /* Last, as group_received needs its spans. */
+    /* `received` is packed last, because group_received reads the spans that this leaves. */
     TRY(pack_items(engine, &both->received, ITEM_KEY, starts));
     return launch(engine->queue.stream, batch->groups.keys, pack_keys, batch->groups.view(),
                   engine->uses.data(), reinterpret_cast<sent_key *>(both->sent.buffer.data()));

@@ -112,7 +112,7 @@ static status await_verdict(gpu_engine *engine)
     return FAIL(STATUS_NOT_FINITE, "a gradient is not finite");
 }
 
-/* All that can fail for want of anything. It changes no row. */
+/* Does all of an update that can fail for lack of memory or disk, and changes no row. */
 static status prepare(gpu_engine *engine, const device_update *update, const grouping **groups)
 {
     work_queue *queue = &engine->queue;
@@ -139,7 +139,7 @@ static status apply(gpu_engine *engine, const device_update *update, const group
     }
     TRY(update_rows(&engine->kernels, groups, engine->terms.data(), engine->chunks.data(),
                     engine->cache.rows.data(), engine->rules.data(), engine->faults.data()));
-    /* Each gradient's own stream may now reuse it. */
+    /* From here on, each gradient's own stream may reuse the gradient's memory. */
     for (size_t i = 0; i < update->count; i++)
         TRY(stream_follow(static_cast<cudaStream_t>(update->gradients[i].arrays.stream),
                           engine->queue.stream, engine->queue.marker));

@@ -4,8 +4,8 @@
 
 #include "tbe/kernels/forward.h"
 
-/* Gradients have just been written, so up to this many are in cache, and prefetching them only
- * gets in the way of the rows. */
+/* Gradients have just been written, so up to this many bytes are in cache, and prefetching them
+ * only gets in the way of the rows. */
 #define CACHED_GRADIENT_BYTES MIB
 
 static uint32_t last_term(const gradient_groups *groups)
@@ -186,7 +186,7 @@ static float dot(const float *a, const float *b, uint32_t dim)
     return floats_sum(total);
 }
 
-/* An exponent of all ones carries into the top bit. */
+/* Sets a lane's top bit for infinity and NaN, whose exponent of all ones carries into it. */
 INLINE void flag_not_finite(const float *values, words *flags, size_t column, uint32_t lanes)
 {
     *flags |= (bits_of_floats(load_floats(values + column, lanes)) & BITS_INFINITY) + (1U << 23);

@@ -13,7 +13,7 @@ const cpu_kernels *cpu_kernels_at(size_t index)
     const cpu_kernels *variants[3];
     size_t count = 0;
 #if defined(__x86_64__)
-    /* These also ask whether the OS saves the registers. Every CPU with AVX2 and FMA has F16C. */
+    /* The builtins also check that the OS saves the registers. AVX2 with FMA implies F16C. */
     bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))

@@ -1,8 +1,6 @@
 /* The lanes that tbe/kernels/optim.h and tbe/kernels/rounding.h compute on. Here there is one lane:
  * a CUDA thread's, or plain host code's. A CPU kernel includes tbe/kernels/vector.h first, and so
- * gets a register's worth under the same names. C's operators work on both, with a scalar on either
- * side.
- */
+ * gets a register's worth under the same names. C's operators work on scalars and vectors alike. */
 #ifndef TBE_KERNELS_LANES_H
 #define TBE_KERNELS_LANES_H
 

@@ -85,10 +85,9 @@ SHARED_INLINE floats initial_weights(const initializer *init, uint64_t key, word
     return floats_fused(normal, floats_all(init->std), floats_all(init->mean));
 }
 
-/* ---- Optimizers. `type` is rule->type, passed apart so that a kernel can make it a constant ----
- */
+/* ---- Optimizers. `type` is rule->type, passed apart so that it can be a constant ---- */
 
-/* Advances a row's one float, given the sum of its gradient's squares. Returns the row's rate. */
+/* Advances the row-wise state, given the sum of the gradient's squares. Returns the row's rate. */
 SHARED_INLINE float rowwise_step(optimizer_type type, const update_rule *rule, float *rowwise,
                                  float sum_of_squares, uint32_t dim)
 {

@@ -59,7 +59,7 @@ INLINE void sum_rows(const row_sum *sum, uint32_t dim)
      : (dim) == 128 ? function(__VA_ARGS__, 128)                                                   \
                     : function(__VA_ARGS__, dim))
 
-/* Calls function(..., type, dim) likewise. */
+/* Calls function(..., type, dim), with constants for the common shapes. */
 #define WITH_CONSTANT_SHAPE(shape, function, ...)                                                  \
     ((shape).type == DTYPE_FP32                                                                    \
          ? WITH_CONSTANT_DIM((shape).dim, function, __VA_ARGS__, DTYPE_FP32)                       \

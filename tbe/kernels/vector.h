@@ -1,7 +1,6 @@
 /* Vectors of LANES floats: the vector form of tbe/kernels/lanes.h, and loads and stores. Each
  * instruction set's file defines LANES, includes this, and defines the functions that are only
- * declared here.
- */
+ * declared here. */
 #ifndef TBE_KERNELS_VECTOR_H
 #define TBE_KERNELS_VECTOR_H
 
