@@ -38,70 +38,6 @@ static status look_at_machine(const settings *in_force, uint64_t ranks, outlook 
     return STATUS_OK;
 }
 
-static void explain_free_mem(text *out, const outlook *view)
-{
-    text_append(out, "# FREE_MEM   fires when under %s is free, and evicts until %s is.",
-                size_label(view->free_mem.threshold).chars,
-                size_label(view->free_mem.target).chars);
-    if (view->free_mem.target >= view->total)
-        text_append(out, " Warning: that much can never be free.\n");
-    else if (view->free < view->free_mem.threshold)
-        text_append(out, " Warning: it would fire at once.\n");
-    else
-        text_append(out, " That is %s from now.\n",
-                    size_label(view->free - view->free_mem.threshold).chars);
-}
-
-static void explain_mem_util(text *out, const outlook *view)
-{
-    text_append(out, "# MEM_UTIL   fires when a rank's store passes %s, and evicts down to %s.%s\n",
-                size_label(view->mem_util.threshold).chars, size_label(view->mem_util.target).chars,
-                view->mem_util.threshold >= view->free ? " Warning: memory runs out first." : "");
-}
-
-static void explain_id_count(text *out, const settings *in_force)
-{
-    bool any = false;
-    for (uint32_t i = 0; i < MAX(in_force->table_count, 1); i++) {
-        const table_settings *table =
-            in_force->table_count ? &in_force->tables[i] : &in_force->defaults;
-        if (!table->policy.rows_above) continue;
-        text_append(out,
-                    "# ID_COUNT   fires when %s passes %" PRIu64
-                    " rows in memory, and evicts down to %" PRIu64 ".\n",
-                    table->name ? table->name : "a table", table->policy.rows_above,
-                    table->policy.rows_target);
-        any = true;
-    }
-    if (!any) text_append(out, "# ID_COUNT   is off.\n");
-}
-
-static void report_text(const settings *in_force, const outlook *view, text *out)
-{
-    const eviction_policy *eviction = &in_force->eviction;
-    text_append(out, "\n# The config is valid. Here %s of %s is free, as bounded by %s.\n",
-                size_label(view->free).chars, size_label(view->total).chars, view->bound);
-    if (eviction->free_mem.on)
-        explain_free_mem(out, view);
-    else
-        text_append(out, "# FREE_MEM   is off.\n");
-    if (eviction->mem_util.on)
-        explain_mem_util(out, view);
-    else
-        text_append(out, "# MEM_UTIL   is off.\n");
-    explain_id_count(out, in_force);
-    if (eviction->iteration_every)
-        text_append(out, "# ITERATION  fires every %" PRIu64 " steps.\n",
-                    eviction->iteration_every);
-    else
-        text_append(out, "# ITERATION  is off.\n");
-    if (!in_force->table_count) text_append(out, "# This is a policy: code must add the tables.\n");
-    for (uint32_t i = 0; i < in_force->table_count; i++)
-        if (!in_force->tables[i].shape.dim)
-            text_append(out, "# Table %s has no dim: code must add it.\n",
-                        in_force->tables[i].name);
-}
-
 static void put_pair(json_writer *json, const char *key, const char *first_key, int64_t first,
                      const char *second_key, int64_t second)
 {
@@ -111,31 +47,75 @@ static void put_pair(json_writer *json, const char *key, const char *first_key, 
     json_close(json);
 }
 
-static void report_json(const settings *in_force, const outlook *view, json_writer *json)
+static void report_free_mem(const outlook *view, report *out)
+{
+    int64_t below = view->free_mem.threshold, target = view->free_mem.target;
+    put_pair(&out->json, "FREE_MEM", "below_bytes", below, "target_bytes", target);
+    text_append(&out->plain, "# FREE_MEM   fires when under %s is free, and evicts until %s is.",
+                size_label(below).chars, size_label(target).chars);
+    if (target >= view->total)
+        text_append(&out->plain, " Warning: that much can never be free.\n");
+    else if (view->free < below)
+        text_append(&out->plain, " Warning: it would fire at once.\n");
+    else
+        text_append(&out->plain, " That is %s from now.\n", size_label(view->free - below).chars);
+}
+
+static void report_mem_util(const outlook *view, report *out)
+{
+    int64_t above = view->mem_util.threshold, target = view->mem_util.target;
+    put_pair(&out->json, "MEM_UTIL", "above_bytes", above, "target_bytes", target);
+    text_append(&out->plain,
+                "# MEM_UTIL   fires when a rank's store passes %s, and evicts down to %s.%s\n",
+                size_label(above).chars, size_label(target).chars,
+                above >= view->free ? " Warning: memory runs out first." : "");
+}
+
+static void report_id_count(const settings *in_force, report *out)
+{
+    bool any = false;
+    json_open(&out->json, "ID_COUNT", JSON_OBJECT);
+    for (uint32_t i = 0; i < MAX(in_force->table_count, 1); i++) {
+        const table_settings *table =
+            in_force->table_count ? &in_force->tables[i] : &in_force->defaults;
+        int64_t above = (int64_t)table->policy.rows_above;
+        int64_t target = (int64_t)table->policy.rows_target;
+        if (!above) continue;
+        if (table->name) put_pair(&out->json, table->name, "above", above, "target", target);
+        text_append(&out->plain,
+                    "# ID_COUNT   fires when %s passes %" PRId64
+                    " rows in memory, and evicts down to %" PRId64 ".\n",
+                    table->name ? table->name : "a table", above, target);
+        any = true;
+    }
+    json_close(&out->json);
+    if (!any) text_append(&out->plain, "# ID_COUNT   is off.\n");
+}
+
+static void report_triggers(const settings *in_force, const outlook *view, report *out)
 {
     const eviction_policy *eviction = &in_force->eviction;
-    put_pair(json, "memory", "total_bytes", view->total, "free_bytes", view->free);
-    json_open(json, "triggers", JSON_OBJECT);
+    json_open(&out->json, "triggers", JSON_OBJECT);
     if (eviction->free_mem.on)
-        put_pair(json, "FREE_MEM", "below_bytes", view->free_mem.threshold, "target_bytes",
-                 view->free_mem.target);
+        report_free_mem(view, out);
+    else
+        text_append(&out->plain, "# FREE_MEM   is off.\n");
     if (eviction->mem_util.on)
-        put_pair(json, "MEM_UTIL", "above_bytes", view->mem_util.threshold, "target_bytes",
-                 view->mem_util.target);
+        report_mem_util(view, out);
+    else
+        text_append(&out->plain, "# MEM_UTIL   is off.\n");
     if (eviction->iteration_every) {
-        json_open(json, "ITERATION", JSON_OBJECT);
-        json_count(json, "every", eviction->iteration_every);
-        json_close(json);
+        json_open(&out->json, "ITERATION", JSON_OBJECT);
+        json_count(&out->json, "every", eviction->iteration_every);
+        json_close(&out->json);
     }
-    json_open(json, "ID_COUNT", JSON_OBJECT);
-    for (uint32_t i = 0; i < in_force->table_count; i++) {
-        const table_settings *table = &in_force->tables[i];
-        if (table->policy.rows_above)
-            put_pair(json, table->name, "above", (int64_t)table->policy.rows_above, "target",
-                     (int64_t)table->policy.rows_target);
-    }
-    json_close(json);
-    json_close(json);
+    report_id_count(in_force, out);
+    if (eviction->iteration_every)
+        text_append(&out->plain, "# ITERATION  fires every %" PRIu64 " steps.\n",
+                    eviction->iteration_every);
+    else
+        text_append(&out->plain, "# ITERATION  is off.\n");
+    json_close(&out->json);
 }
 
 static status report_settings(const request *asked, const settings *in_force, report *out)
@@ -149,8 +129,16 @@ static status report_settings(const request *asked, const settings *in_force, re
     status result = append_as_yaml(&out->plain, described);
     free(described);
     TRY(result);
-    report_json(in_force, &view, &out->json);
-    report_text(in_force, &view, &out->plain);
+    put_pair(&out->json, "memory", "total_bytes", view.total, "free_bytes", view.free);
+    text_append(&out->plain, "\n# The config is valid. Here %s of %s is free, as bounded by %s.\n",
+                size_label(view.free).chars, size_label(view.total).chars, view.bound);
+    report_triggers(in_force, &view, out);
+    if (!in_force->table_count)
+        text_append(&out->plain, "# This is a policy: code must add the tables.\n");
+    for (uint32_t i = 0; i < in_force->table_count; i++)
+        if (!in_force->tables[i].shape.dim)
+            text_append(&out->plain, "# Table %s has no dim: code must add it.\n",
+                        in_force->tables[i].name);
     return STATUS_OK;
 }
 
