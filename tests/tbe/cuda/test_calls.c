@@ -264,7 +264,7 @@ static void prefetch_takes_the_misses_off_the_step(void **state)
     finish(&self);
 }
 
-/* A round's step sends home the rows that leave and the records of use, but not the whole cache. */
+/* A round's step writes back the rows that leave and others' usage, but not the whole cache. */
 static void a_round_moves_only_the_rows_that_leave(void **state)
 {
     (void)state;
