@@ -174,7 +174,8 @@ static void names_stay_text_in_svg_and_json(void **state)
 
     report results = {.json = true};
     report_string(&results, "name", name);
-    assert_string_equal(results.out.bytes.data, "\n  \"name\": \"</text><a b=\\\"&\\\\\\u000a\"");
+    assert_string_equal(results.writer.out.bytes.data,
+                        "{\n  \"name\": \"</text><a b=\\\"&\\\\\\u000a\"");
     assert_ok(report_finish(&results, false));
 }
 
