@@ -1,11 +1,9 @@
 """The arrays of one batch, and their layout."""
 
-from __future__ import annotations
-
 import ctypes
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -14,11 +12,10 @@ from . import _abi, _arguments
 from ._abi import lib
 from ._arguments import Floats, address
 from ._errors import InvalidArgumentError
-
-if TYPE_CHECKING:
-    from ._store import Store
+from ._handle import Handle
 
 RowGrads = Mapping[str, ArrayLike]
+Update = Callable[..., list[Floats | None]]  # a bound Store.backward, which keeps its store alive
 
 
 @dataclass(frozen=True)
@@ -120,8 +117,11 @@ class Batch(Lookup):
     A batch that is garbage collected is released.
     """
 
-    def __init__(self, store: Store, request: Request, out: Floats | None) -> None:
-        self._store = store
+    def __init__(
+        self, handle: Handle, update: Update, request: Request, out: Floats | None
+    ) -> None:
+        self._handle = handle
+        self._update = update
         self._ticket = ctypes.c_uint64()
         self._open = True
         self._num_weights = None if request.weights is None else len(request.weights)
@@ -129,7 +129,7 @@ class Batch(Lookup):
 
     def __del__(self) -> None:
         if self._open and self._ticket.value:
-            self._store._handle.drop(self._ticket.value)
+            self._handle.drop(self._ticket.value)
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("a Batch cannot be copied or pickled: copy its output and rows")
@@ -141,12 +141,12 @@ class Batch(Lookup):
 
         `grad` is shaped like `output`, and `row_grads` like `rows`.
         """
-        return self._store.backward([self], [grad], row_grads=[row_grads])[0]
+        return self._update([self], [grad], row_grads=[row_grads])[0]
 
     def release(self) -> None:
         """Closes the batch without an update. Does nothing to a closed one."""
-        if self._open and self._store._handle.usable:
-            self._store._handle.call(lib.ebb_release, self._ticket)
+        if self._open and self._handle.usable:
+            self._handle.call(lib.ebb_release, self._ticket)
         self._open = False
 
 

@@ -142,7 +142,7 @@ class Store:
         """
         with self._handle.failing_together(lib.ebb_forward, None, None, None):
             request = Request(self._select(features), ids, offsets, weights, scores)
-            batch = Batch(self, request, out)
+            batch = Batch(self._handle, self.backward, request, out)
         self._handle.call(lib.ebb_forward, request.struct, batch._struct, batch._ticket)
         return batch
 
@@ -198,7 +198,7 @@ class Store:
         row_grads: Sequence[RowGrads | None] | None,
     ) -> list[Gradient]:
         if not isinstance(batches, Sequence) or not all(
-            isinstance(batch, Batch) and batch._store is self for batch in batches
+            isinstance(batch, Batch) and batch._handle is self._handle for batch in batches
         ):
             raise InvalidArgumentError("batches must be a list of this store's batches")
         if row_grads is None:
