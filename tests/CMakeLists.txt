@@ -1,5 +1,7 @@
 # Each folder here with a CMakeLists.txt is one group of tests, and gives them its name as a label.
 
+find_package(Python3 3.10 COMPONENTS Interpreter)
+
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.c)
 add_library(test_support STATIC ${support_sources})
 target_link_libraries(test_support PUBLIC ebbkv_core ${CMOCKA_LIBRARY})

@@ -8,7 +8,6 @@ add_c_test(test_measures ${PROJECT_SOURCE_DIR}/bench/cuda/absent.c)
 target_link_libraries(test_measures PRIVATE bench_modes)
 
 # These drive the program, on one rank and on several.
-find_package(Python3 3.10 COMPONENTS Interpreter)
 if(NOT Python3_FOUND OR NOT MPI_C_FOUND)
   return()
 endif()
