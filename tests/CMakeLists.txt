@@ -2,6 +2,13 @@
 
 find_package(Python3 3.10 COMPONENTS Interpreter)
 
+# The CUDA sources also run on the CPU, as C++. ThreadSanitizer cannot follow that code's fibers.
+if(NOT EBBKV_SANITIZE MATCHES thread)
+  set(emulates_gpu ON)
+  enable_language(CXX)
+  set(CMAKE_CXX_STANDARD 17)
+endif()
+
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.c)
 add_library(test_support STATIC ${support_sources})
 target_link_libraries(test_support PUBLIC ebbkv_core ${CMOCKA_LIBRARY})

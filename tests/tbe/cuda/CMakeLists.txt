@@ -1,12 +1,9 @@
 # Each test is built twice: NAME_emulated runs the CUDA sources on the CPU, and NAME_gpu runs the
 # real library, or is skipped without a GPU.
 
-# ThreadSanitizer cannot follow the emulation's fibers.
-if(EBBKV_SANITIZE MATCHES thread)
+if(NOT emulates_gpu)
   return()
 endif()
-enable_language(CXX)
-set(CMAKE_CXX_STANDARD 17)
 list(REMOVE_ITEM c_options -Wstrict-prototypes)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${c_options};-O1;-Wno-unknown-pragmas>")
 

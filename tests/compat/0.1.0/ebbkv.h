@@ -1,0 +1,433 @@
+/* ebbkv: an embedded store for the embedding tables of recommender trainers.
+ *
+ * Any 64-bit id gets its own row. Hot rows live in memory and cold rows in RocksDB. A trainer
+ * builds a config, opens a store, and repeats:
+ *
+ *     ebb_forward    ids -> pooled rows, and a batch
+ *     ebb_backward   the batch's gradients -> one optimizer update
+ *     ebb_step       ends the step; checks memory and evicts, together with the other ranks
+ *
+ * Errors. A call returns EBB_OK or a status, and ebb_last_error() names the cause. A refused call
+ * changes nothing. The library never exits or aborts, unless an allocation fails inside RocksDB.
+ *
+ * Structs. Each starts with `size`. Set it to the struct's sizeof and leave unused fields zero:
+ *
+ *     ebb_input input = {.size = sizeof input, .ids = ids, ...};
+ *
+ * Memory. Arrays belong to the caller and are not used after the call returns. With
+ * `device: cuda:N`, those of ebb_input, ebb_output and ebb_gradient are device pointers.
+ *
+ * Threads. Any thread may make any call. Calls on one store take turns, except that ebb_lookup
+ * calls that are not collective run side by side. ebb_close must be the last call. A callback must
+ * not call its store. In a forked child every call fails, and ebb_close does nothing.
+ *
+ * Ranks. All ranks must make a collective call, in the same order, and it succeeds or fails on all.
+ * "Routed" calls are collective under `routing: auto`, and local under `routing: caller`. After
+ * EBB_COMM_ERROR, EBB_TIMEOUT or EBB_INTERRUPTED only local calls and ebb_close work.
+ */
+#ifndef EBBKV_H
+#define EBBKV_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define EBB_VERSION "0.1.0"
+
+/* ---- Errors and logs ---- */
+
+typedef enum ebb_status {
+    EBB_OK = 0,
+    EBB_INVALID_ARGUMENT = 1,
+    EBB_BAD_CONFIG = 2,
+    EBB_NOT_FINITE = 3,     /* a gradient holds NaN or infinity; the batch stays open */
+    EBB_NO_MEMORY = 4,      /* an allocation failed, or no room could be made */
+    EBB_IO_ERROR = 5,       /* the call can be repeated once the cause is gone */
+    EBB_CORRUPT = 6,        /* a checkpoint's file is damaged or missing */
+    EBB_INCOMPATIBLE = 7,   /* a checkpoint does not fit this config or this release */
+    EBB_NOT_FOUND = 8,      /* no such checkpoint */
+    EBB_LOCKED = 9,         /* another writer has the path */
+    EBB_BAD_STATE = 10,     /* not on a readonly store, in a forked child, or in a callback */
+    EBB_RANK_MISMATCH = 11, /* the ranks made different calls, or their configs differ */
+    EBB_COMM_ERROR = 12,
+    EBB_TIMEOUT = 13,
+    EBB_INTERRUPTED = 14,
+    EBB_DEVICE_ERROR = 15
+} ebb_status;
+
+/* The version of the library that is loaded. */
+const char *ebb_version(void);
+
+/* The message of this thread's last failed call. Valid until the thread's next call. */
+const char *ebb_last_error(void);
+
+typedef enum ebb_log_level { EBB_LOG_INFO = 0, EBB_LOG_WARNING = 1 } ebb_log_level;
+typedef void (*ebb_log_fn)(void *context, int level, const char *message);
+
+/* Replaces the process's log callback, which only ever runs on a thread that is inside a call.
+ * NULL restores the default: warnings go to stderr, and info too if EBBKV_LOG=info is set. */
+void ebb_set_log(ebb_log_fn log, void *context);
+
+/* Frees text that the library returned through a `char **`. */
+void ebb_free(void *text);
+
+/* ---- Config ---- */
+
+/* Settings, built up in layers: a later layer overrides single keys, and tables merge by name.
+ * Each call checks what it adds. ebb_open checks the whole. Not thread-safe. */
+typedef struct ebb_config ebb_config;
+
+ebb_status ebb_config_create(ebb_config **config);
+void ebb_config_destroy(ebb_config *config);
+
+/* Adds a layer from a YAML or JSON file, or from such text. */
+ebb_status ebb_config_load(ebb_config *config, const char *file);
+ebb_status ebb_config_parse(ebb_config *config, const char *yaml);
+
+/* Adds a layer of one dotted key and its YAML value, such as "eviction.triggers.ID_COUNT" and
+ * "{above: 10M}". A table's keys are "tables.NAME.KEY". */
+ebb_status ebb_config_set(ebb_config *config, const char *key, const char *value);
+
+ebb_status ebb_config_add_table(ebb_config *config, const char *name, uint32_t dim);
+
+/* Checks the whole, and gives every setting in force as JSON that ebb_config_parse accepts. */
+ebb_status ebb_config_describe(const ebb_config *config, char **json);
+
+/* ---- Communicators ---- */
+
+/* Operations start in the same order on all ranks within a channel, but not across channels. */
+enum { EBB_CHANNEL_CALLS = 0, EBB_CHANNEL_CHECK = 1 };
+
+/* What a communicator's callbacks return. Zero is a failure, so that a foreign-language callback
+ * that dies is not taken for a success. */
+enum { EBB_COMM_FAILED = 0, EBB_COMM_DONE = 1, EBB_COMM_PENDING = 2 };
+
+/* How ranks reach each other. No callback may block. A start callback returns EBB_COMM_DONE, or
+ * EBB_COMM_PENDING, after which `poll` is called until it says otherwise. A store has at most one
+ * operation under way on each channel. Buffers are host memory, and stay valid until the operation
+ * is done: for ever, if the store gives up on it. A communicator serves one store at a time. */
+typedef struct ebb_comm {
+    size_t size;
+    void *context;
+    int rank;
+    int world_size;
+    /* Sums `values` over the ranks, in place. */
+    int (*all_reduce)(void *context, int channel, int64_t *values, size_t count);
+    /* Sends send_bytes[r] bytes to each rank r, itself included, and receives receive_bytes[r].
+     * The parts lie end to end in rank order, and their sizes are multiples of 4. */
+    int (*all_to_all)(void *context, int channel, const void *send, const uint64_t *send_bytes,
+                      void *receive, const uint64_t *receive_bytes);
+    int (*poll)(void *context, int channel);
+    /* Optional. The store has given up on the other ranks, and makes no further calls. */
+    void (*abort)(void *context);
+    /* Optional. Why the last callback failed. */
+    const char *(*error)(void *context);
+    /* Optional. As all_to_all on EBB_CHANNEL_CALLS, but between device buffers, in order with the
+     * cudaStream_t `stream`. Without it, a GPU's rows travel through host memory. */
+    int (*all_to_all_device)(void *context, const void *send, const uint64_t *send_bytes,
+                             void *receive, const uint64_t *receive_bytes, void *stream);
+} ebb_comm;
+
+#ifdef MPI_VERSION /* include <mpi.h> first, and link libebbkv_mpi */
+/* Collective. Fills *comm, over duplicates of `mpi`. Destroy it after ebb_close and before
+ * MPI_Finalize. MPI is called on the thread that calls the store: any but the one that initialized
+ * MPI needs MPI_THREAD_SERIALIZED, or MPI_THREAD_MULTIPLE if others use MPI meanwhile. After a
+ * timeout, end the job with MPI_Abort, because MPI_Finalize waits for every rank. */
+ebb_status ebb_mpi_comm_create(MPI_Comm mpi, ebb_comm **comm);
+void ebb_mpi_comm_destroy(ebb_comm *comm);
+
+/* Why this thread's last ebb_mpi_comm_create failed. ebb_last_error does not cover that call. */
+const char *ebb_mpi_last_error(void);
+#endif
+
+enum { EBB_NCCL_ID_BYTES = 256 };
+
+typedef struct ebb_nccl_options {
+    size_t size;
+    int device;   /* this rank's GPU. No two ranks may share one */
+    void *stream; /* the trainer's cudaStream_t, which must outlive the communicator. NCCL's
+                     kernels take turns with it, and so with the trainer's own collectives */
+    /* If there is a host communicator, it carries the check and all else but device buffers. The
+     * struct is copied; its context must outlive this one. */
+    const ebb_comm *host;
+    /* Otherwise these three are needed, and NCCL carries everything. */
+    int rank;
+    int world_size;
+    const void *id;         /* from one rank's ebb_nccl_id */
+    double timeout_seconds; /* for the ranks to meet and to part. 0: ten minutes */
+} ebb_nccl_options;
+
+/* Writes EBB_NCCL_ID_BYTES, for the caller to pass to all ranks. Like the next two calls, it needs
+ * libebbkv_cuda at run time. */
+ebb_status ebb_nccl_id(void *id);
+
+/* Collective. Destroy it after ebb_close. */
+ebb_status ebb_nccl_comm_create(const ebb_nccl_options *options, ebb_comm **comm);
+void ebb_nccl_comm_destroy(ebb_comm *comm);
+
+/* ---- Opening and closing ---- */
+
+typedef struct ebb_store ebb_store;
+
+typedef struct ebb_open_options {
+    size_t size;
+    const char *path;     /* overrides the config's `path` */
+    const ebb_comm *comm; /* NULL: one rank. The struct is copied; its context must outlive close */
+    const uint64_t *step; /* the checkpoint to open. NULL: the newest, if there is one */
+    bool readonly;        /* serve a checkpoint; a trainer may go on writing to the same path */
+    /* Asked about every 50 ms in a wait on another rank. Nonzero gives EBB_INTERRUPTED. */
+    int (*interrupted)(void *context);
+    void *interrupted_context;
+} ebb_open_options;
+
+/* Collective. `options` may be NULL. The config is copied. A readonly store whose config has no
+ * tables takes them from the checkpoint. */
+ebb_status ebb_open(const ebb_config *config, const ebb_open_options *options, ebb_store **store);
+
+/* Frees the store and its open batches. With `checkpoint` it is collective, and first takes a
+ * checkpoint if there is a path and anything has changed; if that fails the store stays open.
+ * Without it, or after a communication failure, it is local, takes none, and cannot fail. */
+ebb_status ebb_close(ebb_store *store, bool checkpoint);
+
+/* ---- Tables and features ---- */
+
+typedef enum ebb_dtype { EBB_FP32 = 0, EBB_FP16 = 1, EBB_BF16 = 2 } ebb_dtype;
+typedef enum ebb_pooling { EBB_POOL_SUM = 0, EBB_POOL_MEAN = 1, EBB_POOL_NONE = 2 } ebb_pooling;
+
+typedef struct ebb_table_info {
+    size_t size;
+    const char *name; /* valid until close, as are all names */
+    uint32_t dim;
+    uint32_t state_dim; /* floats of optimizer state in a row: see ebb_rows */
+    ebb_dtype dtype;
+    double lr;
+} ebb_table_info;
+
+typedef struct ebb_feature_info {
+    size_t size;
+    const char *name;
+    const char *table;
+    uint32_t dim;
+    ebb_pooling pooling;
+} ebb_feature_info;
+
+/* In config order. */
+size_t ebb_table_count(const ebb_store *store);
+size_t ebb_feature_count(const ebb_store *store);
+ebb_status ebb_table_at(ebb_store *store, size_t index, ebb_table_info *info);
+ebb_status ebb_feature_at(ebb_store *store, size_t index, ebb_feature_info *info);
+
+/* As ebb_config_describe, for the settings that the store was opened with. */
+ebb_status ebb_describe(ebb_store *store, char **json);
+
+/* ---- Training and serving ---- */
+
+/* F features of B samples. Bag b of feature f is ids[offsets[f*B + b] .. offsets[f*B + b + 1]). */
+typedef struct ebb_input {
+    size_t size;
+    const uint64_t *ids;
+    size_t num_ids;
+    const int64_t *offsets;      /* from 0 to num_ids, never decreasing */
+    size_t num_offsets;          /* F*B + 1. B may be 0, and may differ between ranks */
+    const float *weights;        /* optional, one per id: multiplies its row */
+    const float *scores;         /* optional, one per id: adds to its row's score */
+    const char *const *features; /* NULL: all, in config order */
+    size_t num_features;
+    void *stream; /* with a CUDA device, the cudaStream_t to work on */
+} ebb_input;
+
+typedef struct ebb_output {
+    size_t size;
+    float *pooled;      /* B rows, each the pooled features side by side */
+    size_t pooled_len;  /* floats in `pooled`: B times the sum of those features' dims */
+    float *const *rows; /* F arrays. A feature with `pooling: none` gets one row per id in its own;
+                           the others are ignored. May be NULL if there is no such feature */
+} ebb_output;
+
+/* Names an open batch. Never 0, never reused, and the same on all ranks for a routed call. */
+typedef uint64_t ebb_batch;
+
+/* Routed. Creates missing rows, counts every occurrence, and fills `output`. The batch's rows are
+ * not evicted until ebb_backward or ebb_release. Several batches may be open. */
+ebb_status ebb_forward(ebb_store *store, const ebb_input *input, const ebb_output *output,
+                       ebb_batch *batch);
+
+/* Routed. As ebb_forward, but creates and counts nothing. An unknown id reads as zeros. */
+ebb_status ebb_lookup(ebb_store *store, const ebb_input *input, const ebb_output *output);
+
+/* Local. Starts the disk reads of a future batch, and never changes a result. Ids that other ranks
+ * own reach them with the next ebb_forward, so call it before the forward of the batch before. */
+ebb_status ebb_prefetch(ebb_store *store, const ebb_input *input);
+
+/* The gradient of a batch's ebb_output, laid out like it. */
+typedef struct ebb_gradient {
+    size_t size;
+    ebb_batch batch;
+    const float *pooled;
+    size_t pooled_len;
+    const float *const *rows;
+    float *weight_grads; /* optional result, one per id, for a batch that had weights */
+    void *stream;
+} ebb_gradient;
+
+/* Routed; all ranks name the same batches. Multiplies the gradients by `grad_scale`, sums each
+ * row's in input order, updates the row once, and closes the batches. Skips erased rows. */
+ebb_status ebb_backward(ebb_store *store, const ebb_gradient *gradients, size_t count,
+                        float grad_scale);
+
+/* Local. Fills gradient->weight_grads alone, from the rows as ebb_forward saw them. The batch stays
+ * open, and values that are not finite pass through. */
+ebb_status ebb_weight_grads(ebb_store *store, const ebb_gradient *gradient);
+
+/* Local. Closes a batch without an update. */
+ebb_status ebb_release(ebb_store *store, ebb_batch batch);
+
+/* Local. Sets the learning rate of one table, or of all if `table` is NULL. */
+ebb_status ebb_set_lr(ebb_store *store, double lr, const char *table);
+
+/* Collective. Sums `values` over the ranks, in place, with the store's checks and timeout: to
+ * learn, say, whether any rank has data left. `count` is the same on all. */
+ebb_status ebb_all_reduce(ebb_store *store, int64_t *values, size_t count);
+
+/* ---- Eviction ---- */
+
+/* Ends a step. Every rank calls it after each batch; it waits for the others only when it needs a
+ * check's result. `now` is in seconds, or NULL for the wall clock. `round_started` may be NULL.
+ * The step counts even if the call reports that a round could not write to disk. */
+ebb_status ebb_step(ebb_store *store, const double *now, bool *round_started);
+
+/* Collective. Runs a whole round: what `expire` names, and down to every trigger's target. */
+ebb_status ebb_evict(ebb_store *store);
+
+/* ---- Rows by id. All local, on host memory ---- */
+
+/* Parallel arrays with an entry for each id. Any may be NULL, but `values` in ebb_write. */
+typedef struct ebb_rows {
+    size_t size;
+    float *values; /* dim floats each */
+    /* state_dim floats each. adagrad: h[dim]. rowwise_adagrad: h. adam: m[dim], v[dim].
+     * partial_rowwise_adam: m[dim], v. */
+    float *state;
+    float *counts; /* as of the last use, like scores */
+    float *scores;
+    uint64_t *last_steps; /* the step that was under way at the last use */
+    double *last_times;   /* the store's clock then, to the second */
+    uint8_t *admitted;    /* 0: a row that has no vector yet */
+    uint8_t *found;       /* a result only. A row that is not found is all zeros */
+} ebb_rows;
+
+/* Reads from any tier, and changes nothing. */
+ebb_status ebb_read(ebb_store *store, const char *table, const uint64_t *ids, size_t count,
+                    const ebb_rows *rows);
+
+/* Creates or overwrites rows. What is not given stays as it was, but the last use becomes now. Of
+ * repeated ids the last wins. Under `routing: auto`, refuses ids that another rank owns. */
+ebb_status ebb_write(ebb_store *store, const char *table, const uint64_t *ids, size_t count,
+                     const ebb_rows *rows);
+
+/* Forgets rows in every tier. Unknown ids are no error. */
+ebb_status ebb_erase(ebb_store *store, const char *table, const uint64_t *ids, size_t count);
+
+/* Zero it to start. It holds no resources. */
+typedef struct ebb_cursor {
+    uint64_t position;
+    bool done;
+} ebb_cursor;
+
+/* Gives the next rows of this rank, from every tier: at most `capacity`, and none only at the end.
+ * Other calls may come between: a row that exists throughout is given exactly once. */
+ebb_status ebb_items(ebb_store *store, const char *table, ebb_cursor *cursor, size_t capacity,
+                     uint64_t *ids, const ebb_rows *rows, size_t *count);
+
+/* The rank that owns each id under `routing: auto`. */
+ebb_status ebb_owner(const ebb_store *store, const uint64_t *ids, size_t count, int32_t *ranks);
+
+/* ---- Checkpoints ---- */
+
+/* Collective and atomic. Writes what has changed under the store's path or, with `dir`, a
+ * self-contained copy that opens as a path. `dir` and `step` may be NULL. */
+ebb_status ebb_checkpoint(ebb_store *store, const char *dir, uint64_t *step);
+
+/* Local. The steps of the complete checkpoints under the path, oldest first. Writes at most
+ * `capacity` of them, and sets *count to how many there are. */
+ebb_status ebb_checkpoints(ebb_store *store, uint64_t *steps, size_t capacity, size_t *count);
+
+/* Routed. Moves a readonly store to the newest checkpoint. Lookups go on meanwhile, and each sees
+ * one checkpoint. `step`, which may be NULL, gets the step now served. */
+ebb_status ebb_refresh(ebb_store *store, uint64_t *step);
+
+/* ---- Statistics. All are this rank's, and count from open ---- */
+
+typedef struct ebb_store_stats {
+    size_t size;
+    uint64_t step; /* steps ended */
+    int rank;
+    int world_size;
+    uint64_t store_bytes; /* rows, index, buffers and RocksDB's memory */
+    uint64_t free_bytes;
+    uint64_t total_bytes;
+    uint64_t disk_bytes;
+    uint64_t open_batches;
+    uint64_t checks;
+    uint64_t rounds;
+    uint64_t emergencies;
+    bool round_active;
+    size_t history_len; /* the latest rounds, at most 1024 */
+    double disk_wait_seconds;
+    double rank_wait_seconds;
+    double eviction_seconds; /* inside checks and rounds, their waits included */
+} ebb_store_stats;
+
+/* A call's distinct ids each count once, in one of the hits, disk_reads, inserts and unknown. A
+ * lookup that is not routed counts memory_hits by occurrence. */
+typedef struct ebb_table_stats {
+    size_t size;
+    uint64_t rows_in_memory;
+    uint64_t row_bytes; /* of those rows, with their state, metadata and index */
+    uint64_t inserts;
+    uint64_t device_hits;
+    uint64_t memory_hits;
+    uint64_t disk_reads; /* rows that came back from the disk tier */
+    uint64_t unknown;
+    uint64_t spilled;
+    uint64_t dropped; /* forgotten from memory, by `expire` or `action: drop` */
+} ebb_table_stats;
+
+enum {
+    EBB_TRIGGER_FREE_MEM = 1,
+    EBB_TRIGGER_MEM_UTIL = 2,
+    EBB_TRIGGER_ID_COUNT = 4,
+    EBB_TRIGGER_ITERATION = 8,
+    EBB_TRIGGER_MANUAL = 16
+};
+
+typedef struct ebb_round_stats {
+    size_t size;
+    uint32_t triggers; /* EBB_TRIGGER_ bits */
+    int cause_rank;    /* the first rank that was short of memory, or -1 */
+    uint64_t start_step;
+    uint64_t end_step; /* planned, while the round is active */
+    uint64_t rows;     /* that left memory */
+    uint64_t bytes_freed;
+} ebb_round_stats;
+
+ebb_status ebb_stats(ebb_store *store, ebb_store_stats *stats);
+ebb_status ebb_stats_table(ebb_store *store, const char *table, ebb_table_stats *stats);
+
+/* `index` is below history_len, oldest first. */
+ebb_status ebb_stats_round(ebb_store *store, size_t index, ebb_round_stats *stats);
+
+typedef enum ebb_stats_format { EBB_STATS_JSON = 0, EBB_STATS_PROMETHEUS = 1 } ebb_stats_format;
+
+/* All of the above as text. Free it with ebb_free. */
+ebb_status ebb_stats_text(ebb_store *store, ebb_stats_format format, char **string);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
