@@ -17,6 +17,7 @@ constexpr unsigned WARP = 32;
 
 struct fiber {
     ucontext_t context;
+    void *resume_point[5] = {}; /* of __builtin_setjmp */
     char stack[64 * 1024];
 };
 
@@ -46,6 +47,27 @@ void prepare(fiber *made)
     makecontext(&made->context, fiber_main, 0);
 }
 
+#ifdef __x86_64__
+/* swapcontext makes a system call, and has ASan clear a stack's shadow: together, most of a
+ * kernel's time. These are hidden from ASan, which would take the jump for the end of a stack. */
+__attribute__((noinline, no_sanitize("address", "undefined"))) void resume(fiber *to)
+{
+    if (to->resume_point[1]) __builtin_longjmp(to->resume_point, 1);
+    setcontext(&to->context);
+}
+
+__attribute__((noinline, no_sanitize("address", "undefined"))) void switch_fibers(fiber *from,
+                                                                                  fiber *to)
+{
+    if (!__builtin_setjmp(from->resume_point)) resume(to);
+}
+#else
+void switch_fibers(fiber *from, fiber *to)
+{
+    swapcontext(&from->context, &to->context);
+}
+#endif
+
 fiber *take_fiber()
 {
     if (idle.empty()) {
@@ -73,7 +95,7 @@ void schedule()
         if (!next.home) next.home = take_fiber();
         running = next.home;
     }
-    if (running != from) swapcontext(&from->context, &running->context);
+    if (running != from) switch_fibers(from, running);
 }
 
 void fiber_main()
