@@ -14,6 +14,8 @@ from support import EXAMPLES, ROOT, python_blocks, run, run_python
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")
 CLEAN = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "EBBKV_LIBRARY")}
 WITHOUT_CUDA = "--config-settings=cmake.define.EBBKV_CUDA=OFF"  # nvcc would take a minute
+# Compiling the kernels takes most of an optimized build, and has no bearing on what a wheel holds.
+UNOPTIMIZED = "--config-settings=cmake.define.CMAKE_C_FLAGS_RELEASE=-O0"
 
 pytestmark = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
 
@@ -61,6 +63,7 @@ def test_the_repaired_wheel_carries_all_that_it_needs(url, tmp_path):
         "--no-build-isolation",
         "--no-cache-dir",
         WITHOUT_CUDA,
+        UNOPTIMIZED,
         url,
     )
     run(*build, env=CLEAN, cwd=tmp_path, timeout=1200)
