@@ -22,7 +22,21 @@ function(add_c_test name)
   set_tests_properties(${name} PROPERTIES LABELS ${group} SKIP_RETURN_CODE 77 TIMEOUT 600)
 endfunction()
 
-set(mpi_world ${CMAKE_CURRENT_SOURCE_DIR}/support/mpi/world.c)
+# mark_slow(SECONDS TESTS...) leaves this folder's tests out of `make quick`. CTest starts the slowest
+# first, so that none runs on alone at the end. A test that this build lacks is passed over.
+function(mark_slow seconds)
+  foreach(name ${ARGN})
+    if(TEST ${name})
+      set_property(TEST ${name} APPEND PROPERTY LABELS slow)
+      set_property(TEST ${name} PROPERTY COST ${seconds})
+    endif()
+  endforeach()
+endfunction()
+
+if(MPI_C_FOUND)
+  add_library(mpi_world STATIC support/mpi/world.c)
+  target_link_libraries(mpi_world PUBLIC test_support ebbkv_mpi)
+endif()
 
 # Lets mpirun work as any user and on few cores, and keeps its traffic on this host.
 set(mpi_test_environment
@@ -49,7 +63,7 @@ function(add_mpi_test name)
   endif()
   cmake_parse_arguments(test "" "" SOURCES ${ARGN})
   add_executable(${name} ${name}.c ${test_SOURCES})
-  target_link_libraries(${name} PRIVATE test_support ebbkv_mpi)
+  target_link_libraries(${name} PRIVATE mpi_world)
   set(counts ${test_UNPARSED_ARGUMENTS})
   # A sanitizer sees one process, so further ranks cost time and show it nothing new.
   if(EBBKV_SANITIZE)

@@ -1,2 +1,4 @@
-add_mpi_test(test_routing 2 3 SOURCES ${mpi_world} ../api/scenario.c ../api/reference.c)
-add_mpi_test(test_shards 3 5 7 SOURCES ${mpi_world})
+add_mpi_test(test_routing 2 3 SOURCES $<TARGET_OBJECTS:scenario>)
+add_mpi_test(test_shards 3 5 7)
+
+mark_slow(3 test_routing_on_3)

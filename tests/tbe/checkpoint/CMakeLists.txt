@@ -6,8 +6,6 @@ function(add_storage_test name)
   target_link_libraries(${name} PRIVATE storage_support)
   # cmocka cannot unwind a failure on another thread or in a forked child.
   set_tests_properties(${name} PROPERTIES ENVIRONMENT CMOCKA_TEST_ABORT=1)
-  # These are long. Started last, one would run on alone.
-  set_tests_properties(${name} PROPERTIES COST 10)
 endfunction()
 
 add_storage_test(test_resume)
@@ -25,3 +23,6 @@ add_storage_test(test_faults $<TARGET_OBJECTS:io_hooks> alloc_hooks.c)
 foreach(call calloc aligned_alloc free mmap mremap munmap mprotect pthread_create)
   target_link_options(test_faults PRIVATE LINKER:--wrap=${call})
 endforeach()
+
+mark_slow(30 test_resume test_kills test_faults)
+mark_slow(8 test_full_disk)

@@ -1,6 +1,8 @@
-add_c_test(test_config_settings configs.c)
-add_c_test(test_config_errors configs.c)
-add_c_test(test_config_limits configs.c)
+add_library(configs OBJECT configs.c)
+
+add_c_test(test_config_settings $<TARGET_OBJECTS:configs>)
+add_c_test(test_config_errors $<TARGET_OBJECTS:configs>)
+add_c_test(test_config_limits $<TARGET_OBJECTS:configs>)
 target_link_options(test_config_limits PRIVATE LINKER:--wrap=calloc,--wrap=aligned_alloc)
 add_c_test(test_config_units)
 

@@ -45,6 +45,8 @@ foreach(variant ${variants})
     list(APPEND tests_${variant} ${name})
   endforeach()
 endforeach()
+mark_slow(15 test_tiers_emulated)
+mark_slow(10 test_ranks_emulated)
 
 add_executable(test_no_gpu test_no_gpu.c)
 target_link_libraries(test_no_gpu PRIVATE ebbkv test_support)

@@ -1,5 +1,6 @@
+add_library(kernel_fixture OBJECT fixture.c)
 foreach(name test_dispatch test_sums test_update test_initialize test_rounding)
-  add_c_test(${name} fixture.c)
+  add_c_test(${name} $<TARGET_OBJECTS:kernel_fixture>)
 endforeach()
 
 function(add_emulated_test name)
@@ -13,3 +14,4 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT EBBKV_SANITIZE)
   add_emulated_test(dispatch_without_avx Nehalem $<TARGET_FILE:test_dispatch> portable)
   add_emulated_test(dispatch_without_avx512 Haswell $<TARGET_FILE:test_dispatch> avx2)
 endif()
+mark_slow(20 kernels_on_neon)
