@@ -7,6 +7,7 @@ project(ebbkv VERSION ${version} LANGUAGES C)
 option(EBBKV_TESTS "Build the tests, if cmocka is found" ON)
 option(EBBKV_MPI "Build libebbkv_mpi and ebbkv-bench, if MPI is found" ON)
 option(EBBKV_WERROR "Treat warnings as errors" OFF)
+option(EBBKV_ASSERTIONS "Check the invariants of the library, and abort if one is broken" OFF)
 set(EBBKV_SANITIZE "" CACHE STRING "Sanitizers to build with: address,undefined or thread")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -35,6 +36,9 @@ if(EBBKV_SANITIZE)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:${c_options}>")
 add_compile_definitions(_GNU_SOURCE)
+if(EBBKV_ASSERTIONS)
+  add_compile_definitions(EBBKV_ASSERTIONS)
+endif()
 include_directories(${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/tbe/include)
 
 # The whole library with its internals visible. Each folder adds its sources.

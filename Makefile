@@ -13,7 +13,11 @@ configure = cmake -S . -B $(1) --log-level=WARNING $(2) $(CMAKE_FLAGS)
 compile = cmake --build $(1) -j $(JOBS) $(if $(2),--target $(2))
 check = ctest --test-dir $(1) -j $(JOBS) --output-on-failure --no-tests=error $(2)
 
-.PHONY: all test test-c demo compare gpu-bundle lint sanitize asan tsan fuzz install clean
+# For the builds that only tests use.
+CHECKED = -DEBBKV_ASSERTIONS=ON -DCMAKE_C_FLAGS_RELEASE=-O1
+
+.PHONY: all test test-c quick demo compare gpu-bundle lint sanitize asan tsan asan-build tsan-build \
+        fuzz install clean
 .NOTPARALLEL:
 
 all:
@@ -29,6 +33,15 @@ test-c:
 
 test: test-c
 	tests/tbe/python/run.sh $(abspath $(BUILD))
+
+# The Python tests that need no PyTorch.
+quick: PYTHON_TESTS = $(patsubst %,tests/tbe/python/test_%.py,store communicator stats_text cli)
+quick:
+	@.ci/packages build mpi test python
+	$(call configure,$(BUILD)-$@,$(CHECKED) -DEBBKV_CUDA=OFF)
+	$(call compile,$(BUILD)-$@)
+	$(call check,$(BUILD)-$@,-LE slow $(CTEST_FLAGS))
+	tests/tbe/python/run.sh $(abspath $(BUILD)-$@) -q $(PYTHON_TESTS)
 
 demo:
 	@.ci/packages build mpi
@@ -54,22 +67,24 @@ lint:
 
 sanitize: asan tsan
 
-asan: SANITIZERS = address,undefined
-tsan: SANITIZERS = thread
+asan-build: SANITIZERS = address,undefined
+tsan-build: SANITIZERS = thread
+asan-build tsan-build: %-build:
+	@.ci/packages build mpi test
+	$(call configure,$(BUILD)-$*,$(CHECKED) -DEBBKV_SANITIZE=$(SANITIZERS))
+	$(call compile,$(BUILD)-$*)
+
 # Tests that start no thread, or spend their time on killing processes.
 tsan: LEFT_OUT = -LE 'config|kernels|fuzz' -E 'test_logs|meminfo|decide|row_set|kills'
 tsan: export TSAN_OPTIONS = suppressions=$(CURDIR)/tests/tsan.supp
-asan tsan:
-	@.ci/packages build mpi test
-	$(call configure,$(BUILD)-$@,-DEBBKV_SANITIZE=$(SANITIZERS) -DCMAKE_C_FLAGS_RELEASE=-O1)
-	$(call compile,$(BUILD)-$@)
+asan tsan: %: %-build
 	$(call check,$(BUILD)-$@,$(LEFT_OUT) $(CTEST_FLAGS))
 
 fuzz: SANITIZERS = address,undefined,fuzzer-no-link
 fuzz:
 	@.ci/packages build mpi test fuzz
 	$(call configure,$(BUILD)-$@,-DCMAKE_C_COMPILER=clang -DEBBKV_SANITIZE=$(SANITIZERS) \
-	    -DCMAKE_C_FLAGS_RELEASE=-O1 -DEBBKV_FUZZ_SECONDS=$(FUZZ_SECONDS))
+	    $(CHECKED) -DEBBKV_FUZZ_SECONDS=$(FUZZ_SECONDS))
 	$(call compile,$(BUILD)-$@,fuzzers)
 	$(call check,$(BUILD)-$@,-L fuzz $(CTEST_FLAGS))
 
@@ -77,4 +92,4 @@ install: all
 	cmake --install $(BUILD) --prefix "$(PREFIX)"
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-asan $(BUILD)-tsan $(BUILD)-fuzz $(BUILD)-lint
+	rm -rf $(BUILD) $(BUILD)-quick $(BUILD)-asan $(BUILD)-tsan $(BUILD)-fuzz $(BUILD)-lint
