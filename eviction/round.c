@@ -6,7 +6,6 @@ status round_init(eviction_round *sweep, row_shard *shard, const table_policy *p
 {
     *sweep = (eviction_round){.shard = shard, .policies = policies};
     TRY(ALLOC(sweep->ranges, shard_table_count(shard)));
-    TRY(ALLOC(sweep->periods, shard_table_count(shard)));
     return ALLOC(sweep->sweeps, shard_table_count(shard));
 }
 
@@ -14,7 +13,6 @@ void round_free(eviction_round *sweep)
 {
     free(sweep->sweeps);
     free(sweep->ranges);
-    free(sweep->periods);
     row_scan_free(&sweep->scan);
     buffer_free(&sweep->sample);
 }
@@ -48,26 +46,6 @@ static row_ranking ranking_for(const table_policy *policy, const round_goal *goa
     return ranking;
 }
 
-static double owed_share(const eviction_round *sweep, uint32_t t)
-{
-    return (double)round_owed_rows(sweep, t) /
-           (double)MAX(shard_table_usage(sweep->shard, t).rows, 1);
-}
-
-/* Of the bytes of all tables that are not kept. */
-static double mean_owed_share(const eviction_round *sweep)
-{
-    double owing = 0;
-    double all = 0;
-    for (uint32_t t = 0; t < shard_table_count(sweep->shard); t++) {
-        if (sweep->policies[t].action == ACTION_KEEP) continue;
-        double bytes = (double)shard_table_usage(sweep->shard, t).row_bytes;
-        owing += owed_share(sweep, t) * bytes;
-        all += bytes;
-    }
-    return all > 0 ? owing / all : 0;
-}
-
 static void set_demands(const eviction_round *sweep, const round_goal *goal, uint32_t t,
                         bool takes_over, demand *demands)
 {
@@ -86,29 +64,9 @@ static void set_demands(const eviction_round *sweep, const round_goal *goal, uin
         demands[CUT_LEAVE].byte_share = goal->drop_share;
 }
 
-/* Only where the order cannot change which rows `drop` forgets, or let a table outgrow ID_COUNT. */
-static bool schedule_in_sequence(eviction_round *sweep, const round_goal *goal)
-{
-    if (goal->kind != ROUND_PACED) return false;
-    for (uint32_t t = 0; t < shard_table_count(sweep->shard); t++) {
-        table_usage table = shard_table_usage(sweep->shard, t);
-        const table_sweep *part = &sweep->sweeps[t];
-        if (part->cuts[CUT_DROP].quota || goal->keep_rows[t] != UINT64_MAX) return false;
-        double rows = part->finished ? 0 : (double)table.rows;
-        sweep->periods[t] =
-            (sweep_period){.bytes = owed_share(sweep, t) * (double)table.row_bytes,
-                           .work = sweep_work((double)round_owed_rows(sweep, t), rows)};
-    }
-    return schedule_tables(sweep->periods, shard_table_count(sweep->shard));
-}
-
 status round_begin(eviction_round *sweep, const round_goal *goal, bool takes_over)
 {
     row_shard *shard = sweep->shard;
-    /* A sequence that was cut short leaves the debt with the later tables. Only the rest is shared.
-     */
-    bool debt_is_uneven = takes_over && sweep->in_sequence;
-    double new_share = debt_is_uneven ? fmax(goal->leave_share - mean_owed_share(sweep), 0) : 0;
     sweep->kind = goal->kind;
     sweep->tally = (round_tally){0};
 
@@ -117,9 +75,7 @@ status round_begin(eviction_round *sweep, const round_goal *goal, bool takes_ove
     status result = flush_ranges(sweep);
     for (uint32_t t = 0; t < shard_table_count(shard); t++) {
         demand demands[CUTS];
-        round_goal own = *goal;
-        if (debt_is_uneven) own.leave_share = owed_share(sweep, t) + new_share;
-        set_demands(sweep, &own, t, takes_over, demands);
+        set_demands(sweep, goal, t, takes_over, demands);
         table_sweep *part = &sweep->sweeps[t];
         *part = (table_sweep){.ranking = ranking_for(&sweep->policies[t], goal),
                               .origin = takes_over ? part->origin + part->swept : 0};
@@ -128,7 +84,6 @@ status round_begin(eviction_round *sweep, const round_goal *goal, bool takes_ove
                                   &sweep->sample);
         part->finished = !part->cuts[CUT_LEAVE].quota && !expiry_is_set(&part->ranking.rule.limits);
     }
-    sweep->in_sequence = !takes_over && schedule_in_sequence(sweep, goal);
     return result;
 }
 
@@ -197,23 +152,16 @@ static sweep_range slice_range(const eviction_round *sweep, uint32_t t, uint64_t
                          up_to - part->swept, UINT64_MAX};
 }
 
-static uint64_t due_position(const eviction_round *sweep, uint32_t t, uint64_t done,
-                             uint64_t slices)
-{
-    if (done >= slices) return UINT64_MAX;
-    if (!sweep->in_sequence) return UINT64_MAX / slices * done;
-    return period_position(&sweep->periods[t], (double)done / (double)slices);
-}
-
 status round_advance(eviction_round *sweep, uint64_t done, uint64_t slices)
 {
+    uint64_t due = done >= slices ? UINT64_MAX : UINT64_MAX / slices * done;
     for (uint32_t t = 0; t < shard_table_count(sweep->shard); t++)
-        sweep->ranges[t] = slice_range(sweep, t, due_position(sweep, t, done, slices));
+        sweep->ranges[t] = slice_range(sweep, t, due);
     TRY(flush_ranges(sweep));
     for (uint32_t t = 0; t < shard_table_count(sweep->shard); t++) {
         if (sweep->sweeps[t].finished) continue;
         shard_sweep_begin(sweep->shard, t);
-        status result = sweep_table(sweep, t, due_position(sweep, t, done, slices));
+        status result = sweep_table(sweep, t, due);
         shard_sweep_end(sweep->shard, t);
         shard_trim(sweep->shard, t, false);
         TRY(result);
@@ -229,7 +177,4 @@ void round_end(eviction_round *sweep)
         if (expiry_is_set(&rule->limits)) shard_expire_on_disk(shard, t, rule);
         shard_trim(shard, t, true);
     }
-    /* Small rounds are better off sharing a file. */
-    if (sweep->in_sequence && sweep->tally.bytes >= 2 * shard_disk_usage(shard).write_buffer_bytes)
-        shard_end_spill_run(shard);
 }

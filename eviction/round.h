@@ -1,13 +1,11 @@
 /* One rank's part in a round: a sweep over every table's hash range, done in slices.
  *
- * A row's hash picks its slice, so which rows go never depends on where they lie in memory, and
- * spilled rows reach the disk in key order. */
+ * A row's hash picks its slice, so which rows go never depends on where they lie in memory. */
 #ifndef EVICTION_ROUND_H
 #define EVICTION_ROUND_H
 
 #include "eviction/cutoff.h"
 #include "eviction/policy.h"
-#include "eviction/schedule.h"
 
 typedef enum round_kind {
     ROUND_PACED,     /* rows used after it began stay */
@@ -45,8 +43,6 @@ typedef struct eviction_round {
     round_kind kind;
     table_sweep *sweeps;
     sweep_range *ranges;
-    sweep_period *periods;
-    bool in_sequence; /* tables are swept one after another, not each in every slice */
     round_tally tally;
     row_scan scan;
     buffer sample;

@@ -357,11 +357,6 @@ void tier_write_end(cold_tier *tier)
     writeback_end(tier->outgoing);
 }
 
-void tier_end_run(cold_tier *tier)
-{
-    writeback_cut(tier->outgoing);
-}
-
 size_t tier_write_unit(const cold_tier *tier)
 {
     return MIN(tier->disk.write_bytes / 4, MIB);

@@ -64,9 +64,6 @@ row_record *tier_put(cold_tier *tier, uint32_t table, uint64_t hash, size_t size
 void tier_delete(cold_tier *tier, uint32_t table, uint64_t hash);
 void tier_write_end(cold_tier *tier);
 
-/* A hint that the next rows will start again from the lowest key. Never waits. */
-void tier_end_run(cold_tier *tier);
-
 /* How many bytes of records one tier_write_begin should stay within. */
 size_t tier_write_unit(const cold_tier *tier);
 

@@ -134,13 +134,6 @@ void writeback_end(writeback *self)
     pthread_mutex_unlock(&self->thread.lock);
 }
 
-void writeback_cut(writeback *self)
-{
-    pthread_mutex_lock(&self->thread.lock);
-    if (self->filling.count && !self->writing.count) hand_over(self);
-    writeback_end(self);
-}
-
 status writeback_drain(writeback *self)
 {
     pthread_mutex_lock(&self->thread.lock);

@@ -18,9 +18,6 @@ void writeback_destroy(writeback *self);
 status writeback_begin(writeback *self, size_t count, size_t record_bytes, record_map **map);
 void writeback_end(writeback *self);
 
-/* Starts to write what is buffered, unless a write is under way. Later rows then get a new file. */
-void writeback_cut(writeback *self);
-
 /* Writes everything, and frees the maps' memory. */
 status writeback_drain(writeback *self);
 

@@ -255,11 +255,6 @@ void shard_expire_on_disk(row_shard *shard, uint32_t table, const expiry_rule *r
     tier_set_rule(shard->cold, shard->tables[table].number, rule);
 }
 
-void shard_end_spill_run(row_shard *shard)
-{
-    tier_end_run(shard->cold);
-}
-
 void shard_await_reclaim(row_shard *shard)
 {
     tier_await_reclaim(shard->cold);

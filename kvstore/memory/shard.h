@@ -220,9 +220,6 @@ void shard_trim(row_shard *shard, uint32_t table, bool exactly);
 /* From now on, the rows on disk that the rule expires do not exist. */
 void shard_expire_on_disk(row_shard *shard, uint32_t table, const expiry_rule *rule);
 
-/* Says that the next spills start again from the lowest hash, and so deserve a new file. */
-void shard_end_spill_run(row_shard *shard);
-
 /* Waits a bounded time for the disk space of forgotten rows. */
 void shard_await_reclaim(row_shard *shard);
 

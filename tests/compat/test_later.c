@@ -41,6 +41,11 @@ static void options_may_not_use_a_new_field(void **state)
     ebb_nccl_options *nccl = GUARDED(ebb_nccl_options, .world_size = 1, .id = id);
     assert_needs_zero(nccl, ebb_nccl_comm_create(nccl, &comm));
     ebb_nccl_comm_destroy(comm);
+
+    ebb_comm *host = GUARDED(ebb_comm, .world_size = 1, .grown = 1);
+    assert_int_equal(ebb_nccl_comm_create(GUARDED(ebb_nccl_options, .host = host), &comm),
+                     EBB_INVALID_ARGUMENT);
+    assert_non_null(strstr(ebb_last_error(), "host uses a field"));
 }
 
 static void batches_and_rows_may_not_use_a_new_field(void **state)
