@@ -1,6 +1,5 @@
 /* The modes of ebbkv-bench. Each parses its own arguments and fills a report. */
-#ifndef BENCH_MODES_H
-#define BENCH_MODES_H
+#pragma once
 
 #include "bench/base/setup.h"
 
@@ -22,5 +21,3 @@ status grow_mode(invocation *call);
 status evict_mode(invocation *call);
 status train_mode(invocation *call);
 status checkpoint_mode(invocation *call);
-
-#endif

@@ -1,6 +1,5 @@
 /* Finds the folder of this process's cgroup. */
-#ifndef EVICTION_CGROUP_H
-#define EVICTION_CGROUP_H
+#pragma once
 
 #include <limits.h>
 #include <stdbool.h>
@@ -17,5 +16,3 @@ bool cgroup_find(const char *root, const char *controller, cgroup *found);
 
 /* False at the highest cgroup in view. */
 bool cgroup_move_to_parent(cgroup *group);
-
-#endif

@@ -3,8 +3,7 @@
  *
  *     | rank_record x ranks | table_record x tables |
  */
-#ifndef EVICTION_CHECK_RECORD_H
-#define EVICTION_CHECK_RECORD_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -52,5 +51,3 @@ static inline check_records records_over(void *memory, uint32_t ranks, uint32_t 
     rank_record *first = memory;
     return (check_records){first, ranks, (table_record *)(first + ranks), tables};
 }
-
-#endif

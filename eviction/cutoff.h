@@ -1,6 +1,5 @@
 /* Who leaves a table in a round: cut-offs on a key that orders its rows, set from a sample. */
-#ifndef EVICTION_CUTOFF_H
-#define EVICTION_CUTOFF_H
+#pragma once
 
 #include "kvstore/memory/shard.h"
 
@@ -35,5 +34,3 @@ sweep_range sampled_range(const row_shard *shard, uint32_t table);
 status cutoffs_find(row_shard *shard, uint32_t table, const row_ranking *ranking,
                     const demand *demands, cutoff *cutoffs, size_t count, row_scan *scan,
                     buffer *items);
-
-#endif

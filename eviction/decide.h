@@ -1,7 +1,6 @@
 /* The decision that follows a check: a pure function of the reduced records and the step, so that
  * every rank comes to the same one. */
-#ifndef EVICTION_DECIDE_H
-#define EVICTION_DECIDE_H
+#pragma once
 
 #include "eviction/check_record.h"
 #include "eviction/policy.h"
@@ -50,5 +49,3 @@ typedef struct levels {
 
 levels free_mem_levels(const eviction_policy *policy, int64_t total);
 levels mem_util_levels(const eviction_policy *policy, int64_t share);
-
-#endif

@@ -4,8 +4,7 @@
  *     step s + lag:      every rank decides alike; a round may start
  *     ... + spread - 1:  a slice of the round in each step
  */
-#ifndef EVICTION_EVICTOR_H
-#define EVICTION_EVICTOR_H
+#pragma once
 
 #include "eviction/decide.h"
 #include "eviction/monitor.h"
@@ -74,5 +73,3 @@ status evictor_evict(evictor *self);
 
 /* Oldest first. `index` is below MIN(rounds, HISTORY_ROUNDS). */
 round_report evictor_report(const evictor *self, size_t index);
-
-#endif

@@ -1,6 +1,5 @@
 /* What a rank does alone, between checks, to stay within its memory. */
-#ifndef EVICTION_HEADROOM_H
-#define EVICTION_HEADROOM_H
+#pragma once
 
 #include "eviction/monitor.h"
 
@@ -28,5 +27,3 @@ status headroom_fit_cache(headroom *self);
 
 /* The bytes of rows that can be loaded now without setting a trigger off. */
 int64_t headroom_for_loading(headroom *self);
-
-#endif

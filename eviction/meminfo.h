@@ -1,6 +1,5 @@
 /* Readings of free memory: the host's, every enclosing cgroup's, and the process's own limit. */
-#ifndef EVICTION_MEMINFO_H
-#define EVICTION_MEMINFO_H
+#pragma once
 
 #include "kvstore/base/status.h"
 
@@ -41,5 +40,3 @@ int64_t meminfo_host(const meminfo *source);
 
 /* The CPUs that this process may use: its affinity, cut down by any cgroup quota. At least 1. */
 unsigned meminfo_cpus(const meminfo *source);
-
-#endif

@@ -1,6 +1,5 @@
 /* Measures one rank: its free memory, what the store holds, and how fast that grows. */
-#ifndef EVICTION_MONITOR_H
-#define EVICTION_MONITOR_H
+#pragma once
 
 #include "eviction/check_record.h"
 #include "eviction/meminfo.h"
@@ -75,5 +74,3 @@ void monitor_fill_record(memory_monitor *monitor, const eviction_round *running,
 
 /* Writes out and frees every buffer, and has the allocator return its free pages. */
 status monitor_shed_buffers(memory_monitor *monitor);
-
-#endif

@@ -1,6 +1,5 @@
 /* The eviction settings, with every default filled in. */
-#ifndef EVICTION_POLICY_H
-#define EVICTION_POLICY_H
+#pragma once
 
 #include "kvstore/row/row.h"
 
@@ -76,5 +75,3 @@ typedef struct eviction_policy {
     memory_trigger mem_util;
     uint64_t iteration_every; /* 0: off */
 } eviction_policy;
-
-#endif

@@ -1,8 +1,7 @@
 /* One rank's part in a round: a sweep over every table's hash range, done in slices.
  *
  * A row's hash picks its slice, so which rows go never depends on where they lie in memory. */
-#ifndef EVICTION_ROUND_H
-#define EVICTION_ROUND_H
+#pragma once
 
 #include "eviction/cutoff.h"
 #include "eviction/policy.h"
@@ -64,5 +63,3 @@ status round_advance(eviction_round *sweep, uint64_t done, uint64_t slices);
 void round_end(eviction_round *sweep);
 
 uint64_t round_owed_rows(const eviction_round *sweep, uint32_t table);
-
-#endif

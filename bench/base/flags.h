@@ -1,6 +1,5 @@
 /* Command-line flags, described by tables that also give the --help text. */
-#ifndef BENCH_BASE_FLAGS_H
-#define BENCH_BASE_FLAGS_H
+#pragma once
 
 #include "kvstore/base/status.h"
 
@@ -59,5 +58,3 @@ typedef struct choice {
 } choice;
 
 choice choice_at(const char *words, unsigned index);
-
-#endif

@@ -1,6 +1,5 @@
 /* The resident set, and order statistics. */
-#ifndef BENCH_BASE_MEASURE_H
-#define BENCH_BASE_MEASURE_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -15,5 +14,3 @@ typedef struct summary {
 
 /* Sorts `values`. */
 summary summarize(double *values, size_t count);
-
-#endif

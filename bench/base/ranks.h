@@ -1,6 +1,5 @@
 /* The benchmark's own ranks: MPI's under a launcher, and otherwise this process alone. */
-#ifndef BENCH_BASE_RANKS_H
-#define BENCH_BASE_RANKS_H
+#pragma once
 
 #include "kvstore/base/status.h"
 
@@ -30,5 +29,3 @@ void ranks_broadcast(void *data, size_t bytes);
 uint64_t ranks_count_up(uint64_t value);
 double ranks_sum(double value);
 double ranks_max(double value);
-
-#endif

@@ -1,6 +1,5 @@
 /* A mode's results, written once and printed as JSON or as indented text and tables. */
-#ifndef BENCH_BASE_REPORT_H
-#define BENCH_BASE_REPORT_H
+#pragma once
 
 #include "kvstore/base/json.h"
 
@@ -36,5 +35,3 @@ void report_real(report *results, const char *key, double value);
 
 /* Prints the report if `wanted`, and frees it. */
 status report_finish(report *results, bool wanted);
-
-#endif

@@ -1,6 +1,5 @@
 /* The flags that every mode takes, and the store that they describe. */
-#ifndef BENCH_BASE_SETUP_H
-#define BENCH_BASE_SETUP_H
+#pragma once
 
 #include "bench/base/flags.h"
 #include "bench/base/report.h"
@@ -53,5 +52,3 @@ status bench_store_totals(const bench_store *opened, ebb_table_stats *totals);
 
 /* Collective. Adds a table with each rank's memory, rounds and disk traffic. */
 status bench_store_report_ranks(const bench_store *opened, report *results);
-
-#endif

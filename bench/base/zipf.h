@@ -1,6 +1,5 @@
 /* Seeded random numbers, and Zipf's law in constant time and a few hundred KiB. */
-#ifndef BENCH_BASE_ZIPF_H
-#define BENCH_BASE_ZIPF_H
+#pragma once
 
 #include "kvstore/base/status.h"
 #include "kvstore/row/hash.h"
@@ -42,5 +41,3 @@ static inline uint32_t zipf_draw(const zipf *law, uint64_t *state)
     return law->bands[band].first +
            (uint32_t)multiply_high(draw_bits(state), law->bands[band].width);
 }
-
-#endif

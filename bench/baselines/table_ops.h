@@ -1,7 +1,6 @@
 /* What both baselines do to one table once its rows are in an array: pool, group by row, and
  * update. They use the store's own kernels, so a ratio shows the cost of everything else. */
-#ifndef BENCH_BASELINES_TABLE_OPS_H
-#define BENCH_BASELINES_TABLE_OPS_H
+#pragma once
 
 #include "bench/speed/engine.h"
 #include "tbe/kernels/kernels.h"
@@ -46,5 +45,3 @@ void table_ops_update(table_work *work, const row_view *rows, const uint32_t *sl
 
 status row_groups_init(row_groups *groups, const workload *load);
 void row_groups_free(row_groups *groups);
-
-#endif

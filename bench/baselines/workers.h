@@ -1,6 +1,5 @@
 /* A baseline's threads, which share out its tables. */
-#ifndef BENCH_BASELINES_WORKERS_H
-#define BENCH_BASELINES_WORKERS_H
+#pragma once
 
 #include "bench/baselines/table_ops.h"
 #include "kvstore/base/threads.h"
@@ -19,5 +18,3 @@ void workers_free(workers *team);
 
 /* Runs `task` for each table, and waits. */
 status workers_run(const workers *team, table_task *task, void *baseline, const step_data *data);
-
-#endif

@@ -1,5 +1,4 @@
-#ifndef BENCH_CUDA_DEVICE_CUH
-#define BENCH_CUDA_DEVICE_CUH
+#pragma once
 
 #include "kvstore/cuda/queue.cuh"
 
@@ -8,5 +7,3 @@ extern "C" {
 }
 
 baseline_open_fn dense_gpu_open;
-
-#endif

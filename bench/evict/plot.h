@@ -1,6 +1,5 @@
 /* Draws runs side by side as SVG: QPS, each rank's rounds, and each rank's memory, over time. */
-#ifndef BENCH_EVICT_PLOT_H
-#define BENCH_EVICT_PLOT_H
+#pragma once
 
 #include "bench/evict/trace.h"
 
@@ -14,5 +13,3 @@ typedef struct plot {
 } plot;
 
 void plot_draw(const plot *picture, text *svg);
-
-#endif

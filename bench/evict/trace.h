@@ -1,6 +1,5 @@
 /* Every rank's steps through one run of the evict mode, and what the rounds cost. */
-#ifndef BENCH_EVICT_TRACE_H
-#define BENCH_EVICT_TRACE_H
+#pragma once
 
 #include "bench/speed/timeline.h"
 
@@ -36,5 +35,3 @@ round_cost trace_cost(const trace *whole);
  * took in measured rounds, and each step waits for the slowest. Their rounds start evenly over
  * `phase` of the time from one round to the next. */
 status trace_project(const trace *whole, size_t ranks, double phase, double *share);
-
-#endif

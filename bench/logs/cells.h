@@ -1,6 +1,5 @@
 /* Splits a line into cells, and reads the values in them. Messages say what was expected. */
-#ifndef BENCH_LOGS_CELLS_H
-#define BENCH_LOGS_CELLS_H
+#pragma once
 
 #include "kvstore/base/status.h"
 
@@ -35,5 +34,3 @@ status cell_id(const char *cell, uint64_t *id);
 
 /* An id for a count, which is shared by larger counts that are close to each other. */
 status cell_count_id(const char *cell, uint64_t *id);
-
-#endif

@@ -1,6 +1,5 @@
 /* A log as clicks: ratings become liked or not, and may be put in order of time. */
-#ifndef BENCH_LOGS_CLICKS_H
-#define BENCH_LOGS_CLICKS_H
+#pragma once
 
 #include "bench/logs/reader.h"
 #include "kvstore/base/alloc.h"
@@ -27,5 +26,3 @@ status clicks_open(click_log *clicks, const char *const *paths, size_t count,
 void clicks_close(click_log *clicks);
 
 status clicks_next(click_log *clicks, example *read, bool *found);
-
-#endif

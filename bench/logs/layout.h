@@ -1,6 +1,5 @@
 /* Which kind of log a file is, and what each of its columns means. */
-#ifndef BENCH_LOGS_LAYOUT_H
-#define BENCH_LOGS_LAYOUT_H
+#pragma once
 
 #include "bench/logs/cells.h"
 
@@ -49,5 +48,3 @@ status layout_guess(const char *line, log_layout *layout, line_kind *kind);
 status layout_read_row(const log_layout *layout, const cells *row, example *read);
 
 bool schemas_match(const log_schema *a, const log_schema *b);
-
-#endif

@@ -1,6 +1,5 @@
 /* The lines of a file or of standard input, plain or gzipped, with LF, CRLF or CR between them. */
-#ifndef BENCH_LOGS_LINES_H
-#define BENCH_LOGS_LINES_H
+#pragma once
 
 #include "kvstore/base/status.h"
 
@@ -25,5 +24,3 @@ void lines_close(line_reader *reader);
 
 /* *line is NULL at the end. It may be changed, and is valid until the next call. */
 status lines_next(line_reader *reader, char **line);
-
-#endif

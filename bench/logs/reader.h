@@ -1,6 +1,5 @@
 /* The rows of one or more logs of the same format, read as a stream. A bad line stops it. */
-#ifndef BENCH_LOGS_READER_H
-#define BENCH_LOGS_READER_H
+#pragma once
 
 #include "bench/logs/layout.h"
 #include "bench/logs/lines.h"
@@ -25,5 +24,3 @@ status log_next(log_reader *reader, example *read, bool *found);
 
 /* Puts the file and the line that was read last before the message of a failure. */
 status log_locate(const log_reader *reader, status result);
-
-#endif

@@ -1,8 +1,7 @@
 /* What is timed, and where it runs. An engine is the store or a baseline. A device is the CPU or a
  * GPU.
  */
-#ifndef BENCH_SPEED_ENGINE_H
-#define BENCH_SPEED_ENGINE_H
+#pragma once
 
 #include "bench/speed/workload.h"
 
@@ -59,5 +58,3 @@ static inline bool direct_reads_wanted(void)
     const char *value = getenv(DIRECT_READS_VARIABLE);
     return value && strcmp(value, "1") == 0;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Keeps an engine supplied with batches on its device, drawn one step ahead of their use. */
-#ifndef BENCH_SPEED_FEEDER_H
-#define BENCH_SPEED_FEEDER_H
+#pragma once
 
 #include "bench/speed/engine.h"
 #include "bench/speed/stream.h"
@@ -36,5 +35,3 @@ status feeder_start(feeder *feed, uint64_t seed);
 /* Moves to the next batch, and then times `work` on it. */
 status feeder_time(feeder *feed, engine *timed, status (*work)(engine *, const step_data *),
                    double *seconds);
-
-#endif

@@ -1,6 +1,5 @@
 /* The store as an engine, driven through the public API alone. */
-#ifndef BENCH_SPEED_STORE_ENGINE_H
-#define BENCH_SPEED_STORE_ENGINE_H
+#pragma once
 
 #include "bench/base/setup.h"
 #include "bench/speed/feeder.h"
@@ -43,5 +42,3 @@ status store_engine_time_step(store_engine *store, step_sample *sample);
 
 /* Collective. Bytes for each row in memory: by the store's count, and by the resident set. */
 status store_engine_row_bytes(store_engine *store, double *counted, double *resident);
-
-#endif

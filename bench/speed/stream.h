@@ -1,6 +1,5 @@
 /* Draws a workload's batches. No batch is ever repeated, and memory use is flat. */
-#ifndef BENCH_SPEED_STREAM_H
-#define BENCH_SPEED_STREAM_H
+#pragma once
 
 #include "bench/base/zipf.h"
 #include "bench/speed/workload.h"
@@ -24,5 +23,3 @@ void stream_seed(id_stream *stream, uint64_t seed);
 
 /* Fills `ids`, and `rows` with their slots in a dense table, from 1. `rows` may be NULL. */
 void stream_draw(id_stream *stream, uint64_t *ids, uint32_t *rows);
-
-#endif

@@ -1,6 +1,5 @@
 /* The store's training steps in order, and what they say about eviction. */
-#ifndef BENCH_SPEED_TIMELINE_H
-#define BENCH_SPEED_TIMELINE_H
+#pragma once
 
 #include "bench/base/measure.h"
 #include "bench/speed/store_engine.h"
@@ -38,5 +37,3 @@ void report_spread(report *results, const char *key, const summary *ratios);
 void timeline_report_rounds(const timeline *line, const workload *load, report *results);
 
 void timeline_report_windows(const timeline *line, const workload *load, report *results);
-
-#endif

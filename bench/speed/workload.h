@@ -1,6 +1,5 @@
 /* The named workloads: their tables, their batches, and the config that goes with them. */
-#ifndef BENCH_SPEED_WORKLOAD_H
-#define BENCH_SPEED_WORKLOAD_H
+#pragma once
 
 #include "bench/base/flags.h"
 #include "bench/base/report.h"
@@ -90,5 +89,3 @@ static inline uint64_t workload_fill_steps(const workload *load)
 
 /* The dim floats that the row of `id` starts with, in the store and in every baseline. */
 const float *workload_first_row(uint64_t id);
-
-#endif

@@ -1,6 +1,5 @@
 /* A factorization machine. A row is its id's weight, and then dim - 1 factors. */
-#ifndef BENCH_TRAIN_MODEL_H
-#define BENCH_TRAIN_MODEL_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -21,5 +20,3 @@ float model_predict(const click_model *model, float *rows, float *sums, uint8_t 
                     float weight);
 
 void model_learn_bias(click_model *model, const float *logits, const uint8_t *labels, size_t count);
-
-#endif

@@ -1,7 +1,6 @@
 /* How good the predictions were over the second half of a stream whose length is not known. They
  * wait in a temporary file, so that memory use does not grow with it. */
-#ifndef BENCH_TRAIN_QUALITY_H
-#define BENCH_TRAIN_QUALITY_H
+#pragma once
 
 #include "bench/base/report.h"
 
@@ -23,5 +22,3 @@ status quality_add(quality *tally, const float *logits, const uint8_t *labels, s
 
 /* Adds auc, log_loss and the digest. */
 status quality_report(quality *tally, report *results);
-
-#endif

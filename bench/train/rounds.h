@@ -1,6 +1,5 @@
 /* Each rank's eviction rounds, and what they took from each table. */
-#ifndef BENCH_TRAIN_ROUNDS_H
-#define BENCH_TRAIN_ROUNDS_H
+#pragma once
 
 #include "bench/base/setup.h"
 #include "bench/logs/layout.h"
@@ -27,5 +26,3 @@ status round_log_observe(round_log *rounds, ebb_store *store, bool round_started
 
 /* Collective. Adds the tables, summed over the ranks, and each rank's rounds. */
 status round_log_report(const round_log *rounds, ebb_store *store, report *results);
-
-#endif

@@ -1,7 +1,6 @@
 /* Batches of examples, from logs or generated. Rank 0 reads them, and every rank gets them whole.
  */
-#ifndef BENCH_TRAIN_SOURCE_H
-#define BENCH_TRAIN_SOURCE_H
+#pragma once
 
 #include "bench/base/flags.h"
 #include "bench/base/zipf.h"
@@ -36,5 +35,3 @@ void source_close(example_source *source);
 
 /* Collective. `batch` has room for options->batch examples. */
 status source_next(example_source *source, example_batch *batch);
-
-#endif

@@ -1,6 +1,5 @@
 /* Every heap allocation of the library. Free the results with free(). */
-#ifndef KVSTORE_BASE_ALLOC_H
-#define KVSTORE_BASE_ALLOC_H
+#pragma once
 
 #include "kvstore/base/status.h"
 
@@ -34,5 +33,3 @@ size_t buffers_bytes(buffer *const *buffers, size_t count, bool freeing);
 
 /* Asks the process's allocator to give its free pages back to the OS. */
 void alloc_purge(void);
-
-#endif

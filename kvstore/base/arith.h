@@ -1,6 +1,5 @@
 /* Small arithmetic that host and device code share. */
-#ifndef KVSTORE_BASE_ARITH_H
-#define KVSTORE_BASE_ARITH_H
+#pragma once
 
 #include <stdint.h>
 
@@ -37,5 +36,3 @@ SHARED_INLINE uint64_t multiply_high(uint64_t a, uint64_t b)
 {
     return (uint64_t)(((__uint128_t)a * b) >> 64);
 }
-
-#endif

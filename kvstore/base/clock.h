@@ -1,5 +1,4 @@
-#ifndef KVSTORE_BASE_CLOCK_H
-#define KVSTORE_BASE_CLOCK_H
+#pragma once
 
 #include <time.h>
 
@@ -26,5 +25,3 @@ static inline void sleep_seconds(double seconds)
     struct timespec span = timespec_of(seconds);
     nanosleep(&span, NULL);
 }
-
-#endif

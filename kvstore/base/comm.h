@@ -1,6 +1,5 @@
 /* The interface to other ranks: a communicator's callbacks, and waiting on them with a timeout. */
-#ifndef KVSTORE_BASE_COMM_H
-#define KVSTORE_BASE_COMM_H
+#pragma once
 
 #include "kvstore/base/alloc.h"
 
@@ -68,5 +67,3 @@ void comm_abandon(communicator *comm);
 /* Frees a buffer that was handed to the callbacks, unless an operation that was given up on may
  * still write to it. */
 void comm_free_buffer(const communicator *comm, buffer *array);
-
-#endif

@@ -1,10 +1,7 @@
-#ifndef KVSTORE_BASE_CRC32C_H
-#define KVSTORE_BASE_CRC32C_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
 
 /* CRC-32C (Castagnoli). Start with 0, and pass each result on to the next part. */
 uint32_t crc32c(uint32_t crc, const void *bytes, size_t count);
-
-#endif

@@ -1,6 +1,5 @@
 /* Every file operation of the library but RocksDB's own. Errors name the file and the cause. */
-#ifndef KVSTORE_BASE_FILES_H
-#define KVSTORE_BASE_FILES_H
+#pragma once
 
 #include "kvstore/base/alloc.h"
 
@@ -48,5 +47,3 @@ status folder_visit(const char *path, status (*visit)(void *context, const char 
 
 /* Removes a folder with all in it. A missing one is no error. */
 status folder_remove(const char *path);
-
-#endif

@@ -1,6 +1,5 @@
 /* The lock that gives a path one writer, and each store's own scratch folder. */
-#ifndef KVSTORE_BASE_FOLDERS_H
-#define KVSTORE_BASE_FOLDERS_H
+#pragma once
 
 #include "kvstore/base/files.h"
 
@@ -25,5 +24,3 @@ status scratch_clear(const char *parent);
 
 /* Does nothing if `scratch` is all zeros. */
 void scratch_remove(scratch_folder *scratch);
-
-#endif

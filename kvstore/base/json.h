@@ -1,6 +1,5 @@
 /* Writes JSON, and places its commas, line breaks and closing brackets. */
-#ifndef KVSTORE_BASE_JSON_H
-#define KVSTORE_BASE_JSON_H
+#pragma once
 
 #include "kvstore/base/text.h"
 
@@ -27,5 +26,3 @@ void json_integer(json_writer *json, const char *key, int64_t integer);
 
 /* Adds a value that is JSON already, such as a printed number or `true`. */
 void json_literal(json_writer *json, const char *key, const char *literal);
-
-#endif

@@ -1,6 +1,5 @@
 /* The replaceable log callback. Only a thread that is inside an API call may log. */
-#ifndef KVSTORE_BASE_LOG_H
-#define KVSTORE_BASE_LOG_H
+#pragma once
 
 #include "kvstore/base/status.h"
 
@@ -20,5 +19,3 @@ static inline bool log_is_due(uint64_t *events)
     ++*events;
     return (*events & (*events - 1)) == 0;
 }
-
-#endif

@@ -6,8 +6,7 @@
  * It grows in steps of 1/32 of its size, up to one 2 MiB huge page. When the reservation runs out,
  * the kernel moves the page tables to a larger one, so `base` changes. A forked child inherits
  * none of it. */
-#ifndef KVSTORE_BASE_SLAB_H
-#define KVSTORE_BASE_SLAB_H
+#pragma once
 
 #include "kvstore/base/status.h"
 
@@ -31,5 +30,3 @@ status slab_grow(slab *array, size_t bytes);
 void slab_trim(slab *array, size_t bytes, bool exactly);
 
 void slab_free(slab *array);
-
-#endif

@@ -1,5 +1,4 @@
-#ifndef KVSTORE_BASE_SORT_H
-#define KVSTORE_BASE_SORT_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -14,5 +13,3 @@ void sort_items(sort_item *items, size_t count);
 
 /* Keeps the first of each run of equal keys, and returns how many are left. */
 size_t drop_repeated_keys(sort_item *items, size_t count);
-
-#endif

@@ -1,6 +1,5 @@
 /* Status codes, and the calling thread's error message. */
-#ifndef KVSTORE_BASE_STATUS_H
-#define KVSTORE_BASE_STATUS_H
+#pragma once
 
 /* The same values as the public ebb_status. */
 typedef enum status {
@@ -56,5 +55,3 @@ typedef struct failure {
 
 void failure_capture(failure *saved, status code);
 status failure_raise(const failure *saved);
-
-#endif

@@ -1,6 +1,5 @@
 /* A growing string. An append that cannot allocate is reported once, by text_finish. */
-#ifndef KVSTORE_BASE_TEXT_H
-#define KVSTORE_BASE_TEXT_H
+#pragma once
 
 #include "kvstore/base/alloc.h"
 
@@ -28,5 +27,3 @@ typedef struct label {
 } label;
 
 label size_label(int64_t bytes);
-
-#endif

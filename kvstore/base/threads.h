@@ -1,6 +1,5 @@
 /* Background threads, and a pool for parallel loops. */
-#ifndef KVSTORE_BASE_THREADS_H
-#define KVSTORE_BASE_THREADS_H
+#pragma once
 
 #include "kvstore/base/alloc.h"
 
@@ -48,5 +47,3 @@ typedef status (*pool_task)(void *context, size_t index, unsigned worker);
 /* Runs the tasks, and returns the failure of the lowest index, if any. While the pool is busy, as
  * in a nested loop, the caller runs them alone. */
 status pool_run(thread_pool *pool, size_t count, pool_task task, void *context);
-
-#endif

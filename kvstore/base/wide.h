@@ -1,7 +1,6 @@
 /* Lets the compiler vectorize a plain loop for AVX-512, which multiplies 64-bit lanes. It is for
  * integer work, whose results cannot differ from those of the loop that any CPU runs. */
-#ifndef KVSTORE_BASE_WIDE_H
-#define KVSTORE_BASE_WIDE_H
+#pragma once
 
 #define LOOP_BODY static inline __attribute__((always_inline))
 
@@ -11,6 +10,4 @@
 #else
 #define WIDE_TARGET
 #define CPU_IS_WIDE() 0
-#endif
-
 #endif

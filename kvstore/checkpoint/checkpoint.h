@@ -6,8 +6,7 @@
  *         rank-0/...        its RocksDB database; table files are hard links where they can be
  *
  * The newest is the one with the highest serial, whatever its step. */
-#ifndef KVSTORE_CHECKPOINT_CHECKPOINT_H
-#define KVSTORE_CHECKPOINT_CHECKPOINT_H
+#pragma once
 
 #include "kvstore/checkpoint/manifest.h"
 
@@ -84,5 +83,3 @@ status checkpoint_remove(const char *path, checkpoint_id id);
 
 /* Keeps the newest `keep` steps' checkpoints, and removes the rest and any that are incomplete. */
 status checkpoint_prune(const char *path, uint32_t keep);
-
-#endif

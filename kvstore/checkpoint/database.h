@@ -1,6 +1,5 @@
 /* A trainer's live database, in a scratch folder, and how it becomes a checkpoint's shard. */
-#ifndef KVSTORE_CHECKPOINT_DATABASE_H
-#define KVSTORE_CHECKPOINT_DATABASE_H
+#pragma once
 
 #include "kvstore/base/folders.h"
 #include "kvstore/checkpoint/checkpoint.h"
@@ -33,5 +32,3 @@ typedef struct shard_target {
 /* Writes every row as one rank's shard. The caller has set the step and the clock in `written`. */
 status database_save(live_database *database, row_shard *shard, const shard_target *target,
                      shard_manifest *written, file_digest *digest);
-
-#endif

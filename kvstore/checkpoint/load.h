@@ -1,7 +1,6 @@
 /* Filling a shard from a checkpoint, in a stream, within its memory. One of the three load_from
  * calls picks the source, and load_rows then streams it. */
-#ifndef KVSTORE_CHECKPOINT_LOAD_H
-#define KVSTORE_CHECKPOINT_LOAD_H
+#pragma once
 
 #include "kvstore/checkpoint/database.h"
 #include "kvstore/checkpoint/view.h"
@@ -40,5 +39,3 @@ void load_from_view(row_load *load, const checkpoint_view *view);
 
 /* Puts the rows that were in memory back there, as far as `room` bytes go. */
 status load_rows(row_load *load, int64_t room);
-
-#endif

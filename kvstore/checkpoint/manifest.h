@@ -1,6 +1,5 @@
 /* The two files that describe a checkpoint, and their encoding. docs/storage.md has the layout. */
-#ifndef KVSTORE_CHECKPOINT_MANIFEST_H
-#define KVSTORE_CHECKPOINT_MANIFEST_H
+#pragma once
 
 #include "kvstore/base/files.h"
 #include "kvstore/row/hash.h"
@@ -75,5 +74,3 @@ void shard_manifest_sort(shard_manifest *stored);
 
 /* Of the files that it lists. */
 uint64_t shard_manifest_bytes(const shard_manifest *stored);
-
-#endif

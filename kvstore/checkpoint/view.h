@@ -1,6 +1,5 @@
 /* Some consecutive shards of a checkpoint, verified and open for reading. */
-#ifndef KVSTORE_CHECKPOINT_VIEW_H
-#define KVSTORE_CHECKPOINT_VIEW_H
+#pragma once
 
 #include "kvstore/checkpoint/checkpoint.h"
 #include "kvstore/memory/shard.h"
@@ -24,5 +23,3 @@ void view_close(checkpoint_view *view);
 /* Makes the shard an empty cache over the view. `numbers` are its tables' in the checkpoint. */
 void view_serve(const checkpoint_view *view, row_shard *shard, const uint32_t *numbers,
                 size_t budget);
-
-#endif

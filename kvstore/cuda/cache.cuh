@@ -6,8 +6,7 @@
  *
  * Only cache_commit changes anything that a user can see. A miss whose whole set is wanted by the
  * same call is an uncached row: it stays in the transfer buffer until the next probe. */
-#ifndef KVSTORE_CUDA_CACHE_CUH
-#define KVSTORE_CUDA_CACHE_CUH
+#pragma once
 
 #include "kvstore/cuda/grouping.cuh"
 #include "kvstore/cuda/sets.cuh"
@@ -98,5 +97,3 @@ status cache_clear(row_cache *cache, work_queue *queue);
 /* Checks in `count` writeback entries from `first` on, whose records take `bytes`. Waits. */
 status cache_write_back(row_cache *cache, work_queue *queue, uint32_t first, uint32_t count,
                         size_t bytes, bool usage_only);
-
-#endif

@@ -4,8 +4,7 @@
  *       32 B     each part padded to 16 bytes, and the whole to 32: one sector of GPU memory
  *
  * A record names its row, so a buffer of records needs no index. */
-#ifndef KVSTORE_CUDA_DEVICE_RECORD_H
-#define KVSTORE_CUDA_DEVICE_RECORD_H
+#pragma once
 
 #include "kvstore/base/status.h"
 #include "kvstore/row/row.h"
@@ -71,5 +70,3 @@ typedef struct row_reply {
     uint64_t offset;
     reply_kind kind;
 } row_reply;
-
-#endif

@@ -1,8 +1,7 @@
 /* Deduplication. A key is a hash and a segment: its table or, on the way to other ranks, its owner
  * and table. Equal keys form a group. Groups are ordered by segment and then by first occurrence,
  * and a group's keys stay in input order, so nothing here depends on timing. */
-#ifndef KVSTORE_CUDA_GROUPING_CUH
-#define KVSTORE_CUDA_GROUPING_CUH
+#pragma once
 
 #include "kvstore/cuda/queue.cuh"
 
@@ -54,5 +53,3 @@ status group_keys(grouper *work, work_queue *queue, uint32_t count, uint32_t seg
  * caller has put them in `sort_keys`, and their positions in `numbers`. */
 status group_by_sort_keys(grouper *work, work_queue *queue, uint32_t count, uint64_t key_limit,
                           uint32_t segment_count, grouping *groups);
-
-#endif

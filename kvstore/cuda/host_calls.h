@@ -1,6 +1,5 @@
 /* All that libebbkv_cuda asks of libebbkv, which exports nothing to it. */
-#ifndef KVSTORE_CUDA_HOST_CALLS_H
-#define KVSTORE_CUDA_HOST_CALLS_H
+#pragma once
 
 #include "kvstore/base/alloc.h"
 #include "kvstore/cuda/device_record.h"
@@ -45,5 +44,3 @@ typedef struct host_calls {
     status (*exchange)(void *context, const void *send, const uint64_t *send_bytes, void *receive,
                        const uint64_t *receive_bytes, void *const *stream);
 } host_calls;
-
-#endif

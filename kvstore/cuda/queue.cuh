@@ -1,6 +1,5 @@
 /* Work on the GPU: launches, copies, waits and the arrays that they use. */
-#ifndef KVSTORE_CUDA_QUEUE_CUH
-#define KVSTORE_CUDA_QUEUE_CUH
+#pragma once
 
 #include <cuda_runtime.h>
 
@@ -239,5 +238,3 @@ __device__ uint32_t count_while(uint32_t count, Predicate holds)
     }
     return low;
 }
-
-#endif

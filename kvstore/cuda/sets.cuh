@@ -5,8 +5,7 @@
  *     dirty_flags  1 byte: what the host's copy lacks
  *     stamp        8 bytes: the number of the last call that wanted the slot, or 0
  *     record       see device_record.h */
-#ifndef KVSTORE_CUDA_SETS_CUH
-#define KVSTORE_CUDA_SETS_CUH
+#pragma once
 
 #include "kvstore/cuda/queue.cuh"
 #include "kvstore/row/hash.h"
@@ -77,5 +76,3 @@ struct cache_view {
         return NOT_CACHED;
     }
 };
-
-#endif

@@ -1,6 +1,5 @@
 /* CUB's sort and scan, instantiated once because they take most of the build's time. */
-#ifndef KVSTORE_CUDA_SORT_CUH
-#define KVSTORE_CUDA_SORT_CUH
+#pragma once
 
 #include "kvstore/cuda/queue.cuh"
 
@@ -11,5 +10,3 @@ status sort_pairs(work_queue *queue, device_block *scratch, const uint64_t *keys
 
 /* Replaces each value by the sum up to and including it. */
 status running_sums(work_queue *queue, device_block *scratch, uint32_t *values, uint32_t count);
-
-#endif

@@ -1,6 +1,5 @@
 /* Copies rows between the shard and the GPU's records. This is host code, in libebbkv. */
-#ifndef KVSTORE_CUDA_TRANSFER_H
-#define KVSTORE_CUDA_TRANSFER_H
+#pragma once
 
 #include "kvstore/cuda/device_record.h"
 #include "kvstore/memory/shard.h"
@@ -10,5 +9,3 @@ void device_record_fill(record_header *record, const row_shape *shape, const row
 
 /* Overwrites rows in memory from records, or only their usage from bare headers. */
 void shard_check_in(row_shard *shard, const char *records, size_t bytes, bool headers_only);
-
-#endif

@@ -4,8 +4,7 @@
  * when the last is full. At the size limit the last goes on filling: more new ids then reach
  * RocksDB's own filters, but no row is ever missed. Keys are never removed; opening a store builds
  * the filter afresh. */
-#ifndef KVSTORE_DISK_FILTER_H
-#define KVSTORE_DISK_FILTER_H
+#pragma once
 
 #include "kvstore/base/slab.h"
 
@@ -32,5 +31,3 @@ status filter_reserve(row_filter *filter);
 void filter_add(row_filter *filter, uint32_t table, uint64_t hash);
 bool filter_may_hold(const row_filter *filter, uint32_t table, uint64_t hash);
 void filter_prefetch(const row_filter *filter, uint32_t table, uint64_t hash);
-
-#endif

@@ -1,7 +1,6 @@
 /* Gives the disk space of forgotten rows back. A background thread compacts a table once about a
  * quarter of it is deleted or expired, so the cost per forgotten row is bounded. */
-#ifndef KVSTORE_DISK_RECLAIM_H
-#define KVSTORE_DISK_RECLAIM_H
+#pragma once
 
 #include "kvstore/disk/rocksdb/disk.h"
 
@@ -18,5 +17,3 @@ void reclaimer_note_rule(reclaimer *self, uint32_t table, const expiry_rule *rul
 
 /* Waits until nothing is left to look at, or the time is up. */
 void reclaimer_wait(reclaimer *self, double seconds);
-
-#endif

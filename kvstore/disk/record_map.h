@@ -1,6 +1,5 @@
 /* Records by table and hash, appended to one block of memory and emptied all at once. */
-#ifndef KVSTORE_DISK_RECORD_MAP_H
-#define KVSTORE_DISK_RECORD_MAP_H
+#pragma once
 
 #include "kvstore/base/slab.h"
 #include "kvstore/row/record.h"
@@ -45,5 +44,3 @@ static inline row_record *record_map_record(const record_map *map, const map_ent
 {
     return (row_record *)((char *)map->records.base + entry->offset);
 }
-
-#endif

@@ -1,8 +1,7 @@
 /* Rows read ahead of their batch. Each prefetch fills one of a few bounded requests, which a thread
  * works through in pieces, or several while reads wait for the device. A caller that needs an
  * unread piece reads it itself, and the oldest request makes way for a new one. */
-#ifndef KVSTORE_DISK_STAGING_H
-#define KVSTORE_DISK_STAGING_H
+#pragma once
 
 #include "kvstore/disk/rocksdb/disk.h"
 
@@ -33,5 +32,3 @@ status staging_take(staging *self, uint32_t table, sort_item *wanted, size_t *co
 /* Forgets all requests, and frees their memory. */
 void staging_release(staging *self);
 size_t staging_bytes(const staging *self);
-
-#endif

@@ -5,8 +5,7 @@
  * and then applies the last round's expiry rule. A trainer's tier has one database of its own. A
  * reader's has those of a checkpoint, and neither a filter nor write buffers. Tables go by their
  * stored numbers. */
-#ifndef KVSTORE_DISK_TIER_H
-#define KVSTORE_DISK_TIER_H
+#pragma once
 
 #include "kvstore/base/alloc.h"
 #include "kvstore/disk/rocksdb/disk.h"
@@ -97,5 +96,3 @@ typedef struct tier_usage {
 
 tier_usage tier_measure(cold_tier *tier);
 uint64_t tier_disk_bytes(cold_tier *tier);
-
-#endif

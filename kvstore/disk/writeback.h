@@ -1,8 +1,7 @@
 /* Rows on their way to disk. The caller fills one bounded map while a thread writes the other.
  * Both can be read, and a map is emptied only once RocksDB has it, so a failed write loses nothing:
  * it is tried again whenever a caller needs the room. */
-#ifndef KVSTORE_DISK_WRITEBACK_H
-#define KVSTORE_DISK_WRITEBACK_H
+#pragma once
 
 #include "kvstore/disk/reclaim.h"
 
@@ -25,5 +24,3 @@ status writeback_drain(writeback *self);
 void writeback_inspect(writeback *self, const record_map *maps[2]);
 
 size_t writeback_bytes(writeback *self);
-
-#endif

@@ -1,5 +1,4 @@
-#ifndef KVSTORE_MEMORY_FILL_H
-#define KVSTORE_MEMORY_FILL_H
+#pragma once
 
 #include "kvstore/memory/table.h"
 
@@ -9,5 +8,3 @@ void fill_offer(row_shard *shard, uint32_t table, uint64_t hash, const row_recor
 /* Makes the shard an empty cache over `cold`, which stays the caller's. `numbers` are the tables'
  * in that tier, and `budget` is the store's memory. */
 void fill_start_over(row_shard *shard, cold_tier *cold, const uint32_t *numbers, size_t budget);
-
-#endif

@@ -14,8 +14,7 @@
  *     4 buckets  |    0    |    2    |    1    |    3    |
  *     6 buckets  | 0  | 4  | 2  | 5  |    1    |    3    |
  */
-#ifndef KVSTORE_MEMORY_INDEX_H
-#define KVSTORE_MEMORY_INDEX_H
+#pragma once
 
 #include "kvstore/base/alloc.h"
 #include "kvstore/base/slab.h"
@@ -65,5 +64,3 @@ status index_scan(const row_index *index, const row_meta *meta, uint64_t first, 
 
 /* Whether slots 1 to `rows`, and no others, are each found exactly where they belong. */
 bool index_check_invariants(const row_index *index, const row_meta *meta, size_t rows);
-
-#endif

@@ -7,8 +7,7 @@
  *
  * Slots stay dense: the last rows move into the holes that removed ones leave. So whatever is
  * freed lies at the slabs' ends, where it can be given back. */
-#ifndef KVSTORE_MEMORY_ROW_SET_H
-#define KVSTORE_MEMORY_ROW_SET_H
+#pragma once
 
 #include "kvstore/memory/index.h"
 #include "kvstore/row/record.h"
@@ -78,5 +77,3 @@ void row_set_clear(row_set *set);
 void row_set_save(const row_set *set, uint32_t slot, uint32_t flags, row_record *record);
 void row_set_load(row_set *set, uint32_t slot, const row_record *record);
 void row_set_prefetch(const row_set *set, uint32_t slot);
-
-#endif

@@ -9,8 +9,7 @@
  *
  * Calls that only read may run side by side, and so may commits to different tables. A trainer's
  * shard owns its disk tier. A reader's shard is a cache over a checkpoint. */
-#ifndef KVSTORE_MEMORY_SHARD_H
-#define KVSTORE_MEMORY_SHARD_H
+#pragma once
 
 #include "kvstore/base/alloc.h"
 #include "kvstore/row/hash.h"
@@ -230,5 +229,3 @@ double shard_fill_queue_share(row_shard *shard);
 
 /* Moves the queue into memory. A failure only leaves rows out. */
 void shard_fill(row_shard *shard);
-
-#endif

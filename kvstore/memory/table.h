@@ -1,6 +1,5 @@
 /* Inside the shard. Only kvstore includes this. */
-#ifndef KVSTORE_MEMORY_TABLE_H
-#define KVSTORE_MEMORY_TABLE_H
+#pragma once
 
 #include "kvstore/disk/tier.h"
 #include "kvstore/memory/row_set.h"
@@ -73,5 +72,3 @@ void table_put_row(const row_table *table, const row_set *set, uint32_t slot, ui
 
 status shard_take_back(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count,
                        bool only_to_read);
-
-#endif

@@ -1,6 +1,5 @@
 /* Reading fp16 and bf16 weights, on host and device. */
-#ifndef KVSTORE_ROW_HALF_H
-#define KVSTORE_ROW_HALF_H
+#pragma once
 
 #include "kvstore/row/row.h"
 
@@ -46,5 +45,3 @@ SHARED_INLINE void widen_weights(const void *weights, const row_shape *shape, fl
     else
         for (size_t i = 0; i < shape->dim; i++) values[i] = weight_at(weights, shape->type, i);
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* The fixed, bijective hash of an id. Below the API, rows are known only by it. Stored keys and
  * rank ownership depend on it, so it can never change. */
-#ifndef KVSTORE_ROW_HASH_H
-#define KVSTORE_ROW_HASH_H
+#pragma once
 
 #include "kvstore/base/arith.h"
 
@@ -51,5 +50,3 @@ static inline hash_range owner_range(uint32_t rank, uint32_t ranks)
     range.last = (uint64_t)((((__uint128_t)(rank + 1) << 64) - 1) / ranks);
     return range;
 }
-
-#endif

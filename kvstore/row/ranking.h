@@ -1,6 +1,5 @@
 /* The order in which a table's rows leave memory, as a key for each row. */
-#ifndef KVSTORE_ROW_RANKING_H
-#define KVSTORE_ROW_RANKING_H
+#pragma once
 
 #include "kvstore/row/half.h"
 #include "kvstore/row/record.h"
@@ -37,5 +36,3 @@ static inline uint64_t ranking_key(const row_ranking *ranking, const row_shape *
     /* The hash's low half splits ties. The index, and so a round's pace, goes by its high half. */
     return CLAMP(worth << 32 | (uint32_t)hash, KEY_EXPIRED + 1, KEY_STAYS - 1);
 }
-
-#endif

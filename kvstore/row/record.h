@@ -4,8 +4,7 @@
  *     0       4           8             12      16      20        24
  *
  * The weights are padded to 4 bytes. A row without a vector ends after the header. */
-#ifndef KVSTORE_ROW_RECORD_H
-#define KVSTORE_ROW_RECORD_H
+#pragma once
 
 #include "kvstore/row/row.h"
 
@@ -53,5 +52,3 @@ static inline bool record_has_expired(const expiry_rule *rule, const row_shape *
     return record->usage.last.step <= rule->at.step &&
            rule_expires(rule, shape, &record->usage, record_weights(record));
 }
-
-#endif

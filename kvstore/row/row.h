@@ -1,6 +1,5 @@
 /* What a row is: its shape, its record of use, and how that decays. Host and device share this. */
-#ifndef KVSTORE_ROW_ROW_H
-#define KVSTORE_ROW_ROW_H
+#pragma once
 
 #include "kvstore/base/arith.h"
 
@@ -123,5 +122,3 @@ SHARED_INLINE bool expiry_is_set(const expiry *limits)
 {
     return limits->ttl > 0 || limits->min_count > 0 || limits->min_l2 > 0;
 }
-
-#endif

@@ -2,8 +2,7 @@
  *
  * A row's position is its hash times the number of ranks, the hash scale. That spreads the hashes
  * of one rank over all 64 bits, in order. */
-#ifndef KVSTORE_ROW_SWEEP_RANGE_H
-#define KVSTORE_ROW_SWEEP_RANGE_H
+#pragma once
 
 #include "kvstore/base/arith.h"
 
@@ -22,5 +21,3 @@ SHARED_INLINE bool range_holds(const sweep_range *range, uint64_t hash)
     return range->hash_scale &&
            ((hash * range->hash_scale - range->first) & range->period_mask) <= range->extent;
 }
-
-#endif

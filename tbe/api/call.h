@@ -1,6 +1,5 @@
 /* What every public call does on its way in and out. */
-#ifndef TBE_API_CALL_H
-#define TBE_API_CALL_H
+#pragma once
 
 #include "tbe/batch/engine.h"
 #include "tbe/store/store.h"
@@ -49,5 +48,3 @@ status import_struct(void *copy, size_t size, size_t first_size, const void *giv
 /* Fills as much of a caller's struct as both releases know. */
 status export_struct(void *given, const void *filled, size_t size, const char *name);
 #define EXPORT(given, filled, name) export_struct(given, filled, sizeof *(filled), name)
-
-#endif

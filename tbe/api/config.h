@@ -1,5 +1,4 @@
-#ifndef TBE_API_CONFIG_H
-#define TBE_API_CONFIG_H
+#pragma once
 
 #include "tbe/config/settings.h"
 
@@ -7,5 +6,3 @@ status config_copy(const ebb_config *config, ebb_config **copy);
 
 /* Counts the tables that have a dim. A policy may leave a table's dim to a later layer. */
 uint32_t config_defined_tables(const ebb_config *config);
-
-#endif

@@ -1,6 +1,5 @@
 /* What an engine keeps of a call from forward to backward. */
-#ifndef TBE_BATCH_BATCH_H
-#define TBE_BATCH_BATCH_H
+#pragma once
 
 #include "kvstore/base/threads.h"
 #include "tbe/batch/id_set.h"
@@ -54,5 +53,3 @@ static inline size_t piece_start(size_t count, size_t piece, size_t pieces)
 {
     return count * piece / pieces;
 }
-
-#endif

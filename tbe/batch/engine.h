@@ -1,8 +1,7 @@
 /* The embedding-bag calls. What is the same on a CPU and a GPU is done here: tickets, the open
  * batches, and telling the other ranks of a refusal. An engine's table of functions does the rest.
  */
-#ifndef TBE_BATCH_ENGINE_H
-#define TBE_BATCH_ENGINE_H
+#pragma once
 
 #include "tbe/batch/batch.h"
 #include "tbe/store/parts.h"
@@ -73,5 +72,3 @@ status engine_backward(engine *self, status checked, const ebb_gradient *gradien
                        float grad_scale);
 status engine_weight_grads(engine *self, const ebb_gradient *gradient);
 status engine_release(engine *self, ebb_batch ticket);
-
-#endif

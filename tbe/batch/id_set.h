@@ -1,7 +1,6 @@
 /* The distinct hashes among a list of ids, in order of first appearance. Made once for each table
  * of a batch, and used by both its forward and its backward pass. */
-#ifndef TBE_BATCH_ID_SET_H
-#define TBE_BATCH_ID_SET_H
+#pragma once
 
 #include "kvstore/base/alloc.h"
 
@@ -36,5 +35,3 @@ status id_set_of_ids(id_set *set, const uint64_t *ids, size_t count);
 void id_set_free(id_set *set);
 
 void hash_ids(const uint64_t *ids, size_t count, uint64_t *hashes);
-
-#endif

@@ -1,6 +1,5 @@
 /* A call's input, checked and laid out by feature and by table. */
-#ifndef TBE_BATCH_PLAN_H
-#define TBE_BATCH_PLAN_H
+#pragma once
 
 #include "kvstore/base/alloc.h"
 #include "tbe/kernels/kernels.h"
@@ -79,5 +78,3 @@ status plan_check_scores(const call_plan *plan, const table_catalog *catalog,
 /* Names the first value that is not finite, with `code`. NULL values pass. */
 status check_finite(const cpu_kernels *kernels, status code, const char *what, const float *values,
                     size_t count);
-
-#endif

@@ -1,6 +1,5 @@
 /* Rows from any tier into a caller's arrays, without changing where they are. */
-#ifndef TBE_BATCH_READ_H
-#define TBE_BATCH_READ_H
+#pragma once
 
 #include "tbe/store/parts.h"
 
@@ -10,5 +9,3 @@ status read_rows(const row_parts *parts, uint32_t table, const uint64_t *ids, si
 /* Moves the cursor only if it succeeds. */
 status read_items(const row_parts *parts, uint32_t table, ebb_cursor *cursor, size_t capacity,
                   uint64_t *ids, const ebb_rows *out, size_t *count);
-
-#endif

@@ -1,6 +1,5 @@
 /* Joins the shard's batch calls with what it does not know: free memory, and the kernels. */
-#ifndef TBE_BATCH_RESIDENT_H
-#define TBE_BATCH_RESIDENT_H
+#pragma once
 
 #include "tbe/store/parts.h"
 
@@ -16,5 +15,3 @@ void resident_commit(const row_parts *parts, row_batch *batch, row_uses uses);
  * that were fetched and not committed are included. `slots` is scratch for `count` entries. */
 void resident_gather(const cpu_kernels *kernels, const row_batch *batch, const uint32_t *places,
                      size_t count, uint32_t *slots, float *out);
-
-#endif

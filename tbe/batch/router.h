@@ -10,8 +10,7 @@
  *
  * A GPU leaves the ids out, and sends them from device to device. A backward agrees once, and then
  * its summed gradients go the way that the ids went. */
-#ifndef TBE_BATCH_ROUTER_H
-#define TBE_BATCH_ROUTER_H
+#pragma once
 
 #include "kvstore/memory/shard.h"
 #include "tbe/comm/collective.h"
@@ -76,5 +75,3 @@ void router_read_hints(router *self, const batch_traffic *traffic);
 bool router_prefetch_begin(router *self);
 status router_prefetch_add(router *self, uint32_t table, const uint64_t *hashes, size_t count);
 status router_prefetch_submit(router *self);
-
-#endif

@@ -1,10 +1,7 @@
 /* Rows from a caller's arrays into the shard, all or none. */
-#ifndef TBE_BATCH_WRITE_H
-#define TBE_BATCH_WRITE_H
+#pragma once
 
 #include "tbe/store/parts.h"
 
 status write_rows(const row_parts *parts, uint32_t table, const uint64_t *ids, size_t count,
                   const ebb_rows *in);
-
-#endif

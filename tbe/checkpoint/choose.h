@@ -1,6 +1,5 @@
 /* What opening and refreshing share: picking a checkpoint, and matching it to the config. */
-#ifndef TBE_CHECKPOINT_CHOOSE_H
-#define TBE_CHECKPOINT_CHOOSE_H
+#pragma once
 
 #include "kvstore/checkpoint/checkpoint.h"
 #include "tbe/comm/collective.h"
@@ -19,5 +18,3 @@ void checkpoint_release(chosen_checkpoint *chosen);
  * trainer may add tables, and a reader may leave some out. Free *matched even after a failure. */
 status checkpoint_match_tables(const table_catalog *catalog, const manifest *stored,
                                bool for_reader, uint32_t **matched);
-
-#endif

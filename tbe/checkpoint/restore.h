@@ -1,6 +1,5 @@
 /* Bringing a checkpoint's rows and progress into a trainer or a reader. All of it is local. */
-#ifndef TBE_CHECKPOINT_RESTORE_H
-#define TBE_CHECKPOINT_RESTORE_H
+#pragma once
 
 #include "kvstore/checkpoint/load.h"
 #include "tbe/store/parts.h"
@@ -30,5 +29,3 @@ void successor_free(successor *next);
 /* Fills a reader's cache with the rows that were in memory, as far as they fit. */
 status restore_reader_cache(const row_parts *parts, const chosen_checkpoint *chosen,
                             const checkpoint_view *served);
-
-#endif

@@ -1,6 +1,5 @@
 /* Writing a checkpoint, on all ranks or on none. */
-#ifndef TBE_CHECKPOINT_SAVE_H
-#define TBE_CHECKPOINT_SAVE_H
+#pragma once
 
 #include "kvstore/checkpoint/database.h"
 #include "tbe/store/parts.h"
@@ -16,5 +15,3 @@ typedef struct save_request {
  * be NULL. */
 status checkpoint_save(const row_parts *parts, const save_request *request, status own,
                        uint64_t *step);
-
-#endif

@@ -1,6 +1,5 @@
 /* The subcommands of `ebbkv`. */
-#ifndef TBE_CLI_COMMANDS_H
-#define TBE_CLI_COMMANDS_H
+#pragma once
 
 #include "kvstore/base/json.h"
 
@@ -28,5 +27,3 @@ status run_export(const request *asked, report *out);
 
 /* Appends the JSON of settings_describe as YAML. */
 status append_as_yaml(text *out, const char *json);
-
-#endif

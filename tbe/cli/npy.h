@@ -1,7 +1,6 @@
 /* Writes an array in NumPy's .npy format, row by row, without knowing its length at the start. The
  * file takes its name only once it is whole. */
-#ifndef TBE_CLI_NPY_H
-#define TBE_CLI_NPY_H
+#pragma once
 
 #include "kvstore/base/files.h"
 
@@ -24,5 +23,3 @@ status npy_publish(npy_file *file);
 
 /* Removes a file that was not published. */
 void npy_close(npy_file *file);
-
-#endif

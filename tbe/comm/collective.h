@@ -1,7 +1,6 @@
 /* How the ranks keep in step. Every collective call opens with the same small exchange, so a rank
  * that fails, or makes another call, is an error on all ranks rather than a hang. */
-#ifndef TBE_COMM_COLLECTIVE_H
-#define TBE_COMM_COLLECTIVE_H
+#pragma once
 
 #include "kvstore/base/comm.h"
 
@@ -65,5 +64,3 @@ status collective_exchange(collective *group, const void *send, void *receive);
 
 /* A whole collective call: agrees, then sums in place. */
 status collective_sum(collective *group, status own, int64_t *values, size_t count);
-
-#endif

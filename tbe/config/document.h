@@ -1,6 +1,5 @@
 /* YAML text as a tree, within fixed limits. It knows nothing of ebbkv's keys. */
-#ifndef TBE_CONFIG_DOCUMENT_H
-#define TBE_CONFIG_DOCUMENT_H
+#pragma once
 
 #include "kvstore/base/text.h"
 
@@ -47,5 +46,3 @@ static inline const char *document_text(const document *tree, const node *scalar
 {
     return (const char *)tree->strings.bytes.data + scalar->text;
 }
-
-#endif

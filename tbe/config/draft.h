@@ -4,8 +4,7 @@
  *
  * Values refer to strings and features by offset, so a config is copied buffer by buffer. Both
  * pools only grow, so a refused layer is undone by cutting them back. */
-#ifndef TBE_CONFIG_DRAFT_H
-#define TBE_CONFIG_DRAFT_H
+#pragma once
 
 #include "tbe/config/keys.h"
 #include "tbe/config/settings.h"
@@ -96,5 +95,3 @@ status draft_merge(ebb_config *config, const layer *added);
 void draft_set_message(const ebb_config *config, origin from, const char *table, config_key key,
                        const char *format, ...) PRINTF_LIKE(5);
 #define REFUSE(...) (draft_set_message(__VA_ARGS__), STATUS_BAD_CONFIG)
-
-#endif

@@ -1,6 +1,5 @@
 /* Every key of a config: where it may stand, and what it takes. */
-#ifndef TBE_CONFIG_KEYS_H
-#define TBE_CONFIG_KEYS_H
+#pragma once
 
 #include "kvstore/base/text.h"
 
@@ -116,5 +115,3 @@ void key_append_expected(text *out, config_key key);
 
 /* Appends a guess at what was meant by `typed`, which is no key of `section`. */
 void key_append_advice(text *out, config_key section, unsigned place, const char *typed);
-
-#endif

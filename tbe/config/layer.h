@@ -1,6 +1,5 @@
 /* Turns a document into a layer, checking each key and value by itself. */
-#ifndef TBE_CONFIG_LAYER_H
-#define TBE_CONFIG_LAYER_H
+#pragma once
 
 #include "tbe/config/document.h"
 #include "tbe/config/draft.h"
@@ -17,5 +16,3 @@ status layer_read(ebb_config *config, const document *tree, uint32_t source, lay
 
 /* Whether a table has that dotted key. */
 bool is_table_key(const char *dotted_key);
-
-#endif

@@ -1,6 +1,5 @@
 /* A config, resolved: checked as a whole, with defaults and per-table overrides filled in. */
-#ifndef TBE_CONFIG_SETTINGS_H
-#define TBE_CONFIG_SETTINGS_H
+#pragma once
 
 #include "eviction/policy.h"
 #include "kvstore/base/status.h"
@@ -65,5 +64,3 @@ status settings_describe(const settings *resolved, describe_scope scope, char **
 /* The names that a config uses. */
 const char *dtype_name(dtype type);
 const char *optimizer_name(optimizer_type type);
-
-#endif

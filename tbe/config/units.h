@@ -1,7 +1,6 @@
 /* Numbers and their units, to and from text. Nothing here depends on the locale, and each parser
  * gets back exactly what the matching printer was given. */
-#ifndef TBE_CONFIG_UNITS_H
-#define TBE_CONFIG_UNITS_H
+#pragma once
 
 #include "eviction/policy.h"
 
@@ -24,5 +23,3 @@ printed print_number(double number);
 printed print_float(float number);
 printed print_size(amount size);
 printed print_duration(duration span);
-
-#endif

@@ -1,6 +1,5 @@
 /* Matching the words that people type. Nothing here depends on the locale. */
-#ifndef TBE_CONFIG_WORDS_H
-#define TBE_CONFIG_WORDS_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -23,5 +22,3 @@ void nearest_name_offer(nearest_name *nearest, const char *name);
 
 /* Valid UTF-8 with no control character or line break, so that it survives JSON and YAML. */
 bool is_printable_text(const char *string);
-
-#endif

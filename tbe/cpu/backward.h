@@ -1,7 +1,6 @@
 /* The backward pass on the CPU: gradients are grouped by row, in input order, and each row is
  * updated once. All that can fail comes before the first write. */
-#ifndef TBE_CPU_BACKWARD_H
-#define TBE_CPU_BACKWARD_H
+#pragma once
 
 #include "tbe/batch/engine.h"
 #include "tbe/cpu/workspace.h"
@@ -35,5 +34,3 @@ void backward_from_rows(const backward_job *job, uint32_t table, worker_scratch 
 /* Does nothing if gradient->weight_grads is NULL. */
 void write_weight_grads(const cpu_kernels *kernels, const open_batch *batch,
                         const ebb_gradient *gradient, float scale);
-
-#endif

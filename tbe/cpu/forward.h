@@ -1,6 +1,5 @@
 /* The forward pass and the lookup on the CPU: from a batch's ids to its output. */
-#ifndef TBE_CPU_FORWARD_H
-#define TBE_CPU_FORWARD_H
+#pragma once
 
 #include "tbe/cpu/workspace.h"
 #include "tbe/store/parts.h"
@@ -40,5 +39,3 @@ static inline row_view dense_view(float *rows, uint32_t dim)
 /* The distinct hashes of the ids of the plan's table `t`. */
 status id_set_of_table(id_set *set, const call_plan *plan, uint32_t t, const uint64_t *ids,
                        buffer *cells);
-
-#endif

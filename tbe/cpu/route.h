@@ -6,8 +6,7 @@
  *
  * Each part is in rank order, and then in table order. Forward sends the last part and receives the
  * first; backward does the opposite. A rank's own rows never pass through the communicator. */
-#ifndef TBE_CPU_ROUTE_H
-#define TBE_CPU_ROUTE_H
+#pragma once
 
 #include "tbe/cpu/backward.h"
 #include "tbe/cpu/forward.h"
@@ -15,5 +14,3 @@
 /* Collective. `rows` is the buffer above, which only comm_free_buffer may free. */
 status route_forward(router *routes, buffer *rows, forward_job *call);
 status route_backward(buffer *rows, backward_job *call, uint64_t signature);
-
-#endif

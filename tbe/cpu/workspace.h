@@ -1,7 +1,6 @@
 /* The CPU engine's memory: spare batches, and a workspace of scratch for each call under way. Both
  * are reused, so that a steady step allocates nothing. */
-#ifndef TBE_CPU_WORKSPACE_H
-#define TBE_CPU_WORKSPACE_H
+#pragma once
 
 #include "tbe/batch/batch.h"
 
@@ -42,5 +41,3 @@ void workspace_return(batch_pool *pool, workspace *work);
 status workspace_reserve(workspace *work, size_t offset, size_t bytes);
 #define RESERVE_WORKERS(work, field, bytes)                                                        \
     workspace_reserve(work, offsetof(worker_scratch, field), bytes)
-
-#endif

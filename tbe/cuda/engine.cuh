@@ -1,6 +1,5 @@
 /* The GPU engine: what one store keeps on the device, and the steps that its calls share. */
-#ifndef TBE_CUDA_ENGINE_CUH
-#define TBE_CUDA_ENGINE_CUH
+#pragma once
 
 #include "kvstore/cuda/cache.cuh"
 #include "tbe/cuda/kernels.cuh"
@@ -152,5 +151,3 @@ status send_keys(gpu_engine *engine, gpu_batch *batch, status mine, status *grou
 /* Copies the weights of rows[group_of[i]], or of rows[i] if group_of is null, to item i. */
 status copy_weights(gpu_engine *engine, const grouping *groups, const uint32_t *group_of,
                     uint32_t count, packing *packed);
-
-#endif

@@ -1,8 +1,7 @@
 /* The GPU kernels of the embedding bags. Each launch covers every table, and none uses
  * floating-point atomics. They know a row by the address of its weights, so cached rows,
  * uncached rows and rows from other ranks are all alike. Every pointer here is to device memory. */
-#ifndef TBE_CUDA_KERNELS_CUH
-#define TBE_CUDA_KERNELS_CUH
+#pragma once
 
 #include "kvstore/cuda/grouping.cuh"
 #include "kvstore/cuda/sets.cuh"
@@ -129,5 +128,3 @@ status reduce_gradients(const kernel_context *context, const grouping *groups,
 status update_rows(const kernel_context *context, const grouping *groups,
                    const gradient_term *terms, float *chunks, char *const *rows,
                    const update_rule *rules, device_faults *faults);
-
-#endif

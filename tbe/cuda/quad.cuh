@@ -1,6 +1,5 @@
 /* Four neighbouring elements of a row: what one thread loads, works on and stores. */
-#ifndef TBE_CUDA_QUAD_CUH
-#define TBE_CUDA_QUAD_CUH
+#pragma once
 
 #include "kvstore/cuda/queue.cuh"
 #include "tbe/kernels/optim.h"
@@ -82,5 +81,3 @@ static inline __device__ quad scaled(quad values, float scale)
     FOR_QUAD(i) values.at[i] *= scale;
     return values;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The kernels of the backward pass: update, reduce, and those that prepare gradients. */
-#ifndef TBE_KERNELS_BACKWARD_H
-#define TBE_KERNELS_BACKWARD_H
+#pragma once
 
 #include "tbe/kernels/forward.h"
 
@@ -198,5 +197,3 @@ static bool all_finite(const float *values, size_t count)
     FOR_EACH_VECTOR(count, flag_not_finite, values, &flags);
     return floats_sum(floats_of_integers(flags >> 31)) == 0;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The kernels of the forward pass: pool, gather and initialize. */
-#ifndef TBE_KERNELS_FORWARD_H
-#define TBE_KERNELS_FORWARD_H
+#pragma once
 
 #include "tbe/kernels/kernels.h"
 #include "tbe/kernels/optim.h"
@@ -73,5 +72,3 @@ static void initialize(const row_view *rows, const uint32_t *slots, const uint64
         FOR_EACH_VECTOR(shape.dim, initialize_vector, row, shape.type, init, key);
     }
 }
-
-#endif

@@ -1,8 +1,7 @@
 /* The CPU kernels. Each works through a whole list of rows on the calling thread, prefetches ahead
  * by itself, and cannot fail. No result depends on a row's slot, or on how a list is split between
  * calls. Arrays need only their elements' alignment. */
-#ifndef TBE_KERNELS_KERNELS_H
-#define TBE_KERNELS_KERNELS_H
+#pragma once
 
 #include "tbe/kernels/model.h"
 
@@ -65,5 +64,3 @@ const cpu_kernels *cpu_kernels_choose(void);
 
 /* Stores fp32 values as a row's weights, rounding to nearest. */
 void store_weights(void *weights, const row_shape *shape, const float *values);
-
-#endif

@@ -1,8 +1,7 @@
 /* The lanes that tbe/kernels/optim.h and tbe/kernels/rounding.h compute on. Here there is one lane:
  * a CUDA thread's, or plain host code's. A CPU kernel includes tbe/kernels/vector.h first, and so
  * gets a register's worth under the same names. C's operators work on scalars and vectors alike. */
-#ifndef TBE_KERNELS_LANES_H
-#define TBE_KERNELS_LANES_H
+#pragma once
 
 #include "kvstore/row/half.h"
 
@@ -65,5 +64,4 @@ SHARED_INLINE words words_min(words a, words b)
     return MIN(a, b);
 }
 
-#endif
 #endif

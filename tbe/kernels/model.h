@@ -1,6 +1,5 @@
 /* How a table's rows start, pool and learn. Host and device share this. */
-#ifndef TBE_KERNELS_MODEL_H
-#define TBE_KERNELS_MODEL_H
+#pragma once
 
 #include "kvstore/row/row.h"
 
@@ -68,5 +67,3 @@ static inline update_rule update_rule_at(const optimizer_settings *settings, uin
     rule.rounding_key = rounding_key;
     return rule;
 }
-
-#endif

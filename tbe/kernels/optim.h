@@ -6,8 +6,7 @@
  * An update:   rate = rowwise_step(...) for a row-wise optimizer, then optimizer_step for each
  *              element. 16-bit rows go through round_stochastically, with the noise
  *              random_words(row_key(rule->rounding_key, hash), i). */
-#ifndef TBE_KERNELS_OPTIM_H
-#define TBE_KERNELS_OPTIM_H
+#pragma once
 
 #include "kvstore/row/hash.h"
 #include "tbe/kernels/model.h"
@@ -124,5 +123,3 @@ SHARED_INLINE floats optimizer_step(optimizer_type type, const update_rule *rule
     }
     return floats_multiply_add(direction, floats_all(-rate), weights * rule->keep);
 }
-
-#endif

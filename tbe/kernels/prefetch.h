@@ -6,8 +6,7 @@
  *
  *     ... done ...|<- lead: fetched ->|<- burst: fetched now ->|
  *                 ^ due                                         */
-#ifndef TBE_KERNELS_PREFETCH_H
-#define TBE_KERNELS_PREFETCH_H
+#pragma once
 
 #include "tbe/kernels/vector.h"
 
@@ -118,5 +117,3 @@ INLINE void *walk_row(const row_walk *walk, size_t position)
 {
     return row_at(&walk->array, walk->indices[position]);
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* Rounding fp32 to fp16 and bf16, on host and device. Each result is in the low half of its word.
  * A finite value that is too large becomes the largest finite one; infinity and NaN stay. */
-#ifndef TBE_KERNELS_ROUNDING_H
-#define TBE_KERNELS_ROUNDING_H
+#pragma once
 
 #include "tbe/kernels/lanes.h"
 
@@ -60,5 +59,3 @@ SHARED_INLINE words round_stochastically(dtype type, floats values, words noise)
                      : fp16_truncate(saturated_magnitude(values, BITS_FP16_MAX), noise >> 19);
     return half_finish(half, values);
 }
-
-#endif

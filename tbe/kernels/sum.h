@@ -1,6 +1,5 @@
 /* The weighted sum of some rows, in order: a bag's pooling, or a row's gradient. */
-#ifndef TBE_KERNELS_SUM_H
-#define TBE_KERNELS_SUM_H
+#pragma once
 
 #include "tbe/kernels/prefetch.h"
 
@@ -66,5 +65,3 @@ INLINE void sum_rows(const row_sum *sum, uint32_t dim)
      : (shape).type == DTYPE_FP16                                                                  \
          ? WITH_CONSTANT_DIM((shape).dim, function, __VA_ARGS__, DTYPE_FP16)                       \
          : WITH_CONSTANT_DIM((shape).dim, function, __VA_ARGS__, DTYPE_BF16))
-
-#endif

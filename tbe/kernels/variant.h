@@ -1,6 +1,5 @@
 /* Compiles every kernel for the instruction set of the file that includes it. */
-#ifndef TBE_KERNELS_VARIANT_H
-#define TBE_KERNELS_VARIANT_H
+#pragma once
 
 #include "tbe/kernels/backward.h"
 #include "tbe/kernels/forward.h"
@@ -10,5 +9,3 @@
         .name = (variant_name), .pool = pool, .gather = gather, .initialize = initialize,          \
         .update = update, .reduce = reduce, .pack = pack, .dot = dot, .all_finite = all_finite     \
     }
-
-#endif

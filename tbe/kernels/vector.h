@@ -1,8 +1,7 @@
 /* Vectors of LANES floats: the vector form of tbe/kernels/lanes.h, and loads and stores. Each
  * instruction set's file defines LANES, includes this, and defines the functions that are only
  * declared here. */
-#ifndef TBE_KERNELS_VECTOR_H
-#define TBE_KERNELS_VECTOR_H
+#pragma once
 
 #include "kvstore/row/row.h"
 
@@ -212,5 +211,3 @@ INLINE floats load_weights(const char *row, dtype type, size_t column, uint32_t 
             function(__VA_ARGS__, at_column, LANES);                                               \
         if ((dim) % LANES) function(__VA_ARGS__, whole_columns, (dim) % LANES);                    \
     } while (0)
-
-#endif

@@ -1,6 +1,5 @@
 /* A store's settings, with its tables and features by name. Nothing here changes after open. */
-#ifndef TBE_STORE_CATALOG_H
-#define TBE_STORE_CATALOG_H
+#pragma once
 
 #include "tbe/config/settings.h"
 
@@ -19,5 +18,3 @@ void catalog_free(table_catalog *catalog);
 /* STATUS_INVALID_ARGUMENT if there is none of that name. */
 status catalog_find_table(const table_catalog *catalog, const char *name, uint32_t *index);
 status catalog_find_feature(const table_catalog *catalog, const char *name, uint32_t *index);
-
-#endif

@@ -1,6 +1,5 @@
 /* The parts of a store that work on rows needs. */
-#ifndef TBE_STORE_PARTS_H
-#define TBE_STORE_PARTS_H
+#pragma once
 
 #include "eviction/headroom.h"
 #include "kvstore/base/threads.h"
@@ -17,5 +16,3 @@ typedef struct row_parts {
     headroom *room;
     collective *group;
 } row_parts;
-
-#endif

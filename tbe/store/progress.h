@@ -1,6 +1,5 @@
 /* How far training has come: all that a checkpoint keeps beside the rows. */
-#ifndef TBE_STORE_PROGRESS_H
-#define TBE_STORE_PROGRESS_H
+#pragma once
 
 #include "tbe/store/catalog.h"
 
@@ -18,5 +17,3 @@ status progress_end_step(training_progress *progress, double seconds);
 /* The constants of the update that is about to be applied to a table. */
 update_rule progress_update_rule(const training_progress *progress, const table_catalog *catalog,
                                  uint32_t table);
-
-#endif

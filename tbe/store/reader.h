@@ -1,6 +1,5 @@
 /* What only a readonly store has: the checkpoint that it serves. Its shard is a cache over that. */
-#ifndef TBE_STORE_READER_H
-#define TBE_STORE_READER_H
+#pragma once
 
 #include "kvstore/checkpoint/view.h"
 
@@ -11,5 +10,3 @@ typedef struct store_reader {
     checkpoint_view view;       /* changes only under both locks */
     size_t budget;              /* the store's memory, as of open */
 } store_reader;
-
-#endif

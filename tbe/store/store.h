@@ -1,7 +1,6 @@
 /* An open store: the parts that a trainer and a reader share, and one of the two. Only tbe/api sees
  * it whole. */
-#ifndef TBE_STORE_STORE_H
-#define TBE_STORE_STORE_H
+#pragma once
 
 #include "tbe/store/parts.h"
 #include "tbe/store/reader.h"
@@ -39,5 +38,3 @@ status store_create_tables(ebb_store *store, uint32_t host_ranks);
 
 /* Close the engine first. */
 void store_destroy(ebb_store *store);
-
-#endif

@@ -1,6 +1,5 @@
 /* What only a store that trains has: eviction rounds, and files of its own. */
-#ifndef TBE_STORE_TRAINER_H
-#define TBE_STORE_TRAINER_H
+#pragma once
 
 #include "eviction/evictor.h"
 #include "kvstore/checkpoint/database.h"
@@ -24,5 +23,3 @@ status trainer_step(store_trainer *trainer, bool *round_started);
 
 /* Call it after shard_destroy. It may be NULL. */
 void trainer_destroy(store_trainer *trainer);
-
-#endif

@@ -1,6 +1,5 @@
 /* What the programs here share. Like a user's, they see nothing of ebbkv but an ebbkv.h. */
-#ifndef TESTS_COMPAT_PROGRAM_H
-#define TESTS_COMPAT_PROGRAM_H
+#pragma once
 
 #include <setjmp.h>
 #include <stdarg.h>
@@ -35,5 +34,3 @@ int remove_folder(void **state);
 
 /* Ends the program if the library is the grown one and no argument says so, or the reverse. */
 void require_library(const char *version, int argc, char **argv);
-
-#endif

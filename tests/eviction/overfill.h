@@ -1,6 +1,5 @@
 /* Stores under a memory limit, and a test that puts many times the limit into one. */
-#ifndef TESTS_EVICTION_OVERFILL_H
-#define TESTS_EVICTION_OVERFILL_H
+#pragma once
 
 #include "tests/support/stores.h"
 
@@ -10,5 +9,3 @@ void overfill(const ebb_comm *comm, int64_t limit, int times);
 
 /* One table, "t", under a limit that is `room` above the resident set. */
 ebb_store *open_with_room(int64_t room, const char *eviction);
-
-#endif

@@ -1,6 +1,5 @@
 /* What a harness defines, and how it reports a finding. */
-#ifndef TESTS_FUZZ_FUZZ_H
-#define TESTS_FUZZ_FUZZ_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -15,5 +14,3 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
         (void)fprintf(stderr, "%s:%d: failed: %s\n", __FILE__, __LINE__, #condition);              \
         abort();                                                                                   \
     } while (0)
-
-#endif

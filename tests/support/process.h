@@ -1,6 +1,5 @@
 /* What tests observe of their own process: its memory and the library's log. */
-#ifndef TESTS_SUPPORT_PROCESS_H
-#define TESTS_SUPPORT_PROCESS_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -38,5 +37,3 @@ void logs_capture(void);
 /* How many of them, at that ebb_log_level, contain `part`; and the last of those, or "". */
 size_t logs_count(int level, const char *part);
 const char *logs_last(int level, const char *part);
-
-#endif

@@ -1,6 +1,5 @@
 /* Opens stores and drives them through the public API. Any unexpected failure fails the test. */
-#ifndef TESTS_SUPPORT_STORES_H
-#define TESTS_SUPPORT_STORES_H
+#pragma once
 
 #include "tests/support/testing.h"
 
@@ -67,5 +66,3 @@ typedef struct table_contents {
 table_contents contents_of(ebb_store *store, const char *table);
 
 uint64_t digest_bytes(uint64_t digest, const void *bytes, size_t size);
-
-#endif

@@ -1,6 +1,5 @@
 /* What every C test needs: cmocka, seeded random numbers and temporary folders. */
-#ifndef TESTS_SUPPORT_TESTING_H
-#define TESTS_SUPPORT_TESTING_H
+#pragma once
 
 #include "kvstore/base/status.h"
 #include "kvstore/row/hash.h"
@@ -46,5 +45,3 @@ void *zeroed(size_t count, size_t size);
 /* A new, empty folder. temp_folder_remove deletes it with its contents, and frees the name. */
 char *temp_folder_create(void);
 void temp_folder_remove(char *folder);
-
-#endif

@@ -5,8 +5,7 @@
  *
  * Rows go in as sorted table files, never through a memtable or a log. So a failed write leaves
  * the rows with the caller, and the database is whole in its files at any time. */
-#ifndef KVSTORE_DISK_ROCKSDB_DISK_H
-#define KVSTORE_DISK_ROCKSDB_DISK_H
+#pragma once
 
 #include "kvstore/base/sort.h"
 #include "kvstore/base/status.h"
@@ -64,5 +63,3 @@ bool disk_file_is_immutable(const char *name);
 uint64_t disk_table_bytes(disk_db *db, uint32_t table);
 uint64_t disk_file_bytes(disk_db *db);
 uint64_t disk_memory_bytes(disk_db *db);
-
-#endif

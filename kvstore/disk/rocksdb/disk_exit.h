@@ -3,12 +3,9 @@
  * RocksDB's static destructors wait for its background threads, and a forked child has none, so it
  * would hang. An exit handler that is registered later runs sooner: in a child, ours ends the
  * process before RocksDB's turn comes, and so also skips the handlers registered before it. */
-#ifndef KVSTORE_DISK_ROCKSDB_DISK_EXIT_H
-#define KVSTORE_DISK_ROCKSDB_DISK_EXIT_H
+#pragma once
 
 #include <stdbool.h>
 
 /* Call after each open of a database, which may have constructed RocksDB's statics. */
 void disk_exit_guard(bool readonly);
-
-#endif

@@ -1,6 +1,5 @@
 /* The compaction filter, which drops the rows that their table's rule expires. */
-#ifndef KVSTORE_DISK_ROCKSDB_DISK_EXPIRY_H
-#define KVSTORE_DISK_ROCKSDB_DISK_EXPIRY_H
+#pragma once
 
 #include "kvstore/base/status.h"
 #include "kvstore/disk/record_map.h"
@@ -23,5 +22,3 @@ status disk_expiry_init(disk_expiry *self, const row_shape *shapes, uint32_t tab
 void disk_expiry_free(disk_expiry *self);
 
 void disk_expiry_set(disk_expiry *self, uint32_t table, const expiry_rule *rule);
-
-#endif

@@ -1,6 +1,5 @@
 /* A row's key in RocksDB. disk.h has its layout. */
-#ifndef KVSTORE_DISK_ROCKSDB_DISK_KEY_H
-#define KVSTORE_DISK_ROCKSDB_DISK_KEY_H
+#pragma once
 
 #include <endian.h>
 #include <stdbool.h>
@@ -32,5 +31,3 @@ static inline bool parse_key(const char *key, size_t size, uint32_t *table, uint
     *hash = be64toh(*hash);
     return true;
 }
-
-#endif

@@ -1,8 +1,7 @@
 /* Keeps RocksDB's level 0, where new files land, cheap to read. RocksDB counts the files there, but
  * a read pays for those that span its key: the depth. Files side by side can wait much longer, and
  * the more of them one compaction takes, the fewer rows it rewrites for each. */
-#ifndef KVSTORE_DISK_ROCKSDB_DISK_LEVEL0_H
-#define KVSTORE_DISK_ROCKSDB_DISK_LEVEL0_H
+#pragma once
 
 #include <rocksdb/c.h>
 #include <stdbool.h>
@@ -19,5 +18,3 @@ typedef struct level0_watch {
 
 /* Asks for a compaction if the depth calls for one. Returns whether a limit is reached. */
 bool level0_tend(level0_watch *watch, rocksdb_t *db);
-
-#endif

@@ -1,6 +1,5 @@
 /* The RocksDB options that disk.c works with. */
-#ifndef KVSTORE_DISK_ROCKSDB_DISK_TUNING_H
-#define KVSTORE_DISK_ROCKSDB_DISK_TUNING_H
+#pragma once
 
 #include <rocksdb/c.h>
 #include <stdbool.h>
@@ -18,5 +17,3 @@ void disk_tuning_init(disk_tuning *tuning, size_t cache_bytes, size_t write_byte
 
 /* It may be all zeros. */
 void disk_tuning_free(disk_tuning *tuning);
-
-#endif

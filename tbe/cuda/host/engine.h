@@ -1,7 +1,6 @@
 /* The engine for `device: cuda:N`, as libebbkv sees it. It checks each call, and passes it on to
  * libebbkv_cuda. */
-#ifndef TBE_CUDA_HOST_ENGINE_H
-#define TBE_CUDA_HOST_ENGINE_H
+#pragma once
 
 #include "tbe/batch/engine.h"
 #include "tbe/cuda/host/library.h"
@@ -10,5 +9,3 @@ extern const host_calls device_host_calls;
 
 /* Close the engine even after a failure. */
 status device_engine_open(const row_parts *parts, engine **opened);
-
-#endif

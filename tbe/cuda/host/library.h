@@ -1,7 +1,6 @@
 /* The boundary between libebbkv and libebbkv_cuda. The first never links the second, and exports
  * nothing to it, so each hands the other a table of functions. Both come from one release. */
-#ifndef TBE_CUDA_HOST_LIBRARY_H
-#define TBE_CUDA_HOST_LIBRARY_H
+#pragma once
 
 #include "eviction/policy.h"
 #include "kvstore/cuda/host_calls.h"
@@ -105,5 +104,3 @@ device_entry ebb_cuda_library;
 
 /* In libebbkv: loads libebbkv_cuda, once. */
 status device_library_load(const host_calls *calls, const device_library **library);
-
-#endif

@@ -1,6 +1,5 @@
 /* Serves the rows that the GPU's cache lacks, from the shard. host_calls describes these calls. */
-#ifndef TBE_CUDA_HOST_MISSES_H
-#define TBE_CUDA_HOST_MISSES_H
+#pragma once
 
 #include "tbe/cuda/host/state.h"
 
@@ -10,5 +9,3 @@ void misses_check_in(void *context, const char *records, size_t bytes, bool head
 
 /* Ends a call: unpins the rows that it located. */
 void misses_release(device_engine *self);
-
-#endif

@@ -1,6 +1,5 @@
 /* Pins the rows of a GPU's open batches in the shard, when the host is about to remove rows. */
-#ifndef TBE_CUDA_HOST_PINS_H
-#define TBE_CUDA_HOST_PINS_H
+#pragma once
 
 #include "tbe/cuda/host/state.h"
 
@@ -9,5 +8,3 @@ void pins_release(device_batch *batch);
 
 /* Tells the GPU which of a batch's rows have been erased since its forward. */
 status pins_report_erasures(device_engine *self, device_batch *batch);
-
-#endif

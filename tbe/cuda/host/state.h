@@ -1,6 +1,5 @@
 /* What the host keeps of a GPU engine. */
-#ifndef TBE_CUDA_HOST_STATE_H
-#define TBE_CUDA_HOST_STATE_H
+#pragma once
 
 #include "tbe/batch/engine.h"
 #include "tbe/cuda/host/library.h"
@@ -36,5 +35,3 @@ typedef struct device_engine {
     buffer hashes, counts, scores;
     bool reserving;
 } device_engine;
-
-#endif

@@ -1,6 +1,5 @@
 /* The MPI job that a test runs in. */
-#ifndef TESTS_SUPPORT_MPI_WORLD_H
-#define TESTS_SUPPORT_MPI_WORLD_H
+#pragma once
 
 #include <mpi.h>
 
@@ -25,5 +24,3 @@ bool same_on_all_ranks(uint64_t value);
 
 /* Fills `ids` with the next ones from *next on that `owner` owns. */
 void take_ids_of(const ebb_store *store, int owner, uint64_t *next, uint64_t *ids, size_t count);
-
-#endif

@@ -1,6 +1,5 @@
 /* A plain model of a store: dense arrays of doubles, with no tiers, no threads and no ranks. */
-#ifndef TESTS_TBE_API_REFERENCE_H
-#define TESTS_TBE_API_REFERENCE_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -69,5 +68,3 @@ double reference_weight_grad(const reference_term *term, const float *gradient);
 void reference_collect(const reference_term *terms, size_t count, const float *gradient,
                        double scale);
 void reference_update(reference_table *table, reference_clock now);
-
-#endif

@@ -1,7 +1,6 @@
 /* A seeded random sequence of every training call, each checked against the reference model. On
  * several ranks, each plays all ranks' batches through its model, and checks its own part. */
-#ifndef TESTS_TBE_API_SCENARIO_H
-#define TESTS_TBE_API_SCENARIO_H
+#pragma once
 
 #include "tests/support/stores.h"
 #include "tests/tbe/api/reference.h"
@@ -26,5 +25,3 @@ typedef struct scenario_result {
 } scenario_result;
 
 scenario_result scenario_run(const scenario *plan);
-
-#endif

@@ -1,6 +1,5 @@
 /* Stands between ebbkv and its sources of memory and threads, through the linker's --wrap. */
-#ifndef TESTS_TBE_CHECKPOINT_ALLOC_HOOKS_H
-#define TESTS_TBE_CHECKPOINT_ALLOC_HOOKS_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -10,5 +9,3 @@ bool allocation_fails(void);
 
 /* Heap blocks plus mapped bytes that have not been given back. */
 int64_t allocations_outstanding(void);
-
-#endif

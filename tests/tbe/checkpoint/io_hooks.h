@@ -1,7 +1,6 @@
 /* Stands between the C library's file calls and both ebbkv and RocksDB, by defining their symbols.
  */
-#ifndef TESTS_TBE_CHECKPOINT_IO_HOOKS_H
-#define TESTS_TBE_CHECKPOINT_IO_HOOKS_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -34,5 +33,3 @@ typedef int (*io_observer)(const io_call *call);
 void io_watch(const char *folder, io_observer observer);
 
 bool ends_with(const char *text, const char *end);
-
-#endif

@@ -1,7 +1,6 @@
 /* A small training job whose batches depend only on the step and the rank, so that it can resume.
  */
-#ifndef TESTS_TBE_CHECKPOINT_JOB_H
-#define TESTS_TBE_CHECKPOINT_JOB_H
+#pragma once
 
 #include "kvstore/base/files.h"
 #include "tests/support/process.h"
@@ -73,5 +72,3 @@ void copy_tree(const char *from, const char *to);
 int folder_setup(void **state);
 int folder_teardown(void **state);
 #define FOLDER_TEST(test) cmocka_unit_test_setup_teardown(test, folder_setup, folder_teardown)
-
-#endif

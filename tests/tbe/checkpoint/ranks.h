@@ -1,6 +1,5 @@
 /* Ranks without a launcher: threads or forked processes, joined through shared memory. */
-#ifndef TESTS_TBE_CHECKPOINT_RANKS_H
-#define TESTS_TBE_CHECKPOINT_RANKS_H
+#pragma once
 
 #include <ebbkv.h>
 
@@ -20,5 +19,3 @@ typedef void (*rank_body)(const ebb_comm *comm, void *context);
 
 /* Runs `body` on a thread for each rank, and waits for all. */
 void run_ranks(int ranks, rank_body body, void *context);
-
-#endif

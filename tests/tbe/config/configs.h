@@ -1,6 +1,5 @@
 /* Short ways to build configs in tests. */
-#ifndef TESTS_TBE_CONFIG_CONFIGS_H
-#define TESTS_TBE_CONFIG_CONFIGS_H
+#pragma once
 
 #include "tbe/api/config.h"
 #include "tests/support/testing.h"
@@ -16,5 +15,3 @@ ebb_status load_bytes(ebb_config *config, const void *bytes, size_t count);
 
 /* Parses a text and then checks it as a whole. */
 ebb_status check_config(const char *yaml);
-
-#endif

@@ -1,6 +1,5 @@
 /* A store on the CPU or a GPU behind one set of calls, which note every result in a trace. */
-#ifndef TESTS_TBE_CUDA_TRAINER_H
-#define TESTS_TBE_CUDA_TRAINER_H
+#pragma once
 
 #include "kvstore/base/alloc.h"
 #include "tests/support/testing.h"
@@ -108,5 +107,3 @@ trace trace_of(const char *config, void (*script)(trainer *self), const char *ca
  * must agree with the CPU's, and be identical to each other. */
 void assert_matches_cpu(const char *config, void (*script)(trainer *self),
                         const char *const *caches);
-
-#endif

@@ -1,7 +1,6 @@
 /* What the kernels' tests share: arrays beside guard pages, random tables, and float64 references.
  * They use only the part of cmocka that cross/cmocka.h has. */
-#ifndef TESTS_TBE_KERNELS_FIXTURE_H
-#define TESTS_TBE_KERNELS_FIXTURE_H
+#pragma once
 
 #include "tbe/kernels/kernels.h"
 #include "tests/support/testing.h"
@@ -53,5 +52,3 @@ void check_near(const trial *run, double actual, double expected, double toleran
 
 #define assert_same_bytes(a, b, bytes)                                                             \
     assert_true(memcmp((const char *)(a), (const char *)(b), bytes) == 0)
-
-#endif

@@ -1,7 +1,6 @@
 /* Shadows CUDA C++, so that a host compiler builds the .cu files as they are. Blocks, and the
  * threads of a block, run in shuffled order, and threads give way to each other at atomics. */
-#ifndef TESTS_TBE_CUDA_EMULATION_CUDA_RUNTIME_H
-#define TESTS_TBE_CUDA_EMULATION_CUDA_RUNTIME_H
+#pragma once
 
 #include "cuda_runtime_api.h"
 
@@ -107,5 +106,3 @@ T atomicMax(T *address, T value)
 {
     return emulated_atomic(address, [=](T old) { return value > old ? value : old; });
 }
-
-#endif

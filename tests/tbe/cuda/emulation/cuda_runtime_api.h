@@ -4,8 +4,7 @@
  *  - work on a stream runs only when the host waits for something that depends on it;
  *  - the host faults if it touches device memory, which starts out as garbage;
  *  - asynchronous copies must use pinned memory. */
-#ifndef TESTS_TBE_CUDA_EMULATION_CUDA_RUNTIME_API_H
-#define TESTS_TBE_CUDA_EMULATION_CUDA_RUNTIME_API_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -97,6 +96,4 @@ extern emulation_faults emulation_planted;
 
 #ifdef __cplusplus
 }
-#endif
-
 #endif

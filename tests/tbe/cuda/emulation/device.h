@@ -1,6 +1,5 @@
 /* What the emulation's own files share. */
-#ifndef TESTS_TBE_CUDA_EMULATION_DEVICE_H
-#define TESTS_TBE_CUDA_EMULATION_DEVICE_H
+#pragma once
 
 #include "cuda_runtime.h"
 
@@ -14,5 +13,3 @@ std::unique_lock<std::recursive_mutex> hold_device();
 /* Device memory is accessible only while enqueued work runs. */
 void expose_memory(bool exposed);
 } // namespace emulation
-
-#endif

@@ -1,6 +1,5 @@
 /* Shadows the part of NCCL that ebbkv uses. Ranks are processes of one host. */
-#ifndef TESTS_TBE_CUDA_EMULATION_NCCL_H
-#define TESTS_TBE_CUDA_EMULATION_NCCL_H
+#pragma once
 
 #include "cuda_runtime_api.h"
 
@@ -65,6 +64,4 @@ extern ncclResult_t nccl_planted_error;
 
 #ifdef __cplusplus
 }
-#endif
-
 #endif

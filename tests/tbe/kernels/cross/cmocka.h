@@ -1,6 +1,5 @@
 /* The little of cmocka that the kernels' tests use, for a cross build that has no libcmocka. */
-#ifndef TESTS_TBE_KERNELS_CROSS_CMOCKA_H
-#define TESTS_TBE_KERNELS_CROSS_CMOCKA_H
+#pragma once
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -27,5 +26,3 @@ static inline int run_tests(const struct CMUnitTest *tests, size_t count)
     }
     return 0;
 }
-
-#endif

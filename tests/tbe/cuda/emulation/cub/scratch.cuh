@@ -1,6 +1,5 @@
 /* CUB's convention: a call without scratch memory only says how much it needs. */
-#ifndef TESTS_TBE_CUDA_EMULATION_CUB_SCRATCH_CUH
-#define TESTS_TBE_CUDA_EMULATION_CUB_SCRATCH_CUH
+#pragma once
 
 #include <cuda_runtime.h>
 
@@ -23,5 +22,3 @@ cudaError_t with_scratch(void *scratch, size_t &bytes, size_t count, cudaStream_
     });
     return cudaSuccess;
 }
-
-#endif

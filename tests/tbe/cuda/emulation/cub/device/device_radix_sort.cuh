@@ -1,6 +1,5 @@
 /* The standard library stands in for CUB's device-wide sort. */
-#ifndef TESTS_CUDA_EMULATION_CUB_DEVICE_RADIX_SORT_CUH
-#define TESTS_CUDA_EMULATION_CUB_DEVICE_RADIX_SORT_CUH
+#pragma once
 
 #include "cub/scratch.cuh"
 
@@ -32,5 +31,3 @@ struct DeviceRadixSort {
     }
 };
 } // namespace cub
-
-#endif

@@ -1,6 +1,5 @@
 /* The standard library stands in for CUB's device-wide scan. */
-#ifndef TESTS_CUDA_EMULATION_CUB_DEVICE_SCAN_CUH
-#define TESTS_CUDA_EMULATION_CUB_DEVICE_SCAN_CUH
+#pragma once
 
 #include "cub/scratch.cuh"
 
@@ -18,5 +17,3 @@ struct DeviceScan {
     }
 };
 } // namespace cub
-
-#endif
