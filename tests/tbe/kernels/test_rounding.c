@@ -90,7 +90,8 @@ static row_view nudged_row(trial *run, float start, float change, uint64_t steps
     gradient_groups group = {values, (uint32_t[]){0}, NULL, (uint32_t[]){0, 1}, 1};
     uint64_t hash = random_next(&run->seed);
     for (uint64_t step = 1; step <= steps; step++) {
-        update_rule rule = update_rule_at(&(optimizer_settings){OPTIMIZER_SGD, .lr = 1}, step, step);
+        update_rule rule =
+            update_rule_at(&(optimizer_settings){OPTIMIZER_SGD, .lr = 1}, step, step);
         run->kernels->update(&rows, (uint32_t[]){1}, &hash, &group, &rule);
     }
     return rows;
