@@ -1,7 +1,5 @@
 #include "eviction/decide.h"
 
-#include "eviction/schedule.h"
-
 /* A step does one removal's work for every IDS_PER_REMOVAL ids of its batch, which slows it by
  * about a tenth. */
 enum { IDS_PER_REMOVAL = 40, MIN_REMOVALS_PER_STEP = 4096 };
@@ -200,7 +198,8 @@ static double unhurried_spread(const check_records *records, const rank_duty *du
         double share = rank->evictable_bytes ? fmin(bytes / (double)rank->evictable_bytes, 1) : 0;
         double removals = fmax(share * (double)rank->rows, counted_rows / records->rank_count);
         double pace = fmax((double)rank->ids_per_step / IDS_PER_REMOVAL, MIN_REMOVALS_PER_STEP);
-        steps = fmax(steps, ceil(sweep_work(removals, (double)rank->rows) / pace));
+        /* Sweeping past a row costs a fraction of a removal. */
+        steps = fmax(steps, ceil((removals + (double)rank->rows / 12) / pace));
     }
     return steps;
 }

@@ -45,7 +45,8 @@ static void fill_cache(ebb_store *store)
 
 ebb_status ebb_lookup(ebb_store *store, const ebb_input *input, const ebb_output *output)
 {
-    bool routed = store && store->group.routed;
+    if (!store) return (ebb_status)api_check(store, "lookup");
+    bool routed = store->group.routed;
     API_TRY(api_enter(store, "lookup", routed ? ACCESS_EXCLUSIVE : ACCESS_SHARED));
     if (routed) collective_enter(&store->group, CALL_LOOKUP);
     ebb_input in;
