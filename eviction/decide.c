@@ -26,10 +26,14 @@ static uint64_t land_check(const eviction_policy *policy, uint64_t step, uint64_
     return wanted + policy->check_lag < regular ? wanted : regular;
 }
 
+static bool has_extra_checks(const eviction_policy *policy)
+{
+    return (policy->free_mem.on && !policy->free_mem_is_regular) || policy->mem_util.on;
+}
+
 uint64_t first_check_after(const eviction_policy *policy, uint64_t step)
 {
-    bool watches_memory = policy->free_mem.on || policy->mem_util.on;
-    return land_check(policy, step, step + (watches_memory ? 1 : policy->check_interval));
+    return land_check(policy, step, step + (has_extra_checks(policy) ? 1 : policy->check_interval));
 }
 
 static void sum_pools(const eviction_policy *policy, const check_records *records,
@@ -63,7 +67,7 @@ static uint32_t choose_interval(const check_context *context, const check_record
                                 const rank_duty *duties)
 {
     const eviction_policy *policy = context->policy;
-    if (!policy->free_mem.on && !policy->mem_util.on) return policy->check_interval;
+    if (!has_extra_checks(policy)) return policy->check_interval;
     double steps = 2.0 * context->last_interval;
     for (uint32_t r = 0; r < records->rank_count; r++) {
         const rank_record *rank = &records->ranks[r];
@@ -132,12 +136,14 @@ static double decide_memory(const check_context *context, const check_records *r
     /* A whole interval even if the next check comes sooner, so that rounds are of a steady size. */
     uint64_t steps = MAX(made->next_check - context->step, made->interval);
     double horizon = context->manual ? 0 : (double)(steps + policy->check_lag);
+    bool free_mem_is_due = !policy->free_mem_is_regular || context->manual ||
+                           context->step % policy->check_interval == 0;
     double deadline = INFINITY;
     for (uint32_t r = 0; r < records->rank_count; r++) {
         const rank_record *rank = &records->ranks[r];
         rank_duty *duty = &duties[r];
         uint32_t fired = 0;
-        if (policy->free_mem.on &&
+        if (policy->free_mem.on && free_mem_is_due &&
             assess_free_mem(policy, rank, &duties[duty->first_of_pool], horizon, duty))
             fired |= TRIGGER_FREE_MEM;
         if (policy->mem_util.on && assess_mem_util(policy, rank, duty)) fired |= TRIGGER_MEM_UTIL;
@@ -172,12 +178,14 @@ static double decide_counts(const check_context *context, const check_records *r
         const table_record *table = &records->tables[t];
         keep_shares[t] = 1;
         if (!policy->rows_above || policy->action == ACTION_KEEP) continue;
-        bool over = context->manual ? (uint64_t)table->rows > policy->rows_target
-                                    : regular && (uint64_t)(table->rows - table->owed_rows) >
-                                                     policy->rows_above;
-        if (!over) continue;
+        bool fires = !context->manual && regular &&
+                     (uint64_t)(table->rows - table->owed_rows) > policy->rows_above;
+        bool called_on = context->manual ||
+                         (policy_drops_only_to_target(policy) &&
+                          policy_forgets_in(policy, made->triggers & ~(uint32_t)TRIGGER_ID_COUNT));
+        if (!fires && !(called_on && (uint64_t)table->rows > policy->rows_target)) continue;
         keep_shares[t] = (double)policy->rows_target / (double)table->rows;
-        if (!context->manual) made->triggers |= TRIGGER_ID_COUNT;
+        if (fires) made->triggers |= TRIGGER_ID_COUNT;
         double freed = (double)table->rows - (double)policy->rows_target;
         deadline = fmin(deadline, steps_to_outpace(freed, table->growth_rows));
     }
@@ -217,12 +225,12 @@ decision decide(const check_context *context, const check_records *records, rank
     made.next_check = land_check(policy, context->step, context->step + made.interval);
 
     double deadline = decide_memory(context, records, duties, &made);
-    deadline = fmin(deadline, decide_counts(context, records, keep_shares, &made));
     if (policy->iteration_every) {
         deadline = fmin(deadline, (double)policy->iteration_every);
         if (!context->manual && context->step % policy->iteration_every == 0)
             made.triggers |= TRIGGER_ITERATION;
     }
+    deadline = fmin(deadline, decide_counts(context, records, keep_shares, &made));
     double automatic = fmin(unhurried_spread(records, duties, keep_shares), deadline);
     made.spread = policy->spread ? policy->spread : (uint32_t)CLAMP(automatic, 1, INT32_MAX);
     if (context->manual) made.spread = 1;

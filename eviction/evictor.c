@@ -220,6 +220,7 @@ static status start_round(evictor *self, const decision *made, const check_recor
                 ? (uint64_t)llround((double)self->keep_rows[t] * self->keep_shares[t])
                 : UINT64_MAX;
     round_goal goal = {.kind = made->triggers & TRIGGER_MANUAL ? ROUND_AT_ONCE : ROUND_PACED,
+                       .triggers = made->triggers,
                        .at = {(uint32_t)step, made->second},
                        .keep_rows = self->keep_rows};
     set_memory_goal(self, &records->ranks[own_place(self)], &goal);

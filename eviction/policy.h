@@ -61,10 +61,24 @@ typedef struct table_policy {
     eviction_action action;
     decay_rule decay;
     expiry expire;
+    uint32_t expire_triggers; /* TRIGGER_ bits: the rounds that may forget rows. 0: all */
     uint32_t admit_after;
     uint64_t rows_above; /* ID_COUNT, over all ranks. 0: off */
     uint64_t rows_target;
 } table_policy;
+
+static inline bool policy_forgets_in(const table_policy *policy, uint32_t triggers)
+{
+    return !policy->expire_triggers || (policy->expire_triggers & triggers);
+}
+
+/* `expire.triggers` with no condition: its rounds drop down to ID_COUNT's target, and any other row
+ * that leaves memory spills. */
+static inline bool policy_drops_only_to_target(const table_policy *policy)
+{
+    return policy->expire_triggers && !expiry_is_set(&policy->expire) &&
+           policy->action == ACTION_DROP && policy->rows_above;
+}
 
 typedef struct eviction_policy {
     uint32_t check_interval;
@@ -72,6 +86,7 @@ typedef struct eviction_policy {
     uint32_t spread; /* 0: auto */
     bool local;      /* sync: local */
     memory_trigger free_mem;
+    bool free_mem_is_regular; /* it gets no extra checks */
     memory_trigger mem_util;
     uint64_t iteration_every; /* 0: off */
 } eviction_policy;

@@ -36,12 +36,19 @@ static status flush_ranges(const eviction_round *sweep)
     return shard_flush(sweep->shard, sweep->ranges, usage_only);
 }
 
-static row_ranking ranking_for(const table_policy *policy, const round_goal *goal)
+/* A table with a count of its own does not answer to another table's. */
+static bool is_triggered(const table_policy *policy, const round_goal *goal, uint32_t t)
+{
+    bool is_under = policy->rows_above && goal->keep_rows && goal->keep_rows[t] == UINT64_MAX;
+    return policy_forgets_in(policy, goal->triggers & ~(uint32_t)(is_under ? TRIGGER_ID_COUNT : 0));
+}
+
+static row_ranking ranking_for(const table_policy *policy, const round_goal *goal, bool expires)
 {
     row_ranking ranking = {.order = goal->kind == ROUND_DISCARD ? ORDER_LRU : policy->order,
                            .rule = {.decay = policy->decay, .at = goal->at},
                            .last_step = goal->kind == ROUND_PACED ? goal->at.step : UINT32_MAX};
-    if (goal->kind == ROUND_PACED || goal->kind == ROUND_AT_ONCE)
+    if (expires && (goal->kind == ROUND_PACED || goal->kind == ROUND_AT_ONCE))
         ranking.rule.limits = policy->expire;
     return ranking;
 }
@@ -58,10 +65,15 @@ static void set_demands(const eviction_round *sweep, const round_goal *goal, uin
         demands[cut].rows = MAX(excess, takes_over ? owed(&sweep->sweeps[t], cut) : 0);
     demands[CUT_LEAVE].byte_share = goal->leave_share;
     demands[CUT_DROP].byte_share = goal->drop_share;
-    if (action == ACTION_SPILL)
+    if (action == ACTION_SPILL) {
         demands[CUT_DROP] = (demand){0};
-    else if (goal->drop_is_enough)
+    } else if (policy_drops_only_to_target(&sweep->policies[t])) {
+        demands[CUT_DROP].byte_share = 0;
+        if (!is_triggered(&sweep->policies[t], goal, t))
+            demands[CUT_DROP].rows = takes_over ? owed(&sweep->sweeps[t], CUT_DROP) : 0;
+    } else if (goal->drop_is_enough) {
         demands[CUT_LEAVE].byte_share = goal->drop_share;
+    }
 }
 
 status round_begin(eviction_round *sweep, const round_goal *goal, bool takes_over)
@@ -77,7 +89,10 @@ status round_begin(eviction_round *sweep, const round_goal *goal, bool takes_ove
         demand demands[CUTS];
         set_demands(sweep, goal, t, takes_over, demands);
         table_sweep *part = &sweep->sweeps[t];
-        *part = (table_sweep){.ranking = ranking_for(&sweep->policies[t], goal),
+        bool triggered = is_triggered(&sweep->policies[t], goal, t);
+        bool expires = triggered || (takes_over && part->triggered && !part->finished);
+        *part = (table_sweep){.ranking = ranking_for(&sweep->policies[t], goal, expires),
+                              .triggered = triggered,
                               .origin = takes_over ? part->origin + part->swept : 0};
         if (result == STATUS_OK)
             result = cutoffs_find(shard, t, &part->ranking, demands, part->cuts, CUTS, &sweep->scan,

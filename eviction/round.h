@@ -15,6 +15,7 @@ typedef enum round_kind {
 
 typedef struct round_goal {
     round_kind kind;
+    uint32_t triggers;
     moment at;
     double leave_share;        /* of the bytes of each table that is not kept */
     double drop_share;         /* of those of a `drop` table; the rest of what leaves it spills */
@@ -29,6 +30,7 @@ typedef struct table_sweep {
     cutoff cuts[CUTS];
     uint64_t origin; /* the position at which it starts */
     uint64_t swept;  /* positions from there */
+    bool triggered;  /* one of the table's `expire.triggers` started this round */
     bool finished;
 } table_sweep;
 

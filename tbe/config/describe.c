@@ -113,6 +113,12 @@ static void put_eviction(json_writer *json, const eviction_policy *shared,
     if (expire->ttl > 0) put_duration(json, KEY_TTL, expire->ttl, policy->decay.unit);
     if (expire->min_count > 0) put_number(json, KEY_MIN_COUNT, expire->min_count);
     if (expire->min_l2 > 0) put_number(json, KEY_MIN_L2, expire->min_l2);
+    if (policy->expire_triggers) {
+        json_open(json, NAME(KEY_EXPIRE_TRIGGERS), JSON_ARRAY);
+        for (int bit = 0; bit < TRIGGER_KINDS; bit++)
+            if (policy->expire_triggers >> bit & 1) json_string(json, NULL, trigger_name(bit));
+        json_close(json);
+    }
     json_close(json);
     put_count(json, KEY_ADMIT_AFTER, policy->admit_after);
     json_close(json);

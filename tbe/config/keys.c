@@ -110,6 +110,11 @@ const key_rule key_rules[KEY_COUNT] = {
                        POSITIVE("a number above 0"), "off"},
     [KEY_MIN_L2] = {KEY_EXPIRE, "min_l2", KIND_NUMBER, .places = SHARED,
                     POSITIVE("a number above 0"), "off"},
+    [KEY_EXPIRE_TRIGGERS] = {KEY_EXPIRE, "triggers", KIND_CHOICES, .places = SHARED,
+                             "a list of one or more of FREE_MEM, MEM_UTIL, ID_COUNT, ITERATION and "
+                             "MANUAL",
+                             .zero_word = "all",
+                             CHOICES("FREE_MEM", "MEM_UTIL", "ID_COUNT", "ITERATION", "MANUAL")},
     /* A count is a float, and so stops growing at 2^24. */
     [KEY_ADMIT_AFTER] = {KEY_EVICTION, "admit_after", KIND_COUNT, .places = SHARED,
                          RANGE(1, 0x1p24)},

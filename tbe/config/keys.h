@@ -62,6 +62,7 @@ typedef enum config_key {
     KEY_TTL,
     KEY_MIN_COUNT,
     KEY_MIN_L2,
+    KEY_EXPIRE_TRIGGERS,
     KEY_ADMIT_AFTER,
     KEY_TABLES,
     KEY_COUNT
@@ -77,6 +78,7 @@ typedef enum key_kind {
     KIND_PATH,
     KIND_DEVICE,
     KIND_CHOICE,
+    KIND_CHOICES, /* one choice or a list of them, kept as bits of a count */
     KIND_COUNT,
     KIND_NUMBER,
     KIND_SIZE,

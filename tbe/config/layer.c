@@ -120,6 +120,11 @@ static bool parse_scalar(const key_rule *rule, const char *string, given *value)
         return parse_device(rule, string, &value->choice);
     case KIND_CHOICE:
         return (value->choice = word_index(string, rule->choices)) >= 0;
+    case KIND_CHOICES: {
+        int index = word_index(string, rule->choices);
+        if (index >= 0) value->count |= UINT64_C(1) << index;
+        return index >= 0;
+    }
     case KIND_COUNT:
         return parse_count(string, &value->count) && in_range(rule, (double)value->count);
     case KIND_NUMBER:
@@ -163,6 +168,19 @@ static status read_scalar(const reader *in, config_key key, const node *value)
     if (rule->kind == KIND_PATH) return add_path(in->config, string, &read->string);
     return rule->kind == KIND_NAME ? draft_add_string(in->config, string, &read->string)
                                    : STATUS_OK;
+}
+
+static status read_choices(const reader *in, config_key key, const node *list)
+{
+    if (list->kind != NODE_LIST || !list->child) return read_scalar(in, key, list);
+    key_rule of_entry = key_rules[key];
+    of_entry.zero_word = NULL;
+    given *read = mark_set(in, key, list);
+    for (const node *entry = first_child(in, list); entry; entry = next_node(in, entry))
+        if (entry->kind != NODE_SCALAR ||
+            !parse_scalar(&of_entry, document_text(in->tree, entry), read))
+            return refuse_value(in, entry, key);
+    return STATUS_OK;
 }
 
 static status read_value(const reader *in, config_key key, const node *value);
@@ -305,6 +323,7 @@ static status read_value(const reader *in, config_key key, const node *value)
 {
     if (key == KEY_TABLES) return read_tables(in, value);
     if (key == KEY_FEATURES) return read_features(in, value);
+    if (key_rules[key].kind == KIND_CHOICES) return read_choices(in, key, value);
     return key_is_section(key) ? read_section(in, key, value) : read_scalar(in, key, value);
 }
 

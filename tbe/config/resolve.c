@@ -96,6 +96,7 @@ static status resolve_policy(const view *keys, table_policy *policy)
         .action = VALUE_OR(keys, KEY_ACTION, choice, ACTION_SPILL),
         .decay = {ttl.length > 0 ? ttl.unit : half_life.unit, half_life.length},
         .expire = {ttl.length, find(keys, KEY_MIN_COUNT)->number, find(keys, KEY_MIN_L2)->number},
+        .expire_triggers = (uint32_t)find(keys, KEY_EXPIRE_TRIGGERS)->count,
         .admit_after = (uint32_t)VALUE_OR(keys, KEY_ADMIT_AFTER, count, 1)};
     return resolve_id_count(keys, policy);
 }
@@ -256,11 +257,17 @@ static status resolve_memory_trigger(const view *keys, config_key key, memory_tr
                       print_size(trigger->threshold).chars, print_size(trigger->target).chars);
 }
 
+static bool needs_iteration(const table_policy *policy)
+{
+    return policy_forgets_in(policy, TRIGGER_ITERATION) &&
+           (expiry_is_set(&policy->expire) || policy_drops_only_to_target(policy));
+}
+
 static bool anything_expires(const settings *resolved)
 {
     for (uint32_t i = 0; i < resolved->table_count; i++)
-        if (expiry_is_set(&resolved->tables[i].policy.expire)) return true;
-    return !resolved->table_count && expiry_is_set(&resolved->defaults.policy.expire);
+        if (needs_iteration(&resolved->tables[i].policy)) return true;
+    return !resolved->table_count && needs_iteration(&resolved->defaults.policy);
 }
 
 static status resolve_eviction(const view *keys, bool expires, eviction_policy *policy)
@@ -281,6 +288,7 @@ static status resolve_eviction(const view *keys, bool expires, eviction_policy *
         return REFUSE_KEY(keys, KEY_ITERATION_EVERY,
                           "expected a multiple of check_interval (%u), but got %" PRIu64, interval,
                           policy->iteration_every);
+    policy->free_mem_is_regular = find(keys, KEY_EXPIRE_TRIGGERS)->count & TRIGGER_FREE_MEM;
     TRY(resolve_memory_trigger(keys, KEY_FREE_MEM, &policy->free_mem));
     return resolve_memory_trigger(keys, KEY_MEM_UTIL, &policy->mem_util);
 }

@@ -151,6 +151,61 @@ static void iteration_rounds_expire_rows_as_the_log_s_clock_runs(void **state)
     close_store(store);
 }
 
+static void only_the_listed_triggers_expire_rows(void **state)
+{
+    (void)state;
+    ebb_store *store = open_table(NULL, "{check_interval: 5, spread: 1, expire: {min_count: 2, "
+                                        "triggers: [ITERATION]}, triggers: {ITERATION: {every: "
+                                        "20}, ID_COUNT: {above: 50, target: 50}}}");
+    for (int pass = 0; pass < 2; pass++) {
+        train_range(store, "t", 0, 100);
+        step_until_a_round_starts(store);
+        assert_ok(ebb_evict(store));
+        assert_int_equal(in_memory(store), 50);
+        assert_int_equal(count_found(store, "t", 0, 100), 100);
+        step_until_a_round_starts(store);
+        assert_int_equal(count_found(store, "t", 0, 100), 0);
+    }
+    close_store(store);
+}
+
+static void a_table_with_a_count_expires_only_when_that_count_fires(void **state)
+{
+    (void)state;
+    ebb_store *store = open_store(
+        "{threads: 1, eviction: {spread: 1, expire: {min_count: 2, triggers: ID_COUNT}}, tables: ["
+        "{name: over, dim: 4, eviction: {triggers: {ID_COUNT: {above: 50}}}},"
+        "{name: under, dim: 4, eviction: {triggers: {ID_COUNT: {above: 500}}}},"
+        "{name: none, dim: 4}]}");
+    const char *const tables[] = {"over", "under", "none"};
+    for (size_t t = 0; t < COUNT_OF(tables); t++) train_range(store, tables[t], 0, 100);
+    step_until_a_round_starts(store);
+    for (size_t t = 0; t < COUNT_OF(tables); t++)
+        assert_int_equal(count_found(store, tables[t], 0, 100), t == 1 ? 100 : 0);
+    close_store(store);
+}
+
+/* Free memory is always short, so each round moves every row out of memory. */
+static void triggers_alone_say_when_a_table_drops_to_its_target(void **state)
+{
+    (void)state;
+    for (int listed = 0; listed < 2; listed++) {
+        ebb_store *store = open_store(
+            "{threads: 1, eviction: {check_interval: 30, check_lag: 0, spread: 1, order: lfu, "
+            "action: drop, expire: {triggers: %s}, triggers: {FREE_MEM: {below: 100%%}, ID_COUNT: "
+            "{above: 1M, target: 40}}}, tables: [{name: t, dim: 4}]}",
+            listed ? "FREE_MEM" : "MANUAL");
+        train_range(store, "t", 0, 100);
+        train_range(store, "t", 0, 40);
+        step_until_a_round_starts(store);
+        assert_int_equal(stats_of_round(store, 0).start_step, listed ? 30 : 1);
+        assert_int_equal(in_memory(store), 0);
+        assert_int_equal(count_found(store, "t", 0, 40), 40);
+        assert_int_equal(count_found(store, "t", 40, 60), listed ? 0 : 60);
+        close_store(store);
+    }
+}
+
 static void the_clock_never_goes_back(void **state)
 {
     (void)state;
@@ -339,6 +394,9 @@ int main(void)
         cmocka_unit_test(rows_in_memory_expire),
         cmocka_unit_test(rows_on_disk_expire),
         cmocka_unit_test(iteration_rounds_expire_rows_as_the_log_s_clock_runs),
+        cmocka_unit_test(only_the_listed_triggers_expire_rows),
+        cmocka_unit_test(a_table_with_a_count_expires_only_when_that_count_fires),
+        cmocka_unit_test(triggers_alone_say_when_a_table_drops_to_its_target),
         cmocka_unit_test(the_clock_never_goes_back),
         cmocka_unit_test(each_order_picks_its_own_rows),
         cmocka_unit_test(tied_rows_meet_the_target),

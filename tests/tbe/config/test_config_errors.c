@@ -31,6 +31,8 @@ static const struct {
     {"timeout: 600", "timeout: expected a time"},
     {"timeout: 5 steps", "timeout: expected a time"},
     {"eviction: {half_life: 0s}", "half_life: expected never, or a duration above 0"},
+    {"eviction: {expire: {triggers: [MANUAL, FREEMEM]}}", "Did you mean FREE_MEM?"},
+    {"eviction: {expire: {triggers: []}}", "eviction.expire.triggers: expected all, or a list"},
     {"eviction: {expire: {ttl: 0 steps}}", "eviction.expire.ttl: expected"},
     {"eviction: {order: lur}", "expected lru, lfu or score, but got \"lur\". Did you mean lru?"},
     {"optimizer: adagard", "Did you mean adagrad?"},

@@ -66,7 +66,7 @@ static const char every_key[] =
     "  order: score\n"
     "  action: keep\n"
     "  half_life: 1d\n"
-    "  expire: {ttl: 7d, min_count: 2, min_l2: 1e-4}\n"
+    "  expire: {ttl: 7d, min_count: 2, min_l2: 1e-4, triggers: [manual, ID_COUNT]}\n"
     "  admit_after: 3\n"
     "tables:\n"
     "  - {name: user, dim: 64, dtype: bf16, init: {low: -1, high: 2}}\n"
@@ -107,6 +107,7 @@ static void check_inheriting_table(const table_settings *user)
     assert_true(policy->order == ORDER_SCORE && policy->action == ACTION_KEEP);
     assert_true(policy->decay.unit == UNIT_SECONDS && policy->decay.half_life == 86400);
     assert_true(policy->expire.ttl == 604800 && policy->expire.min_count == 2);
+    assert_int_equal(policy->expire_triggers, TRIGGER_ID_COUNT | TRIGGER_MANUAL);
     assert_true(policy->expire.min_l2 == 1e-4 && policy->admit_after == 3);
     assert_true(policy->rows_above == 10000000 && policy->rows_target == 7000000);
 }
@@ -125,6 +126,7 @@ static void check_overriding_table(const table_settings *item)
     assert_true(policy->order == ORDER_LFU && policy->action == ACTION_DROP);
     assert_true(policy->decay.unit == UNIT_STEPS && policy->decay.half_life == 5000);
     assert_true(policy->expire.ttl == 0 && policy->expire.min_count == 4);
+    assert_int_equal(policy->expire_triggers, 0);
     assert_true(policy->expire.min_l2 == 0 && policy->admit_after == 5);
     assert_true(policy->rows_above == 1000000 && policy->rows_target == 800000);
 }
@@ -214,6 +216,10 @@ static void defaults_follow_the_keys_that_they_depend_on(void **state)
                       "tables: [{name: a, dim: 1, eviction: {expire: {min_l2: 1}}}]");
     assert_int_equal(got.iteration_every, 700);
     assert_int_equal(eviction_of("eviction: {expire: {ttl: 1h}}").iteration_every, 10000);
+    got = eviction_of("eviction: {expire: {ttl: 1h, triggers: ITERATION}}");
+    assert_int_equal(got.iteration_every, 10000);
+    got = eviction_of("eviction: {expire: {ttl: 1h, triggers: [MANUAL]}}");
+    assert_int_equal(got.iteration_every, 0);
     got = eviction_of("eviction: {expire: {ttl: 1h}, triggers: {ITERATION: off}}");
     assert_int_equal(got.iteration_every, 0);
     got = eviction_of("eviction: {expire: {ttl: 1h}}\n"

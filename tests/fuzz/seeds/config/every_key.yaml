@@ -22,7 +22,7 @@ eviction:
   order: lfu
   action: drop
   half_life: 1d
-  expire: {ttl: 7d, min_count: 2, min_l2: 1e-4}
+  expire: {ttl: 7d, min_count: 2, min_l2: 1e-4, triggers: [free_mem, MANUAL]}
   admit_after: 3
 tables:
   - {name: user, dim: 64, init: {low: -1, high: 1}}
