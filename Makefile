@@ -35,7 +35,7 @@ test: test-c
 	tests/tbe/python/run.sh $(abspath $(BUILD))
 
 # The Python tests that need no PyTorch.
-quick: PYTHON_TESTS = $(patsubst %,tests/tbe/python/test_%.py,store communicator stats_text cli)
+quick: PYTHON_TESTS = $(patsubst %,tests/tbe/python/test_%.py,store communicator signals stats_text cli)
 quick:
 	@.ci/packages build mpi test python
 	$(call configure,$(BUILD)-$@,$(CHECKED) -DEBBKV_CUDA=OFF)

@@ -1,14 +1,12 @@
-"""Carries errors, log lines and Ctrl-C across the boundary with C."""
+"""Carries errors, log lines and signal handlers' exceptions across the boundary with C."""
 
-# `signal` wraps this in enum conversions, which would cost more than all the rest of a call.
-import _signal as signal  # type: ignore[import-not-found]
+import itertools
 import logging
 import threading
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
-from . import _abi
+from . import _abi, _signals
 from ._abi import lib
 from ._errors import BY_STATUS, Error
 
@@ -18,57 +16,55 @@ logger = logging.getLogger("ebbkv")
 class _Held(threading.local):
     """What this thread's callbacks raised. An exception cannot pass through C."""
 
-    interrupt: BaseException | None = None
-    failure: BaseException | None = None
+    interrupt: BaseException | None = None  # raised when the call returns
+    failure: BaseException | None = None  # the cause of the call's own error
 
 
 _held = _Held()
 
 
+def _hold_interrupt(error: BaseException) -> None:
+    _held.interrupt = error
+
+
 def hold(error: BaseException) -> None:
-    """Keeps a callback's exception for the end of the call that is under way."""
+    """Keeps a communicator's exception for the end of the call that is under way."""
     if isinstance(error, Exception):
         _held.failure = error
     else:
         _held.interrupt = error
 
 
-def _holding_interrupt(function: Callable[..., int], arguments: tuple[Any, ...]) -> int:
-    # Python runs a signal's handler on entry to a callback, before any `try` of ours, and ctypes
-    # would print the KeyboardInterrupt and drop it.
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.get_ident() != threading.main_thread().ident or not callable(handler):
-        return function(*arguments)
-
-    def holding_handler(number: int, frame: FrameType | None) -> None:
-        try:
-            handler(number, frame)
-        except BaseException as error:
-            _held.interrupt = error
-
-    signal.signal(signal.SIGINT, holding_handler)
-    try:
-        return function(*arguments)
-    finally:
-        # The handler may have installed its own successor.
-        if signal.getsignal(signal.SIGINT) is holding_handler:
-            signal.signal(signal.SIGINT, handler)
-
-
 def call(
-    function: Callable[..., int], *arguments: Any, on_success: Callable[[], object] | None = None
+    function: Callable[..., int],
+    *arguments: Any,
+    on_success: Callable[[], object] | None = None,
+    has_comm: bool = False,
 ) -> None:
-    """Calls a function that returns a status. `on_success` runs even if Ctrl-C came meanwhile."""
-    status = _holding_interrupt(function, arguments)
-    interrupt, failure = _held.interrupt, _held.failure
-    _held.interrupt = _held.failure = None
-    if status == 0 and on_success:
-        on_success()
+    """Calls a function that returns a status. `on_success` runs even if a signal came meanwhile."""
+    statuses: list[int] = []
+
+    def run() -> None:
+        # A pending handler would raise between a plain call and the assignment of its result.
+        statuses.extend(itertools.starmap(function, (arguments,)))
+
+    try:
+        if threading.get_ident() != threading.main_thread().ident:
+            run()
+        elif has_comm:
+            _signals.shielding(run, _hold_interrupt)
+        else:
+            _signals.rescuing(run, _log.__code__, _hold_interrupt)
+    finally:
+        interrupt, failure = _held.interrupt, _held.failure
+        _held.interrupt = _held.failure = None
+        if on_success and statuses == [0]:
+            on_success()
     if interrupt:
         raise interrupt
-    if status != 0:
+    if statuses[0] != 0:
         message = lib.ebb_last_error().decode(errors="replace")
-        raise BY_STATUS.get(status, Error)(message) from failure
+        raise BY_STATUS.get(statuses[0], Error)(message) from failure
 
 
 def _is_interrupted(_context: int) -> bool:
@@ -80,7 +76,7 @@ def _log(_context: int, level: int, message: bytes) -> None:
         severity = logging.WARNING if level >= _abi.LOG_WARNING else logging.INFO
         logger.log(severity, "%s", message.decode(errors="replace"))
     except BaseException as error:
-        hold(error)
+        _held.interrupt = error
 
 
 interrupted = _abi.InterruptedFn(_is_interrupted)

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import ctypes
+import functools
 import os
 import threading
 import time
@@ -19,6 +20,7 @@ class Handle:
     def __init__(self, layers: list[_config.Layer], options: _abi.OpenOptions) -> None:
         options.interrupted = interrupted
         self._options = options  # owns the communicator's callbacks
+        self._call = functools.partial(call, has_comm=bool(options.comm))
         self._pointer = ctypes.c_void_p()
         self._process = os.getpid()
         self._closing = threading.Lock()
@@ -26,7 +28,7 @@ class Handle:
         self._dropped: collections.deque[int] = collections.deque()
         try:
             with _config.built(layers) as config:
-                call(lib.ebb_open, config, options, self._pointer)
+                self._call(lib.ebb_open, config, options, self._pointer)
         except BaseException:
             self.close(checkpoint=False)
             raise
@@ -55,7 +57,7 @@ class Handle:
         with self as pointer:
             if self._dropped and self._callers.count(threading.get_ident()) == 1:
                 self._release_dropped()
-            call(function, pointer, *arguments, on_success=on_success)
+            self._call(function, pointer, *arguments, on_success=on_success)
 
     def text(self, function: Callable[..., int], *arguments: Any) -> str:
         """Calls a function whose last argument receives text."""
@@ -74,7 +76,7 @@ class Handle:
         while self._dropped:
             # Another thread may have taken the ticket, or closed its batch.
             with contextlib.suppress(IndexError, Error):
-                call(lib.ebb_release, self._pointer, self._dropped.popleft())
+                self._call(lib.ebb_release, self._pointer, self._dropped.popleft())
 
     @contextlib.contextmanager
     def failing_together(self, function: Callable[..., int], *nulls: Any) -> Iterator[None]:
@@ -98,7 +100,7 @@ class Handle:
             while self._callers:
                 time.sleep(0.001)
             if self._pointer:
-                call(lib.ebb_close, self._pointer, checkpoint, on_success=self._forget)
+                self._call(lib.ebb_close, self._pointer, checkpoint, on_success=self._forget)
 
     def _forget(self) -> None:
         self._pointer = ctypes.c_void_p()
