@@ -318,6 +318,14 @@ status evictor_finish(evictor *self)
     return go_on(self, result, true, started);
 }
 
+status evictor_abandon(evictor *self)
+{
+    TRY(comm_wait(self->comm, CHANNEL_CHECK));
+    self->pending = false;
+    if (self->active) end_round(self);
+    return STATUS_OK;
+}
+
 status evictor_evict(evictor *self)
 {
     double started = monotonic_seconds();

@@ -211,6 +211,7 @@ status shard_reserve(const row_batch *batch, bool overrides_admission)
 static inline void touch(row_usage *usage, const decay_rule *decay, const row_uses *uses,
                          size_t place)
 {
+    if (uses->no_touch) return;
     usage_touch(usage, decay, uses->now, uses->counts ? (float)uses->counts[place] : 0,
                 uses->scores ? uses->scores[place] : 0);
 }
@@ -243,6 +244,7 @@ static bool commit_miss(row_batch *batch, const row_uses *uses, const batch_miss
     touch(&usage, &table->decay, uses, miss->place);
 
     bool had_vector = record && record_weights(record);
+    if (uses->no_touch && !had_vector) return false;
     bool admitted = had_vector || (uses->admitted ? uses->admitted[miss->place]
                                                   : usage.count >= (float)table->admit_after);
     row_set *set = &table->sets[admitted ? SET_ADMITTED : SET_UNADMITTED];

@@ -75,6 +75,11 @@ uint64_t shard_disk_bytes(const row_shard *shard);
 /* Writes out the disk tier's buffers, and frees them. */
 status shard_drain(row_shard *shard);
 
+/* ---- Starting over: reset.c ---- */
+
+/* Forgets every row, and closes the disk tier. Only database_create or shard_destroy may follow. */
+void shard_reset(row_shard *shard);
+
 /* ---- Batches: row_batch.c ---- */
 
 /* A call's rows in one table. Zero it to start. It keeps its buffers from one use to the next. */
@@ -136,6 +141,7 @@ typedef struct row_uses {
     const uint32_t *counts;
     const float *scores;
     const uint8_t *admitted; /* decides in place of `admit_after` */
+    bool no_touch;           /* only brings in the fetched vectors, and leaves all usage as it is */
 } row_uses;
 
 /* Rows that have just got a vector, whose weights the caller must write. */

@@ -44,11 +44,15 @@ status api_enter(ebb_store *store, const char *call, access_mode mode)
     if (mode == ACCESS_WRITER && !store->trainer)
         return FAIL(STATUS_BAD_STATE, "%s is not possible on a readonly store", call);
     entered[nesting++] = store;
-    if (mode == ACCESS_SHARED) {
-        pthread_rwlock_rdlock(&store->lock);
-        return STATUS_OK;
+    (mode == ACCESS_SHARED ? pthread_rwlock_rdlock : pthread_rwlock_wrlock)(&store->lock);
+    if (mode != ACCESS_RECOVERY && store->trainer && store->trainer->emptied) {
+        api_leave(store, STATUS_OK);
+        return FAIL(
+            STATUS_BAD_STATE,
+            "%s is not possible after a restore has failed: restore again, or close the store",
+            call);
     }
-    pthread_rwlock_wrlock(&store->lock);
+    if (mode == ACCESS_SHARED) return STATUS_OK;
     store->comm.call = call;
     store->comm.step = store->progress.now.step;
     comm_progress(&store->comm);

@@ -7,7 +7,8 @@
 typedef enum access_mode {
     ACCESS_SHARED,    /* beside other such calls */
     ACCESS_EXCLUSIVE, /* alone */
-    ACCESS_WRITER     /* alone, and not on a readonly store */
+    ACCESS_WRITER,    /* alone, and not on a readonly store */
+    ACCESS_RECOVERY   /* alone, and even after a restore has failed */
 } access_mode;
 
 /* Refuses a NULL store, a forked child, and a call from a callback. */

@@ -31,6 +31,70 @@ ebb_status ebb_checkpoint(ebb_store *store, const char *dir, uint64_t *step)
     return api_leave(store, result);
 }
 
+static status check_restorable(const ebb_store *store, const char *dir, file_path *folder)
+{
+    if (store->engine->open_count)
+        return FAIL(STATUS_BAD_STATE,
+                    "restore needs every batch closed, but %zu have had no backward or release",
+                    store->engine->open_count);
+    if (dir && !*dir) return FAIL(STATUS_INVALID_ARGUMENT, "dir is empty");
+    if (!dir && !store->path)
+        return FAIL(STATUS_BAD_STATE, "the store has no `path`, so restore needs a dir");
+    return dir ? path_absolute(folder, dir) : STATUS_OK;
+}
+
+static status replace_rows(ebb_store *store, const chosen_checkpoint *chosen)
+{
+    store_trainer *trainer = store->trainer;
+    trainer->emptied = true;
+    shard_reset(store->parts.shard);
+    database_remove(&trainer->database);
+    trainer->database = (live_database){0};
+
+    /* The step moves only once every rank has its rows, so that the ranks can try again. */
+    training_progress progress = store->progress;
+    const settings *config = &store->catalog.config;
+    for (uint32_t t = 0; t < config->table_count; t++)
+        progress.learning_rates[t] = config->tables[t].optimizer.lr;
+    status own = restore_trainer(&store->parts, store->path, chosen, &trainer->database, &progress);
+    TRY(collective_agree(&store->group, own, 0, 0));
+    store->progress = progress;
+    trainer->emptied = false;
+    trainer->disk_watch_waited = shard_disk_usage(store->parts.shard).wait_seconds;
+    evictor_start(&trainer->eviction);
+    return STATUS_OK;
+}
+
+static status restore(ebb_store *store, const uint64_t *step, const char *dir,
+                      chosen_checkpoint *chosen, file_path *folder)
+{
+    collective *group = &store->group;
+    collective_enter(group, CALL_RESTORE);
+    uint64_t signature = hash_combine(dir ? hash_of_string(1, dir) : 0, step ? *step + 1 : 0);
+    TRY(collective_agree(group, check_restorable(store, dir, folder), signature, 0));
+    if (dir) chosen->path = folder->chars;
+    TRY(checkpoint_choose(group, STATUS_OK, step, false, chosen));
+    if (!chosen->id.serial)
+        return FAIL(STATUS_NOT_FOUND, "%s has no checkpoint to restore", chosen->path);
+    TRY(collective_agree(group, restore_verify(&store->parts, chosen), 0, 0));
+    TRY(evictor_abandon(&store->trainer->eviction));
+    TRY(replace_rows(store, chosen));
+    /* Unless these rows are the path's newest, close must save them. */
+    store->trainer->changed = dir || step;
+    return STATUS_OK;
+}
+
+ebb_status ebb_restore(ebb_store *store, const uint64_t *step, const char *dir, uint64_t *restored)
+{
+    API_TRY(api_enter(store, "restore", store && store->trainer ? ACCESS_RECOVERY : ACCESS_WRITER));
+    chosen_checkpoint chosen = NO_CHECKPOINT(store->path);
+    file_path folder;
+    status result = restore(store, step, dir, &chosen, &folder);
+    if (result == STATUS_OK && restored) *restored = chosen.id.step;
+    checkpoint_release(&chosen);
+    return api_leave(store, result);
+}
+
 ebb_status ebb_checkpoints(ebb_store *store, uint64_t *steps, size_t capacity, size_t *count)
 {
     API_TRY(api_check(store, "checkpoints"));

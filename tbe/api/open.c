@@ -134,7 +134,7 @@ static status start_trainer(ebb_store *store, const chosen_checkpoint *chosen)
 {
     store_trainer *trainer = store->trainer;
     TRY(evictor_init(&trainer->eviction, &store->monitor, &store->comm));
-    TRY(restore_trainer(&store->parts, chosen, &trainer->database, &store->progress));
+    TRY(restore_trainer(&store->parts, store->path, chosen, &trainer->database, &store->progress));
     evictor_start(&trainer->eviction);
     trainer->disk_watch_time = monotonic_seconds();
     return STATUS_OK;
@@ -241,8 +241,9 @@ static status close_together(ebb_store *store)
 ebb_status ebb_close(ebb_store *store, bool checkpoint)
 {
     if (!store || store->process != getpid()) return EBB_OK;
-    API_TRY(api_enter(store, "close", ACCESS_EXCLUSIVE));
-    bool together = checkpoint && store->trainer && !comm_is_broken(&store->comm);
+    API_TRY(api_enter(store, "close", ACCESS_RECOVERY));
+    bool together =
+        checkpoint && store->trainer && !store->trainer->emptied && !comm_is_broken(&store->comm);
     ebb_status result = api_leave(store, together ? close_together(store) : STATUS_OK);
     if (result == EBB_OK) destroy(store);
     return result;

@@ -89,12 +89,44 @@ ebb_status ebb_backward(ebb_store *store, const ebb_gradient *gradients, size_t 
     collective_enter(&store->group, CALL_BACKWARD);
     ebb_gradient *copies = NULL;
     status result = import_gradients(&copies, gradients, count, grad_scale);
-    result = engine_backward(store->engine, result, copies, count, grad_scale);
+    result = engine_backward(store->engine, result, copies, count, grad_scale, NULL);
     if (result == STATUS_OK && count) {
         store->progress.updates++;
         store->trainer->changed = true;
     }
     free(copies);
+    return api_leave(store, result);
+}
+
+static status norm_over_ranks(collective *group, status own, double squares, double *norm)
+{
+    uint64_t bits;
+    memcpy(&bits, &squares, sizeof bits);
+    TRY(collective_agree(group, own, 0, bits));
+    double total = 0;
+    for (uint32_t r = 0; r < group->comm->ranks; r++) {
+        bits = collective_value(group, r);
+        memcpy(&squares, &bits, sizeof bits);
+        total += squares;
+    }
+    if (norm) *norm = sqrt(total);
+    return STATUS_OK;
+}
+
+ebb_status ebb_grad_norm(ebb_store *store, const ebb_gradient *gradients, size_t count,
+                         double *norm)
+{
+    API_TRY(api_enter(store, "grad_norm", ACCESS_WRITER));
+    collective_enter(&store->group, CALL_GRAD_NORM);
+    ebb_gradient *copies = NULL;
+    double squares = 0;
+    status result = require(norm, "norm");
+    if (result == STATUS_OK) result = import_gradients(&copies, gradients, count, 1);
+    result = engine_backward(store->engine, result, copies, count, 1, &squares);
+    free(copies);
+    /* Routed ranks have already shared any failure. */
+    if (result == STATUS_OK || !store->group.routed)
+        result = norm_over_ranks(&store->group, result, squares, norm);
     return api_leave(store, result);
 }
 

@@ -91,12 +91,13 @@ static status find_source(const engine *self, const ebb_gradient *gradient, back
 }
 
 status engine_backward(engine *self, status checked, const ebb_gradient *gradients, size_t count,
-                       float grad_scale)
+                       float grad_scale, double *squares)
 {
     TRY(check_connection(self));
     const collective *group = self->parts.group;
     bool mean = group->routed && self->parts.catalog->config.mean_gradients;
-    backward_call call = {NULL, count, grad_scale, mean ? 1.0F / (float)group->comm->ranks : 1, 0};
+    backward_call call = {NULL, count,  grad_scale, mean ? 1.0F / (float)group->comm->ranks : 1,
+                          0,    squares};
     if (checked == STATUS_OK) checked = ALLOC(call.sources, count);
     for (size_t s = 0; s < count && checked == STATUS_OK; s++) {
         checked = find_source(self, &gradients[s], &call.sources[s]);
@@ -104,7 +105,7 @@ status engine_backward(engine *self, status checked, const ebb_gradient *gradien
     }
     bool runs = checked == STATUS_OK && count;
     status result = runs ? self->calls->backward(self, &call) : engine_refuse(self, checked);
-    for (size_t s = 0; runs && result == STATUS_OK && s < count; s++)
+    for (size_t s = 0; runs && !squares && result == STATUS_OK && s < count; s++)
         close_batch(self, call.sources[s].batch);
     free(call.sources);
     return result;

@@ -21,6 +21,8 @@ typedef struct backward_call {
     float scale;
     float rank_share;   /* of each rank's gradient, in its owner's sum */
     uint64_t signature; /* of the batches, for the ranks to compare */
+    double *squares;    /* if set, no row changes, and it gets the squared norm of this rank's rows'
+                           sums */
 } backward_call;
 
 /* Under routing, a forward or a backward that fails before its first exchange must return through
@@ -68,7 +70,8 @@ status engine_refuse(engine *self, status refusal);
  * argument is looked at. A NULL `ticket` makes a forward a lookup. */
 status engine_forward(engine *self, status checked, const ebb_input *input,
                       const ebb_output *output, ebb_batch *ticket);
+/* `squares` is NULL for an update: see backward_call. */
 status engine_backward(engine *self, status checked, const ebb_gradient *gradients, size_t count,
-                       float grad_scale);
+                       float grad_scale, double *squares);
 status engine_weight_grads(engine *self, const ebb_gradient *gradient);
 status engine_release(engine *self, ebb_batch ticket);

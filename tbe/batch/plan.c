@@ -160,7 +160,7 @@ status plan_check_arrays(const call_plan *plan, const char *what, const void *po
 status plan_check_scores(const call_plan *plan, const table_catalog *catalog,
                          const ebb_input *input)
 {
-    for (uint32_t t = 0; !input->scores && t < plan->table_count; t++) {
+    for (uint32_t t = 0; !input->scores && !input->no_touch && t < plan->table_count; t++) {
         const table_settings *table = &catalog->config.tables[plan->tables[t].index];
         if (table->policy.order == ORDER_SCORE && plan->tables[t].id_count)
             return REFUSE("table \"%s\" has `order: score`, so forward needs scores", table->name);

@@ -24,7 +24,7 @@ status resident_reserve(headroom *room, row_batch *batches, size_t stride, size_
 void resident_commit(const row_parts *parts, row_batch *batch, row_uses uses)
 {
     uses.now = parts->progress->now;
-    shard_count(batch, true);
+    shard_count(batch, !uses.no_touch);
     new_rows created = shard_commit(batch, &uses);
     row_view rows = shard_view(parts->shard, batch->table);
     parts->kernels->initialize(&rows, created.slots, created.hashes, created.count,

@@ -21,19 +21,51 @@ static void restore_progress(const row_parts *parts, const manifest *stored,
     }
 }
 
-static status pick_trainer_source(const row_parts *parts, row_load *load)
+static bool keeps_its_shard(const row_parts *parts, const manifest *stored)
 {
-    const manifest *stored = &load->chosen->stored;
+    return stored->ranks == parts->group->comm->ranks &&
+           (stored->by_owner || !parts->group->routed);
+}
+
+static status check_ranks(const row_parts *parts, const manifest *stored)
+{
     const communicator *comm = parts->group->comm;
     bool caller_routes = parts->catalog->config.caller_routes;
-    if (stored->ranks == comm->ranks && (stored->by_owner || !parts->group->routed))
-        return load_from_own_shard(load, comm->rank);
-    if (stored->by_owner && (!caller_routes || comm->ranks == 1)) return load_from_owners(load);
+    if (keeps_its_shard(parts, stored)) return STATUS_OK;
+    if (stored->by_owner && (!caller_routes || comm->ranks == 1)) return STATUS_OK;
     return FAIL(STATUS_INCOMPATIBLE,
                 "the checkpoint was written by %u ranks with `routing: %s`, and cannot be resumed "
                 "by %u with `routing: %s`: only `auto` knows where a row belongs",
                 stored->ranks, stored->by_owner ? "auto" : "caller", comm->ranks,
                 caller_routes ? "caller" : "auto");
+}
+
+static status pick_trainer_source(const row_parts *parts, row_load *load)
+{
+    TRY(check_ranks(parts, &load->chosen->stored));
+    return keeps_its_shard(parts, &load->chosen->stored)
+               ? load_from_own_shard(load, parts->group->comm->rank)
+               : load_from_owners(load);
+}
+
+status restore_verify(const row_parts *parts, const chosen_checkpoint *chosen)
+{
+    const manifest *stored = &chosen->stored;
+    const communicator *comm = parts->group->comm;
+    uint32_t *numbers = NULL;
+    status result = checkpoint_match_tables(parts->catalog, stored, false, &numbers);
+    free(numbers);
+    TRY(result);
+    TRY(check_ranks(parts, stored));
+    for (uint32_t rank = comm->rank; result == STATUS_OK && rank < stored->ranks;
+         rank += comm->ranks) {
+        shard_manifest shard;
+        result = checkpoint_read_shard(chosen->path, chosen->id, stored, rank, &shard);
+        if (result == STATUS_OK)
+            result = checkpoint_verify_shard(chosen->path, chosen->id, rank, &shard, NULL);
+        shard_manifest_free(&shard);
+    }
+    return checkpoint_advise(chosen->path, chosen->id, result);
 }
 
 /* From the view that a reader serves or, if that is NULL, into a trainer's database. */
@@ -57,7 +89,7 @@ static status scratch_parent(const settings *config, const char *path, file_path
     return path_absolute(parent, config->scratch ? config->scratch : temporary_folder());
 }
 
-status restore_trainer(const row_parts *parts, const chosen_checkpoint *chosen,
+status restore_trainer(const row_parts *parts, const char *path, const chosen_checkpoint *chosen,
                        live_database *database, training_progress *progress)
 {
     const settings *config = &parts->catalog->config;
@@ -66,7 +98,7 @@ status restore_trainer(const row_parts *parts, const chosen_checkpoint *chosen,
     row_load load = {parts->shard, chosen, database, .budget = (size_t)monitor_budget(monitor)};
     file_path parent;
     uint32_t *numbers = NULL;
-    TRY(scratch_parent(config, chosen->path, &parent));
+    TRY(scratch_parent(config, path, &parent));
     status result = checkpoint_match_tables(parts->catalog, stored, false, &numbers);
     if (result == STATUS_OK)
         result = database_create(database, parent.chars, meminfo_host(monitor->source),
@@ -75,6 +107,9 @@ status restore_trainer(const row_parts *parts, const chosen_checkpoint *chosen,
     if (result != STATUS_OK || !chosen->id.serial) return result;
 
     TRY(restore_rows(parts, NULL, &load));
+    /* The next checkpoint must not look for shared files under another folder's serial. */
+    if (chosen->path != path)
+        database->ancestor = (shard_ancestor){.shard = database->ancestor.shard};
     /* Ranks that were not in lockstep keep their own steps, as long as they still are not. */
     bool own_step = stored->ranks == parts->group->comm->ranks && config->eviction.local;
     restore_progress(parts, stored, &load.state, own_step ? load.state.step : stored->step,

@@ -4,9 +4,12 @@
 #include "kvstore/checkpoint/load.h"
 #include "tbe/store/parts.h"
 
+/* Checks that the checkpoint fits this trainer, and every byte of this rank's share of it. */
+status restore_verify(const row_parts *parts, const chosen_checkpoint *chosen);
+
 /* Creates a trainer's live database, and fills it and memory from the checkpoint, if there is one.
- */
-status restore_trainer(const row_parts *parts, const chosen_checkpoint *chosen,
+ * `path` is the store's own, or NULL. */
+status restore_trainer(const row_parts *parts, const char *path, const chosen_checkpoint *chosen,
                        live_database *database, training_progress *progress);
 
 /* A checkpoint that a reader is about to serve. Zero it to start. */

@@ -12,7 +12,7 @@ static const struct {
     const char *name, *signature;
 } calls[CALL_KINDS] = {
     [CALL_OPEN] = {"open", "configs or open options"},
-    [CALL_FORWARD] = {"forward", "features"},
+    [CALL_FORWARD] = {"forward", "features or touch settings"},
     [CALL_LOOKUP] = {"lookup", "features"},
     [CALL_BACKWARD] = {"backward", "batches"},
     [CALL_EVICT] = {"evict", "arguments"},
@@ -20,6 +20,8 @@ static const struct {
     [CALL_REFRESH] = {"refresh", "checkpoints"},
     [CALL_CLOSE] = {"close", "arguments"},
     [CALL_ALL_REDUCE] = {"all_reduce", "counts"},
+    [CALL_GRAD_NORM] = {"grad_norm", "batches"},
+    [CALL_RESTORE] = {"restore", "checkpoints"},
 };
 
 status collective_init(collective *group, communicator *comm)

@@ -14,6 +14,8 @@ typedef enum call_kind {
     CALL_REFRESH,
     CALL_CLOSE,
     CALL_ALL_REDUCE,
+    CALL_GRAD_NORM,
+    CALL_RESTORE,
     CALL_KINDS
 } call_kind;
 

@@ -257,6 +257,21 @@ static status update_piece(void *context, size_t piece, unsigned worker)
     return STATUS_OK;
 }
 
+static double sum_of_squares(const update_job *job)
+{
+    float sum[ROW_MAX_DIM];
+    uint32_t dim = job->rows.shape.dim;
+    gradient_groups one = job->groups;
+    one.count = 1;
+    double squares = 0;
+    for (size_t g = 0; g < job->groups.count; g++, one.starts++) {
+        if (job->slots[g] == NO_SLOT) continue;
+        job->kernels->reduce(&one, dim, &(uint32_t){0}, sum);
+        squares += job->kernels->dot(sum, sum, dim);
+    }
+    return squares;
+}
+
 /* Batches share a group where they share a slot. Going by hash would let the gradient of an erased
  * row reach the new row of the same id. */
 static void merge_batches(const backward_job *job, uint32_t table, size_t pinned,
@@ -338,7 +353,10 @@ static void update_table(const backward_job *job, uint32_t table, worker_scratch
         if (merged) groups.merged += part->rows.count;
     }
     update.groups = grouping_result(&groups, received ? received : worker->rows.data);
-    (void)pool_run(job->split.by_piece, update.pieces, update_piece, &update);
+    if (job->squares)
+        job->squares[table] = sum_of_squares(&update);
+    else
+        (void)pool_run(job->split.by_piece, update.pieces, update_piece, &update);
 }
 
 static status update_own_table(void *context, size_t index, unsigned worker)

@@ -11,6 +11,7 @@ typedef struct backward_job {
     backward_source *sources;
     size_t count;
     float scale;
+    double *squares; /* by config index. If set, each table's sums are measured, not applied */
     work_split split;
     uint32_t *tables; /* config indexes of all that the batches use, by dim */
     uint32_t table_count;

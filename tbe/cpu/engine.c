@@ -67,6 +67,8 @@ static status backward(engine *base, const backward_call *call)
                         .count = call->count,
                         .scale = call->scale * call->rank_share};
     status result = workspace_take(&self->spare, &job.work);
+    uint32_t table_count = base->parts.catalog->config.table_count;
+    if (result == STATUS_OK && call->squares) result = ALLOC(job.squares, table_count);
     if (result == STATUS_OK) result = backward_prepare(&job);
     if (result != STATUS_OK)
         result = engine_refuse(base, result);
@@ -74,11 +76,13 @@ static status backward(engine *base, const backward_call *call)
         result = route_backward(&self->routed_rows, &job, call->signature);
     else
         backward_locally(&job);
-    for (size_t s = 0; result == STATUS_OK && s < call->count; s++)
+    for (uint32_t t = 0; job.squares && t < table_count; t++) *call->squares += job.squares[t];
+    for (size_t s = 0; result == STATUS_OK && !call->squares && s < call->count; s++)
         write_weight_grads(base->parts.kernels, call->sources[s].batch, call->sources[s].gradient,
                            call->scale);
     workspace_return(&self->spare, job.work);
     free(job.tables);
+    free(job.squares);
     return result;
 }
 

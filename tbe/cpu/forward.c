@@ -18,6 +18,7 @@ static status keep_for_backward(const forward_job *job)
                      input->num_ids));
     TRY(check_finite(job->parts->kernels, STATUS_INVALID_ARGUMENT, "scores", input->scores,
                      input->num_ids));
+    if (input->no_touch) batch->plan.signature = hash_combine(batch->plan.signature, NOT_IN_PLAN);
     batch->weighted = input->weights != NULL;
     if (batch->weighted)
         TRY(keep_copy(&batch->weights, input->weights, input->num_ids * sizeof(float)));
@@ -148,7 +149,9 @@ static status commit_and_pool_table(void *context, size_t t, unsigned worker)
     batch_table *part = &job->batch->tables[t];
     const float *scores = job->input->scores ? part->scores.data : NULL;
     resident_commit(job->parts, &part->rows,
-                    (row_uses){.counts = part->asked.counts, .scores = scores});
+                    (row_uses){.counts = part->asked.counts,
+                               .scores = scores,
+                               .no_touch = job->input->no_touch});
     row_view rows = shard_view(job->parts->shard, part->rows.table);
     forward_pool(job, (uint32_t)t, &job->work->workers[worker], &rows, part->rows.slots);
     return STATUS_OK;

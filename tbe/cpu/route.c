@@ -213,7 +213,9 @@ static status serve_table(void *context, size_t index, unsigned worker)
     batch_table *part = &call->batch->tables[t];
     if (call->training)
         resident_commit(call->parts, &part->rows,
-                        (row_uses){.counts = part->uses.data, .scores = part->scores.data});
+                        (row_uses){.counts = part->uses.data,
+                                   .scores = part->scores.data,
+                                   .no_touch = call->input->no_touch});
     else
         shard_count(&part->rows, false);
 

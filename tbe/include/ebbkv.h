@@ -241,6 +241,9 @@ typedef struct ebb_input {
     const char *const *features; /* NULL: all, in config order */
     size_t num_features;
     void *stream; /* with a CUDA device, the cudaStream_t to work on */
+    /* For ebb_forward, on the CPU: rows that exist are read and trained, but none is created,
+     * counted, scored or made recent. An unknown id reads as zeros. The same on all ranks. */
+    bool no_touch;
 } ebb_input;
 
 typedef struct ebb_output {
@@ -281,6 +284,11 @@ typedef struct ebb_gradient {
  * row's in input order, updates the row once, and closes the batches. Skips erased rows. */
 ebb_status ebb_backward(ebb_store *store, const ebb_gradient *gradients, size_t count,
                         float grad_scale);
+
+/* Collective, on the CPU; all ranks name the same batches. Gives the L2 norm, over all ranks' rows,
+ * of the summed gradients that ebb_backward would apply at a scale of 1. The batches stay open. */
+ebb_status ebb_grad_norm(ebb_store *store, const ebb_gradient *gradients, size_t count,
+                         double *norm);
 
 /* Local. Fills gradient->weight_grads alone, from the rows as ebb_forward saw them. The batch stays
  * open, and values that are not finite pass through. */
@@ -354,6 +362,12 @@ ebb_status ebb_owner(const ebb_store *store, const uint64_t *ids, size_t count, 
 /* Collective and atomic. Writes what has changed under the store's path or, with `dir`, a
  * self-contained copy that opens as a path. `dir` and `step` may be NULL. */
 ebb_status ebb_checkpoint(ebb_store *store, const char *dir, uint64_t *step);
+
+/* Collective. An open trainer takes the rows, step and learning rates of a checkpoint, as ebb_open
+ * would: the one at *step or else the newest, in `dir` or else under the store's path. `dir` is
+ * only read. `restored`, which may be NULL, gets the step. It refuses open batches, and verifies
+ * the checkpoint before it changes anything. If it fails after that, only it and ebb_close work. */
+ebb_status ebb_restore(ebb_store *store, const uint64_t *step, const char *dir, uint64_t *restored);
 
 /* Local. The steps of the complete checkpoints under the path, oldest first. Writes at most
  * `capacity` of them, and sets *count to how many there are. */

@@ -9,6 +9,7 @@ typedef struct store_trainer {
     writer_lock *lock; /* on the path; rank 0's */
     live_database database;
     bool changed; /* since the last checkpoint */
+    bool emptied; /* by a restore that then failed: there are no rows and no disk tier */
 
     /* Where the last look at the share of time spent on disk reads left off. */
     double disk_watch_time, disk_watch_waited;

@@ -137,6 +137,10 @@ static status forward(engine *base, const ebb_input *input, const ebb_output *ou
         pthread_mutex_unlock(&self->lookups);
         return result;
     }
+    if (input->no_touch)
+        return engine_refuse(
+            base, FAIL(STATUS_INVALID_ARGUMENT, "no_touch (touch=False) needs `device: cpu`: on a "
+                                                "GPU, every forward creates and counts its rows"));
     TRY(resolve(self, input, output, FOR_TRAINING));
     *opened = &self->spare->base;
     (*opened)->weighted = input->weights != NULL;
@@ -171,6 +175,10 @@ static status describe_update(device_engine *self, const backward_call *call)
 
 static status backward(engine *base, const backward_call *call)
 {
+    if (call->squares)
+        return engine_refuse(
+            base, FAIL(STATUS_INVALID_ARGUMENT,
+                       "grad_norm needs `device: cpu`: on a GPU, clip the gradient of the output"));
     device_engine *self = device_of(base);
     status result = describe_update(self, call);
     if (result != STATUS_OK) return engine_refuse(base, result);

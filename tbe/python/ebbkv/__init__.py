@@ -22,6 +22,7 @@ from ._errors import (
     RankMismatchError,
     RankTimeoutError,
     StateError,
+    UnsupportedError,
 )
 from ._rows import Table
 from ._store import Store
@@ -50,6 +51,7 @@ __all__ = [
     "StateError",
     "Store",
     "Table",
+    "UnsupportedError",
 ]
 
 # Tracebacks and pickles give the public names.

@@ -96,6 +96,7 @@ class Input(Sized):
         ("features", POINTER(c_char_p)),
         ("num_features", c_size_t),
         ("stream", c_void_p),
+        ("no_touch", c_bool),
     )
 
 
@@ -145,6 +146,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "config_destroy": (None, _Handle),
     "config_load": (c_int, _Handle, c_char_p),
     "config_parse": (c_int, _Handle, c_char_p),
+    "config_describe": (c_int, _Handle, _Text),
     "open": (c_int, _Handle, POINTER(OpenOptions), POINTER(_Handle)),
     "close": (c_int, _Handle, c_bool),
     "table_count": (c_size_t, _Handle),
@@ -156,6 +158,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "lookup": (c_int, _Handle, POINTER(Input), POINTER(Output)),
     "prefetch": (c_int, _Handle, POINTER(Input)),
     "backward": (c_int, _Handle, POINTER(Gradient), c_size_t, c_float),
+    "grad_norm": (c_int, _Handle, POINTER(Gradient), c_size_t, POINTER(c_double)),
     "weight_grads": (c_int, _Handle, POINTER(Gradient)),
     "release": (c_int, _Handle, c_uint64),
     "set_lr": (c_int, _Handle, c_double, c_char_p),
@@ -171,6 +174,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     ),
     "owner": (c_int, _Handle, c_void_p, c_size_t, c_void_p),
     "checkpoint": (c_int, _Handle, c_char_p, POINTER(c_uint64)),
+    "restore": (c_int, _Handle, POINTER(c_uint64), c_char_p, POINTER(c_uint64)),
     "checkpoints": (c_int, _Handle, POINTER(c_uint64), c_size_t, POINTER(c_size_t)),
     "refresh": (c_int, _Handle, POINTER(c_uint64)),
     "stats_text": (c_int, _Handle, c_int, _Text),

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from . import _abi, _arguments
 from ._abi import lib
 from ._arguments import Floats, address
-from ._errors import InvalidArgumentError
+from ._errors import InvalidArgumentError, UnsupportedError
 from ._handle import Handle
 
 RowGrads = Mapping[str, ArrayLike]
@@ -60,6 +60,7 @@ class Request:
         offsets: ArrayLike,
         weights: ArrayLike | None = None,
         scores: ArrayLike | None = None,
+        touch: bool = True,
     ) -> None:
         self.selection = selection
         self.ids = _arguments.integers(ids, "ids")
@@ -73,6 +74,7 @@ class Request:
             num_offsets=len(self.offsets),
             weights=address(self.weights),
             scores=address(self._scores),
+            no_touch=not touch,
         )
 
     def _per_id(self, values: ArrayLike | None, what: str) -> Floats | None:
@@ -132,7 +134,7 @@ class Batch(Lookup):
             self._handle.drop(self._ticket.value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        raise TypeError("a Batch cannot be copied or pickled: copy its output and rows")
+        raise UnsupportedError("a Batch cannot be copied or pickled: copy its output and rows")
 
     def backward(
         self, grad: ArrayLike | None, *, row_grads: RowGrads | None = None

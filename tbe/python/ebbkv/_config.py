@@ -5,25 +5,29 @@ import ctypes
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from . import _arguments
+from . import _arguments, _fbgemm
 from ._abi import lib
 from ._calls import call
 from ._errors import ConfigError
 
-Layer = _arguments.Path | Mapping[str, Any]
+Layer = _arguments.Path | Mapping[str, Any] | tuple[Any, ...]  # the last: a KVZCHTBEConfig
 Config = Layer | Sequence[Layer] | None
 
 
 def layers(config: Config) -> list[Layer]:
     if config is None:
         return []
-    if isinstance(config, Sequence) and not isinstance(config, str):
+    if (
+        isinstance(config, Sequence)
+        and not isinstance(config, str)
+        and not _fbgemm.is_kvzch(config)
+    ):
         return list(config)
-    return [config]
+    return [cast(Layer, config)]
 
 
 def _plain(value: object) -> object:
@@ -42,6 +46,8 @@ def _add(config: ctypes.c_void_p, layer: Layer) -> None:
     if isinstance(layer, str | os.PathLike):
         call(lib.ebb_config_load, config, _arguments.path(layer, "config"))
         return
+    if _fbgemm.is_kvzch(layer):
+        layer = _fbgemm.layer(layer)
     if not isinstance(layer, Mapping):
         raise ConfigError(f"a config is a file's path or a dict, not {layer!r}")
     try:
@@ -62,3 +68,15 @@ def built(sources: list[Layer]) -> Iterator[ctypes.c_void_p]:
         yield config
     finally:
         lib.ebb_config_destroy(config)
+
+
+def describe(sources: list[Layer]) -> dict[str, Any]:
+    """Every setting that would be in force."""
+    text = ctypes.c_char_p()
+    try:
+        with built(sources) as config:
+            call(lib.ebb_config_describe, config, text)
+        settings: dict[str, Any] = json.loads(text.value or b"")
+        return settings
+    finally:
+        lib.ebb_free(text)

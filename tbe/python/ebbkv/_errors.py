@@ -45,6 +45,10 @@ class StateError(Error, RuntimeError):
     """The call is not possible now: the store is closed, readonly or in a forked child."""
 
 
+class UnsupportedError(Error, TypeError):
+    """An idiom cannot work on rows in a store. The message says what to do instead."""
+
+
 class RankMismatchError(Error):
     """The ranks made different calls, or their configs differ."""
 

@@ -15,7 +15,7 @@ from ._abi import lib
 from ._arguments import Floats, address
 from ._batch import Batch, Feature, Gradient, Lookup, Request, RowGrads, Selection
 from ._calls import logger
-from ._errors import InvalidArgumentError
+from ._errors import InvalidArgumentError, UnsupportedError
 from ._handle import Handle
 from ._rows import Columns, Table
 
@@ -73,8 +73,9 @@ class Store:
         self.rank: int = 0 if comm is None else comm.rank
         self.world_size: int = 1 if comm is None else comm.world_size
         self.config: dict[str, Any] = json.loads(self._handle.text(lib.ebb_describe))
-        saved_under = None if readonly else path or self.config.get("path")
-        weakref.finalize(self, _close_forgotten, self._handle, saved_under)
+        self._path: _arguments.Path | None = path or self.config.get("path")
+        self._restores = 0
+        weakref.finalize(self, _close_forgotten, self._handle, None if readonly else self._path)
         self.features: Mapping[str, Feature] = MappingProxyType(self._read_features())
         self._all_features = Selection(self.features, None)
         self._tables = self.tables
@@ -86,7 +87,7 @@ class Store:
         self.close(checkpoint=kind is None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        raise TypeError(
+        raise UnsupportedError(
             "a Store cannot be copied or pickled: call checkpoint(), and open its path elsewhere"
         )
 
@@ -134,14 +135,17 @@ class Store:
         scores: ArrayLike | None = None,
         features: Sequence[str] | None = None,
         out: Floats | None = None,
+        touch: bool = True,
     ) -> Batch:
         """Pools each bag's rows, creating the missing ones, and opens a batch.
 
         With F features and B samples, `offsets` has F*B + 1 entries, and bag b of feature f is
         `ids[offsets[f*B + b] : offsets[f*B + b + 1]]`. `out` receives the pooled output.
+        With `touch=False`, rows that exist are read and trained, but none is created, counted or
+        made recent.
         """
         with self._handle.failing_together(lib.ebb_forward, None, None, None):
-            request = Request(self._select(features), ids, offsets, weights, scores)
+            request = Request(self._select(features), ids, offsets, weights, scores, touch)
             batch = Batch(self._handle, self.backward, request, out)
         self._handle.call(lib.ebb_forward, request.struct, batch._struct, batch._ticket)
         return batch
@@ -186,9 +190,12 @@ class Store:
             scale = _arguments.real(grad_scale, "grad_scale")
             gradients = self._gradients(batches, grads, row_grads)
         structs = (_abi.Gradient * len(gradients))(*(gradient.struct for gradient in gradients))
-        self._handle.call(lib.ebb_backward, structs, len(gradients), scale)
-        for batch in batches:
-            batch._open = False
+
+        def close_batches() -> None:
+            for batch in batches:
+                batch._open = False
+
+        self._handle.call(lib.ebb_backward, structs, len(structs), scale, on_success=close_batches)
         return [gradient.weight_grads for gradient in gradients]
 
     def _gradients(
@@ -321,6 +328,19 @@ class Store:
         step = ctypes.c_uint64()
         self._handle.call(lib.ebb_checkpoint, _arguments.path(dir, "dir"), step)
         return step.value
+
+    def restore(self, step: int | None = None, dir: _arguments.Path | None = None) -> int:
+        """Takes the rows of a checkpoint in `dir` or under the path, by default the newest.
+
+        It is collective, needs every batch closed, and returns the checkpoint's step.
+        """
+        with self._handle.failing_together(lib.ebb_restore, None, b"", None):
+            wanted = None if step is None else ctypes.c_uint64(_arguments.whole(step, "step", 0))
+            folder = _arguments.path(dir, "dir")
+        restored = ctypes.c_uint64()
+        self._restores += 1
+        self._handle.call(lib.ebb_restore, wanted, folder, restored)
+        return restored.value
 
     def checkpoints(self) -> list[int]:
         """The steps of the complete checkpoints under the path, oldest first."""

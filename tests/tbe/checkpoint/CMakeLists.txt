@@ -17,6 +17,7 @@ target_compile_definitions(test_format PRIVATE FIXTURE="${CMAKE_CURRENT_SOURCE_D
 
 add_library(io_hooks OBJECT io_hooks.c)
 add_storage_test(test_reshard $<TARGET_OBJECTS:io_hooks>)
+add_storage_test(test_restore $<TARGET_OBJECTS:io_hooks>)
 add_storage_test(test_writes $<TARGET_OBJECTS:io_hooks>)
 add_storage_test(test_full_disk $<TARGET_OBJECTS:io_hooks>)
 add_storage_test(test_faults $<TARGET_OBJECTS:io_hooks> alloc_hooks.c)

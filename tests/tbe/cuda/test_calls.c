@@ -47,6 +47,38 @@ static ebb_status forward(trainer *self, drawn_batch *batch)
     return ebb_forward(self->store, &batch->input, &batch->output, &batch->gradient.batch);
 }
 
+static void what_only_the_cpu_does_is_refused(void **state)
+{
+    (void)state;
+    trainer self;
+    trainer_open(&self, CONFIG, "1MiB");
+    drawn_batch batch;
+    trainer_forward(&self, &USUAL, &batch);
+    double norm;
+    assert_refused(ebb_grad_norm(self.store, &batch.gradient, 1, &norm), EBB_INVALID_ARGUMENT,
+                   "`device: cpu`");
+    batch.input.no_touch = true;
+    assert_refused(forward(&self, &batch), EBB_INVALID_ARGUMENT, "`device: cpu`");
+    finish(&self);
+}
+
+static void a_restore_replaces_the_cached_rows(void **state)
+{
+    (void)state;
+    char *folder = temp_folder_create();
+    trainer self;
+    trainer_open(&self, CONFIG, "1MiB");
+    trainer_run(&self, &USUAL, 2);
+    assert_ok(ebb_checkpoint(self.store, folder, NULL));
+    trace saved = rows_of(&self);
+    trainer_run(&self, &USUAL, 2);
+    assert_ok(ebb_restore(self.store, NULL, folder, NULL));
+    assert_rows_unchanged(&self, &saved);
+    trainer_run(&self, &USUAL, 2);
+    finish(&self);
+    temp_folder_remove(folder);
+}
+
 static void bad_offsets_are_refused_by_position(void **state)
 {
     (void)state;
@@ -337,6 +369,8 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(bad_offsets_are_refused_by_position),
         cmocka_unit_test(bad_arrays_are_refused),
+        cmocka_unit_test(what_only_the_cpu_does_is_refused),
+        cmocka_unit_test(a_restore_replaces_the_cached_rows),
         cmocka_unit_test(a_gradient_that_is_not_finite_is_skipped_and_reported_later),
         cmocka_unit_test(more_than_the_gpu_has_is_refused),
         cmocka_unit_test(a_batch_larger_than_the_cache_warns),

@@ -105,6 +105,20 @@ def test_what_python_refuses_on_one_rank_fails_on_all(open_ranks, call):
     together(attempt, open_ranks(2)[0])
 
 
+def test_ranks_agree_on_touch(open_ranks):
+    def attempt(store):
+        store.forward(np.arange(10), [0, 10]).release()
+        before = store.lookup(np.arange(20), np.arange(21)).output
+        with pytest.raises(ebbkv.RankMismatchError, match="touch"):
+            store.forward([1], [0, 1], touch=store.rank)
+        store.forward(np.arange(20), [0, 20], touch=False).backward(np.ones((1, 2)))
+        moved = before - store.lookup(np.arange(20), np.arange(21)).output
+        np.testing.assert_allclose(moved[:, 0], [0.1] * 10 + [0] * 10, atol=1e-6)
+        return store.read("t", np.arange(20), details=True)[2]["counts"]
+
+    assert sum(together(attempt, open_ranks(2)[0])).tolist() == [2] * 10 + [0] * 10
+
+
 def test_different_calls_are_named(open_ranks):
     def attempt(store):
         with pytest.raises(ebbkv.RankMismatchError, match="forward") as caught:

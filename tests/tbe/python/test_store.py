@@ -258,6 +258,41 @@ def test_a_with_block_saves_unless_an_exception_leaves_it(tmp_path, caplog):
         assert store.read("user", [1, 2, 3])[1].tolist() == [True, False, False]
 
 
+def test_restore_goes_back_to_a_checkpoint(tmp_path):
+    with ebbkv.Store(path=tmp_path / "own", tables=[USER]) as store:
+        for step in (1, 2):
+            store.write("user", [step], [[step] * 3])
+            store.step()
+            store.checkpoint(tmp_path / "copy" if step == 1 else None)
+        store.forward([9], [0, 1])  # dropped at once, so it is not open
+        with pytest.raises(ebbkv.InvalidArgumentError, match="whole number"):
+            store.restore("1")
+        assert store.restore(dir=tmp_path / "copy") == 1
+        assert store.read("user", [1, 2, 9])[1].tolist() == [True, False, False]
+        assert store.restore(2) == store.stats()["step"] == 2
+        assert store.read("user", [1, 2, 9])[0][:, 0].tolist() == [1, 2, 0]
+
+
+def test_without_touch_rows_train_but_keep_their_usage(open_store):
+    table = {"name": "t", "dim": 1, "eviction": {"order": "score", "admit_after": 2}}
+    store = open_store(table, eviction=SPILLING, optimizer={"type": "sgd", "lr": 1})
+    seen = np.r_[0:100, 0:90]
+    store.forward(seen, [0, len(seen)], scores=np.ones(len(seen))).release()
+    store.step()
+    store.evict()
+    ids = np.arange(120)
+    rows, found, usage = store.read("t", ids, details=True)
+    batch = store.forward(ids, np.arange(121), touch=False)
+    assert np.array_equal(batch.output, rows) and store.stats()["tables"]["t"]["disk_reads"] >= 70
+    batch.backward(np.ones((120, 1)))
+    store.step()
+    store.evict()
+    trained, still_found, later_usage = store.read("t", ids, details=True)
+    assert np.array_equal(trained[:, 0], rows[:, 0] - (ids < 90))
+    assert np.array_equal(still_found, found) and store.stats()["tables"]["t"]["inserts"] == 100
+    np.testing.assert_equal(later_usage, usage)
+
+
 def test_a_closed_store_refuses_calls_and_copies(open_store):
     store = open_store(USER)
     batch = store.forward([1], [0, 1])
