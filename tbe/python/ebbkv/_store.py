@@ -338,8 +338,9 @@ class Store:
             wanted = None if step is None else ctypes.c_uint64(_arguments.whole(step, "step", 0))
             folder = _arguments.path(dir, "dir")
         restored = ctypes.c_uint64()
-        self._restores += 1
         self._handle.call(lib.ebb_restore, wanted, folder, restored)
+        self._restores += 1
+        self._tables = self.tables
         return restored.value
 
     def checkpoints(self) -> list[int]:

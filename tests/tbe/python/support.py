@@ -47,11 +47,18 @@ def _as_rank(function, arguments, rank, world_size, folder, results):
         results.put((rank, None, traceback.format_exc()))
 
 
-def on_ranks(world_size, function, *arguments):
-    """Calls function(rank, ...) in a process each, in one Gloo group. Returns their results."""
+def rank_context():
     context = multiprocessing.get_context("forkserver")
     # Imported once, since that takes seconds.
-    context.set_forkserver_preload(["pytest", "ebbkv.torch", "torchrec.models.dlrm"])
+    context.set_forkserver_preload(
+        ["pytest", "ebbkv.torch", "torchrec.models.dlrm", "torchrec.distributed"]
+    )
+    return context
+
+
+def on_ranks(world_size, function, *arguments):
+    """Calls function(rank, ...) in a process each, in one Gloo group. Returns their results."""
+    context = rank_context()
     results, values = context.Queue(), {}
     with tempfile.TemporaryDirectory() as folder:
         ranks = [

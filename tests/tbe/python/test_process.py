@@ -26,6 +26,21 @@ def test_it_needs_no_torch():
     assert run_python(f"import sys\nsys.modules['torch'] = None\nimport ebbkv\n{USE}") == "9.0\n"
 
 
+def test_the_pytorch_modules_need_no_torchrec(tmp_path):
+    script = """
+        import sys
+        sys.modules["torchrec"] = sys.modules["fbgemm_gpu"] = None
+        import torch, ebbkv, ebbkv.torch
+        rows = ebbkv.torch.Embedding(ebbkv.Store(tables=[{"name": "t", "dim": 4}]), "t")
+        first = rows(torch.tensor(1)).tolist()
+        ebbkv.torch.save({"rows": rows}, sys.argv[1])
+        rows.store.erase("t", [1])
+        ebbkv.torch.load({"rows": rows}, sys.argv[1])
+        print(rows.eval()(torch.tensor(1)).tolist() == first)
+    """
+    assert run_python(script, tmp_path) == "True\n"
+
+
 def test_a_missing_library_is_named():
     environment = os.environ | {"EBBKV_LIBRARY": "/nowhere/libebbkv.so"}
     command = [sys.executable, "-c", "import ebbkv"]

@@ -1,15 +1,16 @@
-"""EmbeddingBagCollection against TorchRec's."""
+"""The two collections against TorchRec's."""
 
 import functools
 
 import pytest
 import torch
 import torchrec
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import KVZCHTBEConfig
 from torchrec import DataType, EmbeddingBagConfig, KeyedJaggedTensor, PoolingType
 from torchrec.modules import embedding_configs as policies
 
 import ebbkv
-from ebbkv.torch import EmbeddingBagCollection, Optimizer
+from ebbkv.torch import EmbeddingBagCollection, EmbeddingCollection, Optimizer
 from support import SGD
 from torch_support import assert_close
 
@@ -118,37 +119,170 @@ def test_initializers_carry_over(options, config, mean, deviation):
     assert rows.std() == pytest.approx(deviation, rel=0.03)
 
 
+def mode(number, **options):
+    return KVZCHTBEConfig(kvzch_eviction_trigger_mode=number, **options)
+
+
+def every(steps):
+    return {"eviction": {"triggers": {"ITERATION": {"every": steps}}}}
+
+
+def expire(*triggers, **conditions):
+    return {"expire": {**conditions, "triggers": [*triggers, "MANUAL"]}}
+
+
+Score = policies.FeatureScoreBasedEvictionPolicy
+Mixed = policies.CountTimestampMixedEvictionPolicy
+BY_COUNT = policies.CountBasedEvictionPolicy(eviction_threshold=3, decay_rate=0.25)
+BY_NORM = policies.FeatureL2NormBasedEvictionPolicy(
+    eviction_threshold=0.5, training_id_eviction_trigger_count=1000
+)
+
+
 @pytest.mark.parametrize(
-    ("policy", "ours"),
+    ("policy", "config", "ours"),
     [
-        (policies.NoEvictionPolicy(), {}),
-        (policies.TimestampBasedEvictionPolicy(eviction_ttl_mins=0), {}),
-        (policies.FeatureScoreBasedEvictionPolicy(enable_eviction=False), {}),
-        (policies.TimestampBasedEvictionPolicy(), {"expire": {"ttl": "1d"}}),
+        (policies.NoEvictionPolicy(), None, {}),
+        (policies.TimestampBasedEvictionPolicy(eviction_ttl_mins=0), None, {}),
+        (Score(enable_eviction=False), None, {}),
+        (Mixed(eviction_ttl_mins=0), None, {}),
+        (Mixed(eviction_threshold=0), None, {}),
+        (BY_NORM, mode(0), {}),
+        (policies.TimestampBasedEvictionPolicy(), None, expire("FREE_MEM", ttl="1d")),
+        (BY_COUNT, mode(3), expire(min_count=3)),
+        (BY_COUNT, mode(1), expire("ITERATION", min_count=3) | {"half_life": "5000 steps"}),
         (
-            policies.CountBasedEvictionPolicy(eviction_threshold=3, decay_rate=0.25),
-            {"expire": {"min_count": 3}, "half_life": "5000 steps"},
+            BY_COUNT,
+            [mode(1), every(150)],
+            expire("ITERATION", min_count=3) | {"half_life": "75 steps"},
         ),
+        (Mixed(eviction_ttl_mins=60), mode(5), expire("FREE_MEM", min_count=15, ttl="1h")),
         (
-            policies.CountTimestampMixedEvictionPolicy(eviction_ttl_mins=60, decay_rate=0.5),
-            {"expire": {"min_count": 15, "ttl": "1h"}, "half_life": "1h"},
+            BY_NORM,
+            None,
+            expire("ID_COUNT", min_l2=0.5) | {"triggers": {"ID_COUNT": {"above": 1000}}},
         ),
-        (
-            policies.FeatureL2NormBasedEvictionPolicy(
-                eviction_threshold=0.5, training_id_eviction_trigger_count=1000
-            ),
-            {"expire": {"min_l2": 0.5}, "triggers": {"ID_COUNT": {"above": 1000}}},
-        ),
-        (
-            policies.FeatureScoreBasedEvictionPolicy(eviction_ttl_mins=5),
-            {"expire": {"ttl": "5min"}},
-        ),
+        (BY_NORM, mode(5), expire("FREE_MEM", min_l2=0.5)),
+        (Score(eviction_ttl_mins=5), mode(2), expire("MEM_UTIL", ttl="5min")),
+        (Score(decay_rate=0.5), None, {"order": "score", "action": "drop", "half_life": "1d"}),
     ],
 )
-def test_eviction_policies_carry_over(open_store, policy, ours):
+def test_eviction_policies_carry_over(open_store, policy, config, ours):
     expected = open_store({"name": "t", "dim": 4, "eviction": ours}).config["tables"][0]
-    with EmbeddingBagCollection([virtual(policy)]).store as store:
+    with EmbeddingBagCollection([virtual(policy)], config=config).store as store:
         assert store.config["tables"][0]["eviction"] == expected["eviction"]
+
+
+def rows_after_each_round(policy, config, steps):
+    """Id i of 1000 is seen once, with score i."""
+    collection = EmbeddingBagCollection([virtual(policy)], config=config)
+    ids, rounds = torch.arange(1000), {}
+    with collection.store as store:
+        collection(KeyedJaggedTensor(["t"], ids, ids.float(), lengths=torch.tensor([1000])))
+        for step in range(1, steps + 1):
+            if store.step():
+                rounds[step] = ids[store.read("t", ids)[1]].tolist()
+    return rounds
+
+
+SHORT_OF_MEMORY = {"eviction": {"triggers": {"FREE_MEM": {"below": "100%"}}}}
+KEEP_TEN = Score(training_id_keep_count=10)
+
+
+@pytest.mark.parametrize("policy", [BY_COUNT, KEEP_TEN])
+def test_rounds_that_fbgemm_would_not_run_only_spill(policy):
+    rounds = rows_after_each_round(policy, [mode(4), SHORT_OF_MEMORY], 10_200)
+    assert len(rounds) > 100 and all(len(rows) == 1000 for rows in rounds.values())
+
+
+def test_an_iteration_trigger_takes_any_interval():
+    assert rows_after_each_round(BY_COUNT, [mode(1), every(150)], 310) == {151: [], 301: []}
+
+
+def test_a_keep_count_alone_applies_when_free_memory_is_short():
+    short = mode(5, eviction_free_mem_threshold_gb=2**20, eviction_free_mem_check_interval_batch=30)
+    best = list(range(990, 1000))
+    assert rows_after_each_round(KEEP_TEN, short, 60) == {30: best, 60: best}
+
+
+@pytest.mark.parametrize(
+    ("data_type", "reach"), [(DataType.FP16, 0.001), (DataType.FP32, 4e9**-0.5)]
+)
+def test_a_virtual_tables_range_is_torchrecs(data_type, reach):
+    tables = [virtual(None, data_type=data_type)]
+    with EmbeddingBagCollection(tables).store as store:
+        largest = abs(store.forward(range(1000), range(1001)).output).max()
+    assert largest == pytest.approx(reach, rel=0.01)
+
+
+def test_surprises_are_warned_of(caplog):
+    EmbeddingBagCollection([EmbeddingBagConfig(2**50, 4, "t")]).store.close()
+    assert "within 3e-08 of 0" in caplog.text
+    EmbeddingBagCollection([table(pooling=PoolingType.MEAN)], True).store.close()
+    assert "sum of the weights" in caplog.text
+    EmbeddingBagCollection([virtual(BY_COUNT)], config=KVZCHTBEConfig()).store.close()
+    assert "no threshold" in caplog.text
+
+
+def test_packed_weights_and_scores_are_unpacked():
+    collection = EmbeddingBagCollection([virtual(Score())], is_weighted=True)
+    packed = torch.tensor([[2.0, 7.0], [3.0, 5.0]]).view(torch.float64)
+    with collection.store as store:
+        store.write("t", [1, 2], [[1] * 4, [10] * 4])
+        found = collection(
+            KeyedJaggedTensor(["t"], torch.tensor([1, 2]), packed, torch.tensor([2]))
+        )
+        assert found.values().tolist() == [[32] * 4]
+        assert store.read("t", [1, 2], details=True)[2]["scores"].tolist() == [7, 5]
+
+
+def sequence_tables():
+    return [
+        torchrec.EmbeddingConfig(25, 4, "t", feature_names=["a", "b"]),
+        torchrec.EmbeddingConfig(25, 4, "u", feature_names=["a"]),
+    ]
+
+
+@pytest.mark.parametrize("samples", [0, 15])
+def test_sequences_train_as_torchrecs_do(samples):
+    theirs = torchrec.EmbeddingCollection(sequence_tables(), need_indices=True)
+    ours = EmbeddingCollection(sequence_tables(), need_indices=True, config={"optimizer": SGD})
+    features, results = jagged(["b", "unused", "a"], samples), []
+    with ours.store as store:
+        for name, rows in theirs.embeddings.items():
+            store.write(name, range(25), rows.weight.detach())
+        ours.prefetch(features)
+        for collection in (ours, theirs):
+            found = collection(features)
+            results.append(
+                [(rows.values(), rows.lengths(), rows.weights()) for rows in found.values()]
+            )
+            assert list(found) == ["a@t", "b", "a@u"]
+            (found["a@t"].values().square().sum() + found["a@u"].values().sum()).backward()
+        assert_close(*results)
+        Optimizer(store).step()
+        torch.optim.SGD(theirs.parameters(), lr=0.1).step()
+        for name, rows in theirs.embeddings.items():
+            assert_close(torch.from_numpy(store.read(name, range(25))[0]), rows.weight.detach())
+    for method in ("embedding_dim", "need_indices", "embedding_names_by_table"):
+        assert getattr(ours, method)() == getattr(theirs, method)()
+
+
+@pytest.mark.parametrize("keys", [["a", "b"], ["b", "unused", "a"]])
+def test_collections_in_eval_compile_whole(keys):
+    class Both(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bags = EmbeddingBagCollection([table(feature_names=["a", "b"])])
+            self.sequences = EmbeddingCollection(sequence_tables())
+
+        def forward(self, features):
+            return self.bags(features).values(), self.sequences(features)["b"].values()
+
+    model, inputs = Both(), [jagged(keys, 4 * len(keys)) for _ in range(2)]
+    expected = [model(features) for features in inputs]
+    compiled = torch.compile(model.eval(), backend="aot_eager", fullgraph=True)
+    assert_close([compiled(features) for features in inputs], expected)
 
 
 @pytest.mark.parametrize("source", ["argument", "weights", "mapping"])
@@ -185,6 +319,8 @@ def test_the_score_policy_keeps_the_best_rows(source):
         ([table(data_type=DataType.INT8)], {}, "data_type"),
         ([table(pooling=PoolingType.NONE)], {}, "pooling"),
         ([table(init_fn=torch.nn.init.xavier_normal_)], {}, "init_fn"),
+        ([table()], {"config": mode(6)}, "must be 0 to 5"),
+        ([table()], {"config": mode(5, load_ckpt_without_opt=True)}, "load_ckpt_without_opt"),
         ([table(), table()], {}, "another table has this name"),
         ([{"name": "t", "dim": 4}], {}, "EmbeddingBagConfig"),
         ([table()], {"device": "meta"}, "DistributedModelParallel"),

@@ -1,5 +1,7 @@
 """Several processes over Gloo, against one process that sees all their data."""
 
+import copy
+import datetime
 import math
 import os
 import signal
@@ -10,9 +12,10 @@ import textwrap
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 import ebbkv
-from ebbkv.torch import Comm, Embedding, Optimizer
+from ebbkv.torch import Comm, Embedding, EmbeddingBag, Optimizer, clip_grad_norm_
 from support import SGD, SPILLING, on_ranks
 from torch_support import assert_rows_match, copy_rows, paired_bags, random_bags, scattered
 
@@ -55,14 +58,17 @@ def test_ranks_with_uneven_data_match_one_process():
 
 def train_in_a_subgroup(rank):
     group = dist.new_group([0, 2])
-    if rank != 1:
-        return train_uneven(rank, group)
-    with pytest.raises(ebbkv.StateError, match="not in the group"):
-        Comm(group)
-    return None
+    rounds = train_uneven(rank, group) if rank != 1 else None
+    if rank == 1:
+        with pytest.raises(ebbkv.StateError, match="not in the group"):
+            Comm(group)
+    later, total = dist.new_group(timeout=datetime.timedelta(seconds=60)), torch.ones(())
+    dist.all_reduce(total, group=later)
+    assert total == 3
+    return rounds
 
 
-def test_a_subgroup_has_a_store_of_its_own():
+def test_a_subgroup_has_a_store_of_its_own_and_leaves_later_groups_alone():
     first, _, third = on_ranks(3, train_in_a_subgroup)
     assert first and first == third
 
@@ -93,7 +99,7 @@ def test_a_batch_lives_while_any_rank_can_use_it_and_is_not_applied_unused():
 def overflow_on_one_rank(rank, routing):
     with open_sharded(routing=routing, gradient_reduce="sum") as store:
         rows, optimizer = Embedding(store, "t"), Optimizer(store)
-        head = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+        head = DistributedDataParallel(torch.nn.Linear(4, 1))
         dense = torch.optim.SGD(head.parameters(), lr=0.1)
         scaler, ids = torch.amp.GradScaler("cpu", init_scale=1024), torch.arange(20) + 20 * rank
         changes = []
@@ -119,6 +125,40 @@ def overflow_on_one_rank(rank, routing):
 def test_an_overflow_on_one_rank_skips_the_update_on_all(routing):
     expected = [(True, True, 1024), (False, False, 512), (False, True, 256), (True, True, 256)]
     assert on_ranks(2, overflow_on_one_rank, routing) == [expected, expected]
+
+
+def clip_under_ddp(rank):
+    with open_sharded(eviction=SPILLING) as store:
+        _, table = paired_bags(store, "t")
+        bag = EmbeddingBag(store, "t", expose_parameter=True, include_last_offset=True)
+        head = torch.nn.Linear(4, 1)
+        theirs = torch.nn.ModuleList([table, copy.deepcopy(head)])
+        ours = DistributedDataParallel(BagAndHead(bag, head), gradient_as_bucket_view=True)
+        dense, reference = (torch.optim.SGD(m.parameters(), lr=0.1) for m in (ours, theirs))
+        sparse = Optimizer(store)
+        for step in range(6):
+            batches = [random_bags(40) for _ in range(2)]
+            indices, offsets = batches[rank]
+            ours(scattered(indices), offsets).backward()
+            ours.zero_grad(set_to_none=step % 2)
+            reference.zero_grad()
+            ours(scattered(indices), offsets).backward()
+            (sum(BagAndHead(*theirs)(*bags) for bags in batches) / 2).backward()
+            norm = clip_grad_norm_(ours.parameters(), 1, optimizer=sparse)
+            expected = torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1)
+            assert expected > 1 and float(norm) == pytest.approx(float(expected), rel=1e-5)
+            for optimizer in (dense, sparse, reference):
+                optimizer.step()
+        assert_rows_match(store, "t", table.weight)
+
+
+class BagAndHead(torch.nn.Sequential):
+    def forward(self, *bags):
+        return self[1](self[0](*bags)).square().sum()
+
+
+def test_clipping_takes_one_norm_over_all_ranks():
+    on_ranks(2, clip_under_ddp)
 
 
 def disagree(rank):

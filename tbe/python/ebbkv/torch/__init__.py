@@ -1,8 +1,54 @@
-"""PyTorch modules over a Store, and the optimizer that updates their rows."""
+"""PyTorch modules over a Store, their optimizer, and sharders for TorchRec."""
 
-from ._collection import EmbeddingBagCollection
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from .._config import Config
+from .._store import Store
+from ._checkpoint import load, save
+from ._collection import EmbeddingBagCollection, EmbeddingCollection
 from ._comm import Comm
-from ._modules import Embedding, EmbeddingBag
-from ._optimizer import Optimizer
+from ._embedding import Embedding, EmbeddingBag
+from ._optimizer import Optimizer, clip_grad_norm_
 
-__all__ = ["Comm", "Embedding", "EmbeddingBag", "EmbeddingBagCollection", "Optimizer"]
+__all__ = [
+    "Comm",
+    "Embedding",
+    "EmbeddingBag",
+    "EmbeddingBagCollection",
+    "EmbeddingCollection",
+    "Optimizer",
+    "clip_grad_norm_",
+    "load",
+    "save",
+    "sharders",
+    "store_of",
+]
+
+
+def sharders(
+    model: torch.nn.Module,
+    tables: Iterable[str] | None = None,
+    *,
+    config: Config = None,
+    base: Iterable[Any] | None = None,
+) -> list[Any]:
+    """Sharders for DistributedModelParallel, which move tables of `model` into one store.
+
+    Args:
+        tables: the names of those that move; by default all.
+        config: as for `Store`. It overrides the tables' optimizers, initializers and policies.
+        base: the sharders for all that stays; by default TorchRec's.
+    """
+    from . import _sharders  # It imports TorchRec, which is optional.
+
+    return _sharders.build(model, tables, config, base)
+
+
+def store_of(model: torch.nn.Module) -> Store:
+    """The store that the sharders moved the model's tables into."""
+    from . import _sharders
+
+    return _sharders.store_of(model)

@@ -1,7 +1,6 @@
-"""A stand-in for TorchRec's EmbeddingBagCollection. TorchRec is imported only on use."""
+"""Stand-ins for TorchRec's two collections. TorchRec is imported only on use."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,15 +8,15 @@ import torch.distributed as dist
 
 from .. import _arguments, _config
 from .._comm import Communicator
-from .._errors import ConfigError, InvalidArgumentError
+from .._errors import ConfigError
 from .._store import Store
-from . import _torchrec
+from . import _policies, _torchrec
 from ._comm import Comm
-from ._modules import StoreModule
-from ._tensors import Bags, integers, per_id
+from ._jagged import JaggedLookup
+from ._module import StoreModule
 
 
-def _device_layer(device: torch.device | str | int | None) -> dict[str, str]:
+def device_layer(device: torch.device | str | int | None) -> dict[str, str]:
     if device is None:
         return {}
     place = torch.device(device)
@@ -26,24 +25,56 @@ def _device_layer(device: torch.device | str | int | None) -> dict[str, str]:
     if place.type != "cuda":
         raise ConfigError(
             f"device must be cpu or cuda, not {place}. The collection allocates no table in "
-            "advance and shards itself, so it needs neither `meta` nor DistributedModelParallel"
+            "advance and shards itself. For DistributedModelParallel, keep TorchRec's collection "
+            "and use ebbkv.torch.sharders"
         )
     return {"device": f"cuda:{torch.cuda.current_device() if place.index is None else place.index}"}
 
 
-def _check_agreement(store: Store, inputs: list[_torchrec.Input]) -> None:
-    for wanted in inputs:
-        found = store.features.get(wanted.feature)
-        fits = found and (found.table, found.dim) == (wanted.table, wanted.dim)
-        if not found or not fits or found.pooling == "none":
-            store.close(checkpoint=False)
-            raise ConfigError(
-                f"the config changes the dim or features of table {wanted.table!r}, which must "
-                f"pool {wanted.feature!r} at dim {wanted.dim}"
-            )
+class _Collection(StoreModule):
+    _POOLED: bool
+
+    def __init__(
+        self,
+        tables: Sequence[Any],
+        is_weighted: bool,
+        device: torch.device | str | int | None,
+        config: _config.Config,
+        comm: Communicator | None,
+        expose_parameter: bool,
+        **opening: Any,
+    ) -> None:
+        configs = list(tables)
+        _torchrec.check_tables(configs, self._POOLED)
+        inputs = _torchrec.inputs(configs)
+        entries = [_torchrec.table_entry(table, inputs) for table in configs]
+        if comm is None and dist.is_initialized() and dist.get_world_size() > 1:
+            comm = Comm()
+        given = [*_config.layers(config), device_layer(device)]
+        layers = _policies.layers(configs, entries, given, getattr(comm, "world_size", 1))
+        store = Store(layers, comm=comm, **opening)
+        lookup = JaggedLookup(store, inputs, self._POOLED, is_weighted)
+        lookup.warn_of_weighted_means(store)
+        super().__init__(store, lookup.selection.names, expose_parameter)
+        self._configs = configs
+        self._lookup = lookup
+
+    def _embed_by_feature(self, features: Any, touch: bool) -> list[torch.Tensor]:
+        return [
+            self._embed(lambda bags=bags: bags, touch)  # type: ignore[misc]
+            for bags in self._lookup.bags_by_feature(features)
+        ]
+
+    def _stock_keys(self) -> Mapping[str, str]:
+        holder = "embedding_bags" if self._POOLED else "embeddings"
+        return {table.name: f"{holder}.{table.name}.weight" for table in self._configs}
+
+    def prefetch(self, features: Any) -> None:
+        """Starts the disk reads of a future batch. Call it before the forward of the one before."""
+        self._prefetch(self._lookup.ids_only(features))
 
 
-class EmbeddingBagCollection(StoreModule):
+class EmbeddingBagCollection(_Collection):
     """Takes a KeyedJaggedTensor of raw ids and gives a KeyedTensor, as TorchRec's does.
 
     Args:
@@ -53,10 +84,13 @@ class EmbeddingBagCollection(StoreModule):
         config: as for `Store`. It overrides what `tables` say about initializers and eviction.
         path, step, readonly: as for `Store`.
         comm: by default a `Comm` over all ranks, if torch.distributed is initialized.
+        expose_parameter: as for `Embedding`.
 
     Attributes:
         store: the store that it opened. Give it to the Optimizer, and close it at the end.
     """
+
+    _POOLED = True
 
     def __init__(
         self,
@@ -69,112 +103,85 @@ class EmbeddingBagCollection(StoreModule):
         comm: Communicator | None = None,
         step: int | None = None,
         readonly: bool = False,
+        expose_parameter: bool = False,
     ) -> None:
-        configs = list(tables)
-        inputs = _torchrec.inputs(configs)
-        if comm is None and dist.is_initialized() and dist.get_world_size() > 1:
-            comm = Comm()
-        entries = [
-            _torchrec.table_entry(
-                table,
-                [source.feature for source in inputs if source.table == table.name],
-                getattr(comm, "world_size", 1),
-            )
-            for table in configs
-        ]
-        layers = [{"tables": entries}, *_config.layers(config), _device_layer(device)]
-        store = Store(layers, path=path, comm=comm, step=step, readonly=readonly)
-        _check_agreement(store, inputs)
-        super().__init__(store, [source.feature for source in inputs])
-        self._configs = configs
-        self._inputs = inputs
-        self._keys = [source.key for source in inputs]
-        self._dims = [source.dim for source in inputs]
-        self._is_weighted = is_weighted
-        self._ordered_by_score = any(
-            table["eviction"]["order"] == "score" for table in store.config["tables"]
-        )
+        opening = {"path": path, "step": step, "readonly": readonly}
+        super().__init__(tables, is_weighted, device, config, comm, expose_parameter, **opening)
 
     def embedding_bag_configs(self) -> list[Any]:
         return self._configs
 
     def is_weighted(self) -> bool:
-        return self._is_weighted
+        return self._lookup.is_weighted
 
-    def _positions(self, features: Any) -> list[int]:
-        if not hasattr(features, "variable_stride_per_key"):
-            raise InvalidArgumentError(
-                f"features must be a KeyedJaggedTensor, not {type(features).__name__}"
-            )
-        position = {key: index for index, key in enumerate(features.keys())}
-        if missing := [key for key in self._keys if key not in position]:
-            raise InvalidArgumentError(f"the input lacks {missing}; its keys are {list(position)}")
-        return [position[key] for key in self._keys]
-
-    def _bags(self, features: Any, weights: Any = None, scores: Any = None) -> Bags:
-        positions = self._positions(features)
-        ids = integers(features.values(), "the input's values", self.device)
-        offsets = integers(features.offsets(), "the input's offsets", self.device)
-        weights, scores = per_id(weights, "weights", ids), per_id(scores, "scores", ids)
-        bags = Bags(self._selection, ids, offsets, weights, scores)
-        if (
-            positions == list(range(len(features.keys())))
-            and not features.variable_stride_per_key()
-        ):
-            return bags
-        return _rearranged(bags, features.stride_per_key(), positions)
-
-    def _training_bags(self, features: Any, scores: torch.Tensor | None) -> Bags:
-        self._positions(features)
-        weights = features.weights_or_none()
-        if self._is_weighted and weights is None:
-            raise InvalidArgumentError("the collection is weighted, but the input has no weights")
-        automatic = scores is None and any(source.score is not None for source in self._inputs)
-        if scores is None and self._ordered_by_score and not self._is_weighted:
-            scores = weights  # where TorchRec's trainers put them
-        bags = self._bags(features, weights if self._is_weighted else None, scores)
-        if not automatic:
-            return bags
-        per_feature = torch.tensor([s.score or 0.0 for s in self._inputs], device=self.device)
-        samples = self._selection.samples(len(bags.offsets))
-        starts = bags.offsets[torch.arange(len(self._inputs) + 1, device=self.device) * samples]
-        scores = per_feature.float().repeat_interleave(starts.diff(), output_size=len(bags.ids))
-        return Bags(bags.selection, bags.ids, bags.offsets, bags.weights, scores)
-
-    def forward(self, features: Any, *, scores: torch.Tensor | None = None) -> Any:
+    def forward(
+        self, features: Any, *, scores: torch.Tensor | None = None, touch: bool = True
+    ) -> Any:
         """Matches the input's keys by name. `scores` is shaped like its values."""
         from torchrec import KeyedTensor
 
-        pooled = self._embed(lambda: self._training_bags(features, scores))
-        if (inverse := features.inverse_indices_or_none()) is not None:
-            rows = dict(zip(*inverse, strict=True))
-            parts = zip(self._keys, pooled.split(self._dims, dim=1), strict=True)
-            pooled = torch.cat([part[rows[key]] for key, part in parts], dim=1)
-        return KeyedTensor(keys=self._selection.names, length_per_key=self._dims, values=pooled)
-
-    def prefetch(self, features: Any) -> None:
-        """Starts the disk reads of a future batch. Call it before the forward of the one before."""
-        self._prefetch(self._bags(features))
+        lookup = self._lookup
+        if self._uses_operator() and not lookup.is_laid_out(features):
+            pooled = lookup.joined(self._embed_by_feature(features, touch), features)
+        else:
+            pooled = self._embed(lambda: lookup.bags(features, scores), touch)
+            pooled = lookup.whole_batch(pooled, features)
+        return KeyedTensor(keys=self._selection.names, length_per_key=lookup.dims, values=pooled)
 
 
-def _rearranged(bags: Bags, samples_per_key: list[int], positions: list[int]) -> Bags:
-    """Keeps the keys at `positions`, in that order, and pads the short ones with empty bags."""
-    first_bags = [0, *itertools.accumulate(samples_per_key)]
-    if len(bags.offsets) != first_bags[-1] + 1:
-        raise InvalidArgumentError(
-            f"the input has {len(bags.offsets)} offsets for {first_bags[-1]} bags"
-        )
-    first_ids = bags.offsets[first_bags].tolist()
-    if first_ids != sorted(first_ids) or (first_ids[0], first_ids[-1]) != (0, len(bags.ids)):
-        raise InvalidArgumentError(
-            f"the input's offsets must rise from 0 to {len(bags.ids)}, not {first_ids}"
-        )
-    lengths = bags.offsets.diff().split(samples_per_key)
-    padded = torch.nn.utils.rnn.pad_sequence([lengths[p] for p in positions], batch_first=True)
-    offsets = torch.cat((padded.new_zeros(1), padded.flatten().cumsum(0)))
+class EmbeddingCollection(_Collection):
+    """Takes a KeyedJaggedTensor of raw ids and gives a dict of JaggedTensors, as TorchRec's does.
 
-    def picked(values: torch.Tensor) -> torch.Tensor:
-        return torch.cat([values[first_ids[p] : first_ids[p + 1]] for p in positions])
+    Args:
+        tables: TorchRec's EmbeddingConfigs, with one embedding_dim.
+        need_indices: whether each result has its ids as its weights.
 
-    weights, scores = (v if v is None else picked(v) for v in (bags.weights, bags.scores))
-    return Bags(bags.selection, picked(bags.ids), offsets, weights, scores)
+    The other arguments, and `store`, are as for `EmbeddingBagCollection`.
+    """
+
+    _POOLED = False
+
+    def __init__(
+        self,
+        tables: Sequence[Any],
+        device: torch.device | str | int | None = None,
+        need_indices: bool = False,
+        *,
+        config: _config.Config = None,
+        path: _arguments.Path | None = None,
+        comm: Communicator | None = None,
+        step: int | None = None,
+        readonly: bool = False,
+        expose_parameter: bool = False,
+    ) -> None:
+        opening = {"path": path, "step": step, "readonly": readonly}
+        super().__init__(tables, False, device, config, comm, expose_parameter, **opening)
+        self._need_indices = need_indices
+
+    def embedding_configs(self) -> list[Any]:
+        return self._configs
+
+    def embedding_dim(self) -> int:
+        return self._lookup.dims[0]
+
+    def need_indices(self) -> bool:
+        return self._need_indices
+
+    def embedding_names_by_table(self) -> list[list[str]]:
+        inputs = self._lookup.inputs
+        return [[s.feature for s in inputs if s.table == table.name] for table in self._configs]
+
+    def forward(
+        self, features: Any, *, scores: torch.Tensor | None = None, touch: bool = True
+    ) -> dict[str, Any]:
+        """Matches the input's keys by name. `scores` is shaped like its values."""
+        lookup = self._lookup
+        parts: Sequence[torch.Tensor]
+        if self._uses_operator():
+            parts = self._embed_by_feature(features, touch)
+        else:
+            parts = lookup.split(
+                self._embed(lambda: lookup.bags(features, scores), touch), features
+            )
+        results = lookup.sequences(parts, features, self._need_indices)
+        return dict(zip(self._selection.names, results, strict=True))

@@ -2,6 +2,7 @@
 
 import ctypes
 import datetime
+import weakref
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,9 @@ from .._errors import StateError
 
 # The store keeps the time, by the config's `timeout`.
 _NO_TIMEOUT = datetime.timedelta(days=20)
+
+# A Comm's groups last as long as their parent. Closing them sooner would cut off a slower rank.
+_made: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
 
 def _words(data: NDArray[np.uint8]) -> torch.Tensor:
@@ -35,23 +39,25 @@ class Comm(Communicator):
         if self.rank < 0:
             raise StateError("this process is not in the group")
         self.world_size = dist.get_world_size(group)
-        ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
+        parent: Any = group or dist.group.WORLD
+        earlier = _made.setdefault(parent, [])
+        # Not new_group, which numbers groups by a count that only this group's ranks would raise.
         self._groups: list[Any] = [
-            dist.new_group(
-                ranks,
-                timeout=_NO_TIMEOUT,
-                backend="gloo",
-                use_local_synchronization=self.world_size < dist.get_world_size(),
+            dist.ProcessGroupGloo(
+                torch._C._distributed_c10d.PrefixStore(
+                    f"ebbkv/{len(earlier)}/{channel}", parent.get_group_store()
+                ),
+                self.rank,
+                self.world_size,
+                _NO_TIMEOUT,
             )
-            for _ in range(CHANNELS)
+            for channel in range(CHANNELS)
         ]
-        self.rank = dist.get_rank(self._groups[0])
+        earlier.append(self._groups)
         self._work: dict[int, Any] = {}
 
     def all_reduce(self, channel: int, values: NDArray[np.int64]) -> None:
-        self._work[channel] = dist.all_reduce(
-            torch.from_numpy(values), group=self._groups[channel], async_op=True
-        )
+        self._work[channel] = self._groups[channel].allreduce([torch.from_numpy(values)])
 
     def all_to_all(
         self,
@@ -61,13 +67,11 @@ class Comm(Communicator):
         receive: NDArray[np.uint8],
         receive_bytes: list[int],
     ) -> None:
-        self._work[channel] = dist.all_to_all_single(
+        self._work[channel] = self._groups[channel].alltoall_base(
             _words(receive),
             _words(send),
             [size // 4 for size in receive_bytes],
             [size // 4 for size in send_bytes],
-            group=self._groups[channel],
-            async_op=True,
         )
 
     def poll(self, channel: int) -> bool:

@@ -1,18 +1,44 @@
 """Applies the gradients that the modules have collected, and ends the store's step."""
 
-from collections.abc import Callable
+import collections
+import math
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
 import torch
 
-from .. import _abi
 from .._abi import lib
-from .._arguments import whole
-from .._errors import InvalidArgumentError, NotFiniteError
+from .._arguments import real, whole
+from .._errors import InvalidArgumentError, NotFiniteError, StateError, UnsupportedError
 from .._store import Store
+from ._parameter import RowsParameter
 from ._scaling import ScaleProbe
-from ._tape import DEFAULT_MAX_PENDING, Pending, tape_of
+from ._tape import DEFAULT_MAX_PENDING
+from ._update import Updater
+
+
+class _NoState(collections.defaultdict[torch.Tensor, Any]):
+    """The rows' optimizer state is in the store."""
+
+    def __bool__(self) -> bool:
+        # The only point at which those functions ask us anything before they raise a KeyError.
+        if sys._getframe(1).f_globals["__name__"] == "torch.distributed.checkpoint.state_dict":
+            raise UnsupportedError(
+                "get_state_dict and set_state_dict take only optimizers of a model's parameters. "
+                "Leave this one out, and put it in the state for ebbkv.torch.save and load"
+            )
+        return False
+
+
+def _inherited_rates(store: Store) -> list[str]:
+    """Describes the tables whose rate is still a checkpoint's, and not the config's."""
+    configured = {entry["name"]: entry["optimizer"]["lr"] for entry in store.config["tables"]}
+    return [
+        f"{name!r} at lr {table.lr:g}, not its config's {configured[name]:g}"
+        for name, table in store.tables.items()
+        if table.lr != configured[name] and table.lr == store._tables[name].lr
+    ]
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -30,25 +56,33 @@ class Optimizer(torch.optim.Optimizer):
 
     def __init__(self, store: Store, *, max_pending: int = DEFAULT_MAX_PENDING) -> None:
         self.store = store
-        self._tape = tape_of(store)
-        self._tape.max_pending = whole(max_pending, "max_pending", 1)
-        self._lr_in_store = {name: table.lr for name, table in store.tables.items()}
+        self._updater = Updater(store)
+        self._tape = self._updater.tape
+        self._tape.optimizer_made(whole(max_pending, "max_pending", 1))
+        self._table_count = len(store._tables)
         groups = [
             {
                 "params": [torch.zeros((), dtype=torch.float32, device="cpu")],
                 "table": name,
-                "lr": lr,
+                "lr": table.lr,
             }
-            for name, lr in self._lr_in_store.items()
+            for name, table in store.tables.items()
         ]
         super().__init__(groups, {"lr": groups[0]["lr"]})
+        self.state = _NoState(dict)
         self._attach_probe()
-        self._lockstep = store.world_size > 1 and store.config["eviction"]["sync"] != "local"
+        self._clipped_as_given = False
+        self._inherited_rates = _inherited_rates(store)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if len(self.param_groups) == len(self._lr_in_store):
+        if len(self.param_groups) == self._table_count:
             raise InvalidArgumentError("this optimizer updates rows only: give parameters another")
         super().add_param_group(param_group)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self.state = _NoState(dict)
+        self._inherited_rates = []
 
     def _attach_probe(self) -> None:
         self._probe = ScaleProbe.one()
@@ -65,9 +99,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards the gradients collected since the last step, as `step` itself does."""
-        for batch in self._tape.pending:
-            batch.grad = None
-        self._tape.release_dropped()
+        self._tape.discard_grads()
+        self._clipped_as_given = False
         if self._scaled():
             self._attach_probe()
 
@@ -85,19 +118,35 @@ class Optimizer(torch.optim.Optimizer):
         round_started = self._update() and self.store.step(now)
         return round_started if closure is None else loss
 
+    def _check_step(self) -> None:
+        if self._inherited_rates:
+            self._tape.warn_once(
+                f"the checkpoint left table {'; '.join(self._inherited_rates)}. To go on with a "
+                "schedule, load the optimizer's state_dict. To start a new one, call store.set_lr "
+                "before creating the Optimizer"
+            )
+            self._inherited_rates = []
+        clipped_as_given, self._clipped_as_given = self._clipped_as_given, False
+        if clipped_as_given and self._scaled():
+            raise StateError(
+                "clip_grad_norm_ saw the rows' gradients while they were scaled: first call "
+                "scaler.unscale_() on this optimizer too"
+            )
+
     def _update(self) -> bool:
         """Returns whether the step counts. As in PyTorch's Adam, one that overflowed does not."""
-        tape, scaled = self._tape, self._scaled()
+        tape, updater, scaled = self._tape, self._updater, self._scaled()
         with tape.handle.failing_together(lib.ebb_all_reduce, None, 1):
-            self._send_learning_rates()
-            grads = [batch.checked_grad() for batch in tape.pending if batch.grad is not None]
+            self._check_step()
+            updater.send_learning_rates((group["table"], group) for group in self.param_groups)
+            grads = updater.held_grads()
             # On a GPU the store would report it only in a later call.
             overflow = scaled and not all(torch.isfinite(grad.sum()) for grad in grads)
-        batches, dropped, overflow = self._agree(overflow, scaled)
+        batches, dropped, overflow = updater.agree(overflow, scaled)
         step_counts = not overflow
         try:
             if not overflow:
-                self._apply(batches, self._grad_scale() if scaled else 1.0)
+                updater.apply(batches, self._grad_scale() if scaled else 1.0)
         except NotFiniteError:
             overflow = True
             if not scaled:
@@ -112,40 +161,47 @@ class Optimizer(torch.optim.Optimizer):
                 self._attach_probe()
         return step_counts
 
-    def _send_learning_rates(self) -> None:
-        for group in self.param_groups:
-            table, lr = group["table"], float(group["lr"])
-            if lr != self._lr_in_store.get(table):
-                self.store.set_lr(lr, table)
-                self._lr_in_store[table] = lr
+    def _rows_norm(self) -> float:
+        with self._tape.handle.failing_together(lib.ebb_all_reduce, None, 1):
+            self._updater.held_grads()
+        self._clipped_as_given = not self._scaled()
+        try:
+            return self._updater.norm(self._updater.agree()[0]) * self._grad_scale()
+        except NotFiniteError:
+            return math.inf
 
-    def _agree(self, overflow: bool, scaled: bool) -> tuple[list[Pending], list[Pending], bool]:
-        """The batches with a gradient on any rank, those that can get none, and any overflow."""
-        pending = self._tape.pending
-        votes: list[list[int]] = [[overflow, 0]]
-        votes += ([batch.grad is not None, batch.graph_alive] for batch in pending)
-        if self._tape.routed:
-            votes = self.store.all_reduce(np.array(votes, np.int64).ravel()).reshape(-1, 2).tolist()
-        elif scaled and self._lockstep:
-            votes[0] = self.store.all_reduce(np.array(votes[0], np.int64)).tolist()
-        ballots = list(zip(pending, votes[1:], strict=True))
-        return (
-            [batch for batch, (has_grad, _) in ballots if has_grad],
-            [batch for batch, (has_grad, alive) in ballots if not has_grad and not alive],
-            bool(votes[0][0]),
-        )
+    def _scale_rows(self, factor: float) -> None:
+        for batch in self._tape.pending:
+            if batch.grad is not None:
+                batch.replace_grad(batch.grad * factor)
 
-    def _apply(self, batches: list[Pending], scale: float) -> None:
-        if not batches:
-            return
-        tape = self._tape
-        grads = [
-            torch.zeros(batch.shape, dtype=torch.float32, device=tape.device)
-            if batch.grad is None
-            else batch.grad
-            for batch in batches
-        ]
-        structs = (_abi.Gradient * len(batches))(*map(Pending.struct, batches, grads))
-        tape.handle.call(
-            lib.ebb_backward, structs, len(batches), scale, on_success=lambda: tape.forget(batches)
+
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: torch.Tensor | Iterable[torch.Tensor],
+    max_norm: float,
+    *,
+    optimizer: Optimizer | Iterable[Optimizer],
+) -> torch.Tensor:
+    """As PyTorch's, with one L2 norm over the gradients of `parameters` and of all ranks' rows.
+
+    Every rank must call it. It returns that norm. With several stores, give each one's optimizer.
+    """
+    optimizers = list(optimizer) if isinstance(optimizer, Iterable) else [optimizer]
+    if not all(isinstance(each, Optimizer) for each in optimizers):
+        raise UnsupportedError(
+            "optimizer must be an ebbkv.torch.Optimizer. The sharders' tables are updated during "
+            "the backward pass, before any norm is known: clip in a hook on their output"
         )
+    limit = real(max_norm, "max_norm")
+    given = [parameters] if isinstance(parameters, torch.Tensor) else parameters
+    dense = [p for p in given if not isinstance(p, RowsParameter)]
+    dense_norm = torch.nn.utils.get_total_norm([p.grad for p in dense if p.grad is not None])
+    rows_norm = math.hypot(*(each._rows_norm() for each in optimizers))
+    total: torch.Tensor = (dense_norm.double().square() + rows_norm**2).sqrt().float()
+    torch.nn.utils.clip_grads_with_norm_(dense, limit, total)
+    factor = float(limit / (total + 1e-6))
+    if not factor >= 1:
+        for each in optimizers:
+            each._scale_rows(factor)
+    return total

@@ -1,6 +1,6 @@
 """Checks a call's tensors, and points the C structs at them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -12,6 +12,8 @@ from .._errors import InvalidArgumentError
 def _on_device(tensor: object, what: str, device: torch.device) -> torch.Tensor:
     if not isinstance(tensor, torch.Tensor):
         raise InvalidArgumentError(f"{what} must be a tensor, not {type(tensor).__name__}")
+    if tensor.is_nested:
+        raise InvalidArgumentError(f"{what} may be nested only if the ids are, and jagged")
     if tensor.device != device:
         raise InvalidArgumentError(f"{what} is on {tensor.device}, but the store is on {device}")
     return tensor
@@ -51,15 +53,20 @@ def stream(tensor: torch.Tensor) -> int | None:
 
 @dataclass(frozen=True)
 class Bags:
-    """A call's input: pooled features, or one feature that is not pooled. All tensors are flat."""
+    """A call's input: features that are all pooled, or none. All tensors are flat.
+
+    Features that are not pooled have one dim, and share one output with a row for each id.
+    """
 
     selection: Selection
     ids: torch.Tensor
     offsets: torch.Tensor
     weights: torch.Tensor | None = None
     scores: torch.Tensor | None = None
+    padding: int | None = None  # an id that is still to be left out
+    starts: tuple[int, ...] = (0,)  # of each unpooled feature, among the ids
 
-    def struct(self) -> _abi.Input:
+    def struct(self, touch: bool = True) -> _abi.Input:
         return self.selection.input(
             ids=address(self.ids),
             num_ids=self.ids.numel(),
@@ -68,7 +75,25 @@ class Bags:
             weights=address(self.weights),
             scores=address(self.scores),
             stream=stream(self.ids),
+            no_touch=not touch,
         )
+
+    def without_padding(self) -> tuple["Bags", torch.Tensor | None]:
+        """Also gives the mask of the ids that stay, if `with_padding` needs it."""
+        if self.padding is None:
+            return self, None
+        kept = self.ids != self.padding
+        count = len(kept)
+        ends = torch.cat((self.offsets[:1], self.offsets[-1:])).tolist()
+        if ends != [0, count] or (self.offsets.diff() < 0).any():
+            raise InvalidArgumentError(f"offsets must rise from 0 to the number of ids, {count}")
+        kept_before = torch.cat((self.offsets.new_zeros(1), kept.cumsum(0)))
+        weights, scores = (v if v is None else v[kept] for v in (self.weights, self.scores))
+        offsets = kept_before[self.offsets]
+        bags = replace(
+            self, ids=self.ids[kept], offsets=offsets, weights=weights, scores=scores, padding=None
+        )
+        return bags, kept if self.selection.unpooled else None
 
     def empty_output(self) -> torch.Tensor:
         if self.selection.unpooled:
@@ -78,8 +103,18 @@ class Bags:
         return torch.empty(shape, dtype=torch.float32, device=self.ids.device)
 
 
-def output_fields(selection: Selection, tensor: torch.Tensor) -> dict[str, object]:
+def with_padding(rows: torch.Tensor, kept: torch.Tensor | None) -> torch.Tensor:
+    if kept is None:
+        return rows
+    return rows.new_zeros(len(kept), rows.shape[1]).index_put((kept,), rows)
+
+
+def output_fields(
+    selection: Selection, starts: tuple[int, ...], tensor: torch.Tensor
+) -> dict[str, object]:
     """The fields that ebb_output and ebb_gradient share."""
     if selection.unpooled:
-        return {"rows": selection.row_addresses({0: address(tensor)})}
+        first, row_bytes = tensor.data_ptr(), tensor.shape[1] * tensor.element_size()
+        addresses = {index: first + start * row_bytes for index, start in enumerate(starts)}
+        return {"rows": selection.row_addresses(addresses)}
     return {"pooled": address(tensor), "pooled_len": tensor.numel()}

@@ -1,0 +1,176 @@
+"""save and load, in one process."""
+
+import itertools
+import os
+import shutil
+import signal
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+import torchrec
+
+import ebbkv
+from ebbkv.torch import Embedding, EmbeddingBagCollection, Optimizer, load, save
+from support import SPILLING, rank_context
+from torch_support import assert_close
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+IDS = torch.arange(100)
+
+
+class Job:
+    def __init__(self, **config):
+        torch.manual_seed(0)
+        config = {"threads": 1, "eviction": SPILLING, "optimizer": "adagrad", **config}
+        self.store = ebbkv.Store(config, tables=[{"name": "t", "dim": 4}])
+        rows = Embedding(self.store, "t", expose_parameter=True)
+        self.model = torch.nn.Sequential(rows, torch.nn.Linear(4, 1))
+        self.optimizers = torch.optim.Adam(self.model.parameters()), Optimizer(self.store)
+        self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.optimizers[1], 0.9)
+        self.state = dict(zip(("dense", "sparse"), self.optimizers, strict=True))
+        self.state |= {"model": self.model, "schedule": self.schedule, "epoch": 0}
+
+    def train(self, steps):
+        for _ in range(steps):
+            self.model.zero_grad()
+            self.model(IDS).square().sum().backward()
+            for part in (*self.optimizers, self.schedule):
+                part.step()
+            self.state["epoch"] += 1
+        return self.output()
+
+    @torch.no_grad()
+    def output(self):
+        return self.model(IDS)
+
+
+def test_a_new_job_and_a_running_one_resume_exactly(tmp_path):
+    first = Job()
+    first.train(5)
+    save(first.state, tmp_path)
+    expected = first.train(5)
+    for job in (Job(), first):
+        load(job.state, tmp_path)
+        assert job.state["epoch"] == 5 and torch.equal(job.train(5), expected)
+
+
+def test_each_store_of_a_model_is_saved(tmp_path):
+    jobs = Job(), Job(seed=1)
+    expected = [job.train(steps) for job, steps in zip(jobs, (1, 2), strict=True)]
+    save({"a": jobs[0].model, "b": jobs[1].model}, tmp_path)
+    jobs = Job(), Job()
+    load({"b": jobs[1].model, "a": jobs[0].model}, tmp_path)
+    assert_close([job.output() for job in jobs], expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_pytorchs_own_weights_warm_start_with_their_state(tmp_path, dtype, monkeypatch):
+    monkeypatch.setattr(ebbkv.torch._stock, "_BLOCK_FLOATS", 16 * 7)
+    theirs = torch.nn.Sequential(torch.nn.Embedding(50, 4, dtype=dtype), torch.nn.Linear(4, 1))
+    sums = torch.rand(50, 4)
+    stock = {"model": theirs, "optimizer": {"state": {"0.weight": {"sum": sums}}}}
+    dcp.save(stock, checkpoint_id=tmp_path)
+    job = Job()
+    job.train(3)
+    load({"model": job.model}, tmp_path)
+    rows, found, details = job.store.read("t", IDS, details=True)
+    assert found.tolist() == (IDS < 50).tolist()
+    assert_close(torch.from_numpy(rows[:50]), theirs[0].weight.detach().float())
+    assert_close(torch.from_numpy(details["state"][:50]), sums)
+    assert_close(job.model[1].weight, theirs[1].weight)
+
+
+def test_a_collection_warm_starts_and_warns_of_missing_state(tmp_path, caplog):
+    tables = [torchrec.EmbeddingBagConfig(9, 4, "t")]
+    theirs, ours = torchrec.EmbeddingBagCollection(tables), EmbeddingBagCollection(tables)
+    dcp.save({"model": theirs}, checkpoint_id=tmp_path)
+    load({"model": ours}, tmp_path)
+    rows = torch.from_numpy(ours.store.read("t", range(9))[0])
+    assert_close(rows, theirs.embedding_bags["t"].weight.detach())
+    assert "no rowwise_adagrad state" in caplog.text
+
+
+def test_plain_dcp_is_never_silent_about_the_rows(tmp_path, caplog):
+    job = Job()
+    dcp.save({"model": job.model}, checkpoint_id=tmp_path)
+    assert "none of its rows" in caplog.text
+    dcp.load({"model": job.model.state_dict()}, checkpoint_id=tmp_path)
+    job.train(1)
+    with pytest.raises(dcp.CheckpointException, match="saved at step 0"):
+        dcp.load({"model": job.model.state_dict()}, checkpoint_id=tmp_path)
+    with pytest.raises(ebbkv.NotFoundError, match="not written by"):
+        load({"model": job.model}, tmp_path)
+
+
+def test_a_refused_call_changes_nothing(tmp_path):
+    job = Job()
+    stale = {"model": job.model.state_dict()}
+    job.train(1)
+    save(job.state, tmp_path / "whole")
+    shutil.copytree(tmp_path / "whole", tmp_path / "damaged")
+    next(tmp_path.glob("damaged/ebbkv/checkpoints/*/rank-0/SHARD")).write_text("")
+    expected = job.train(1)
+    for call, cause in [
+        (lambda: save(job.state, tmp_path, wait=False), "background"),
+        (lambda: save(stale, tmp_path), "from step 0"),
+        (lambda: save(job.model, tmp_path), "must be a dict"),
+        (lambda: save(job.state, "s3://bucket/model"), "local path"),
+        (lambda: load(job.state, tmp_path), "no complete save"),
+        (lambda: load(job.state, tmp_path / "damaged"), "SHARD is damaged"),
+        (lambda: load(job.state | {"more": 1}, tmp_path / "whole"), "has no more"),
+    ]:
+        with pytest.raises(ebbkv.Error, match=cause):
+            call()
+    job.model(IDS).sum().backward()
+    with pytest.raises(ebbkv.StateError, match="zero_grad"):
+        load(job.state, tmp_path / "whole")
+    assert torch.equal(job.output(), expected)
+
+
+def second_state(job, moves_on):
+    """Differs in its rows and its dense weights, and may have the same step."""
+    job.store.write("t", [1], [[9] * 4])
+    torch.nn.init.ones_(job.model[1].bias)
+    return job.train(moves_on)
+
+
+def save_until_killed(folder, moves_on, calls):
+    """Dies before the given one of the calls with which Python changes or syncs a file."""
+    job, count = Job(scratch=folder.parent), itertools.count()
+    job.train(2)
+    second_state(job, moves_on)
+
+    def fatal(function):
+        def call(*arguments, **options):
+            if next(count) == calls:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return function(*arguments, **options)
+
+        return call
+
+    for name in ("mkdir", "fsync", "rename", "replace", "rmdir"):
+        setattr(os, name, fatal(getattr(os, name)))
+    save(job.state, folder)
+
+
+@pytest.mark.parametrize("moves_on", [0, 1])
+def test_a_kill_during_save_leaves_one_whole_save(tmp_path, moves_on):
+    job, outcomes = Job(), []
+    old = job.train(2)
+    save(job.state, tmp_path / "old")
+    new = second_state(job, moves_on)
+    for calls in itertools.count():
+        folder = shutil.copytree(tmp_path / "old", tmp_path / str(calls))
+        process = rank_context().Process(target=save_until_killed, args=(folder, moves_on, calls))
+        process.start()
+        process.join()
+        load(job.state, folder)
+        assert torch.equal(job.output(), old) or torch.equal(job.output(), new)
+        outcomes.append(torch.equal(job.output(), new))
+        save(job.state, folder)
+        assert len(list(folder.glob("state-*"))) == len(list(folder.glob("ebbkv/*/*-step-*"))) == 1
+        if process.exitcode != -signal.SIGKILL:
+            break
+    assert process.exitcode == 0 and outcomes == sorted(outcomes)
+    assert outcomes.count(False) > 5 and outcomes.count(True) > 2
