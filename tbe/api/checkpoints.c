@@ -19,16 +19,53 @@ status take_checkpoint(ebb_store *store, const char *dir, uint64_t *step)
     return STATUS_OK;
 }
 
-ebb_status ebb_checkpoint(ebb_store *store, const char *dir, uint64_t *step)
+static status check_target(const ebb_store *store, const ebb_checkpoint_options *options)
+{
+    if (!options->dir && !store->path)
+        return FAIL(STATUS_BAD_STATE, "the store has no `path`, so a checkpoint needs a dir");
+    if (!options->dir || !options->link) return STATUS_OK;
+    checkpoint_id *ids;
+    size_t count;
+    TRY(checkpoint_list(options->dir, &ids, &count));
+    free(ids);
+    if (!count && !writer_lock_covers(store->trainer->lock, options->dir)) return STATUS_OK;
+    return FAIL(STATUS_INVALID_ARGUMENT, "%s is in use as a path, but `link` needs a new dir",
+                options->dir);
+}
+
+/* Saves as under the path, which links, but leaves the database's record of the path alone. */
+static status link_checkpoint(ebb_store *store, const char *dir, uint64_t *step)
+{
+    live_database database = store->trainer->database;
+    database.ancestor = (shard_ancestor){0};
+    status own = evictor_finish(&store->trainer->eviction);
+    monitor_mark_rates(&store->monitor);
+    status result =
+        checkpoint_save(&store->parts, &(save_request){&database, .path = dir}, own, step);
+    shard_manifest_free(&database.ancestor.shard);
+    return result;
+}
+
+ebb_status ebb_checkpoint_with(ebb_store *store, const ebb_checkpoint_options *options,
+                               uint64_t *step)
 {
     API_TRY(api_enter(store, "checkpoint", ACCESS_WRITER));
     collective_enter(&store->group, CALL_CHECKPOINT);
-    status result = STATUS_OK;
-    if (!dir && !store->path)
-        result = FAIL(STATUS_BAD_STATE, "the store has no `path`, so a checkpoint needs a dir");
-    result = collective_agree(&store->group, result, dir ? hash_of_string(1, dir) : 0, 0);
-    if (result == STATUS_OK) result = take_checkpoint(store, dir, step);
+    ebb_checkpoint_options wanted = {0};
+    status result = IMPORT(&wanted, options, "options");
+    if (result == STATUS_OK) result = check_target(store, &wanted);
+    const char *dir = wanted.dir;
+    result =
+        collective_agree(&store->group, result, dir ? hash_of_string(1 + wanted.link, dir) : 0, 0);
+    if (result == STATUS_OK)
+        result = (dir && wanted.link ? link_checkpoint : take_checkpoint)(store, dir, step);
     return api_leave(store, result);
+}
+
+ebb_status ebb_checkpoint(ebb_store *store, const char *dir, uint64_t *step)
+{
+    ebb_checkpoint_options options = {.size = sizeof options, .dir = dir};
+    return ebb_checkpoint_with(store, &options, step);
 }
 
 static status check_restorable(const ebb_store *store, const char *dir, file_path *folder)

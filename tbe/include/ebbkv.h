@@ -363,6 +363,17 @@ ebb_status ebb_owner(const ebb_store *store, const uint64_t *ids, size_t count, 
  * self-contained copy that opens as a path. `dir` and `step` may be NULL. */
 ebb_status ebb_checkpoint(ebb_store *store, const char *dir, uint64_t *step);
 
+typedef struct ebb_checkpoint_options {
+    size_t size;
+    const char *dir;
+    /* `dir`, which must have no checkpoint yet, shares the row files by hard links where it can. */
+    bool link;
+} ebb_checkpoint_options;
+
+/* As ebb_checkpoint. */
+ebb_status ebb_checkpoint_with(ebb_store *store, const ebb_checkpoint_options *options,
+                               uint64_t *step);
+
 /* Collective. An open trainer takes the rows, step and learning rates of a checkpoint, as ebb_open
  * would: the one at *step or else the newest, in `dir` or else under the store's path. `dir` is
  * only read. `restored`, which may be NULL, gets the step. It refuses open batches, and verifies

@@ -128,6 +128,10 @@ class Rows(Sized):
     )
 
 
+class CheckpointOptions(Sized):
+    _fields_ = (("dir", c_char_p), ("link", c_bool))
+
+
 class Cursor(ctypes.Structure):
     _fields_ = (("position", c_uint64), ("done", c_bool))
 
@@ -173,7 +177,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
         *(c_void_p, POINTER(Rows), POINTER(c_size_t)),
     ),
     "owner": (c_int, _Handle, c_void_p, c_size_t, c_void_p),
-    "checkpoint": (c_int, _Handle, c_char_p, POINTER(c_uint64)),
+    "checkpoint_with": (c_int, _Handle, POINTER(CheckpointOptions), POINTER(c_uint64)),
     "restore": (c_int, _Handle, POINTER(c_uint64), c_char_p, POINTER(c_uint64)),
     "checkpoints": (c_int, _Handle, POINTER(c_uint64), c_size_t, POINTER(c_size_t)),
     "refresh": (c_int, _Handle, POINTER(c_uint64)),

@@ -323,10 +323,14 @@ class Store:
 
     # ---- Checkpoints ----
 
-    def checkpoint(self, dir: _arguments.Path | None = None) -> int:
-        """Saves all ranks' rows under the path, or as a whole copy in `dir`. Returns the step."""
+    def checkpoint(self, dir: _arguments.Path | None = None, *, link: bool = False) -> int:
+        """Saves all ranks' rows under the path, or as a whole copy in `dir`. Returns the step.
+
+        With `link`, a new `dir` shares the row files by hard links where it can.
+        """
+        options = _abi.CheckpointOptions(dir=_arguments.path(dir, "dir"), link=bool(link))
         step = ctypes.c_uint64()
-        self._handle.call(lib.ebb_checkpoint, _arguments.path(dir, "dir"), step)
+        self._handle.call(lib.ebb_checkpoint_with, options, step)
         return step.value
 
     def restore(self, step: int | None = None, dir: _arguments.Path | None = None) -> int:

@@ -55,6 +55,23 @@ def test_a_new_job_and_a_running_one_resume_exactly(tmp_path):
         assert job.state["epoch"] == 5 and torch.equal(job.train(5), expected)
 
 
+def test_save_links_the_row_files_and_leaves_the_path_alone(tmp_path):
+    job = Job(path=tmp_path / "path")
+    expected = job.train(3)
+    save(job.state, tmp_path / "save")
+    assert {file.stat().st_nlink > 1 for file in tmp_path.glob("save/**/*.sst")} == {True}
+    assert job.store.checkpoints() == []
+    for used in ("path", "save/ebbkv"):
+        with pytest.raises(ebbkv.InvalidArgumentError, match="new dir"):
+            job.store.checkpoint(tmp_path / used, link=True)
+    job.train(3)
+    job.store.close()
+    shutil.rmtree(tmp_path / "path")
+    job = Job()
+    load(job.state, tmp_path / "save")
+    assert torch.equal(job.output(), expected)
+
+
 def test_each_store_of_a_model_is_saved(tmp_path):
     jobs = Job(), Job(seed=1)
     expected = [job.train(steps) for job, steps in zip(jobs, (1, 2), strict=True)]

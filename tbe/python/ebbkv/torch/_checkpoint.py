@@ -96,9 +96,13 @@ def _markers(flat: Mapping[str, Any]) -> dict[Store, dict[str, Marker]]:
     return found
 
 
+def _serial(checkpoint: Path) -> int:
+    return int(checkpoint.name.partition("-")[0])
+
+
 def _checkpoints(rows: Path) -> list[Path]:
     """Oldest first. Their names are SERIAL-step-STEP."""
-    return sorted(rows.glob("checkpoints/[0-9]*-step-*"), key=lambda c: int(c.name.split("-")[0]))
+    return sorted(rows.glob("checkpoints/[0-9]*-step-*"), key=_serial)
 
 
 # ---- Saving ----
@@ -119,9 +123,23 @@ def _sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-def _commit(folder: Path, data: Path, rows_by_key: dict[str, Path]) -> None:
-    newest = {key: _checkpoints(rows)[-1] for key, rows in rows_by_key.items()}
-    names = {key: str(checkpoint.relative_to(folder)) for key, checkpoint in newest.items()}
+def _move_in(staged: Path, rows: Path) -> Path:
+    """Makes the one checkpoint in `staged` the newest in `rows`."""
+    (checkpoint,) = _checkpoints(staged)
+    serial = 1 + max(map(_serial, _checkpoints(rows)), default=0)
+    (rows / "checkpoints").mkdir(parents=True, exist_ok=True)
+    name = f"{serial:06}-{checkpoint.name.partition('-')[2]}"
+    moved = checkpoint.rename(rows / "checkpoints" / name)
+    shutil.rmtree(staged)
+    _sync_folder(moved.parent)
+    _sync_folder(rows)
+    return moved
+
+
+def _commit(folder: Path, data: Path, keys_by_rows: dict[str, list[str]]) -> None:
+    names: dict[str, str] = {}
+    for rows, keys in keys_by_rows.items():
+        names |= dict.fromkeys(keys, str(_move_in(data / rows, folder / rows).relative_to(folder)))
     _write_synced(data / _ROWS, json.dumps(names).encode())
     metadata = pickle.loads((data / _METADATA).read_bytes())
     metadata.storage_data = {
@@ -135,8 +153,8 @@ def _commit(folder: Path, data: Path, rows_by_key: dict[str, Path]) -> None:
     _sync_folder(folder)
 
     # Moved out first, so that a reader never finds half a checkpoint.
-    for rows in set(rows_by_key.values()):
-        for checkpoint in _checkpoints(rows)[:-1]:
+    for rows in keys_by_rows:
+        for checkpoint in _checkpoints(folder / rows)[:-1]:
             checkpoint.rename(folder / _new_state_name())
     for old in folder.glob(_STATE_PREFIX + "[0-9a-f]" * 32):
         if old != data:
@@ -163,14 +181,16 @@ def save(state: Mapping[str, Any], folder: _arguments.Path, *, wait: bool = True
     ranks = _Ranks(list(markers))
     ranks.each(lambda: _check_current(markers))
     data = root / ranks.first(_new_state_name)
-    rows_by_key: dict[str, Path] = {}
+    keys_by_rows = {}
     for index, (store, own) in enumerate(markers.items()):
-        rows = root / (f"ebbkv-{index}" if index else "ebbkv")
-        store.checkpoint(rows)
-        rows_by_key |= dict.fromkeys(own, rows)
+        rows = f"ebbkv-{index}" if index else "ebbkv"
+        if store._path and (root / rows).resolve() == Path(store._path).resolve():
+            raise InvalidArgumentError(f"{root / rows} is the store's own path: save elsewhere")
+        store.checkpoint(data / rows, link=True)
+        keys_by_rows[rows] = list(own)
         flat |= {key: marker.plain() for key, marker in own.items()}
     dcp.save(flat, checkpoint_id=data, no_dist=ranks.alone)  # type: ignore[attr-defined]
-    ranks.first(lambda: _commit(root, data, rows_by_key))
+    ranks.first(lambda: _commit(root, data, keys_by_rows))
 
 
 def _check_current(markers: dict[Store, dict[str, Marker]]) -> None:
