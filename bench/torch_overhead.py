@@ -1,6 +1,7 @@
 """Times a training step on `hot` through the PyTorch modules and through the bare C calls.
 
-All sides take turns on one store, with the same batches. A ratio of 1 means no overhead.
+The sides take turns on the same batches, each beside the C calls on its own store.
+A ratio of 1 means no overhead.
 """
 
 import argparse
@@ -9,11 +10,14 @@ import json
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from numpy.typing import NDArray
-from torchrec import EmbeddingBagConfig, KeyedJaggedTensor
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
+from torchrec.distributed import DistributedModelParallel
 
 import ebbkv
 import ebbkv.torch
@@ -37,7 +41,7 @@ def draw_batches(rows: int) -> list[torch.Tensor]:
 
 
 def fill(store: ebbkv.Store, rows: int) -> None:
-    for name in NAMES:
+    for name in store.features:
         for start in range(0, rows, 1 << 16):
             ids = scattered(np.arange(start, min(start + (1 << 16), rows)))
             store.forward(ids, [0, len(ids)], features=[name]).release()
@@ -62,15 +66,14 @@ def c_step(store: ebbkv.Store, batches: list[torch.Tensor], grad: torch.Tensor) 
 
 
 def collection_step(
-    collection: ebbkv.torch.EmbeddingBagCollection, batches: list[torch.Tensor], grad: torch.Tensor
+    collection: Any, optimizer: Any, batches: list[torch.Tensor], grad: torch.Tensor
 ) -> Step:
     offsets = torch.arange(TABLES * SAMPLES + 1) * BAG
-    inputs = [KeyedJaggedTensor(NAMES, ids, offsets=offsets) for ids in batches]
-    optimizer = ebbkv.torch.Optimizer(collection.store)
 
     def step(index: int) -> None:
         optimizer.zero_grad()
-        collection(inputs[index]).values().backward(grad)
+        features = KeyedJaggedTensor(NAMES, batches[index], offsets=offsets)
+        collection(features).values().backward(grad)
         optimizer.step()
 
     return step
@@ -103,6 +106,37 @@ def time_in_turns(sides: dict[str, Step], turns: int, steps: int) -> dict[str, l
     return {name: times[1:] for name, times in seconds.items()}
 
 
+def time_modules(args: Any, tables: list[Any], *data: Any) -> dict[str, list[float]]:
+    collection = ebbkv.torch.EmbeddingBagCollection(tables, config={"threads": args.threads})
+    with collection.store as store:
+        fill(store, args.rows)
+        optimizer = ebbkv.torch.Optimizer(store)
+        sides = {
+            "C": c_step(store, *data),
+            "EmbeddingBagCollection": collection_step(collection, optimizer, *data),
+            "EmbeddingBag for each table": bags_step(store, *data),
+        }
+        return time_in_turns(sides, args.turns, args.steps)
+
+
+def time_sharders(args: Any, tables: list[Any], *data: Any) -> dict[str, list[float]]:
+    dist.init_process_group(
+        "gloo", store=torch._C._distributed_c10d.HashStore(), rank=0, world_size=1
+    )
+    stock = EmbeddingBagCollection(tables, device=torch.device("meta"))
+    config = {"threads": args.threads, "optimizer": "rowwise_adagrad"}
+    model = DistributedModelParallel(stock, sharders=ebbkv.torch.sharders(stock, config=config))
+    with ebbkv.torch.store_of(model) as store:
+        fill(store, args.rows)
+        sides = {
+            "C": c_step(store, *data),
+            "sharders": collection_step(model, model.fused_optimizer, *data),
+        }
+        seconds = time_in_turns(sides, args.turns, args.steps)
+    dist.destroy_process_group()
+    return seconds
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000, help="in each table")
@@ -116,26 +150,17 @@ def main() -> None:
 
     torch.set_num_threads(args.threads)
     tables = [EmbeddingBagConfig(args.rows, DIM, name) for name in NAMES]
-    collection = ebbkv.torch.EmbeddingBagCollection(tables, config={"threads": args.threads})
-    batches, grad = draw_batches(args.rows), torch.randn(SAMPLES, TABLES * DIM)
-    with collection.store as store:
-        fill(store, args.rows)
-        sides = {
-            "C": c_step(store, batches, grad),
-            "EmbeddingBagCollection": collection_step(collection, batches, grad),
-            "EmbeddingBag for each table": bags_step(store, batches, grad),
-        }
-        seconds = time_in_turns(sides, args.turns, args.steps)
-
-    results = {}
-    for name, times in seconds.items():
-        ratios = [base / own for base, own in zip(seconds["C"], times, strict=True)]
-        results[name] = {
-            "ms_per_step": statistics.median(times) * 1e3,
-            "speed_over_c": statistics.median(ratios),
-            "least": min(ratios),
-            "most": max(ratios),
-        }
+    data = draw_batches(args.rows), torch.randn(SAMPLES, TABLES * DIM)
+    results: dict[str, dict[str, float]] = {}
+    for seconds in (time_sharders(args, tables, *data), time_modules(args, tables, *data)):
+        for name, times in seconds.items():
+            ratios = [base / own for base, own in zip(seconds["C"], times, strict=True)]
+            results[name] = {
+                "ms_per_step": statistics.median(times) * 1e3,
+                "speed_over_c": statistics.median(ratios),
+                "least": min(ratios),
+                "most": max(ratios),
+            }
     if args.json:
         print(json.dumps(results, indent=2))
         return

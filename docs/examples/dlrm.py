@@ -2,34 +2,53 @@
 
 torchrun --nproc-per-node 2 dlrm.py [FILE...]
 
-Without files, each rank generates a log of another length.
+Only its `sharders=` differ from a stock trainer. Without files,
+each rank generates a log of another length.
 """
 
 import argparse
-import gc
+import contextlib
 import itertools
 import math
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
-from torchrec import EmbeddingBagConfig, KeyedJaggedTensor
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
+from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
 from torchrec.models.dlrm import DLRM
+from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
+from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
+from torchrec.optim.optimizers import in_backward_optimizer_filter
+from torchrec.streamable import Pipelineable
 
 import ebbkv.torch
 
-DENSE, DIM = 13, 16
+DENSE, DIM, LR = 13, 16, 0.05
 KEYS = [f"cat_{index}" for index in range(26)]
 
 
-class Batch(NamedTuple):
+@dataclass
+class Batch(Pipelineable):  # type: ignore[misc]
     dense: torch.Tensor
     sparse: Any
     clicks: torch.Tensor
+    weight: torch.Tensor | float = 1.0  # of each sample's loss
+
+    def to(self, device: torch.device, non_blocking: bool) -> "Batch":
+        dense, sparse, clicks = (p.to(device, non_blocking=non_blocking) for p in self.parts())
+        return Batch(dense, sparse, clicks, self.weight)
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        for part in self.parts():
+            part.record_stream(stream)
+
+    def parts(self) -> list[Any]:
+        return [self.dense, self.sparse, self.clicks]
 
 
 def parse(lines: list[str]) -> Batch:
@@ -61,49 +80,59 @@ def generate(count: int, seed: int) -> Iterator[str]:
 
 
 def batches(lines: Iterable[str], size: int) -> Iterator[Batch]:
-    """Goes on with empty batches, since a rank out of data must still serve the rows it owns."""
+    """A rank out of data goes on with empty batches, since it must still serve the rows it owns."""
     lines = iter(lines)
     while True:
-        yield parse(list(itertools.islice(lines, size)))
+        batch = parse(list(itertools.islice(lines, size)))
+        samples = torch.tensor(len(batch.clicks))
+        dist.all_reduce(samples)
+        if samples == 0:
+            return
+        # Gradients are averaged over the ranks, so this gives every sample the same weight.
+        batch.weight = dist.get_world_size() / samples
+        yield batch
 
 
 def tables() -> list[Any]:
+    """Once a table has moved, num_embeddings only sets the range of new rows."""
     return [EmbeddingBagConfig(name=key, embedding_dim=DIM, num_embeddings=1000) for key in KEYS]
 
 
-def dlrm(collection: torch.nn.Module) -> Any:
-    torch.manual_seed(0)
-    return DLRM(collection, DENSE, dense_arch_layer_sizes=[32, DIM], over_arch_layer_sizes=[32, 1])
+class Model(torch.nn.Module):
+    def __init__(self, collection: Any) -> None:
+        super().__init__()
+        torch.manual_seed(0)
+        self.dlrm = DLRM(collection, DENSE, [32, DIM], over_arch_layer_sizes=[32, 1])
+
+    def forward(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        """Gives the loss to train on, and each sample's."""
+        logits = self.dlrm(batch.dense, batch.sparse).view(-1)
+        losses = torch.nn.functional.binary_cross_entropy_with_logits(
+            logits, batch.clicks, reduction="none"
+        )
+        return losses.sum() * batch.weight, losses.detach()
 
 
-def summed_loss(model: torch.nn.Module, batch: Batch) -> torch.Tensor:
-    logits = model(batch.dense, batch.sparse).view(-1)
-    return torch.nn.functional.binary_cross_entropy_with_logits(
-        logits, batch.clicks, reduction="sum"
+def build(optimizer: Callable[..., Any], config: Any = None) -> tuple[Any, Any]:
+    """A stock TorchRec model and its optimizer, but for the sharders."""
+    collection = EmbeddingBagCollection(tables(), device=torch.device("meta"))
+    apply_optimizer_in_backward(optimizer, collection.parameters(), {"lr": LR})
+    model: Any = Model(collection)
+    model = DistributedModelParallel(model, sharders=ebbkv.torch.sharders(model, config=config))
+    dense = KeyedOptimizerWrapper(
+        dict(in_backward_optimizer_filter(model.named_parameters())),
+        lambda parameters: optimizer(parameters, lr=LR),
     )
+    return model, CombinedOptimizer([model.fused_optimizer, dense])
 
 
-def train(collection: ebbkv.torch.EmbeddingBagCollection, data: Iterator[Batch]) -> list[float]:
-    """Returns this rank's loss for each of its batches."""
-    store = collection.store
-    model = DistributedDataParallel(dlrm(collection))
-    dense = torch.optim.Adagrad(model.parameters(), lr=0.05)
-    sparse = ebbkv.torch.Optimizer(store)
+def train(model: Any, optimizer: Any, data: Iterator[Batch]) -> list[torch.Tensor]:
+    """Returns the losses of this rank's samples, batch by batch."""
+    pipeline = TrainPipelineSparseDist(model, optimizer, torch.device("cpu"))
     losses = []
-    for batch, upcoming in itertools.pairwise(data):
-        samples = int(store.all_reduce([len(batch.clicks)])[0])
-        if samples == 0:
-            break
-        collection.prefetch(upcoming.sparse)
-        dense.zero_grad()
-        loss = summed_loss(model, batch)
-        # DDP and the store both average over ranks, so this gives every sample the same weight.
-        (loss * store.world_size / samples).backward()
-        dense.step()
-        if sparse.step():
-            gc.collect()  # A round starts on all ranks, so they share this pause too.
-        if len(batch.clicks):
-            losses.append(loss.item() / len(batch.clicks))
+    with contextlib.suppress(StopIteration):
+        while True:
+            losses.append(pipeline.progress(data))
     return losses
 
 
@@ -111,18 +140,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="*", type=Path, help="logs in Criteo's format")
     parser.add_argument("--config", type=Path, help="an ebbkv config file")
+    parser.add_argument("--checkpoint", type=Path, help="a folder to resume from, and to save in")
     parser.add_argument("--batch-size", type=int, default=128, help="on each rank")
     args = parser.parse_args()
 
     dist.init_process_group("gloo")
     rank, world_size = dist.get_rank(), dist.get_world_size()
     lines = read(args.files[rank::world_size]) if args.files else generate(3000 + 900 * rank, rank)
-    config = [{"optimizer": {"lr": 0.05}}, args.config or {}]
-    collection = ebbkv.torch.EmbeddingBagCollection(tables(), config=config)
-    with collection.store as store:
-        losses = train(collection, batches(lines, args.batch_size)) or [math.nan]
-        steps, recent = store.stats()["step"], losses[-10:]
-        print(f"rank {rank}: {steps} steps, log loss {sum(recent) / len(recent):.3f}\n", end="")
+    model, optimizer = build(torch.optim.Adagrad, args.config)
+    state = {"model": model, "optimizer": optimizer}
+    with ebbkv.torch.store_of(model) as store:
+        if args.checkpoint and (args.checkpoint / ".metadata").exists():
+            ebbkv.torch.load(state, args.checkpoint)
+        losses = train(model, optimizer, batches(lines, args.batch_size))
+        if args.checkpoint:
+            ebbkv.torch.save(state, args.checkpoint)
+        recent = torch.cat([torch.empty(0), *losses])[-1000:].mean()
+        print(f"rank {rank}: {store.stats()['step']} steps, log loss {recent:.3f}\n", end="")
     dist.destroy_process_group()
 
 

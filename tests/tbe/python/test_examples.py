@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import ebbkv
-from support import EXAMPLES, ROOT, python_blocks, run, run_python
+import sequence_model
+from support import DATA, EXAMPLES, ROOT, python_blocks, run, run_python
 
 
 def test_quickstart_is_short_and_learns():
@@ -19,11 +20,9 @@ def test_quickstart_is_short_and_learns():
     assert output.split() == "[[ 1.  1.  1.  1.]  [-1. -1. -1. -1.]]".split()  # noqa: SIM905
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/pytorch.md"])
-def test_the_blocks_of_a_page_run_in_order(page, tmp_path):
-    blocks = python_blocks(ROOT / page)
-    if not blocks:
-        pytest.skip(f"{page} has no Python block")
+@pytest.mark.parametrize("pages", ["README.md", "docs/python.md", "docs/*torch*.md"])
+def test_the_blocks_of_a_page_run_in_order(pages, tmp_path):
+    blocks = [block for page in sorted(ROOT.glob(pages)) for block in python_blocks(page)]
     assert run_python("\n".join(blocks), cwd=tmp_path)
 
 
@@ -42,13 +41,25 @@ def test_the_click_model_learns_and_resumes_exactly(tmp_path):
     assert len(resumed) == 2 and resumed[1] < 0.6
 
 
-def test_dlrm_trains_under_torchrun_with_uneven_data():
+def test_dlrm_trains_under_torchrun_with_uneven_data(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    output = run(*torchrun, *loopback, EXAMPLES / "dlrm.py")
+    output = run(*torchrun, *loopback, EXAMPLES / "dlrm.py", "--checkpoint", tmp_path)
     found = sorted(re.findall(r"rank (\d): (\d+) steps, log loss (\S+)", output))
     assert [(rank, steps) for rank, steps, _ in found] == [("0", "31"), ("1", "31")]
     assert all(float(loss) < 0.55 for _, _, loss in found)
+    with ebbkv.Store(path=tmp_path / "ebbkv", readonly=True) as reader:
+        assert reader.stats()["step"] == 31 and reader.read("cat_0", range(20))[1].all()
+
+
+@pytest.mark.parametrize("log", [None, DATA / "movielens/ratings.csv"])
+def test_the_sequence_models_recall_rises(log):
+    if log and not log.exists():
+        pytest.skip("no MovieLens log: set EBBKV_DATA")
+    histories = sequence_model.read(log) if log else sequence_model.generate()
+    first, *_, last = sequence_model.train(histories, epochs=3)
+    chance = sequence_model.TOP / len({item for items in histories for item in items})
+    assert last > 2 * first and last > 10 * chance
 
 
 def test_the_server_follows_a_trainer(tmp_path):
@@ -79,4 +90,4 @@ def test_the_server_follows_a_trainer(tmp_path):
 def test_the_overhead_benchmark_runs():
     sizes = ("--rows=100", "--turns=1", "--steps=1")
     results = json.loads(run(sys.executable, ROOT / "bench/torch_overhead.py", *sizes, "--json"))
-    assert len(results) == 3 and results["C"]["speed_over_c"] == 1
+    assert len(results) == 4 and results["C"]["speed_over_c"] == 1
