@@ -125,15 +125,6 @@ static status measure(checkpoint_run *run, invocation *call)
     return STATUS_OK;
 }
 
-static status create_path(checkpoint_run *run)
-{
-    TRY(path_format(&run->path, "%s/ebbkv-bench-XXXXXX", run->parent));
-    if (ranks_self() == 0 && !mkdtemp(run->path.chars))
-        return file_error("create a folder in", run->parent);
-    ranks_broadcast(&run->path, sizeof run->path);
-    return STATUS_OK;
-}
-
 status checkpoint_mode(invocation *call)
 {
     checkpoint_run run = {8000000, 64, 3, 0.01, .parent = temporary_folder()};
@@ -146,7 +137,7 @@ status checkpoint_mode(invocation *call)
     TRY(invocation_parse(call, &line));
     if (call->wants_help) return STATUS_OK;
     call->running = true;
-    TRY(create_path(&run));
+    TRY(bench_folder_create(run.parent, &run.path));
 
     status result = bench_store_close(&run.opened, measure(&run, call));
     /* A barrier, so that the folder is removed only once every rank has closed its files. */

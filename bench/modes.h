@@ -21,3 +21,4 @@ status grow_mode(invocation *call);
 status evict_mode(invocation *call);
 status train_mode(invocation *call);
 status checkpoint_mode(invocation *call);
+status overfill_mode(invocation *call);

@@ -334,7 +334,7 @@ status evictor_evict(evictor *self)
     status result = post_check(self);
     if (result == STATUS_OK) result = conclude_check(self, true, &round_started);
     TRY(go_on(self, result, true, started));
-    shard_await_reclaim(self->monitor->shard);
+    shard_settle(self->monitor->shard);
     return STATUS_OK;
 }
 

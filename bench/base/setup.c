@@ -87,13 +87,22 @@ static status check_tables(ebb_store *store, size_t features, uint32_t dim)
     return STATUS_OK;
 }
 
+status bench_folder_create(const char *parent, file_path *path)
+{
+    TRY(path_format(path, "%s/ebbkv-bench-XXXXXX", parent));
+    if (ranks_self() == 0 && !mkdtemp(path->chars)) return file_error("create a folder in", parent);
+    ranks_broadcast(path, sizeof *path);
+    return STATUS_OK;
+}
+
 status bench_store_open(bench_store *opened, const common_options *options, mode_layers layers,
                         size_t features, uint32_t dim)
 {
     TRY(ranks_comm_create(&opened->comm));
     ebb_config *config;
     TRY_EBB(ebb_config_create(&config));
-    ebb_open_options open_options = {.size = sizeof open_options, .comm = opened->comm};
+    ebb_open_options open_options = {
+        .size = sizeof open_options, .comm = opened->comm, .readonly = opened->readonly};
     status result = build_config(config, options, layers);
     if (result == STATUS_OK) result = from_library(ebb_open(config, &open_options, &opened->store));
     ebb_config_destroy(config);

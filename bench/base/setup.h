@@ -3,6 +3,7 @@
 
 #include "bench/base/flags.h"
 #include "bench/base/report.h"
+#include "kvstore/base/files.h"
 
 #include <ebbkv.h>
 
@@ -28,7 +29,11 @@ typedef struct mode_layers {
     const text *fixed[2]; /* either may be NULL */
 } mode_layers;
 
+/* Collective. A new folder under `parent`, for a store's path. */
+status bench_folder_create(const char *parent, file_path *path);
+
 typedef struct bench_store {
+    bool readonly; /* the caller's to set */
     ebb_store *store;
     ebb_comm *comm;
     char *described;

@@ -2,6 +2,7 @@
 #include "bench/base/ranks.h"
 #include "bench/modes.h"
 #include "bench/speed/timeline.h"
+#include "kvstore/base/crc32c.h"
 
 #include <stdlib.h>
 
@@ -138,6 +139,18 @@ static status output_difference(qps_run *run, double *difference)
     return result;
 }
 
+/* Of this rank's last output, which depends on every update so far. */
+static status report_output_crc(qps_run *run, report *results)
+{
+    size_t bytes = workload_output_floats(&run->options.load) * sizeof(float);
+    char *output;
+    TRY(ALLOC(output, bytes));
+    status result = run->store.feed.device->copy(output, run->store.feed.data.output, bytes);
+    report_count(results, "output_crc", crc32c(0, output, bytes));
+    free(output);
+    return result;
+}
+
 static status open_baseline(qps_run *run, const common_options *common, report *results)
 {
     const workload *load = &run->options.load;
@@ -194,6 +207,7 @@ static status measure(qps_run *run, const common_options *common, report *result
     TRY_EBB(ebb_stats(run->store.opened.store, &before));
     TRY(time_in_turns(run, true, load->steps, results));
     TRY_EBB(ebb_stats(run->store.opened.store, &after));
+    TRY(report_output_crc(run, results));
     /* Lookups change nothing, so a long run of them would show nothing more. */
     if (!options->no_lookup) TRY(time_in_turns(run, false, MIN(load->steps, 300), results));
 
@@ -203,6 +217,16 @@ static status measure(qps_run *run, const common_options *common, report *result
     report_real(results, "disk_wait_seconds", after.disk_wait_seconds - before.disk_wait_seconds);
     timeline_report_rounds(&run->line, load, results);
     report_end(results);
+    uint64_t spilled = after.disk_spilled_bytes - before.disk_spilled_bytes;
+    if (spilled) {
+        report_section(results, "disk");
+        report_bytes(results, "bytes", after.disk_bytes);
+        report_bytes(results, "live_bytes", after.disk_live_bytes);
+        report_real(results, "written_over_spilled",
+                    (double)(after.disk_written_bytes - before.disk_written_bytes) /
+                        (double)spilled);
+        report_end(results);
+    }
     if (after.rounds > 0) timeline_report_windows(&run->line, load, results);
     return bench_store_report_ranks(&run->store.opened, results);
 }

@@ -127,15 +127,20 @@ static status create_file(const char *path, new_file *out)
     return out->file < 0 ? file_error("create", path) : STATUS_OK;
 }
 
-static status write_chunk(void *context, const void *bytes, size_t count)
+status file_append(int file, const char *path, const void *bytes, size_t count)
 {
-    const new_file *out = context;
     for (size_t done = 0; done < count;) {
-        ssize_t written = write(out->file, (const char *)bytes + done, count - done);
-        if (written < 0 && errno != EINTR) return file_error("write", out->path);
+        ssize_t written = write(file, (const char *)bytes + done, count - done);
+        if (written < 0 && errno != EINTR) return file_error("write", path);
         if (written > 0) done += (size_t)written;
     }
     return STATUS_OK;
+}
+
+static status write_chunk(void *context, const void *bytes, size_t count)
+{
+    const new_file *out = context;
+    return file_append(out->file, out->path, bytes, count);
 }
 
 static status finish_file(const new_file *out, status result)

@@ -1,4 +1,4 @@
-/* Every file operation of the library but RocksDB's own. Errors name the file and the cause. */
+/* File operations. Errors name the file and the cause. */
 #pragma once
 
 #include "kvstore/base/alloc.h"
@@ -33,6 +33,9 @@ status file_read(const char *path, size_t size_limit, buffer *contents, size_t *
 /* file_write and file_copy create a file, and sync it. */
 status file_write(const char *path, const void *bytes, size_t count);
 status file_copy(const char *from, const char *to);
+
+/* Writes to an open file. `path` is for messages. */
+status file_append(int file, const char *path, const void *bytes, size_t count);
 
 /* Both take a file or a folder. */
 status file_sync(const char *path);

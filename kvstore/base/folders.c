@@ -1,14 +1,18 @@
 #include "kvstore/base/folders.h"
 
+#include "kvstore/base/arith.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <linux/magic.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 /* A POSIX lock does not keep out its own process, and closing any descriptor of its file ends it.
@@ -83,7 +87,7 @@ void writer_lock_release(writer_lock *lock)
 }
 
 /* A live store holds a lock on its scratch folder. Locks may not reach across hosts, so names carry
- * the host. */
+ * the host's boot, and on a shared file system a store removes only folders of its own boot. */
 #define SCRATCH_PREFIX "ebbkv-scratch-"
 
 typedef struct scratch_family {
@@ -113,13 +117,27 @@ static status remove_scratch(void *context, const char *name)
     return STATUS_OK;
 }
 
+static bool is_local(const char *folder)
+{
+    enum { ZFS_SUPER_MAGIC = 0x2fc12fc1 };
+    static const uint32_t kinds[] = {EXT4_SUPER_MAGIC,     XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC,
+                                     F2FS_SUPER_MAGIC,     ZFS_SUPER_MAGIC, TMPFS_MAGIC,
+                                     OVERLAYFS_SUPER_MAGIC};
+    struct statfs system;
+    if (statfs(folder, &system) != 0) return false;
+    for (size_t i = 0; i < COUNT_OF(kinds); i++)
+        if ((uint32_t)system.f_type == kinds[i]) return true;
+    return false;
+}
+
 status scratch_create(const char *parent, int64_t host, scratch_folder *scratch)
 {
     scratch_family family = {.parent = parent};
     (void)snprintf(family.prefix, sizeof family.prefix, SCRATCH_PREFIX "%08" PRIx32 "-",
                    (uint32_t)host);
     TRY(folder_create(parent));
-    (void)folder_visit(parent, remove_scratch, &family);
+    scratch_family any_boot = {.parent = parent, .prefix = SCRATCH_PREFIX};
+    (void)folder_visit(parent, remove_scratch, is_local(parent) ? &any_boot : &family);
     for (;;) {
         TRY(path_format(&scratch->path, "%s/%sXXXXXX", parent, family.prefix));
         if (!mkdtemp(scratch->path.chars))

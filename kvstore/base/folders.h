@@ -16,7 +16,7 @@ typedef struct scratch_folder {
     bool exists;
 } scratch_folder;
 
-/* Creates a new folder under `parent`, after removing any that this host's dead stores left. */
+/* Creates a new folder under `parent`, after removing any that dead stores left. */
 status scratch_create(const char *parent, int64_t host, scratch_folder *scratch);
 
 /* Removes every host's scratch folders under `parent`. */

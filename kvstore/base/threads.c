@@ -67,6 +67,17 @@ bool background_wait_for(background *self, double seconds)
     return pthread_cond_timedwait(&self->changed, &self->lock, &deadline) == 0;
 }
 
+void brief_lock_init(pthread_mutex_t *lock)
+{
+    pthread_mutexattr_t attributes;
+    pthread_mutexattr_init(&attributes);
+#ifdef __GLIBC__
+    pthread_mutexattr_settype(&attributes, PTHREAD_MUTEX_ADAPTIVE_NP);
+#endif
+    pthread_mutex_init(lock, &attributes);
+    pthread_mutexattr_destroy(&attributes);
+}
+
 void shared_lock_init(pthread_rwlock_t *lock)
 {
     pthread_rwlockattr_t attributes;

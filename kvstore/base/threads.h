@@ -7,9 +7,6 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-/* The most threads that one background job should ask for. A pool may have more. */
-enum { BACKGROUND_MAX_THREADS = 8 };
-
 /* A thread, or a few alike, that start on first need, with the lock and the condition that they
  * share with their owner. They take no signals. */
 typedef struct background {
@@ -30,6 +27,9 @@ void background_destroy(background *self);
 void background_notify(background *self);
 void background_wait(background *self);
 bool background_wait_for(background *self, double seconds);
+
+/* A lock that is held for microseconds, so that spinning costs less than sleeping. */
+void brief_lock_init(pthread_mutex_t *lock);
 
 /* A lock whose writers are not starved by a stream of readers. */
 void shared_lock_init(pthread_rwlock_t *lock);

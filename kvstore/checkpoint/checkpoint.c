@@ -2,7 +2,7 @@
 
 #include "kvstore/base/crc32c.h"
 #include "kvstore/base/sort.h"
-#include "kvstore/disk/rocksdb/disk.h"
+#include "kvstore/disk/rocksdb/blobs.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -161,6 +161,14 @@ static bool take_hold(const char *folder, int kind, int *hold)
     return *hold == NO_HOLD || flock(*hold, kind) == 0 || errno != EWOULDBLOCK;
 }
 
+status checkpoint_hold(const char *path, checkpoint_id id, int *hold)
+{
+    file_path folder;
+    TRY(checkpoint_folder(path, id, &folder));
+    if (take_hold(folder.chars, LOCK_SH | LOCK_NB, hold) && *hold != NO_HOLD) return STATUS_OK;
+    return file_error("hold", folder.chars);
+}
+
 status checkpoint_find(const char *path, const uint64_t *step, checkpoint_id *id, int *hold)
 {
     for (int attempt = 0; attempt < CHOOSE_ATTEMPTS; attempt++) {
@@ -233,6 +241,8 @@ status checkpoint_read_shard(const char *path, checkpoint_id id, const manifest 
     if (result == STATUS_OK) result = shard_manifest_decode(bytes.data, size, file.chars, shard);
     if (result == STATUS_OK && shard->table_count != stored->table_count)
         result = FAIL(STATUS_CORRUPT, "%s is damaged: it lists other tables", file.chars);
+    if (result == STATUS_OK && (stored->version == 1) != (shard->rules != NULL))
+        result = FAIL(STATUS_CORRUPT, "%s is damaged: it has another format version", file.chars);
     buffer_free(&bytes);
     return result;
 }
@@ -241,7 +251,7 @@ status checkpoint_read_shard(const char *path, checkpoint_id id, const manifest 
 static const stored_file *same_file(const shard_manifest *other, const char *name, const char *file)
 {
     const stored_file *listed =
-        other && disk_file_is_immutable(name) ? shard_manifest_find(other, name) : NULL;
+        other && database_file_is_immutable(name) ? shard_manifest_find(other, name) : NULL;
     struct stat info;
     return listed && stat(file, &info) == 0 && (uint64_t)info.st_size == listed->digest.size
                ? listed
@@ -309,10 +319,58 @@ status checkpoint_clone_shard(const char *path, checkpoint_id id, uint32_t rank,
         file_path to;
         TRY(shard_path(path, id, rank, listed->name, &from));
         TRY(path_format(&to, "%s/%s", folder, listed->name));
-        if (!disk_file_is_immutable(listed->name) || link(from.chars, to.chars) != 0)
+        if (!database_file_is_immutable(listed->name) || link(from.chars, to.chars) != 0)
             TRY(file_copy(from.chars, to.chars));
     }
     return STATUS_OK;
+}
+
+typedef struct file_census {
+    file_path folder;
+    uint32_t rank, ranks;
+    buffer files; /* sort_items of inode and size */
+    size_t count;
+} file_census;
+
+static status count_file(void *context, const char *name)
+{
+    file_census *census = context;
+    file_path file;
+    struct stat info;
+    TRY(path_format(&file, "%s/%s", census->folder.chars, name));
+    if (stat(file.chars, &info) != 0) return STATUS_OK;
+    TRY(buffer_extend(&census->files, 2 * (census->count + 1) * sizeof(sort_item)));
+    ((sort_item *)census->files.data)[census->count++] = (sort_item){info.st_ino, info.st_size};
+    return STATUS_OK;
+}
+
+static status count_shards(const char *path, checkpoint_id id, file_census *census)
+{
+    for (uint32_t rank = census->rank;; rank += census->ranks) {
+        size_t before = census->count;
+        TRY(checkpoint_shard_folder(path, id, rank, &census->folder));
+        TRY(folder_visit(census->folder.chars, count_file, census));
+        if (census->count == before) return STATUS_OK;
+    }
+}
+
+status checkpoint_measure(const char *path, uint32_t rank, uint32_t ranks, uint64_t *bytes)
+{
+    checkpoint_id *ids;
+    size_t count;
+    TRY(list_folders(path, &ids, &count));
+    file_census census = {.rank = rank, .ranks = ranks};
+    status result = STATUS_OK;
+    for (size_t i = 0; i < count && result == STATUS_OK; i++)
+        result = count_shards(path, ids[i], &census);
+    sort_item *files = census.files.data;
+    sort_items(files, census.count);
+    uint64_t sum = 0;
+    for (size_t i = drop_repeated_keys(files, census.count); files && i--;) sum += files[i].value;
+    if (result == STATUS_OK) *bytes = sum;
+    buffer_free(&census.files);
+    free(ids);
+    return result;
 }
 
 /* ---- Writing ---- */
@@ -357,7 +415,7 @@ static status bring_over(const shard_writer *writer, const char *name, file_dige
     TRY(shard_path(writer->path, writer->id, writer->rank, name, &to));
     const shard_ancestor *ancestor = writer->ancestor;
     const stored_file *known = same_file(ancestor ? &ancestor->shard : NULL, name, from.chars);
-    bool linked = ancestor && disk_file_is_immutable(name) && link(from.chars, to.chars) == 0;
+    bool linked = ancestor && database_file_is_immutable(name) && link(from.chars, to.chars) == 0;
     if (!linked && known) {
         /* Scratch is on another file system, but the last checkpoint has this file. */
         file_path earlier;
@@ -377,7 +435,7 @@ static status add_file(void *context, const char *name)
 {
     shard_writer *writer = context;
     shard_manifest *shard = writer->shard;
-    if (!disk_file_is_needed(name)) return STATUS_OK;
+    if (!database_file_is_needed(name)) return STATUS_OK;
     TRY(buffer_extend(&writer->files, (shard->file_count + 1) * sizeof(stored_file)));
     shard->files = writer->files.data;
     stored_file *file = &shard->files[shard->file_count];

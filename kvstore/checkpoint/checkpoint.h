@@ -29,6 +29,9 @@ status checkpoint_list(const char *path, checkpoint_id **ids, size_t *count);
 status checkpoint_find(const char *path, const uint64_t *step, checkpoint_id *id, int *hold);
 void checkpoint_release_hold(int *hold);
 
+/* A second hold on a checkpoint that is held. Release it even after a failure. */
+status checkpoint_hold(const char *path, checkpoint_id id, int *hold);
+
 enum { NO_HOLD = -1 };
 
 /* The checkpoint that an open or a refresh has picked. Its serial is 0 if there is none. */
@@ -59,6 +62,10 @@ status checkpoint_advise(const char *path, checkpoint_id id, status result);
 /* Makes `folder` a database with a shard's rows, by hard links where it can. */
 status checkpoint_clone_shard(const char *path, checkpoint_id id, uint32_t rank,
                               const shard_manifest *shard, const char *folder);
+
+/* The size of a rank's files in all checkpoints, with each shared file counted once. The shards of
+ * ranks that no longer exist are dealt out among those that do. */
+status checkpoint_measure(const char *path, uint32_t rank, uint32_t ranks, uint64_t *bytes);
 
 /* ---- Writing: one rank begins, each writes its shard, and the first commits ---- */
 

@@ -3,22 +3,23 @@
 #include "kvstore/memory/table.h"
 
 #include <stdlib.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
 
 enum { AHEAD = 16 };
 
 status database_create(live_database *database, const char *parent, int64_t host, row_shard *shard,
-                       const uint32_t *numbers, size_t budget)
+                       const uint32_t *numbers, const disk_settings *settings)
 {
     TRY(scratch_create(parent, host, &database->scratch));
     TRY(path_format(&database->folder, "%s/rows", database->scratch.path.chars));
-    TRY(ALLOC(database->left_behind, shard->table_count));
     row_shape *shapes;
     TRY(ALLOC(shapes, shard->table_count));
     for (uint32_t t = 0; t < shard->table_count; t++) {
         shard->tables[t].number = numbers[t];
         shapes[numbers[t]] = *table_shape(&shard->tables[t]);
     }
-    tier_options options = {shapes, shard->table_count, budget};
+    tier_options options = {shapes, shard->table_count, *settings};
     status result = tier_create(database->folder.chars, &options, &shard->cold);
     free(shapes);
     return result;
@@ -28,7 +29,6 @@ void database_remove(live_database *database)
 {
     scratch_remove(&database->scratch);
     shard_manifest_free(&database->ancestor.shard);
-    free(database->left_behind);
 }
 
 static status save_dirty_piece(const row_table *table, const row_set *set, cold_tier *cold,
@@ -48,13 +48,13 @@ static status save_dirty_piece(const row_table *table, const row_set *set, cold_
     TRY(tier_write_begin(cold, dirty, dirty * record_size(&set->shape, true)));
     for (size_t i = 0; i < dirty; i++) {
         if (i + AHEAD < dirty) row_set_prefetch(set, (uint32_t)items[i + AHEAD].value);
-        table_put_row(table, set, (uint32_t)items[i].value, RECORD_RESIDENT, cold);
+        table_put_row(table, set, (uint32_t)items[i].value, true, cold);
     }
     tier_write_end(cold);
-    return STATUS_OK;
+    return tier_bound_memory(cold);
 }
 
-/* Copies a table's dirty rows to the disk tier, in key order, marked as resident. */
+/* Copies a table's dirty rows to the disk tier, marked as resident. */
 static status save_dirty(row_shard *shard, uint32_t t)
 {
     row_table *table = &shard->tables[t];
@@ -77,16 +77,12 @@ status database_save(live_database *database, row_shard *shard, const shard_targ
 {
     TRY(shard_flush(shard, NULL, false));
     written->table_count = shard->table_count;
-    TRY(ALLOC(written->rules, shard->table_count));
     TRY(ALLOC(written->resident, shard->table_count));
     for (uint32_t t = 0; t < shard->table_count; t++) {
         const row_table *table = &shard->tables[t];
-        const resident_counts *left = &database->left_behind[table->number];
         TRY(save_dirty(shard, t));
-        written->rules[table->number] = *tier_rule(shard->cold, table->number);
         written->resident[table->number] =
-            (resident_counts){table->sets[SET_ADMITTED].count + left->admitted,
-                              table->sets[SET_UNADMITTED].count + left->unadmitted};
+            (resident_counts){table->sets[SET_ADMITTED].count, table->sets[SET_UNADMITTED].count};
     }
     file_path staged;
     TRY(path_format(&staged, "%s/staged", database->scratch.path.chars));
@@ -99,4 +95,21 @@ status database_save(live_database *database, row_shard *shard, const shard_targ
     failure_capture(&outcome, result);
     (void)folder_remove(staged.chars);
     return failure_raise(&outcome);
+}
+
+void database_note_checkpoints(live_database *database, row_shard *shard, const char *path,
+                               uint32_t rank, bool linked)
+{
+    struct stat scratch, kept;
+    if (linked && fstat(database->scratch.file, &scratch) == 0 && stat(path, &kept) == 0 &&
+        scratch.st_dev == kept.st_dev)
+        tier_mark_shared(shard->cold);
+    (void)checkpoint_measure(path, rank, shard->ranks, &database->checkpoint_bytes);
+}
+
+uint64_t database_free_bytes(const live_database *database)
+{
+    struct statvfs system;
+    if (fstatvfs(database->scratch.file, &system) != 0) return 0;
+    return (uint64_t)system.f_bavail * system.f_frsize;
 }

@@ -16,22 +16,23 @@ typedef struct row_load {
     row_shard *shard;
     const chosen_checkpoint *chosen;
     live_database *database; /* NULL for a reader */
-    size_t budget;           /* the store's memory */
+    disk_settings settings;
     table_quota *tables;
 
     shard_manifest state; /* the step and the clock to resume at; it has no arrays */
     bool rewriting;       /* rows go from the checkpoint's databases into a new one */
     uint32_t first_rank, last_rank;
-    uint64_t files_to_open; /* by the live database, as the rows stream */
-    uint64_t file_bytes;    /* in those files */
+    uint64_t file_bytes; /* that will be rewritten */
     int64_t room;
-    uint32_t table; /* under way */
+    uint32_t *table_of_number; /* UINT32_MAX for a table that the store lacks */
+    uint64_t rewritten;        /* rows */
 } row_load;
 
-/* For the same ranks as before: the live database starts as a clone of this rank's shard. */
+/* For the same ranks as before: the live database starts as a clone of this rank's shard. Rows of
+ * format 1 are written anew. */
 status load_from_own_shard(row_load *load, uint32_t rank);
 
-/* For other ranks than before. RocksDB cannot take in its own files, so rows are written anew. */
+/* For other ranks than before: this rank's rows are written anew. */
 status load_from_owners(row_load *load);
 
 /* For a reader, whose shard already serves the view. */

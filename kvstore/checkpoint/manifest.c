@@ -1,76 +1,11 @@
 #include "kvstore/checkpoint/manifest.h"
 
 #include "kvstore/base/crc32c.h"
-#include "kvstore/base/text.h"
+#include "kvstore/disk/expiry.h"
 
 #include <stdlib.h>
 
 enum { MAGIC_BYTES = 8, MAX_OPTIMIZER = 4 };
-
-/* One description of each file serves both ways: a codec either appends or consumes. After a
- * failure it does nothing more. */
-typedef struct codec {
-    text *out; /* or NULL */
-    const char *in;
-    size_t left;
-    status result;
-} codec;
-
-static void expect(codec *io, bool holds)
-{
-    if (!holds && !io->out && io->result == STATUS_OK) io->result = STATUS_CORRUPT;
-}
-
-static void code_bytes(codec *io, void *value, size_t size)
-{
-    if (io->out) {
-        text_append_bytes(io->out, value, size);
-        return;
-    }
-    expect(io, size <= io->left);
-    if (io->result != STATUS_OK) return;
-    memcpy(value, io->in, size);
-    io->in += size;
-    io->left -= size;
-}
-
-#define CODE(io, field) code_bytes(io, &(field), sizeof(field))
-
-/* Allocates an array when decoding. Every item takes at least four bytes, which bounds the count.
- */
-static bool code_array(codec *io, void *pointer_address, size_t count, size_t item_size)
-{
-    expect(io, count <= io->left / 4);
-    if (!io->out && io->result == STATUS_OK)
-        io->result = alloc_zeroed(pointer_address, count, item_size);
-    return io->result == STATUS_OK;
-}
-
-#define CODE_ARRAY(io, pointer, count) code_array(io, &(pointer), count, sizeof *(pointer))
-
-static void code_string(codec *io, char **string)
-{
-    uint32_t length = io->out ? (uint32_t)strlen(*string) : 0;
-    CODE(io, length);
-    expect(io, length <= io->left);
-    if (!io->out && io->result == STATUS_OK) io->result = ALLOC(*string, (size_t)length + 1);
-    if (io->result != STATUS_OK) return;
-    code_bytes(io, *string, length);
-    expect(io, strlen(*string) == length);
-}
-
-static uint32_t code_choice(codec *io, uint32_t value, uint32_t highest)
-{
-    CODE(io, value);
-    expect(io, value <= highest);
-    return MIN(value, highest);
-}
-
-static void code_amount(codec *io, double *value)
-{
-    CODE(io, *value);
-    expect(io, *value >= 0 && isfinite(*value));
-}
 
 static void code_digest(codec *io, file_digest *digest)
 {
@@ -82,7 +17,7 @@ static void code_table(codec *io, stored_table *table)
 {
     code_string(io, &table->name);
     table->shape.dim = code_choice(io, table->shape.dim, ROW_MAX_DIM);
-    expect(io, table->shape.dim > 0);
+    code_expect(io, table->shape.dim > 0);
     table->shape.type = (dtype)code_choice(io, table->shape.type, DTYPE_BF16);
     table->shape.state_floats = code_choice(io, table->shape.state_floats, 2 * table->shape.dim);
     table->optimizer = code_choice(io, table->optimizer, MAX_OPTIMIZER);
@@ -93,17 +28,18 @@ static void code_table(codec *io, stored_table *table)
 static void code_step(codec *io, uint64_t *step)
 {
     CODE(io, *step);
-    expect(io, *step < UINT32_MAX - 1);
+    code_expect(io, *step < UINT32_MAX - 1);
 }
 
-static void code_manifest(codec *io, void *value)
+static void code_manifest(codec *io, uint32_t version, void *value)
 {
     manifest *stored = value;
+    stored->version = version;
     code_step(io, &stored->step);
     CODE(io, stored->ranks);
     stored->by_owner = code_choice(io, stored->by_owner, 1);
     CODE(io, stored->table_count);
-    expect(io, stored->ranks > 0 && stored->table_count > 0);
+    code_expect(io, stored->ranks > 0 && stored->table_count > 0);
     if (!CODE_ARRAY(io, stored->tables, stored->table_count)) return;
     for (uint32_t t = 0; t < stored->table_count; t++) code_table(io, &stored->tables[t]);
     code_string(io, &stored->config);
@@ -111,18 +47,7 @@ static void code_manifest(codec *io, void *value)
     for (uint32_t r = 0; r < stored->ranks; r++) code_digest(io, &stored->shards[r]);
 }
 
-static void code_rule(codec *io, expiry_rule *rule)
-{
-    code_amount(io, &rule->limits.ttl);
-    code_amount(io, &rule->limits.min_count);
-    code_amount(io, &rule->limits.min_l2);
-    code_amount(io, &rule->decay.half_life);
-    rule->decay.unit = (time_unit)code_choice(io, rule->decay.unit, UNIT_SECONDS);
-    CODE(io, rule->at.step);
-    CODE(io, rule->at.second);
-}
-
-static void code_shard(codec *io, void *value)
+static void code_shard(codec *io, uint32_t version, void *value)
 {
     shard_manifest *stored = value;
     code_step(io, &stored->step);
@@ -130,12 +55,12 @@ static void code_shard(codec *io, void *value)
     stored->clock_started = code_choice(io, stored->clock_started, 1);
     CODE(io, stored->second);
     CODE(io, stored->clock_origin);
-    expect(io, isfinite(stored->clock_origin));
+    code_expect(io, isfinite(stored->clock_origin));
     CODE(io, stored->table_count);
-    if (!CODE_ARRAY(io, stored->rules, stored->table_count)) return;
+    if (version == 1 && !CODE_ARRAY(io, stored->rules, stored->table_count)) return;
     if (!CODE_ARRAY(io, stored->resident, stored->table_count)) return;
     for (uint32_t t = 0; t < stored->table_count; t++) {
-        code_rule(io, &stored->rules[t]);
+        if (version == 1) code_rule(io, &stored->rules[t]);
         CODE(io, stored->resident[t].admitted);
         CODE(io, stored->resident[t].unadmitted);
     }
@@ -146,15 +71,15 @@ static void code_shard(codec *io, void *value)
         code_digest(io, &file->digest);
         if (io->result != STATUS_OK) return;
         /* A name must not lead out of its folder. */
-        expect(io, file->name[0] && file->name[0] != '.' && !strchr(file->name, '/'));
-        expect(io, file == stored->files || strcmp(file[-1].name, file->name) < 0);
+        code_expect(io, file->name[0] && file->name[0] != '.' && !strchr(file->name, '/'));
+        code_expect(io, file == stored->files || strcmp(file[-1].name, file->name) < 0);
     }
 }
 
 /* | magic | version | body | CRC-32C of all before it | */
 typedef struct file_kind {
     char magic[MAGIC_BYTES + 1];
-    void (*code)(codec *io, void *value);
+    void (*code)(codec *io, uint32_t version, void *value);
 } file_kind;
 
 static const file_kind MANIFEST = {"ebbkvMAN", code_manifest};
@@ -167,7 +92,7 @@ static status encode(const file_kind *kind, const void *value, buffer *bytes, si
     uint32_t version = FORMAT_VERSION;
     text_append_bytes(&out, kind->magic, MAGIC_BYTES);
     CODE(&io, version);
-    kind->code(&io, (void *)value); /* which writes back only what it read */
+    kind->code(&io, version, (void *)value); /* which writes back only what it read */
     uint32_t crc = crc32c(0, out.bytes.data, out.length);
     CODE(&io, crc);
     *bytes = out.bytes;
@@ -195,8 +120,8 @@ static status decode(const file_kind *kind, const char *bytes, size_t size, cons
         return FAIL(STATUS_CORRUPT, "%s is damaged: its checksum does not match", name);
 
     codec io = {.in = bytes + head, .left = size - head - sizeof crc};
-    kind->code(&io, value);
-    expect(&io, io.left == 0);
+    kind->code(&io, version, value);
+    code_expect(&io, io.left == 0);
     if (io.result == STATUS_CORRUPT)
         return FAIL(STATUS_CORRUPT, "%s is damaged: its contents are malformed", name);
     return io.result;

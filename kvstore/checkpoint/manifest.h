@@ -5,7 +5,8 @@
 #include "kvstore/row/hash.h"
 #include "kvstore/row/record.h"
 
-enum { FORMAT_VERSION = 1 };
+/* The one that is written. All up to it are read. */
+enum { FORMAT_VERSION = 2 };
 
 typedef struct stored_table {
     char *name;
@@ -17,6 +18,7 @@ typedef struct stored_table {
 
 /* What all ranks share. Renaming it into place commits the checkpoint. */
 typedef struct manifest {
+    uint32_t version;
     uint64_t step;
     uint32_t ranks;
     uint32_t by_owner; /* 1 if each rank holds its range of hashes, and no others */
@@ -50,7 +52,7 @@ typedef struct shard_manifest {
     uint32_t second;
     double clock_origin;
     uint32_t table_count;
-    expiry_rule *rules; /* by table number, like `resident` */
+    expiry_rule *rules; /* by table number, like `resident`. NULL unless it is of format 1 */
     resident_counts *resident;
     uint32_t file_count;
     stored_file *files; /* of its database, sorted by name */

@@ -15,8 +15,9 @@ static status open_view_shard(const chosen_checkpoint *chosen, uint32_t rank,
                                 was_open ? &known->shards[rank - known->first_rank] : NULL));
     file_path folder;
     TRY(checkpoint_shard_folder(path, chosen->id, rank, &folder));
-    hash_range held = manifest_range(&chosen->stored, rank);
-    return tier_attach(view->cold, folder.chars, held.first, held.last, shard->rules);
+    return tier_attach(view->cold,
+                       &(stored_shard){folder.chars, manifest_range(&chosen->stored, rank),
+                                       shard->file_count, shard->rules, view->only_streamed});
 }
 
 /* A run that starts over on the same path repeats serials and steps, but not its files. */
@@ -29,7 +30,7 @@ uint64_t checkpoint_identity(const chosen_checkpoint *chosen)
 }
 
 status view_open(const chosen_checkpoint *chosen, uint32_t first_rank, uint32_t last_rank,
-                 size_t budget, const checkpoint_view *known, checkpoint_view *view)
+                 const disk_settings *settings, const checkpoint_view *known, checkpoint_view *view)
 {
     const manifest *stored = &chosen->stored;
     TRY(ALLOC(view->shards, last_rank - first_rank + 1));
@@ -41,17 +42,21 @@ status view_open(const chosen_checkpoint *chosen, uint32_t first_rank, uint32_t 
     TRY(ALLOC(shapes, stored->table_count));
     for (uint32_t number = 0; number < stored->table_count; number++)
         shapes[number] = stored->tables[number].shape;
-    tier_options options = {shapes, stored->table_count, budget};
+    tier_options options = {shapes, stored->table_count, *settings};
     status result = tier_create_readonly(&options, view->shard_count, &view->cold);
     free(shapes);
     for (uint32_t rank = first_rank; rank <= last_rank && result == STATUS_OK; rank++)
         result = open_view_shard(chosen, rank, known, view);
-    return result;
+    TRY(result);
+    view->is_held = !tier_holds_files(view->cold);
+    view->hold = NO_HOLD;
+    return view->is_held ? checkpoint_hold(chosen->path, chosen->id, &view->hold) : STATUS_OK;
 }
 
 void view_close(checkpoint_view *view)
 {
     tier_destroy(view->cold);
+    if (view->is_held) checkpoint_release_hold(&view->hold);
     for (uint32_t i = 0; i < view->shard_count; i++) shard_manifest_free(&view->shards[i]);
     free(view->shards);
     *view = (checkpoint_view){0};
@@ -61,4 +66,9 @@ void view_serve(const checkpoint_view *view, row_shard *shard, const uint32_t *n
                 size_t budget)
 {
     fill_start_over(shard, view->cold, numbers, budget);
+}
+
+void view_end_loading(const checkpoint_view *view)
+{
+    tier_end_loading(view->cold);
 }

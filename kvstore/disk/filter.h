@@ -1,33 +1,60 @@
-/* Which rows may be in the cold tier, so that a new id rarely costs a read.
- *
- * A stack of Bloom filters, each with all of a key's bits in one cache line. A larger one is added
- * when the last is full. At the size limit the last goes on filling: more new ids then reach
- * RocksDB's own filters, but no row is ever missed. Keys are never removed; opening a store builds
- * the filter afresh. */
+/* A Bloom filter of one index segment's keys, so that a new id rarely costs a read. All of a key's
+ * bits lie in one cache line. */
 #pragma once
 
 #include "kvstore/base/slab.h"
+#include "kvstore/row/hash.h"
 
-#include <stdint.h>
+enum { FILTER_LINE_WORDS = 8, FILTER_LINE_BYTES = 64 };
 
-enum { FILTER_MAX_LAYERS = 16 };
+/* All zeros is a filter that may hold every key. */
+typedef struct key_filter {
+    slab memory;
+    uint64_t lines;
+    uint32_t probes;
+} key_filter;
 
-/* Zero it, and set the limit. */
-typedef struct row_filter {
-    size_t byte_limit;
-    size_t bytes;
-    slab layers[FILTER_MAX_LAYERS];
-    int layer_count;
-    size_t keys_in_last;
-} row_filter;
+static inline status filter_init(key_filter *filter, uint64_t keys, double bits_per_key)
+{
+    uint64_t lines = (uint64_t)((double)keys * bits_per_key / (8 * FILTER_LINE_BYTES)) + 1;
+    *filter = (key_filter){.lines = lines, .probes = (uint32_t)CLAMP(bits_per_key * 0.65, 1, 7)};
+    return slab_grow(&filter->memory, lines * FILTER_LINE_BYTES);
+}
 
-void filter_free(row_filter *filter);
+static inline uint64_t filter_key(uint32_t table, uint64_t hash)
+{
+    return hash_of_id(hash + table * UINT64_C(0x9e3779b97f4a7c15));
+}
 
-/* About what that many keys will take. */
-size_t filter_bytes_for(const row_filter *filter, uint64_t keys);
+static inline uint64_t *filter_line(const key_filter *filter, uint64_t key)
+{
+    return (uint64_t *)filter->memory.base + multiply_high(key, filter->lines) * FILTER_LINE_WORDS;
+}
 
-/* Call it before each batch of filter_add. */
-status filter_reserve(row_filter *filter);
-void filter_add(row_filter *filter, uint32_t table, uint64_t hash);
-bool filter_may_hold(const row_filter *filter, uint32_t table, uint64_t hash);
-void filter_prefetch(const row_filter *filter, uint32_t table, uint64_t hash);
+/* Each probe takes the next 9 bits from the top. */
+static inline uint64_t filter_pattern(uint64_t key)
+{
+    return key * UINT64_C(0xd6e8feb86659fd93);
+}
+
+static inline void filter_add(key_filter *filter, uint64_t key)
+{
+    uint64_t *line = filter_line(filter, key), pattern = filter_pattern(key);
+    for (uint32_t i = 0; i < filter->probes; i++, pattern <<= 9)
+        line[pattern >> 61] |= UINT64_C(1) << (pattern >> 55 & 63);
+}
+
+static inline bool filter_may_hold(const key_filter *filter, uint64_t key)
+{
+    if (!filter->lines) return true;
+    const uint64_t *line = filter_line(filter, key);
+    uint64_t all = 1, pattern = filter_pattern(key);
+    for (uint32_t i = 0; i < filter->probes; i++, pattern <<= 9)
+        all &= line[pattern >> 61] >> (pattern >> 55 & 63);
+    return all;
+}
+
+static inline void filter_prefetch(const key_filter *filter, uint64_t key)
+{
+    if (filter->lines) __builtin_prefetch(filter_line(filter, key));
+}

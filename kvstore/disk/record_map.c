@@ -29,16 +29,45 @@ size_t record_map_bytes(const record_map *map)
     return map->entries.committed + map->records.committed + map->cells.committed;
 }
 
-/* The key's cell, which holds its entry's index plus one; or the empty cell where it would go. */
+/* A cell holds its entry's index plus one, and in the bits above that, those of the key's mix. So a
+ * search for an absent key rarely looks at an entry. */
+static uint32_t mix_of(uint32_t table, uint64_t hash)
+{
+    return (uint32_t)hash_of_id(hash + table);
+}
+
+static uint32_t index_bits(const record_map *map)
+{
+    return (uint32_t)(map->cell_count - 1);
+}
+
+void record_map_prefetch(const record_map *map, uint32_t table, uint64_t hash)
+{
+    if (map->count)
+        __builtin_prefetch((uint32_t *)map->cells.base + (mix_of(table, hash) & index_bits(map)));
+}
+
+static map_entry *entry_of(const record_map *map, uint32_t cell)
+{
+    return record_map_entry(map, (cell & index_bits(map)) - 1);
+}
+
+/* The key's cell, or the empty one where it would go. */
 static uint32_t *cell_of(const record_map *map, uint32_t table, uint64_t hash)
 {
-    uint32_t *cells = map->cells.base;
-    for (size_t at = hash_of_id(hash + table);; at++) {
-        uint32_t *cell = &cells[at & (map->cell_count - 1)];
+    uint32_t mix = mix_of(table, hash);
+    for (uint32_t at = mix;; at++) {
+        uint32_t *cell = (uint32_t *)map->cells.base + (at & index_bits(map));
         if (!*cell) return cell;
-        const map_entry *entry = record_map_entry(map, *cell - 1);
+        if ((*cell ^ mix) & ~index_bits(map)) continue;
+        const map_entry *entry = entry_of(map, *cell);
         if (entry->hash == hash && entry->table == table) return cell;
     }
+}
+
+static uint32_t cell_for(const record_map *map, uint32_t table, uint64_t hash, size_t index)
+{
+    return (mix_of(table, hash) & ~index_bits(map)) | (uint32_t)(index + 1);
 }
 
 status record_map_reserve(record_map *map, size_t count, size_t record_bytes)
@@ -55,7 +84,7 @@ status record_map_reserve(record_map *map, size_t count, size_t record_bytes)
     map->cell_count = cells;
     for (size_t i = 0; i < map->count; i++) {
         const map_entry *entry = record_map_entry(map, i);
-        *cell_of(map, entry->table, entry->hash) = (uint32_t)i + 1;
+        *cell_of(map, entry->table, entry->hash) = cell_for(map, entry->table, entry->hash, i);
     }
     return STATUS_OK;
 }
@@ -63,9 +92,9 @@ status record_map_reserve(record_map *map, size_t count, size_t record_bytes)
 row_record *record_map_put(record_map *map, uint32_t table, uint64_t hash, size_t size)
 {
     uint32_t *cell = cell_of(map, table, hash);
-    if (!*cell) *cell = (uint32_t)++map->count;
-    map_entry *entry = record_map_entry(map, *cell - 1);
-    *entry = (map_entry){hash, map->record_bytes, table, (uint32_t)size};
+    if (!*cell) *cell = cell_for(map, table, hash, map->count++);
+    map_entry *entry = entry_of(map, *cell);
+    *entry = (map_entry){hash, map->record_bytes, table, (uint32_t)size, false};
     map->record_bytes += size;
     return record_map_record(map, entry);
 }
@@ -73,5 +102,5 @@ row_record *record_map_put(record_map *map, uint32_t table, uint64_t hash, size_
 map_entry *record_map_find(const record_map *map, uint32_t table, uint64_t hash)
 {
     uint32_t cell = map->count ? *cell_of(map, table, hash) : 0;
-    return cell ? record_map_entry(map, cell - 1) : NULL;
+    return cell ? entry_of(map, cell) : NULL;
 }

@@ -8,7 +8,8 @@ typedef struct map_entry {
     uint64_t hash;
     uint64_t offset;
     uint32_t table;
-    uint32_t size; /* 0: the row is known not to exist */
+    uint32_t size : 31;       /* of its record. 0 deletes the row, unless `left_memory` */
+    uint32_t left_memory : 1; /* a clean row did, so its copy on disk is now the only one */
 } map_entry;
 
 /* Zero it to start. */
@@ -34,6 +35,7 @@ row_record *record_map_put(record_map *map, uint32_t table, uint64_t hash, size_
 
 /* NULL if there is none. */
 map_entry *record_map_find(const record_map *map, uint32_t table, uint64_t hash);
+void record_map_prefetch(const record_map *map, uint32_t table, uint64_t hash);
 
 static inline map_entry *record_map_entry(const record_map *map, size_t index)
 {

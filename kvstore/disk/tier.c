@@ -1,138 +1,113 @@
 #include "kvstore/disk/tier.h"
 
 #include "kvstore/base/clock.h"
-#include "kvstore/disk/filter.h"
-#include "kvstore/disk/rocksdb/disk_key.h"
-#include "kvstore/disk/staging.h"
+#include "kvstore/disk/directory.h"
+#include "kvstore/disk/prefetch.h"
+#include "kvstore/disk/sorted_index.h"
+#include "kvstore/disk/source.h"
 #include "kvstore/disk/writeback.h"
 
-#include <stdatomic.h>
 #include <stdlib.h>
 
-enum { FILTER_AHEAD = 8 };
-static const double RECLAIM_PATIENCE_SECONDS = 30;
+/* What writing a table file takes, here and in RocksDB. */
+enum { TABLE_WRITER_BYTES = 2 * 1024 * 1024 };
 
-typedef struct tier_shard {
-    disk_db *db;
-    uint64_t first, last;
-    expiry_rule *rules;
-} tier_shard;
+static const double SETTLE_SECONDS = 30;
 
 struct cold_tier {
-    disk_options disk;
-    row_shape *shapes;
-    tier_shard *shards;
-    uint32_t shard_count;
-    staging *staged;
+    tier_options options; /* with its own copy of the shapes. A reader's budget is one shard's */
+    row_source *sources;
+    uint32_t source_count;
+    prefetcher *ahead;
+    size_t buffer_bytes;
     _Atomic uint64_t wait_nanoseconds;
 
     /* A trainer's only. */
-    row_filter filter;
-    reclaimer *space;
+    run_set *own;
+    collector *upkeep;
     writeback *outgoing;
-    record_map *open_map;
+    bool used;
+    uint64_t spilled_bytes;
 };
 
-/* Passes on the records that a rule leaves. */
-typedef struct rule_gate {
-    const expiry_rule *rule;
-    const row_shape *shape;
-    record_visitor visit;
-    void *context;
-} rule_gate;
+/* ---- What the prefetcher reads ---- */
 
-static status pass_unexpired(void *context, uint64_t tag, const row_record *record)
+static void drop_expired(const row_source *source, uint32_t table, size_t count,
+                         const uint64_t *before, uint64_t *addresses, char *rows)
 {
-    const rule_gate *gate = context;
-    if (record_has_expired(gate->rule, gate->shape, record)) return STATUS_OK;
-    return gate->visit(gate->context, tag, record);
+    const row_shape *shape = &source->shapes[table];
+    for (size_t i = 0; i < count; i++)
+        if (addresses[i] != before[i] &&
+            rules_expire(source_rules(source), table, shape, addresses[i],
+                         stored_record((stored_row *)(rows + i * stored_size(shape, true)))))
+            addresses[i] = NO_ADDRESS;
 }
 
-static status read_buffered(cold_tier *tier, uint32_t table, sort_item *wanted, size_t *count,
-                            record_visitor visit, void *context)
+/* A trainer's rules change while other threads are here, so tier_fetch applies those. */
+static status read_stored(void *context, uint32_t table, const uint64_t *hashes, size_t count,
+                          uint64_t *addresses, char *rows)
 {
-    const record_map *maps[2];
-    writeback_inspect(tier->outgoing, maps);
-    status result = STATUS_OK;
-    size_t left = 0;
-    for (size_t i = 0; i < *count && result == STATUS_OK; i++) {
-        const record_map *map = maps[0];
-        const map_entry *entry = record_map_find(map, table, wanted[i].key);
-        if (!entry) entry = record_map_find(map = maps[1], table, wanted[i].key);
-        if (!entry)
-            wanted[left++] = wanted[i];
-        else if (entry->size)
-            result = visit(context, wanted[i].value, record_map_record(map, entry));
-    }
-    writeback_end(tier->outgoing);
-    *count = left;
-    return result;
-}
-
-/* A trainer's rule changes while the staging thread is here, so tier_fetch applies that one. */
-static status read_stored(void *source, uint32_t table, sort_item *wanted, size_t count,
-                          record_visitor visit, void *context)
-{
-    cold_tier *tier = source;
-    if (tier->outgoing) {
-        TRY(read_buffered(tier, table, wanted, &count, visit, context));
-        return disk_read(tier->shards[0].db, table, wanted, count, visit, context);
-    }
-    for (const tier_shard *shard = tier->shards; shard < tier->shards + tier->shard_count;
-         shard++) {
-        size_t first = 0;
-        while (first < count && wanted[first].key < shard->first) first++;
-        size_t end = first;
-        while (end < count && wanted[end].key <= shard->last) end++;
-        rule_gate gate = {&shard->rules[table], &tier->shapes[table], visit, context};
-        if (end > first)
-            TRY(disk_read(shard->db, table, wanted + first, end - first, pass_unexpired, &gate));
+    const cold_tier *tier = context;
+    size_t stride = stored_size(&tier->options.shapes[table], true);
+    for (const row_source *source = tier->sources; source < tier->sources + tier->source_count;
+         source++) {
+        size_t first = 0, end;
+        while (first < count && hashes[first] < source->held.first) first++;
+        for (end = first; end < count && hashes[end] <= source->held.last;) end++;
+        if (end == first) continue;
+        uint64_t before[PIECE_ROWS], *found = addresses + first;
+        memcpy(before, found, (end - first) * sizeof *before);
+        TRY(source_read(source, table, hashes + first, end - first, found, rows + first * stride));
+        if (!tier->own)
+            drop_expired(source, table, end - first, before, found, rows + first * stride);
     }
     return STATUS_OK;
 }
 
+static void keep_live(void *context, uint64_t *addresses, size_t count)
+{
+    const cold_tier *tier = context;
+    if (tier->own) run_set_keep_live(tier->own, addresses, count);
+}
+
 /* ---- Creating ---- */
 
-static status add_shard(cold_tier *tier, const char *folder, uint64_t first, uint64_t last)
-{
-    tier_shard *shard = &tier->shards[tier->shard_count++];
-    *shard = (tier_shard){.first = first, .last = last};
-    TRY(ALLOC(shard->rules, tier->disk.table_count));
-    return disk_open(folder, &tier->disk, &shard->db);
-}
-
 /* The write buffers, which fill at once when spilling starts, take well under what FREE_MEM keeps
- * free. The cache and the filter fill slowly enough for the checks to see them. */
-static status set_up(cold_tier *tier, const tier_options *options, uint32_t shard_count,
+ * free. The locator and the filters grow slowly enough for the checks to see them. */
+static status set_up(cold_tier *tier, const tier_options *options, uint32_t source_count,
                      const char *own_folder)
 {
-    size_t share = options->memory_budget / 64;
-    TRY(ALLOC(tier->shapes, options->table_count));
-    memcpy(tier->shapes, options->shapes, options->table_count * sizeof *tier->shapes);
-    tier->disk = (disk_options){.shapes = tier->shapes,
-                                .table_count = options->table_count,
-                                .cache_bytes = CLAMP(2 * share / shard_count, 64 * KIB, GIB),
-                                .write_bytes = CLAMP(share, 64 * KIB, 32 * MIB),
-                                .readonly = !own_folder};
-    /* It gets this large only with some 25 times as many rows on disk as fit in memory. A full one
-     * sends every new id to RocksDB, which costs far more than the rows that it displaces. */
-    tier->filter.byte_limit = 8 * share;
-    TRY(ALLOC(tier->shards, shard_count));
-    TRY(staging_create(read_stored, tier, CLAMP(share, 32 * KIB, 64 * MIB), &tier->staged));
+    disk_settings settings = options->settings;
+    row_shape *shapes;
+    TRY(ALLOC(shapes, options->table_count));
+    memcpy(shapes, options->shapes, options->table_count * sizeof *shapes);
+    tier->options = (tier_options){shapes, options->table_count, settings};
+    tier->options.settings.budget /= source_count;
+    /* The limit is kept by forgetting whole runs. */
+    size_t share = MIN(settings.budget / 40, settings.limit ? settings.limit / 16 : SIZE_MAX);
+    tier->buffer_bytes = CLAMP(share, 64 * KIB, 32 * MIB);
+    TRY(ALLOC(tier->sources, source_count));
+    prefetch_source source = {read_stored, keep_live, tier, shapes, options->table_count};
+    TRY(prefetch_create(&source, CLAMP(settings.budget / 32, 64 * KIB, 128 * MIB), &tier->ahead));
     if (!own_folder) return STATUS_OK;
 
-    TRY(add_shard(tier, own_folder, 0, UINT64_MAX));
-    disk_db *db = tier->shards[0].db;
-    TRY(reclaimer_create(db, tier->shapes, options->table_count, &tier->space));
-    return writeback_create(db, tier->space, tier->disk.write_bytes, &tier->outgoing);
+    row_source *own = &tier->sources[tier->source_count++];
+    *own = (row_source){.held = ALL_HASHES, .shapes = shapes};
+    blob_options files = {.memory_bytes = settings.budget / 32,
+                          .direct_reads = settings.direct_reads};
+    TRY(run_set_create(own_folder, shapes, options->table_count, settings.budget, &files,
+                       &own->runs));
+    tier->own = own->runs;
+    TRY(collector_create(tier->own, tier->buffer_bytes, settings.limit, &tier->upkeep));
+    return writeback_create(tier->own, tier->upkeep, tier->buffer_bytes, &tier->outgoing);
 }
 
-static status create(const tier_options *options, uint32_t shard_count, const char *own_folder,
+static status create(const tier_options *options, uint32_t source_count, const char *own_folder,
                      cold_tier **created)
 {
     cold_tier *tier;
     TRY(ALLOC(tier, 1));
-    status result = set_up(tier, options, shard_count, own_folder);
+    status result = set_up(tier, options, source_count, own_folder);
     if (result == STATUS_OK)
         *created = tier;
     else
@@ -145,34 +120,40 @@ status tier_create(const char *folder, const tier_options *options, cold_tier **
     return create(options, 1, folder, created);
 }
 
+status tier_adopt(cold_tier *tier)
+{
+    tier->used = true;
+    TRY(directory_load(tier->own, true));
+    /* The policy may have changed. */
+    return rules_retire(&tier->own->rules, tier->own->next_address);
+}
+
 status tier_create_readonly(const tier_options *options, uint32_t shard_count, cold_tier **created)
 {
     return create(options, shard_count, NULL, created);
 }
 
-status tier_attach(cold_tier *tier, const char *folder, uint64_t first, uint64_t last,
-                   const expiry_rule *rules)
+status tier_attach(cold_tier *tier, const stored_shard *stored)
 {
-    TRY(add_shard(tier, folder, first, last));
-    memcpy(tier->shards[tier->shard_count - 1].rules, rules,
-           tier->disk.table_count * sizeof *rules);
-    return STATUS_OK;
+    return source_open(&tier->sources[tier->source_count++], stored, &tier->options);
+}
+
+bool tier_holds_files(const cold_tier *tier)
+{
+    for (uint32_t i = 0; i < tier->source_count; i++)
+        if (tier->sources[i].runs && !blobs_hold_files(tier->sources[i].runs->blobs)) return false;
+    return true;
 }
 
 void tier_destroy(cold_tier *tier)
 {
     if (!tier) return;
-    staging_destroy(tier->staged);
-    if (tier->outgoing) disk_cancel(tier->shards[0].db);
+    prefetch_destroy(tier->ahead);
     writeback_destroy(tier->outgoing);
-    reclaimer_destroy(tier->space);
-    for (uint32_t i = 0; i < tier->shard_count; i++) {
-        disk_close(tier->shards[i].db);
-        free(tier->shards[i].rules);
-    }
-    filter_free(&tier->filter);
-    free(tier->shards);
-    free(tier->shapes);
+    collector_destroy(tier->upkeep);
+    for (uint32_t i = 0; i < tier->source_count; i++) source_close(&tier->sources[i]);
+    free(tier->sources);
+    free((row_shape *)tier->options.shapes);
     free(tier);
 }
 
@@ -180,176 +161,173 @@ void tier_destroy(cold_tier *tier)
 
 bool tier_is_empty(const cold_tier *tier)
 {
-    return tier->outgoing && !tier->filter.layer_count;
+    return tier->own && !tier->used;
 }
 
-bool tier_may_hold(const cold_tier *tier, uint32_t table, uint64_t hash)
+typedef struct fetch {
+    const cold_tier *tier;
+    uint32_t table;
+    row_visitor visit;
+    void *context;
+} fetch;
+
+static status pass_unexpired(void *context, uint64_t tag, const row_record *record,
+                             uint64_t address)
 {
-    return !tier->outgoing || filter_may_hold(&tier->filter, table, hash);
+    const fetch *job = context;
+    const run_set *own = job->tier->own;
+    if (own && rules_expire(&own->rules, job->table, &own->shapes[job->table], address, record))
+        return STATUS_OK;
+    return job->visit(job->context, tag, record, address);
 }
 
-/* The hashes that pass the filter, sorted, with their places. */
-static status select_candidates(const cold_tier *tier, uint32_t table, const uint64_t *hashes,
-                                size_t *count, sort_item **wanted)
+/* Leaves the rows that may exist, so that a new id costs no more than that. */
+static size_t select_rows(run_set *set, uint32_t table, sort_item *wanted, size_t count)
 {
-    TRY(ALLOC(*wanted, 2 * *count));
-    size_t selected = 0;
-    for (size_t i = 0; i < *count; i++) {
-        if (i + FILTER_AHEAD < *count)
-            filter_prefetch(&tier->filter, table, hashes[i + FILTER_AHEAD]);
-        (*wanted)[selected] = (sort_item){hashes[i], i};
-        selected += tier_may_hold(tier, table, hashes[i]);
+    size_t left = 0;
+    for (size_t first = 0; first < count; first += PIECE_ROWS) {
+        uint64_t hashes[PIECE_ROWS] = {0};
+        size_t length = MIN(count - first, PIECE_ROWS);
+        for (size_t i = 0; i < length; i++) hashes[i] = wanted[first + i].key;
+        uint64_t selected = run_set_select(set, table, hashes, length);
+        for (; selected; selected &= selected - 1)
+            wanted[left++] = wanted[first + (size_t)__builtin_ctzll(selected)];
     }
-    sort_items(*wanted, selected);
-    *count = selected;
+    return left;
+}
+
+static status sort_wanted(const uint64_t *hashes, size_t count, sort_item **wanted)
+{
+    TRY(ALLOC(*wanted, 2 * count));
+    for (size_t i = 0; i < count; i++) (*wanted)[i] = (sort_item){hashes[i], i};
+    sort_items(*wanted, count);
     return STATUS_OK;
 }
 
+static status fetch_wanted(cold_tier *tier, fetch *job, sort_item *wanted, size_t count)
+{
+    if (tier->own)
+        TRY(writeback_read(tier->outgoing, job->table, wanted, &count, pass_unexpired, job));
+    TRY(prefetch_take(tier->ahead, job->table, wanted, &count, pass_unexpired, job));
+    if (tier->own) count = select_rows(tier->own, job->table, wanted, count);
+    return prefetch_read(tier->ahead, job->table, wanted, count, pass_unexpired, job);
+}
+
 status tier_fetch(cold_tier *tier, uint32_t table, const uint64_t *hashes, size_t count,
-                  record_visitor visit, void *context)
+                  row_visitor visit, void *context)
 {
     if (!count || tier_is_empty(tier)) return STATUS_OK;
     sort_item *wanted;
-    TRY(select_candidates(tier, table, hashes, &count, &wanted));
-    static const expiry_rule already_applied;
-    rule_gate gate = {tier->outgoing ? tier_rule(tier, table) : &already_applied,
-                      &tier->shapes[table], visit, context};
+    TRY(sort_wanted(hashes, count, &wanted));
     double started = monotonic_seconds();
-    status result = staging_take(tier->staged, table, wanted, &count, pass_unexpired, &gate);
-    if (result == STATUS_OK && count)
-        result = read_stored(tier, table, wanted, count, pass_unexpired, &gate);
+    status result = fetch_wanted(tier, &(fetch){tier, table, visit, context}, wanted, count);
     tier->wait_nanoseconds += (uint64_t)((monotonic_seconds() - started) * 1e9);
     free(wanted);
     return result;
 }
 
-typedef struct listing {
-    buffer *items;
-    size_t count;
-} listing;
-
-static status list_hash(void *context, uint64_t hash, const row_record *record)
+status tier_prefetch(cold_tier *tier, uint32_t table, const uint64_t *hashes, size_t count)
 {
-    (void)record;
-    listing *found = context;
-    TRY(buffer_extend(found->items, (found->count + 1) * sizeof(sort_item)));
-    ((sort_item *)found->items->data)[found->count++] = (sort_item){hash, 0};
-    return STATUS_OK;
-}
-
-static status list_buffered(cold_tier *tier, uint32_t table, uint64_t first, uint64_t last,
-                            listing *found)
-{
-    const record_map *maps[2];
-    writeback_inspect(tier->outgoing, maps);
-    status result = STATUS_OK;
-    for (size_t m = 0; m < COUNT_OF(maps); m++) {
-        for (size_t i = 0; i < maps[m]->count && result == STATUS_OK; i++) {
-            const map_entry *entry = record_map_entry(maps[m], i);
-            if (entry->table == table && entry->size && entry->hash >= first && entry->hash <= last)
-                result = list_hash(found, entry->hash, NULL);
-        }
-    }
-    writeback_end(tier->outgoing);
-    return result;
-}
-
-status tier_list(cold_tier *tier, uint32_t table, uint64_t first, uint64_t *last, size_t limit,
-                 buffer *items, size_t *count)
-{
-    listing found = {items, *count};
-    /* The buffers come first, as rows move from them to the database meanwhile. */
-    if (tier->outgoing) TRY(list_buffered(tier, table, first, *last, &found));
-    for (const tier_shard *shard = tier->shards; shard < tier->shards + tier->shard_count;
-         shard++) {
-        if (shard->last < first || shard->first > *last) continue;
-        size_t before = found.count;
-        TRY(disk_scan(shard->db, table, first, *last, limit, list_hash, &found));
-        if (found.count - before == limit) *last = ((sort_item *)items->data)[found.count - 1].key;
-    }
-    *count = found.count;
-    return STATUS_OK;
-}
-
-typedef struct stream {
-    record_map rows;
-    uint32_t table;
-    const row_shape *shape;
-} stream;
-
-static status stream_record(void *context, uint64_t hash, const row_record *record)
-{
-    stream *batch = context;
-    size_t size = record_size(batch->shape, record_weights(record));
-    memcpy(record_map_put(&batch->rows, batch->table, hash, size), record, size);
-    return STATUS_OK;
-}
-
-static status stream_shard(const cold_tier *tier, const tier_shard *shard, stream *batch,
-                           uint64_t first, uint64_t last, batch_visitor visit, void *context)
-{
-    size_t size = record_size(batch->shape, true);
-    size_t limit = tier_write_unit(tier) / size + 1;
-    for (;;) {
-        record_map_clear(&batch->rows);
-        TRY(record_map_reserve(&batch->rows, limit, limit * size));
-        TRY(disk_scan(shard->db, batch->table, first, last, limit, stream_record, batch));
-        if (batch->rows.count) TRY(visit(context, &batch->rows, &shard->rules[batch->table]));
-        if (batch->rows.count < limit) return STATUS_OK;
-        first = record_map_entry(&batch->rows, limit - 1)->hash;
-        if (first++ == last) return STATUS_OK;
-    }
-}
-
-status tier_stream(cold_tier *tier, uint32_t table, uint64_t first, uint64_t last,
-                   batch_visitor visit, void *context)
-{
-    stream batch = {.table = table, .shape = &tier->shapes[table]};
-    status result = STATUS_OK;
-    for (uint32_t i = 0; i < tier->shard_count && result == STATUS_OK; i++)
-        result = stream_shard(tier, &tier->shards[i], &batch, first, last, visit, context);
-    record_map_free(&batch.rows);
-    return result;
-}
-
-void tier_prefetch_begin(cold_tier *tier)
-{
-    staging_begin(tier->staged);
-}
-
-status tier_prefetch_add(cold_tier *tier, uint32_t table, const uint64_t *hashes, size_t count)
-{
+    if (!count || tier_is_empty(tier)) return STATUS_OK;
     sort_item *wanted;
-    TRY(select_candidates(tier, table, hashes, &count, &wanted));
-    status result = staging_add(tier->staged, table, record_size(&tier->shapes[table], true),
-                                wanted, drop_repeated_keys(wanted, count));
+    TRY(sort_wanted(hashes, count, &wanted));
+    status result = prefetch_add(tier->ahead, table, wanted, count);
     free(wanted);
     return result;
 }
 
-status tier_prefetch_submit(cold_tier *tier)
+void tier_release(cold_tier *tier, uint32_t table, const uint64_t *hashes,
+                  const uint64_t *addresses, size_t count)
 {
-    return staging_submit(tier->staged);
+    if (count) writeback_release(tier->outgoing, table, hashes, addresses, count);
+}
+
+status tier_list(cold_tier *tier, uint32_t table, hash_range *range, size_t limit, buffer *items,
+                 size_t *count)
+{
+    /* The buffers come first, as rows move from them into runs meanwhile. */
+    if (tier->own) TRY(writeback_list(tier->outgoing, table, *range, items, count));
+    for (uint32_t i = 0; i < tier->source_count; i++)
+        TRY(source_list(&tier->sources[i], table, range, limit, items, count));
+    return STATUS_OK;
+}
+
+disk_usage tier_measure(cold_tier *tier)
+{
+    disk_usage usage = {.write_buffer_bytes = tier->buffer_bytes,
+                        .wait_seconds = (double)tier->wait_nanoseconds * 1e-9,
+                        .spilled_bytes = tier->spilled_bytes};
+    size_t buffered = tier->own ? writeback_bytes(tier->outgoing) : 0;
+    /* While spilling goes on, one buffer is always in use. */
+    usage.in_flight_bytes = MIN(buffered, tier->buffer_bytes);
+    usage.memory_bytes = buffered + prefetch_bytes(tier->ahead);
+    for (uint32_t i = 0; i < tier->source_count; i++) source_measure(&tier->sources[i], &usage);
+    return usage;
+}
+
+disk_rows tier_count(cold_tier *tier, uint32_t table)
+{
+    disk_rows rows = {.only_on_disk = tier->own ? writeback_count(tier->outgoing, table) : 0};
+    for (uint32_t i = 0; i < tier->source_count; i++) {
+        run_set *set = tier->sources[i].runs;
+        if (!set) continue;
+        pthread_mutex_lock(&set->lock);
+        rows.only_on_disk +=
+            set->tables[table].live - (tier->own ? set->tables[table].resident : 0);
+        rows.expired += set->tables[table].expired;
+        pthread_mutex_unlock(&set->lock);
+    }
+    return rows;
+}
+
+/* ---- Loading ---- */
+
+status tier_stream(cold_tier *tier, hash_range range, bool only_resident, stream_visitor visit,
+                   void *context)
+{
+    for (uint32_t i = 0; i < tier->source_count; i++)
+        TRY(source_stream(&tier->sources[i], range, only_resident, visit, context));
+    return STATUS_OK;
+}
+
+void tier_end_loading(cold_tier *tier)
+{
+    for (uint32_t i = 0; i < tier->source_count; i++) source_end_loading(&tier->sources[i]);
+    if (tier->used) collector_wake(tier->upkeep, true);
+}
+
+size_t tier_memory_to_write(const cold_tier *tier, uint64_t file_bytes)
+{
+    size_t budget = tier->options.settings.budget;
+    uint64_t most_rows = file_bytes / stored_size(&(row_shape){0}, false);
+    if (!file_bytes) return 0;
+    return 2 * tier->buffer_bytes + TABLE_WRITER_BYTES + MIN(2 * most_rows, index_share(budget)) +
+           MIN(16 * most_rows, 2 * locator_least_share(budget));
 }
 
 /* ---- Writing ---- */
 
 status tier_write_begin(cold_tier *tier, size_t count, size_t record_bytes)
 {
-    TRY(filter_reserve(&tier->filter));
-    return writeback_begin(tier->outgoing, count, record_bytes, &tier->open_map);
+    TRY(writeback_begin(tier->outgoing, count, record_bytes));
+    tier->used = true;
+    return STATUS_OK;
 }
 
-row_record *tier_put(cold_tier *tier, uint32_t table, uint64_t hash, size_t size)
+row_record *tier_put(cold_tier *tier, uint32_t table, uint64_t hash, size_t size, bool resident)
 {
-    if (size) filter_add(&tier->filter, table, hash);
-    staging_invalidate(tier->staged, table, hash);
-    return record_map_put(tier->open_map, table, hash, size);
+    tier->spilled_bytes += sizeof(stored_row) + size;
+    return writeback_put(tier->outgoing, table, hash, size, resident);
 }
 
 void tier_delete(cold_tier *tier, uint32_t table, uint64_t hash)
 {
-    if (tier_may_hold(tier, table, hash)) tier_put(tier, table, hash, 0);
+    writeback_put(tier->outgoing, table, hash, 0, false);
+}
+
+void tier_leave(cold_tier *tier, uint32_t table, uint64_t hash)
+{
+    writeback_leave(tier->outgoing, table, hash);
 }
 
 void tier_write_end(cold_tier *tier)
@@ -359,75 +337,54 @@ void tier_write_end(cold_tier *tier)
 
 size_t tier_write_unit(const cold_tier *tier)
 {
-    return MIN(tier->disk.write_bytes / 4, MIB);
+    return MIN(tier->buffer_bytes / 4, MIB);
 }
 
-size_t tier_file_bytes(const cold_tier *tier)
+status tier_bound_memory(cold_tier *tier)
 {
-    return tier->disk.write_bytes;
-}
-
-size_t tier_filter_bytes_for(const cold_tier *tier, uint64_t file_bytes)
-{
-    return filter_bytes_for(&tier->filter, file_bytes / (KEY_BYTES + sizeof(row_record)));
-}
-
-status tier_adopt(cold_tier *tier)
-{
-    return disk_start(tier->shards[0].db);
-}
-
-status tier_note_stored(cold_tier *tier, const record_map *rows)
-{
-    TRY(filter_reserve(&tier->filter));
-    for (size_t i = 0; i < rows->count; i++)
-        filter_add(&tier->filter, record_map_entry(rows, i)->table,
-                   record_map_entry(rows, i)->hash);
-    return STATUS_OK;
+    return index_flush_if_due(tier->own, true);
 }
 
 void tier_set_rule(cold_tier *tier, uint32_t table, const expiry_rule *rule)
 {
-    tier->shards[0].rules[table] = *rule;
-    disk_set_rule(tier->shards[0].db, table, rule);
-    if (!tier_is_empty(tier)) reclaimer_note_rule(tier->space, table, rule);
-}
-
-const expiry_rule *tier_rule(const cold_tier *tier, uint32_t table)
-{
-    return &tier->shards[0].rules[table];
+    pthread_mutex_lock(&tier->own->lock);
+    rules_set(&tier->own->rules, table, rule);
+    pthread_mutex_unlock(&tier->own->lock);
+    if (tier->used) collector_wake(tier->upkeep, true);
 }
 
 status tier_drain(cold_tier *tier)
 {
-    staging_release(tier->staged);
-    return tier->outgoing ? writeback_drain(tier->outgoing) : STATUS_OK;
+    prefetch_release(tier->ahead);
+    return tier->own ? writeback_drain(tier->outgoing) : STATUS_OK;
 }
 
-void tier_await_reclaim(cold_tier *tier)
+void tier_settle(cold_tier *tier)
 {
-    reclaimer_wait(tier->space, RECLAIM_PATIENCE_SECONDS);
+    if (tier->used) collector_settle(tier->upkeep, SETTLE_SECONDS);
+}
+
+status tier_compact(cold_tier *tier)
+{
+    TRY(tier_drain(tier));
+    return tier->used ? collector_compact(tier->upkeep) : STATUS_OK;
+}
+
+status tier_take_failure(cold_tier *tier)
+{
+    return collector_take_failure(tier->upkeep);
 }
 
 status tier_link_snapshot(cold_tier *tier, const char *folder)
 {
     TRY(writeback_drain(tier->outgoing));
-    return disk_link_snapshot(tier->shards[0].db, folder);
+    status result = directory_link_snapshot(tier->own, folder);
+    /* The index has one more segment, and the directory can go. */
+    if (tier->used) collector_wake(tier->upkeep, false);
+    return result;
 }
 
-tier_usage tier_measure(cold_tier *tier)
+void tier_mark_shared(cold_tier *tier)
 {
-    tier_usage usage = {.wait_seconds = (double)tier->wait_nanoseconds * 1e-9};
-    if (tier->outgoing) usage.in_flight_bytes = writeback_bytes(tier->outgoing);
-    usage.memory_bytes = usage.in_flight_bytes + tier->filter.bytes + staging_bytes(tier->staged);
-    for (uint32_t i = 0; i < tier->shard_count; i++)
-        usage.memory_bytes += disk_memory_bytes(tier->shards[i].db);
-    return usage;
-}
-
-uint64_t tier_disk_bytes(cold_tier *tier)
-{
-    uint64_t bytes = 0;
-    for (uint32_t i = 0; i < tier->shard_count; i++) bytes += disk_file_bytes(tier->shards[i].db);
-    return bytes;
+    blobs_mark_shared(tier->own->blobs);
 }

@@ -1,17 +1,24 @@
 #include "kvstore/disk/writeback.h"
 
-#include "kvstore/base/alloc.h"
 #include "kvstore/base/threads.h"
+#include "kvstore/disk/spill.h"
 
 #include <stdlib.h>
 
 /* After this long without a put, all but a few rows are written and the memory is given back. */
 static const double IDLE_SECONDS = 1;
-enum { FEW_ROWS_BYTES = 64 * 1024 };
+enum { FEW_ROWS_BYTES = 64 * 1024, AHEAD = 8, WAKING_PIECES = 128 };
+
+/* Copies on disk that have died. The thread kills them, which spares the step their cache misses.
+ */
+typedef struct dead_piece {
+    uint32_t table;
+    uint64_t hashes[PIECE_ROWS], addresses[PIECE_ROWS];
+} dead_piece;
 
 struct writeback {
-    disk_db *db;
-    reclaimer *space;
+    run_set *set;
+    collector *upkeep;
     size_t map_bytes;
 
     background thread;
@@ -19,7 +26,10 @@ struct writeback {
     record_map writing; /* changes only under the lock, and never while `attempting` */
     bool attempting;    /* the thread has been asked to write it */
     uint64_t puts;
+    uint64_t *filling_rows, *writing_rows; /* by table, those that are not resident */
     failure last_attempt;
+    buffer dead; /* of dead_piece */
+    size_t dead_count;
 };
 
 static void hand_over(writeback *self)
@@ -28,6 +38,9 @@ static void hand_over(writeback *self)
         record_map empty = self->writing;
         self->writing = self->filling;
         self->filling = empty;
+        uint64_t *zeros = self->writing_rows;
+        self->writing_rows = self->filling_rows;
+        self->filling_rows = zeros;
     }
     self->attempting = true;
     background_notify(&self->thread);
@@ -37,17 +50,34 @@ static void free_empty_maps(writeback *self)
 {
     if (!self->filling.count) record_map_free(&self->filling);
     if (!self->writing.count) record_map_free(&self->writing);
+    if (!self->dead_count) buffer_free(&self->dead);
+}
+
+/* It drops the lock meanwhile. */
+static void kill_dead_copies(writeback *self)
+{
+    while (self->dead_count) {
+        dead_piece piece = ((dead_piece *)self->dead.data)[--self->dead_count];
+        pthread_mutex_unlock(&self->thread.lock);
+        run_set_release(self->set, piece.table, piece.hashes, piece.addresses, PIECE_ROWS);
+        pthread_mutex_lock(&self->thread.lock);
+    }
 }
 
 static void attempt_write(writeback *self)
 {
+    kill_dead_copies(self);
     pthread_mutex_unlock(&self->thread.lock);
-    status result = disk_write(self->db, &self->writing);
-    if (result == STATUS_OK) reclaimer_note_written(self->space, &self->writing);
+    failure outcome;
+    failure_capture(&outcome, spill_map(self->set, &self->writing));
+    collector_wake(self->upkeep, false);
     pthread_mutex_lock(&self->thread.lock);
 
-    failure_capture(&self->last_attempt, result);
-    if (result == STATUS_OK) record_map_clear(&self->writing);
+    self->last_attempt = outcome;
+    if (outcome.code == STATUS_OK) {
+        record_map_clear(&self->writing);
+        memset(self->writing_rows, 0, self->set->table_count * sizeof *self->writing_rows);
+    }
     self->attempting = false;
     background_notify(&self->thread);
 }
@@ -55,11 +85,14 @@ static void attempt_write(writeback *self)
 static void *write_behind(void *argument)
 {
     writeback *self = argument;
+    (void)pthread_setname_np(pthread_self(), "ebbkv-writer");
     pthread_mutex_lock(&self->thread.lock);
     while (!self->thread.stopping) {
         uint64_t puts = self->puts;
         if (self->attempting) {
             attempt_write(self);
+        } else if (self->dead_count) {
+            kill_dead_copies(self);
         } else if (!background_wait_for(&self->thread, IDLE_SECONDS) && puts == self->puts &&
                    !self->attempting) {
             if (self->writing.count ||
@@ -74,14 +107,14 @@ static void *write_behind(void *argument)
     return NULL;
 }
 
-status writeback_create(disk_db *db, reclaimer *space, size_t map_bytes, writeback **created)
+status writeback_create(run_set *set, collector *upkeep, size_t map_bytes, writeback **created)
 {
-    writeback *self;
-    TRY(ALLOC(self, 1));
-    *self = (writeback){.db = db, .space = space, .map_bytes = map_bytes};
+    TRY(ALLOC(*created, 1));
+    writeback *self = *created;
+    *self = (writeback){.set = set, .upkeep = upkeep, .map_bytes = map_bytes};
     background_init(&self->thread);
-    *created = self;
-    return STATUS_OK;
+    TRY(ALLOC(self->filling_rows, set->table_count));
+    return ALLOC(self->writing_rows, set->table_count);
 }
 
 void writeback_destroy(writeback *self)
@@ -90,6 +123,9 @@ void writeback_destroy(writeback *self)
     background_destroy(&self->thread);
     record_map_free(&self->filling);
     record_map_free(&self->writing);
+    buffer_free(&self->dead);
+    free(self->filling_rows);
+    free(self->writing_rows);
     free(self);
 }
 
@@ -120,13 +156,39 @@ static status make_room(writeback *self, size_t count, size_t record_bytes)
     return record_map_reserve(&self->filling, count, record_bytes);
 }
 
-status writeback_begin(writeback *self, size_t count, size_t record_bytes, record_map **map)
+status writeback_begin(writeback *self, size_t count, size_t record_bytes)
 {
     pthread_mutex_lock(&self->thread.lock);
     status result = make_room(self, count, record_bytes);
-    *map = &self->filling;
     if (result != STATUS_OK) writeback_end(self);
     return result;
+}
+
+static bool is_only_copy(const record_map *map, const map_entry *entry)
+{
+    return entry->size && !(record_map_record(map, entry)->flags & RECORD_RESIDENT);
+}
+
+row_record *writeback_put(writeback *self, uint32_t table, uint64_t hash, size_t size,
+                          bool resident)
+{
+    const map_entry *old = record_map_find(&self->filling, table, hash);
+    self->filling_rows[table] -= old && is_only_copy(&self->filling, old);
+    self->filling_rows[table] += size && !resident;
+    return record_map_put(&self->filling, table, hash, size);
+}
+
+void writeback_leave(writeback *self, uint32_t table, uint64_t hash)
+{
+    /* The row is still here if the checkpoint that put it failed. */
+    const map_entry *entry = record_map_find(&self->filling, table, hash);
+    if (entry && entry->size) {
+        self->filling_rows[table] += !is_only_copy(&self->filling, entry);
+        record_map_record(&self->filling, entry)->flags &= ~(uint32_t)RECORD_RESIDENT;
+    } else if (!entry) {
+        record_map_put(&self->filling, table, hash, 0);
+        record_map_entry(&self->filling, self->filling.count - 1)->left_memory = true;
+    }
 }
 
 void writeback_end(writeback *self)
@@ -134,9 +196,28 @@ void writeback_end(writeback *self)
     pthread_mutex_unlock(&self->thread.lock);
 }
 
+void writeback_release(writeback *self, uint32_t table, const uint64_t *hashes,
+                       const uint64_t *addresses, size_t count)
+{
+    pthread_mutex_lock(&self->thread.lock);
+    size_t bytes = (self->dead_count + 1) * sizeof(dead_piece);
+    bool queued = count == PIECE_ROWS && self->thread.started && bytes <= self->map_bytes / 16 &&
+                  buffer_extend(&self->dead, bytes) == STATUS_OK;
+    if (queued) {
+        dead_piece *piece = (dead_piece *)self->dead.data + self->dead_count++;
+        piece->table = table;
+        memcpy(piece->hashes, hashes, sizeof piece->hashes);
+        memcpy(piece->addresses, addresses, sizeof piece->addresses);
+        if (self->dead_count == WAKING_PIECES) background_notify(&self->thread);
+    }
+    writeback_end(self);
+    if (!queued) run_set_release(self->set, table, hashes, addresses, count);
+}
+
 status writeback_drain(writeback *self)
 {
     pthread_mutex_lock(&self->thread.lock);
+    kill_dead_copies(self);
     status result = start_writing_filled(self);
     if (result == STATUS_OK) result = finish_writing(self);
     free_empty_maps(self);
@@ -144,17 +225,74 @@ status writeback_drain(writeback *self)
     return result;
 }
 
-void writeback_inspect(writeback *self, const record_map *maps[2])
+static const map_entry *find_version(const record_map *map, uint32_t table, uint64_t hash)
+{
+    const map_entry *entry = record_map_find(map, table, hash);
+    return entry && !entry->left_memory ? entry : NULL;
+}
+
+status writeback_read(writeback *self, uint32_t table, sort_item *wanted, size_t *count,
+                      row_visitor visit, void *context)
+{
+    status result = STATUS_OK;
+    size_t left = 0;
+    pthread_mutex_lock(&self->thread.lock);
+    for (size_t i = 0; i < *count && result == STATUS_OK; i++) {
+        if (i + AHEAD < *count) {
+            record_map_prefetch(&self->filling, table, wanted[i + AHEAD].key);
+            record_map_prefetch(&self->writing, table, wanted[i + AHEAD].key);
+        }
+        const record_map *map = &self->filling;
+        const map_entry *entry = find_version(map, table, wanted[i].key);
+        if (!entry) entry = find_version(map = &self->writing, table, wanted[i].key);
+        if (!entry)
+            wanted[left++] = wanted[i];
+        else if (entry->size)
+            result = visit(context, wanted[i].value, record_map_record(map, entry), TOMBSTONE);
+    }
+    writeback_end(self);
+    *count = left;
+    return result;
+}
+
+static status list_map(const record_map *map, uint32_t table, hash_range range, buffer *items,
+                       size_t *count)
+{
+    for (size_t i = 0; i < map->count; i++) {
+        const map_entry *entry = record_map_entry(map, i);
+        if (entry->table != table || !entry->size || entry->hash < range.first ||
+            entry->hash > range.last)
+            continue;
+        TRY(buffer_extend(items, (*count + 1) * sizeof(sort_item)));
+        ((sort_item *)items->data)[(*count)++] = (sort_item){entry->hash, 0};
+    }
+    return STATUS_OK;
+}
+
+status writeback_list(writeback *self, uint32_t table, hash_range range, buffer *items,
+                      size_t *count)
 {
     pthread_mutex_lock(&self->thread.lock);
-    maps[0] = &self->filling;
-    maps[1] = &self->writing;
+    status result = list_map(&self->filling, table, range, items, count);
+    if (result == STATUS_OK) result = list_map(&self->writing, table, range, items, count);
+    writeback_end(self);
+    return result;
+}
+
+uint64_t writeback_count(writeback *self, uint32_t table)
+{
+    pthread_mutex_lock(&self->thread.lock);
+    kill_dead_copies(self);
+    uint64_t rows = self->filling_rows[table] + self->writing_rows[table];
+    writeback_end(self);
+    return rows;
 }
 
 size_t writeback_bytes(writeback *self)
 {
     pthread_mutex_lock(&self->thread.lock);
-    size_t bytes = record_map_bytes(&self->filling) + record_map_bytes(&self->writing);
+    size_t bytes =
+        record_map_bytes(&self->filling) + record_map_bytes(&self->writing) + self->dead.capacity;
     writeback_end(self);
     return bytes;
 }

@@ -1,26 +1,41 @@
 /* Rows on their way to disk. The caller fills one bounded map while a thread writes the other.
- * Both can be read, and a map is emptied only once RocksDB has it, so a failed write loses nothing:
+ * Both can be read, and a map is emptied only once a run has it, so a failed write loses nothing:
  * it is tried again whenever a caller needs the room. */
 #pragma once
 
-#include "kvstore/disk/reclaim.h"
+#include "kvstore/disk/collector.h"
 
 typedef struct writeback writeback;
 
-status writeback_create(disk_db *db, reclaimer *space, size_t map_bytes, writeback **created);
+status writeback_create(run_set *set, collector *upkeep, size_t map_bytes, writeback **created);
 
 /* Discards what is not yet written. */
 void writeback_destroy(writeback *self);
 
-/* Waits for room, and gives the map to put that many records in. It stays locked until
- * writeback_end. More than a map's worth is taken too, alone. */
-status writeback_begin(writeback *self, size_t count, size_t record_bytes, record_map **map);
+/* Waits for room for that many puts and leaves, and stays locked until writeback_end. More than a
+ * map's worth is taken too, alone. A put of size 0 deletes. */
+status writeback_begin(writeback *self, size_t count, size_t record_bytes);
+row_record *writeback_put(writeback *self, uint32_t table, uint64_t hash, size_t size,
+                          bool resident);
+void writeback_leave(writeback *self, uint32_t table, uint64_t hash);
 void writeback_end(writeback *self);
+
+/* As run_set_release, but the thread may do it a little later. */
+void writeback_release(writeback *self, uint32_t table, const uint64_t *hashes,
+                       const uint64_t *addresses, size_t count);
 
 /* Writes everything, and frees the maps' memory. */
 status writeback_drain(writeback *self);
 
-/* Gives the maps, newest first, locked until writeback_end. */
-void writeback_inspect(writeback *self, const record_map *maps[2]);
+/* Visits the buffered rows, and leaves in `wanted`, in order, those that are neither buffered nor
+ * deleted. Such a row has the address TOMBSTONE, which is no run's and later than any. */
+status writeback_read(writeback *self, uint32_t table, sort_item *wanted, size_t *count,
+                      row_visitor visit, void *context);
 
+/* Appends, as keys, the hashes of the buffered rows in the range. */
+status writeback_list(writeback *self, uint32_t table, hash_range range, buffer *items,
+                      size_t *count);
+
+/* The table's buffered rows that are not resident. */
+uint64_t writeback_count(writeback *self, uint32_t table);
 size_t writeback_bytes(writeback *self);

@@ -7,9 +7,10 @@ enum { AHEAD = 16, BURST = 512, STAGGERED_BATCHES = 16 };
 
 /* A hash that has no vector in memory. Misses are listed in the order of their places. */
 typedef struct batch_miss {
-    uint32_t place;  /* among the batch's hashes */
-    uint32_t record; /* among the fetched records, or NO_RECORD */
-    bool unadmitted; /* the row is in memory, without a vector */
+    uint32_t place;   /* among the batch's hashes */
+    uint32_t record;  /* among the fetched records, or NO_RECORD */
+    bool unadmitted;  /* the row is in memory, without a vector */
+    uint64_t address; /* of the fetched record */
 } batch_miss;
 
 static row_table *table_of(const row_batch *batch)
@@ -58,7 +59,8 @@ static status list_misses(row_batch *batch, const row_set *unadmitted)
     batch_miss *misses = batch->misses.data;
     uint64_t *hashes = batch->miss_hashes.data;
     for (size_t i = 0, listed = 0; i < batch->count; i++) {
-        misses[listed] = (batch_miss){(uint32_t)i, NO_RECORD, false};
+        misses[listed] =
+            (batch_miss){.place = (uint32_t)i, .record = NO_RECORD, .unadmitted = false};
         hashes[listed] = batch->hashes[i];
         listed += batch->slots[i] == NO_SLOT;
     }
@@ -102,7 +104,8 @@ static row_record *record_of(const row_batch *batch, const batch_miss *miss)
     return (row_record *)((char *)batch->records.data + miss->record * stride);
 }
 
-static status keep_record(void *context, uint64_t miss_index, const row_record *record)
+static status keep_record(void *context, uint64_t miss_index, const row_record *record,
+                          uint64_t address)
 {
     row_batch *batch = context;
     batch_miss *miss = (batch_miss *)batch->misses.data + miss_index;
@@ -111,6 +114,7 @@ static status keep_record(void *context, uint64_t miss_index, const row_record *
     const row_shape *shape = table_shape(table_of(batch));
     TRY(buffer_extend(&batch->records, (batch->fetched + 1) * record_size(shape, true)));
     miss->record = (uint32_t)batch->fetched++;
+    miss->address = address;
     memcpy(record_of(batch, miss), record, record_size(shape, record_weights(record)));
     return STATUS_OK;
 }
@@ -232,9 +236,22 @@ static void touch_hits(const row_batch *batch, decay_rule decay, row_uses uses)
     }
 }
 
+/* Fetched rows that are now dirty in memory, and so need no copy on disk. */
+typedef struct dead_copies {
+    uint64_t hashes[PIECE_ROWS], addresses[PIECE_ROWS];
+    size_t count;
+} dead_copies;
+
+static void release_copies(const row_batch *batch, dead_copies *dead)
+{
+    tier_release(batch->shard->cold, table_of(batch)->number, dead->hashes, dead->addresses,
+                 dead->count);
+    dead->count = 0;
+}
+
 /* Returns whether the row got a new vector. `slot` is the row's among the unadmitted, if any. */
 static bool commit_miss(row_batch *batch, const row_uses *uses, const batch_miss *miss,
-                        uint32_t slot)
+                        uint32_t slot, dead_copies *dead)
 {
     row_table *table = table_of(batch);
     const row_record *record = record_of(batch, miss);
@@ -253,6 +270,11 @@ static bool commit_miss(row_batch *batch, const row_uses *uses, const batch_miss
     row_set_meta(set)[slot].usage = usage;
     row_set_meta(set)[slot].dirty = true;
     if (admitted) batch->slots[miss->place] = slot;
+    if (record) {
+        dead->hashes[dead->count] = batch->hashes[miss->place];
+        dead->addresses[dead->count++] = miss->address;
+        if (dead->count == PIECE_ROWS) release_copies(batch, dead);
+    }
     return admitted && !had_vector;
 }
 
@@ -267,16 +289,18 @@ static new_rows commit_misses(row_batch *batch, const row_uses *uses)
         row_set_find(&sets[SET_UNADMITTED], hashes, batch->miss_count, old_slots);
 
     size_t created = 0, promoted = 0;
+    dead_copies dead = {0};
     for (size_t i = 0; i < batch->miss_count; i++) {
         if (i + AHEAD < batch->miss_count)
             index_prefetch(&sets[SET_ADMITTED].index, hashes[i + AHEAD]);
         uint32_t old_slot = misses[i].unadmitted ? old_slots[i] : NO_SLOT;
         ASSERT(!misses[i].unadmitted || old_slot != NO_SLOT);
-        if (!commit_miss(batch, uses, &misses[i], old_slot)) continue;
+        if (!commit_miss(batch, uses, &misses[i], old_slot, &dead)) continue;
         if (old_slot != NO_SLOT) old_slots[promoted++] = old_slot;
         new_slots[created] = batch->slots[misses[i].place];
         hashes[created++] = hashes[i];
     }
+    release_copies(batch, &dead);
     row_set_remove(&sets[SET_UNADMITTED], old_slots, promoted);
     batch->miss_count = batch->fetched = batch->unadmitted_count = 0;
     return (new_rows){new_slots, hashes, created};

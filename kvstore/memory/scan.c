@@ -7,25 +7,15 @@ enum { AHEAD = 16, FIND_BLOCK = 1024 };
 
 /* ---- Prefetching ---- */
 
-void shard_prefetch_begin(row_shard *shard)
-{
-    tier_prefetch_begin(shard->cold);
-}
-
-status shard_prefetch_add(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count)
+status shard_prefetch(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count)
 {
     row_batch batch = {0};
     status result = shard_find(shard, table, hashes, count, &batch);
     if (result == STATUS_OK)
-        result = tier_prefetch_add(shard->cold, shard->tables[table].number, batch.miss_hashes.data,
-                                   batch.miss_count);
+        result = tier_prefetch(shard->cold, shard->tables[table].number, batch.miss_hashes.data,
+                               batch.miss_count);
     row_batch_free(&batch);
     return result;
-}
-
-status shard_prefetch_submit(row_shard *shard)
-{
-    return tier_prefetch_submit(shard->cold);
 }
 
 /* ---- Erasing ---- */
@@ -80,8 +70,7 @@ status shard_list(row_shard *shard, uint32_t table, hash_range *range, size_t wa
     uint64_t span = (shard->owned.last - shard->owned.first) / (in_memory / wanted + 1);
     range->last = range->first + MIN(span, end - range->first);
     size_t count = 0;
-    TRY(tier_list(shard->cold, rows->number, range->first, &range->last, wanted, &scan->scratch,
-                  &count));
+    TRY(tier_list(shard->cold, rows->number, range, wanted, &scan->scratch, &count));
     for (const row_set *set = rows->sets; in_memory && set < rows->sets + SETS; set++) {
         size_t found;
         TRY(index_scan(&set->index, row_set_meta(set), range->first * shard->ranks,
@@ -195,29 +184,38 @@ status shard_scan(const row_shard *shard, uint32_t table, const row_ranking *ran
     return STATUS_OK;
 }
 
+static bool is_dirty(const row_table *table, const scanned_row *row)
+{
+    return row_set_meta(&table->sets[row->set])[row->slot].dirty;
+}
+
 static status write_victims(row_table *table, cold_tier *cold, const scanned_row *rows,
                             size_t count)
 {
-    size_t spills = 0, bytes = 0;
-    for (size_t i = 0; i < count; i++) {
-        spills += rows[i].spills;
-        bytes += rows[i].spills * record_size(&table->sets[rows[i].set].shape, true);
+    size_t spills = 0, expired = 0, bytes = 0;
+    for (const scanned_row *row = rows; row < rows + count; row++) {
+        spills += row->spills;
+        expired += row->key == KEY_EXPIRED;
+        if (row->spills && is_dirty(table, row))
+            bytes += record_size(&table->sets[row->set].shape, true);
     }
     if (spills || (count && !tier_is_empty(cold))) {
         TRY(tier_write_begin(cold, count, bytes));
         for (const scanned_row *row = rows; row < rows + count; row++) {
             if (row + AHEAD < rows + count && row[AHEAD].spills)
                 row_set_prefetch(&table->sets[row[AHEAD].set], row[AHEAD].slot);
-            /* Clean rows are written too, since their copies are marked as resident. */
-            if (row->spills)
-                table_put_row(table, &table->sets[row->set], row->slot, 0, cold);
-            else
+            if (!row->spills)
                 tier_delete(cold, table->number, row->hash);
+            else if (is_dirty(table, row))
+                table_put_row(table, &table->sets[row->set], row->slot, false, cold);
+            else
+                tier_leave(cold, table->number, row->hash);
         }
         tier_write_end(cold);
     }
     counter_add(&table->counters.spilled, spills);
     counter_add(&table->counters.dropped, count - spills);
+    counter_add(&table->counters.expired, expired);
     return STATUS_OK;
 }
 
@@ -253,9 +251,4 @@ void shard_trim(row_shard *shard, uint32_t table, bool exactly)
 void shard_expire_on_disk(row_shard *shard, uint32_t table, const expiry_rule *rule)
 {
     tier_set_rule(shard->cold, shard->tables[table].number, rule);
-}
-
-void shard_await_reclaim(row_shard *shard)
-{
-    tier_await_reclaim(shard->cold);
 }

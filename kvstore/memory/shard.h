@@ -12,6 +12,7 @@
 #pragma once
 
 #include "kvstore/base/alloc.h"
+#include "kvstore/disk/settings.h"
 #include "kvstore/row/hash.h"
 #include "kvstore/row/ranking.h"
 #include "kvstore/row/sweep_range.h"
@@ -48,7 +49,7 @@ bool shard_uses_disk(const row_shard *shard);
 
 /* Lookups run side by side, so they add to these atomically. */
 typedef struct table_counters {
-    uint64_t inserts, device_hits, memory_hits, disk_reads, unknown, spilled, dropped;
+    uint64_t inserts, device_hits, memory_hits, disk_reads, unknown, spilled, dropped, expired;
 } table_counters;
 
 table_counters *shard_counters(const row_shard *shard, uint32_t table);
@@ -62,18 +63,18 @@ typedef struct table_usage {
 
 table_usage shard_table_usage(const row_shard *shard, uint32_t table);
 
-typedef struct disk_usage {
-    uint64_t memory_bytes;       /* the disk tier's buffers, filter and cache */
-    uint64_t in_flight_bytes;    /* the part of memory_bytes that is on its way to disk */
-    uint64_t write_buffer_bytes; /* the size of one write buffer, and so of a new file */
-    double wait_seconds;         /* for reads, summed over threads */
-} disk_usage;
-
 disk_usage shard_disk_usage(const row_shard *shard);
-uint64_t shard_disk_bytes(const row_shard *shard);
+disk_rows shard_disk_rows(const row_shard *shard, uint32_t table);
 
 /* Writes out the disk tier's buffers, and frees them. */
 status shard_drain(row_shard *shard);
+
+/* A trainer's only. shard_settle waits a bounded time for the disk space of forgotten rows.
+ * shard_compact removes all of their bytes. shard_take_failure gives the last failure of the work
+ * that goes on behind the steps, once. */
+void shard_settle(row_shard *shard);
+status shard_compact(row_shard *shard);
+status shard_take_failure(row_shard *shard);
 
 /* ---- Starting over: reset.c ---- */
 
@@ -172,10 +173,8 @@ void shard_put(row_batch *batch, size_t place, const row_contents *row);
 
 /* ---- Whole tables: scan.c ---- */
 
-/* Reads ahead those of the rows that are not in memory. One request may add each table once. */
-void shard_prefetch_begin(row_shard *shard);
-status shard_prefetch_add(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count);
-status shard_prefetch_submit(row_shard *shard);
+/* Reads ahead those of the rows that are not in memory. */
+status shard_prefetch(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count);
 
 /* Forgets rows in every tier, all or none. `hashes` are distinct. */
 status shard_erase(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count);
@@ -224,9 +223,6 @@ void shard_trim(row_shard *shard, uint32_t table, bool exactly);
 
 /* From now on, the rows on disk that the rule expires do not exist. */
 void shard_expire_on_disk(row_shard *shard, uint32_t table, const expiry_rule *rule);
-
-/* Waits a bounded time for the disk space of forgotten rows. */
-void shard_await_reclaim(row_shard *shard);
 
 /* ---- A reader's cache: fill.c. Lookups cannot insert, so shard_fetch queues their rows ---- */
 

@@ -109,19 +109,32 @@ table_usage shard_table_usage(const row_shard *shard, uint32_t table)
 
 disk_usage shard_disk_usage(const row_shard *shard)
 {
-    tier_usage usage = tier_measure(shard->cold);
-    return (disk_usage){usage.memory_bytes, usage.in_flight_bytes, tier_file_bytes(shard->cold),
-                        usage.wait_seconds};
+    return tier_measure(shard->cold);
 }
 
-uint64_t shard_disk_bytes(const row_shard *shard)
+disk_rows shard_disk_rows(const row_shard *shard, uint32_t table)
 {
-    return tier_disk_bytes(shard->cold);
+    return tier_count(shard->cold, shard->tables[table].number);
 }
 
 status shard_drain(row_shard *shard)
 {
     return tier_drain(shard->cold);
+}
+
+void shard_settle(row_shard *shard)
+{
+    tier_settle(shard->cold);
+}
+
+status shard_compact(row_shard *shard)
+{
+    return tier_compact(shard->cold);
+}
+
+status shard_take_failure(row_shard *shard)
+{
+    return tier_take_failure(shard->cold);
 }
 
 /* ---- Single rows ---- */
@@ -159,11 +172,12 @@ void table_refresh_slots(const row_table *table, row_batch *batch)
     }
 }
 
-void table_put_row(const row_table *table, const row_set *set, uint32_t slot, uint32_t flags,
+void table_put_row(const row_table *table, const row_set *set, uint32_t slot, bool resident,
                    cold_tier *cold)
 {
     row_meta *meta = &row_set_meta(set)[slot];
-    row_set_save(set, slot, flags,
-                 tier_put(cold, table->number, meta->hash, record_size(&set->shape, true)));
+    row_set_save(
+        set, slot, resident ? RECORD_RESIDENT : 0,
+        tier_put(cold, table->number, meta->hash, record_size(&set->shape, true), resident));
     meta->dirty = false;
 }

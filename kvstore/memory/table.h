@@ -1,6 +1,7 @@
 /* Inside the shard. Only kvstore includes this. */
 #pragma once
 
+#include "kvstore/disk/record_map.h"
 #include "kvstore/disk/tier.h"
 #include "kvstore/memory/row_set.h"
 #include "kvstore/memory/shard.h"
@@ -67,7 +68,7 @@ status table_load(row_table *table, uint64_t hash, const row_record *record, row
 void table_refresh_slots(const row_table *table, row_batch *batch);
 
 /* Copies a row into the open write of the disk tier. */
-void table_put_row(const row_table *table, const row_set *set, uint32_t slot, uint32_t flags,
+void table_put_row(const row_table *table, const row_set *set, uint32_t slot, bool resident,
                    cold_tier *cold);
 
 status shard_take_back(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count,

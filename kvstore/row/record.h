@@ -1,4 +1,4 @@
-/* A row outside memory: in a write buffer, in RocksDB, or in a checkpoint. Little-endian.
+/* A row outside memory: in a write buffer or on disk. Little-endian.
  *
  *     | flags | last step | last second | count | score | rowwise | weights ... | state ... |
  *     0       4           8             12      16      20        24
@@ -10,7 +10,7 @@
 
 enum {
     RECORD_HAS_VECTOR = 1,
-    RECORD_RESIDENT = 2 /* written by a checkpoint while the row stayed in memory */
+    RECORD_RESIDENT = 2 /* the row stayed in memory. A run keeps this in a bitmap instead */
 };
 
 typedef struct row_record {
@@ -18,6 +18,8 @@ typedef struct row_record {
     row_usage usage;
     float rowwise;
 } row_record;
+
+enum { MAX_RECORD_BYTES = sizeof(row_record) + 3 * ROW_MAX_DIM * sizeof(float) };
 
 static inline size_t record_size(const row_shape *shape, bool has_vector)
 {
@@ -45,7 +47,7 @@ typedef struct expiry_rule {
 bool rule_expires(const expiry_rule *rule, const row_shape *shape, const row_usage *usage,
                   const void *weights);
 
-/* A row outside memory is never swept. The last round's rule is applied whenever it is read. */
+/* A row that was used after the round began is not the round's to judge. */
 static inline bool record_has_expired(const expiry_rule *rule, const row_shape *shape,
                                       const row_record *record)
 {

@@ -10,8 +10,10 @@
 status take_checkpoint(ebb_store *store, const char *dir, uint64_t *step)
 {
     store_trainer *trainer = store->trainer;
-    save_request request = {&trainer->database, trainer->lock, dir ? dir : store->path,
-                            dir != NULL};
+    save_request request = {.database = &trainer->database,
+                            .own_lock = trainer->lock,
+                            .path = dir ? dir : store->path,
+                            .is_copy = dir != NULL};
     status own = evictor_finish(&trainer->eviction);
     monitor_mark_rates(&store->monitor);
     TRY(checkpoint_save(&store->parts, &request, own, step));
@@ -40,8 +42,8 @@ static status link_checkpoint(ebb_store *store, const char *dir, uint64_t *step)
     database.ancestor = (shard_ancestor){0};
     status own = evictor_finish(&store->trainer->eviction);
     monitor_mark_rates(&store->monitor);
-    status result =
-        checkpoint_save(&store->parts, &(save_request){&database, .path = dir}, own, step);
+    status result = checkpoint_save(
+        &store->parts, &(save_request){&database, .path = dir, .is_elsewhere = true}, own, step);
     shard_manifest_free(&database.ancestor.shard);
     return result;
 }
@@ -97,6 +99,7 @@ static status replace_rows(ebb_store *store, const chosen_checkpoint *chosen)
     TRY(collective_agree(&store->group, own, 0, 0));
     store->progress = progress;
     trainer->emptied = false;
+    trainer->forgotten_when_warned = 0;
     trainer->disk_watch_waited = shard_disk_usage(store->parts.shard).wait_seconds;
     evictor_start(&trainer->eviction);
     return STATUS_OK;
@@ -132,6 +135,13 @@ ebb_status ebb_restore(ebb_store *store, const uint64_t *step, const char *dir, 
     return api_leave(store, result);
 }
 
+ebb_status ebb_compact(ebb_store *store)
+{
+    API_TRY(api_enter(store, "compact", ACCESS_WRITER));
+    store->trainer->changed = true;
+    return api_leave(store, shard_compact(store->parts.shard));
+}
+
 ebb_status ebb_checkpoints(ebb_store *store, uint64_t *steps, size_t capacity, size_t *count)
 {
     API_TRY(api_check(store, "checkpoints"));
@@ -160,6 +170,7 @@ static status refresh(ebb_store *store, chosen_checkpoint *chosen, successor *ne
     if (moving)
         result = successor_open(&store->catalog, &store->group, chosen, &reader->view,
                                 reader->budget, next);
+    if (moving && result == STATUS_OK) view_end_loading(&next->view);
     if (moving && group) result = collective_agree(group, result, 0, 0);
     if (!group) TRY(api_enter(store, "refresh", ACCESS_EXCLUSIVE));
     if (moving && result == STATUS_OK)

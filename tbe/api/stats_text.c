@@ -39,6 +39,19 @@ static const statistic store_statistics[] = {
     {STORE(store_bytes), COUNT, "memory", "store_bytes", "Memory that the store holds."},
     {STORE(free_bytes), COUNT, "memory", "memory_free_bytes", "Free memory, as FREE_MEM sees it."},
     {STORE(total_bytes), COUNT, "memory", "memory_total_bytes", "The smallest memory limit."},
+    {STORE(disk_bytes), COUNT, "disk", .key = "bytes"},
+    {STORE(disk_live_bytes), COUNT, "disk", "disk_live_bytes", "Size of the live rows on disk.",
+     .key = "live_bytes"},
+    {STORE(disk_checkpoint_bytes), COUNT, "disk", "disk_checkpoint_bytes",
+     "Size of the files that only checkpoints hold.", .key = "checkpoint_bytes"},
+    {STORE(disk_free_bytes), COUNT, "disk", "disk_free_bytes", "Room left on the scratch disk.",
+     .key = "free_bytes"},
+    {STORE(disk_written_bytes), COUNT, "disk", "disk_written_bytes_total",
+     "Bytes written to new files.", .key = "written_bytes"},
+    {STORE(disk_spilled_bytes), COUNT, "disk", "disk_spilled_bytes_total",
+     "Bytes of rows sent to disk.", .key = "spilled_bytes"},
+    {STORE(disk_forgotten_rows), COUNT, "disk", "disk_forgotten_rows_total",
+     "Rows forgotten for disk.limit.", .key = "forgotten_rows"},
     {.name = "tables", .type = TABLES, ""},
     {STORE(checks), COUNT, "eviction", "checks_total", "Eviction checks."},
     {STORE(rounds), COUNT, "eviction", "rounds_total", "Eviction rounds."},
@@ -59,6 +72,8 @@ static const statistic table_statistics[] = {
     {TABLE(unknown), COUNT, "", "unknown_total", "Ids looked up and not found."},
     {TABLE(spilled), COUNT, "", "spilled_total", "Rows moved to disk."},
     {TABLE(dropped), COUNT, "", "dropped_total", "Rows forgotten from memory."},
+    {TABLE(rows_on_disk), COUNT, "", "rows_on_disk", "Rows on disk and not in memory."},
+    {TABLE(expired), COUNT, "", "expired_total", "Rows that have expired, in memory or on disk."},
     {.group = ""}};
 
 static const statistic round_statistics[] = {

@@ -4,6 +4,9 @@
 
 #include <stdlib.h>
 
+/* Bounds the hints of a caller who prefetches and never routes a batch. */
+enum { MOST_HINTS = 4 << 20 };
+
 status traffic_reset(batch_traffic *traffic, uint32_t ranks, uint32_t table_count)
 {
     size_t bytes = (size_t)ranks * (table_count + 1) * sizeof(traffic_cell);
@@ -95,14 +98,13 @@ static status prefetch_items(row_shard *shard, sort_item *items, size_t total)
 {
     sort_items(items, total);
     uint64_t *hashes = (uint64_t *)(items + total);
-    shard_prefetch_begin(shard);
     for (size_t i = 0, count = 0; i < total; i++) {
         hashes[count++] = items[i].value;
         if (i + 1 < total && items[i + 1].key == items[i].key) continue;
-        TRY(shard_prefetch_add(shard, (uint32_t)items[i].key, hashes, count));
+        TRY(shard_prefetch(shard, (uint32_t)items[i].key, hashes, count));
         count = 0;
     }
-    return shard_prefetch_submit(shard);
+    return STATUS_OK;
 }
 
 void router_read_hints(router *self, const batch_traffic *traffic)
@@ -123,25 +125,17 @@ void router_read_hints(router *self, const batch_traffic *traffic)
     free(items);
 }
 
-bool router_prefetch_begin(router *self)
+bool router_may_prefetch(const router *self)
 {
-    self->hint_count = 0;
-    if (self->group->routed) return self->any_disk_rows;
-    if (!shard_uses_disk(self->shard)) return false;
-    shard_prefetch_begin(self->shard);
-    return true;
+    return self->group->routed ? self->any_disk_rows : shard_uses_disk(self->shard);
 }
 
-status router_prefetch_add(router *self, uint32_t table, const uint64_t *hashes, size_t count)
+status router_prefetch(router *self, uint32_t table, const uint64_t *hashes, size_t count)
 {
-    if (!self->group->routed) return shard_prefetch_add(self->shard, table, hashes, count);
+    if (!self->group->routed) return shard_prefetch(self->shard, table, hashes, count);
+    count = MIN(count, MOST_HINTS - self->hint_count);
     TRY(buffer_extend(&self->hints, (self->hint_count + count) * sizeof(routed_id)));
     for (size_t i = 0; i < count; i++)
         ((routed_id *)self->hints.data)[self->hint_count++] = (routed_id){hashes[i], table, 0};
     return STATUS_OK;
-}
-
-status router_prefetch_submit(router *self)
-{
-    return self->group->routed ? STATUS_OK : shard_prefetch_submit(self->shard);
 }

@@ -70,8 +70,6 @@ static inline const routed_id *router_received(const router *self, const traffic
 /* A failure only means that the next batch reads the disk itself. */
 void router_read_hints(router *self, const batch_traffic *traffic);
 
-/* A prefetch, routed or not. The first call returns false if no row can be on disk, and then the
- * other two must not follow. */
-bool router_prefetch_begin(router *self);
-status router_prefetch_add(router *self, uint32_t table, const uint64_t *hashes, size_t count);
-status router_prefetch_submit(router *self);
+/* False if no row can be on disk. Any number of prefetches may describe one batch. */
+bool router_may_prefetch(const router *self);
+status router_prefetch(router *self, uint32_t table, const uint64_t *hashes, size_t count);

@@ -83,6 +83,11 @@ static status restore_rows(const row_parts *parts, const checkpoint_view *served
     return checkpoint_advise(load->chosen->path, load->chosen->id, result);
 }
 
+static disk_settings disk_settings_of(const settings *config, size_t budget)
+{
+    return (disk_settings){budget, (uint64_t)config->disk_limit.value, config->direct_reads};
+}
+
 static status scratch_parent(const settings *config, const char *path, file_path *parent)
 {
     if (!config->scratch && path) return path_format(parent, "%s/scratch", path);
@@ -95,14 +100,17 @@ status restore_trainer(const row_parts *parts, const char *path, const chosen_ch
     const settings *config = &parts->catalog->config;
     const manifest *stored = &chosen->stored;
     memory_monitor *monitor = parts->room->monitor;
-    row_load load = {parts->shard, chosen, database, .budget = (size_t)monitor_budget(monitor)};
+    row_load load = {.shard = parts->shard,
+                     .chosen = chosen,
+                     .database = database,
+                     .settings = disk_settings_of(config, (size_t)monitor_budget(monitor))};
     file_path parent;
     uint32_t *numbers = NULL;
     TRY(scratch_parent(config, path, &parent));
     status result = checkpoint_match_tables(parts->catalog, stored, false, &numbers);
     if (result == STATUS_OK)
         result = database_create(database, parent.chars, meminfo_host(monitor->source),
-                                 parts->shard, numbers, load.budget);
+                                 parts->shard, numbers, &load.settings);
     free(numbers);
     if (result != STATUS_OK || !chosen->id.serial) return result;
 
@@ -110,6 +118,9 @@ status restore_trainer(const row_parts *parts, const char *path, const chosen_ch
     /* The next checkpoint must not look for shared files under another folder's serial. */
     if (chosen->path != path)
         database->ancestor = (shard_ancestor){.shard = database->ancestor.shard};
+    if (path)
+        database_note_checkpoints(database, parts->shard, path, parts->group->comm->rank,
+                                  chosen->path == path && !load.rewriting);
     /* Ranks that were not in lockstep keep their own steps, as long as they still are not. */
     bool own_step = stored->ranks == parts->group->comm->ranks && config->eviction.local;
     restore_progress(parts, stored, &load.state, own_step ? load.state.step : stored->step,
@@ -132,8 +143,9 @@ status successor_open(const table_catalog *catalog, const collective *group,
     } else if (!stored->by_owner && !group->routed && stored->ranks == comm->ranks) {
         first = last = comm->rank;
     }
+    disk_settings disk = disk_settings_of(&catalog->config, budget);
     return checkpoint_advise(chosen->path, chosen->id,
-                             view_open(chosen, first, last, budget, served, &next->view));
+                             view_open(chosen, first, last, &disk, served, &next->view));
 }
 
 void successor_serve(const row_parts *parts, const manifest *stored, size_t budget, successor *next,

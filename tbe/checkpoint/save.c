@@ -99,6 +99,9 @@ status checkpoint_save(const row_parts *parts, const save_request *request, stat
             log_line(LOG_WARNING, "an old checkpoint stays for now: %s", status_message());
         /* So that every rank returns to the same list of checkpoints. */
         (void)collective_agree(parts->group, STATUS_OK, 0, 0);
+        if (!request->is_elsewhere)
+            database_note_checkpoints(request->database, parts->shard, job.path.chars, comm->rank,
+                                      true);
     }
     /* After a lost connection it may be complete, or other ranks may still be writing to it. */
     if (outcome.code != STATUS_OK && comm->rank == 0 && job.id.serial && !comm_is_broken(comm))

@@ -176,6 +176,10 @@ static void put_local(json_writer *json, const settings *resolved)
     put_size(json, KEY_MEMORY_LIMIT, resolved->memory_limit);
     put_size(json, KEY_MEMORY_DEVICE, resolved->device_memory);
     json_close(json);
+    json_open(json, NAME(KEY_DISK), JSON_OBJECT);
+    put_size(json, KEY_DISK_LIMIT, resolved->disk_limit);
+    json_literal(json, NAME(KEY_DIRECT_READS), resolved->direct_reads ? "true" : "false");
+    json_close(json);
 }
 
 static void put_shared(json_writer *json, const settings *resolved)

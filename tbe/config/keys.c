@@ -38,6 +38,10 @@ const key_rule key_rules[KEY_COUNT] = {
     [KEY_MEMORY] = {KEY_ROOT, "memory", KIND_SECTION, .places = AT_TOP},
     [KEY_MEMORY_LIMIT] = {KEY_MEMORY, "limit", KIND_SIZE, .places = AT_TOP, SIZE(DBL_MIN), "auto"},
     [KEY_MEMORY_DEVICE] = {KEY_MEMORY, "device", KIND_SIZE, .places = AT_TOP, SIZE(DBL_MIN)},
+    [KEY_DISK] = {KEY_ROOT, "disk", KIND_SECTION, .places = AT_TOP},
+    [KEY_DISK_LIMIT] = {KEY_DISK, "limit", KIND_BYTES, .places = AT_TOP,
+                        "a size of at least 1MiB, such as 500GiB", RANGE(0x1p20, 0x1p62), "none"},
+    [KEY_DIRECT_READS] = {KEY_DISK, "direct_reads", KIND_SWITCH, .places = AT_TOP, "true or false"},
 
     [KEY_NAME] = {KEY_ROOT, "name", KIND_NAME, .places = IN_TABLE | IN_FEATURE,
                   "a name of 1 to 255 bytes of UTF-8, with no control characters"},

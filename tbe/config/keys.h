@@ -20,6 +20,9 @@ typedef enum config_key {
     KEY_MEMORY,
     KEY_MEMORY_LIMIT,
     KEY_MEMORY_DEVICE,
+    KEY_DISK,
+    KEY_DISK_LIMIT,
+    KEY_DIRECT_READS,
     KEY_NAME,
     KEY_DIM,
     KEY_DTYPE,
@@ -79,9 +82,11 @@ typedef enum key_kind {
     KIND_DEVICE,
     KIND_CHOICE,
     KIND_CHOICES, /* one choice or a list of them, kept as bits of a count */
+    KIND_SWITCH,
     KIND_COUNT,
     KIND_NUMBER,
     KIND_SIZE,
+    KIND_BYTES, /* a size that is no percentage */
     KIND_TIME,
     KIND_DURATION /* a time, or steps */
 } key_kind;

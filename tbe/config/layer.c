@@ -108,6 +108,9 @@ static bool parse_device(const key_rule *rule, const char *string, int *device)
     return in_range(rule, (double)index);
 }
 
+static const char *const off_words[] = {"off", "false", "no", NULL};
+static const char *const on_words[] = {"on", "true", "yes", NULL};
+
 static bool parse_scalar(const key_rule *rule, const char *string, given *value)
 {
     if (rule->zero_word && word_equals(string, rule->zero_word)) return true;
@@ -125,10 +128,16 @@ static bool parse_scalar(const key_rule *rule, const char *string, given *value)
         if (index >= 0) value->count |= UINT64_C(1) << index;
         return index >= 0;
     }
+    case KIND_SWITCH:
+        value->on = word_index(string, on_words) >= 0;
+        return value->on || word_index(string, off_words) >= 0;
     case KIND_COUNT:
         return parse_count(string, &value->count) && in_range(rule, (double)value->count);
     case KIND_NUMBER:
         return parse_number(string, &value->number) && in_range(rule, value->number);
+    case KIND_BYTES:
+        return parse_size(string, &value->size) && in_range(rule, value->size.value) &&
+               !value->size.is_fraction;
     case KIND_SIZE:
         return parse_size(string, &value->size) && in_range(rule, value->size.value) &&
                (!value->size.is_fraction || value->size.value <= 1);
@@ -231,8 +240,6 @@ static status read_map(const reader *in, config_key section, const node *map)
 
 static status read_section(const reader *in, config_key key, const node *value)
 {
-    static const char *const off_words[] = {"off", "false", "no", NULL};
-    static const char *const on_words[] = {"on", "true", "yes", NULL};
     key_kind kind = key_rules[key].kind;
     given *section = mark_set(in, key, value);
     section->on = kind != KIND_CONDITIONS || value->child;

@@ -35,6 +35,8 @@ typedef struct settings {
     double timeout_seconds;
     amount memory_limit; /* a fraction is of the host or cgroup. 0: auto */
     amount device_memory;
+    amount disk_limit; /* in bytes. 0: none */
+    bool direct_reads;
     eviction_policy eviction;
     table_settings defaults; /* what a table inherits; it has no name or dim */
     table_settings *tables;
@@ -53,7 +55,8 @@ void settings_free(settings *resolved);
 
 typedef enum describe_scope {
     DESCRIBE_ALL,
-    DESCRIBE_SHARED, /* what all ranks must agree on: no path, scratch, threads, device or memory */
+    DESCRIBE_SHARED, /* what all ranks must agree on: no path, scratch, threads, device, memory or
+                        disk */
     DESCRIBE_TABLES  /* the `tables` key alone, with what they inherit, but no `eviction` */
 } describe_scope;
 

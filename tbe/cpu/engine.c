@@ -37,14 +37,14 @@ static status prefetch_tables(engine *base, call_plan *plan, worker_scratch *scr
 {
     TRY(plan_features(plan, base->parts.catalog, input));
     TRY(plan_offsets(plan, input->offsets));
-    if (!router_prefetch_begin(&base->routes)) return STATUS_OK;
+    if (!router_may_prefetch(&base->routes)) return STATUS_OK;
     id_set *distinct = &scratch->merged;
     for (uint32_t t = 0; t < plan->table_count; t++) {
         TRY(id_set_of_table(distinct, plan, t, input->ids, &scratch->cells));
-        TRY(router_prefetch_add(&base->routes, plan->tables[t].index, distinct->hashes,
-                                distinct->count));
+        TRY(router_prefetch(&base->routes, plan->tables[t].index, distinct->hashes,
+                            distinct->count));
     }
-    return router_prefetch_submit(&base->routes);
+    return STATUS_OK;
 }
 
 static status prefetch(engine *base, const ebb_input *input)

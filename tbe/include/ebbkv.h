@@ -265,8 +265,9 @@ ebb_status ebb_forward(ebb_store *store, const ebb_input *input, const ebb_outpu
 /* Routed. As ebb_forward, but creates and counts nothing. An unknown id reads as zeros. */
 ebb_status ebb_lookup(ebb_store *store, const ebb_input *input, const ebb_output *output);
 
-/* Local. Starts the disk reads of a future batch, and never changes a result. Ids that other ranks
- * own reach them with the next ebb_forward, so call it before the forward of the batch before. */
+/* Local. Starts the disk reads of a future batch, which any number of calls may describe, and never
+ * changes a result. Ids that other ranks own reach them with the next ebb_forward, so call it
+ * before the forward of the batch before. */
 ebb_status ebb_prefetch(ebb_store *store, const ebb_input *input);
 
 /* The gradient of a batch's ebb_output, laid out like it. */
@@ -380,6 +381,10 @@ ebb_status ebb_checkpoint_with(ebb_store *store, const ebb_checkpoint_options *o
  * the checkpoint before it changes anything. If it fails after that, only it and ebb_close work. */
 ebb_status ebb_restore(ebb_store *store, const uint64_t *step, const char *dir, uint64_t *restored);
 
+/* Local. Rewrites every file that holds an erased, expired or outdated row, so that their bytes are
+ * in neither the scratch folder nor any later checkpoint. Older checkpoints keep them. */
+ebb_status ebb_compact(ebb_store *store);
+
 /* Local. The steps of the complete checkpoints under the path, oldest first. Writes at most
  * `capacity` of them, and sets *count to how many there are. */
 ebb_status ebb_checkpoints(ebb_store *store, uint64_t *steps, size_t capacity, size_t *count);
@@ -395,10 +400,10 @@ typedef struct ebb_store_stats {
     uint64_t step; /* steps ended */
     int rank;
     int world_size;
-    uint64_t store_bytes; /* rows, index, buffers and RocksDB's memory */
+    uint64_t store_bytes; /* rows, buffers, and all that finds a row */
     uint64_t free_bytes;
     uint64_t total_bytes;
-    uint64_t disk_bytes;
+    uint64_t disk_bytes; /* in the files of the rows on disk, and of their index */
     uint64_t open_batches;
     uint64_t checks;
     uint64_t rounds;
@@ -408,6 +413,13 @@ typedef struct ebb_store_stats {
     double disk_wait_seconds;
     double rank_wait_seconds;
     double eviction_seconds; /* inside checks and rounds, their waits included */
+
+    uint64_t disk_live_bytes;       /* the part of disk_bytes that is rows' newest versions */
+    uint64_t disk_checkpoint_bytes; /* in files that only the path's checkpoints hold */
+    uint64_t disk_free_bytes;       /* on the scratch folder's file system; 0 for a reader */
+    uint64_t disk_written_bytes;    /* to new files, by spills, checkpoints and collection */
+    uint64_t disk_spilled_bytes;    /* of the rows that spills and checkpoints handed over */
+    uint64_t disk_forgotten_rows;   /* for `disk.limit` */
 } ebb_store_stats;
 
 /* A call's distinct ids each count once, in one of the hits, disk_reads, inserts and unknown. A
@@ -423,6 +435,9 @@ typedef struct ebb_table_stats {
     uint64_t unknown;
     uint64_t spilled;
     uint64_t dropped; /* forgotten from memory, by `expire` or `action: drop` */
+
+    uint64_t rows_on_disk; /* and not in memory. For a reader, all the rows that it serves */
+    uint64_t expired;      /* in memory, and on disk once the collector has found them */
 } ebb_table_stats;
 
 enum {

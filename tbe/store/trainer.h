@@ -13,7 +13,7 @@ typedef struct store_trainer {
 
     /* Where the last look at the share of time spent on disk reads left off. */
     double disk_watch_time, disk_watch_waited;
-    uint64_t disk_bound_spells;
+    uint64_t disk_bound_spells, collector_failures, forgotten_when_warned;
 } store_trainer;
 
 /* Makes this the path's one writer. */

@@ -24,9 +24,11 @@ foreach(case test_train.MadeUpLogs test_modes.Qps test_modes.Grow test_modes.Com
 endforeach()
 # A sanitizer's own memory would count against the limits that these set.
 if(NOT EBBKV_SANITIZE)
-  foreach(case test_train.RealLogs test_train.Demo test_modes.Evict)
+  foreach(case test_train.RealLogs test_train.Demo test_modes.Evict test_modes.Checkpoint
+               test_modes.Overfill)
     add_bench_test(${case})
   endforeach()
 endif()
 mark_slow(18 bench.test_train.Demo bench.test_modes.Evict)
-mark_slow(5 bench.test_train.MadeUpLogs bench.test_modes.Qps bench.test_train.RealLogs)
+mark_slow(5 bench.test_train.MadeUpLogs bench.test_modes.Qps bench.test_train.RealLogs
+          bench.test_modes.Overfill)

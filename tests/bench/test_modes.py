@@ -64,6 +64,16 @@ class Checkpoint(BenchCase):
         self.assertEqual(list(self.folder.glob("ebbkv-bench-*")), [])
 
 
+class Overfill(BenchCase):
+    def test_a_reader_gives_back_several_times_the_limit(self):
+        got = self.report(
+            "overfill --memory-limit 96MiB --times 3 --dim 1024 --folder", self.folder
+        )
+        self.assertEqual(got["reader"]["rows_listed"], 3 * 96 * 2**20 // 4096)
+        self.assertLess(got["written_over_spilled"], 1.1)
+        self.assertEqual(list(self.folder.glob("ebbkv-bench-*")), [])
+
+
 class Evict(BenchCase):
     def test_rounds_are_together_only_with_all_reduce(self):
         plot = self.folder / "plot.svg"
@@ -86,7 +96,7 @@ class Evict(BenchCase):
 
 class CommandLine(BenchCase):
     def test_every_mode_has_help(self):
-        for mode in ("qps", "evict", "train", "grow", "checkpoint"):
+        for mode in ("qps", "evict", "train", "grow", "checkpoint", "overfill"):
             self.assertIn(mode, run("--help").stdout.decode())
             self.assertIn("--config FILE", run(mode, "--help").stdout.decode())
 

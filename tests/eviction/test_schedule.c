@@ -33,8 +33,10 @@ static uint64_t gone(ebb_store *store, int table)
 static void finish_at_the_target(ebb_store *store, uint64_t rows)
 {
     while (stats_of(store).round_active) step_at(store, 0);
-    /* The disk tier's buffers come and go. */
-    assert_in_range(stats_of(store).store_bytes, 10 * MIB * 93 / 100, 10 * MIB * 110 / 100);
+    /* Buffers take a quarter of the target, and the spill then adds its own and the locator. */
+    uint64_t bytes = 0;
+    for (int t = 0; t < TABLES; t++) bytes += stats_of_table(store, names[t]).row_bytes;
+    assert_in_range(bytes, 10 * MIB * 72 / 100, 10 * MIB * 82 / 100);
     if (SANITIZED) rows /= 20; /* they make disk reads slow */
     for (int t = 0; t < TABLES; t++) assert_int_equal(count_found(store, names[t], 0, rows), rows);
 }

@@ -1,4 +1,5 @@
-/* Either manifest is refused by name, or encodes back to the very same bytes. */
+/* Either manifest is refused by name, or encodes back to the very same bytes. One of format 1
+ * encodes as format 2. */
 #include "kvstore/base/crc32c.h"
 #include "kvstore/checkpoint/manifest.h"
 #include "tests/fuzz/fuzz.h"
@@ -24,7 +25,8 @@ static void decode_both(const uint8_t *bytes, size_t size)
         }
         REQUIRE((kind ? shard_manifest_encode(&shard, &again, &length)
                       : manifest_encode(&whole, &again, &length)) == STATUS_OK);
-        REQUIRE(length == size && memcmp(again.data, bytes, size) == 0);
+        REQUIRE(bytes[8] < FORMAT_VERSION ||
+                (length == size && memcmp(again.data, bytes, size) == 0));
     }
     for (uint32_t i = 0; results[1] == STATUS_OK && i < shard.file_count; i++) {
         REQUIRE(!strchr(shard.files[i].name, '/') && strcmp(shard.files[i].name, "..") != 0);

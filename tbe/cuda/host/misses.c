@@ -54,10 +54,10 @@ static status locate_table(void *context, size_t table, unsigned worker)
 static status prefetch_misses(device_engine *self)
 {
     router *routes = &self->base.routes;
-    if (!router_prefetch_begin(routes)) return STATUS_OK;
+    if (!router_may_prefetch(routes)) return STATUS_OK;
     for (const row_batch *rows = self->misses; rows < self->misses + table_count(self); rows++)
-        if (rows->count) TRY(router_prefetch_add(routes, rows->table, rows->hashes, rows->count));
-    return router_prefetch_submit(routes);
+        if (rows->count) TRY(router_prefetch(routes, rows->table, rows->hashes, rows->count));
+    return STATUS_OK;
 }
 
 status misses_locate(void *context, row_purpose purpose, const row_request *requests, size_t count)

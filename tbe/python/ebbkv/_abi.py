@@ -179,6 +179,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "owner": (c_int, _Handle, c_void_p, c_size_t, c_void_p),
     "checkpoint_with": (c_int, _Handle, POINTER(CheckpointOptions), POINTER(c_uint64)),
     "restore": (c_int, _Handle, POINTER(c_uint64), c_char_p, POINTER(c_uint64)),
+    "compact": (c_int, _Handle),
     "checkpoints": (c_int, _Handle, POINTER(c_uint64), c_size_t, POINTER(c_size_t)),
     "refresh": (c_int, _Handle, POINTER(c_uint64)),
     "stats_text": (c_int, _Handle, c_int, _Text),

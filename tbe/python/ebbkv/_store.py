@@ -356,6 +356,10 @@ class Store:
             if count.value <= len(steps):
                 return list(steps[: count.value])
 
+    def compact(self) -> None:
+        """Removes erased and expired rows' bytes from this rank's disk and later checkpoints."""
+        self._handle.call(lib.ebb_compact)
+
     def refresh(self) -> int:
         """Moves a readonly store to the newest checkpoint, and returns its step."""
         step = ctypes.c_uint64()

@@ -1,4 +1,4 @@
-#include "kvstore/disk/filter.h"
+/* The index and the slabs, against a plain array. */
 #include "kvstore/memory/row_set.h"
 #include "tests/support/testing.h"
 
@@ -108,32 +108,11 @@ static void a_row_of_dim_64_costs_at_most_320_bytes_at_any_size(void **state)
     row_set_free(&set);
 }
 
-static void the_filter_misses_no_key_and_stays_within_its_limit(void **state)
-{
-    (void)state;
-    row_filter filter = {.byte_limit = MIB};
-    uint64_t added = 0;
-    for (; added < 2000000; added++) {
-        if (added % 1000 == 0) assert_ok(filter_reserve(&filter));
-        filter_add(&filter, 1, hash_of_id(added));
-        if (added != 300000) continue;
-        size_t false_positives = 0;
-        for (uint64_t id = 0; id < 100000; id++)
-            false_positives += filter_may_hold(&filter, 2, hash_of_id(id));
-        assert_in_range(false_positives, 0, 3000);
-    }
-    assert_in_range(filter.bytes, 1, MIB);
-    for (uint64_t id = 0; id < added; id++)
-        assert_true(filter_may_hold(&filter, 1, hash_of_id(id)));
-    filter_free(&filter);
-}
-
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(random_changes_agree_with_a_plain_array),
         cmocka_unit_test(a_row_of_dim_64_costs_at_most_320_bytes_at_any_size),
-        cmocka_unit_test(the_filter_misses_no_key_and_stays_within_its_limit),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

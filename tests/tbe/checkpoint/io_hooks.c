@@ -31,10 +31,16 @@ bool ends_with(const char *text, const char *end)
     return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
 }
 
+bool io_thread_is(const char *name)
+{
+    char own[16];
+    return pthread_getname_np(pthread_self(), own, sizeof own) == 0 && strcmp(own, name) == 0;
+}
+
 enum { GO_AHEAD = -1 };
 
 /* GO_AHEAD, or else the call ends here with this errno. */
-static int on_call(io_call call)
+static int ask(io_call call)
 {
     if (!current || observing) return GO_AHEAD;
     int verdict = GO_AHEAD;
@@ -46,6 +52,13 @@ static int on_call(io_call call)
     }
     observing = false;
     pthread_mutex_unlock(&lock);
+    return verdict;
+}
+
+static int on_call(io_call call)
+{
+    int verdict;
+    while ((verdict = ask(call)) == IO_LATER) usleep(1000);
     return verdict;
 }
 

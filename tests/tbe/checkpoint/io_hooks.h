@@ -24,8 +24,9 @@ typedef struct io_call {
     size_t bytes;       /* the size of a write, or the place of a read */
 } io_call;
 
-/* Runs before each call on a watched file, one at a time. Returns an errno to fail it with, or 0.
- */
+/* Runs before each call on a watched file, one at a time. Returns an errno to fail it with, 0,
+ * or IO_LATER to stall the call and be asked again. */
+enum { IO_LATER = -2 };
 typedef int (*io_observer)(const io_call *call);
 
 /* Watches all under `folder`, or nothing if `observer` is NULL. Watched syncs are not passed on:
@@ -33,3 +34,6 @@ typedef int (*io_observer)(const io_call *call);
 void io_watch(const char *folder, io_observer observer);
 
 bool ends_with(const char *text, const char *end);
+
+/* Whether the calling thread has that name. */
+bool io_thread_is(const char *name);

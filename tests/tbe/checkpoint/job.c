@@ -168,6 +168,29 @@ void copy_tree(const char *from, const char *to)
         assert_ok(folder_visit(from, copy_entry, (const char *[]){from, to}));
 }
 
+static status compare_entry(void *folders, const char *name)
+{
+    file_path original = path_of("%s/%s", ((const char **)folders)[0], name);
+    file_path copy = path_of("%s/%s", ((const char **)folders)[1], name);
+    struct stat info;
+    assert_int_equal(stat(original.chars, &info), 0);
+    if (S_ISDIR(info.st_mode)) {
+        assert_int_equal(count_entries(copy.chars), count_entries(original.chars));
+        assert_same_files(original.chars, copy.chars);
+        return STATUS_OK;
+    }
+    file_digest expected, found;
+    assert_ok(file_measure(original.chars, &expected));
+    assert_ok(file_measure(copy.chars, &found));
+    assert_true(found.size == expected.size && found.crc == expected.crc);
+    return STATUS_OK;
+}
+
+void assert_same_files(const char *original, const char *copy)
+{
+    assert_ok(folder_visit(original, compare_entry, (const char *[]){original, copy}));
+}
+
 int folder_setup(void **state)
 {
     *state = temp_folder_create();

@@ -20,6 +20,17 @@
     "200}}" more "}\n"
 #define SPILLING EVICTING("")
 
+/* Those of the stored samples, as a list that can be continued. */
+#define FIXTURE_TABLES                                                                             \
+    "tables:\n"                                                                                    \
+    "- {name: t0, dim: 3, optimizer: {type: sgd}, eviction: {expire: {ttl: 10 steps}}}\n"          \
+    "- {name: t1, dim: 3, dtype: fp16, optimizer: {type: adagrad}}\n"                              \
+    "- {name: t2, dim: 3, dtype: bf16, optimizer: {type: rowwise_adagrad}, pooling: mean}\n"       \
+    "- {name: t3, dim: 3, optimizer: {type: adam}, features: [a, {name: b, pooling: none}]}\n"     \
+    "- {name: t4, dim: 3, dtype: fp16, optimizer: {type: partial_rowwise_adam}}\n"
+
+enum { FIXTURE_STEP = 12 };
+
 #define AT(...) (&(ebb_open_options){__VA_ARGS__})
 
 enum { JOB_BATCH = 150, JOB_IDS = 3000 };
@@ -67,6 +78,9 @@ size_t count_entries(const char *folder);
 
 /* Copies a folder with all in it. */
 void copy_tree(const char *from, const char *to);
+
+/* Every file under `original` has the same bytes under `copy`. */
+void assert_same_files(const char *original, const char *copy);
 
 /* A test whose *state is a new folder. */
 int folder_setup(void **state);

@@ -1,4 +1,5 @@
-/* The stored fixture of format version 1, which every later release must open. Never rewrite it.
+/* The stored samples of each format, which every later release must open. Never rewrite one that
+ * has been released.
  *
  *     test_format write DIR    writes the same rows with this build
  *     test_format check DIR    runs the tests on those, as written by another build */
@@ -9,14 +10,6 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#define TABLES                                                                                     \
-    "tables:\n"                                                                                    \
-    "- {name: t0, dim: 3, optimizer: {type: sgd}, eviction: {expire: {ttl: 10 steps}}}\n"          \
-    "- {name: t1, dim: 3, dtype: fp16, optimizer: {type: adagrad}}\n"                              \
-    "- {name: t2, dim: 3, dtype: bf16, optimizer: {type: rowwise_adagrad}, pooling: mean}\n"       \
-    "- {name: t3, dim: 3, optimizer: {type: adam}, features: [a, {name: b, pooling: none}]}\n"     \
-    "- {name: t4, dim: 3, dtype: fp16, optimizer: {type: partial_rowwise_adam}}\n"
-
 /* Rows below RESIDENT_FROM are spilled. In t0 the rule has expired one of them, on disk. */
 enum {
     TABLE_COUNT = 5,
@@ -25,11 +18,11 @@ enum {
     RESIDENT_FROM = 16,
     ERASED = 2,
     EXPIRED = 1,
-    STEPS = 12
+    STEPS = FIXTURE_STEP
 };
 static const uint32_t STATE_DIMS[TABLE_COUNT] = {0, DIM, 1, 2 * DIM, DIM + 1};
 
-static const char *fixture = FIXTURE;
+static const char *fixture;
 
 typedef struct one_row {
     uint64_t last_step;
@@ -82,7 +75,7 @@ static void write_rows(ebb_store *store, int rank, unsigned first, unsigned end)
 
 static void write_fixture(const ebb_comm *comm, void *folder)
 {
-    ebb_store *store = open_store_with(AT(.comm = comm), TABLES
+    ebb_store *store = open_store_with(AT(.comm = comm), FIXTURE_TABLES
                                        "eviction: {triggers: {ID_COUNT: {above: 100, target: 0}}}");
     for (int step = 0; step < STEPS; step++) {
         step_at(store, 1000 + 10 * step);
@@ -136,7 +129,7 @@ static void it_opens_readonly_with_its_own_tables(void **state)
 
 static void resume(const ebb_comm *comm, void *path)
 {
-    ebb_store *store = open_store_with(AT(.path = path, .comm = comm), TABLES);
+    ebb_store *store = open_store_with(AT(.path = path, .comm = comm), FIXTURE_TABLES);
     check_rows(store, comm->rank);
     checkpoint(store);
     close_store(store);
@@ -149,6 +142,16 @@ static void it_resumes_on_its_own_ranks_and_on_others(void **state)
         copy_tree(fixture, copy.chars);
         for (int run = 0; run < 2; run++) run_ranks(ranks, resume, copy.chars);
     }
+    /* Training on from it leaves its files as they were. */
+    file_path copy = path_of("%s/kept", (char *)*state);
+    copy_tree(fixture, copy.chars);
+    ebb_store *store = open_store_with(AT(.path = copy.chars), FIXTURE_TABLES);
+    train_range(store, "t1", 0, ROWS);
+    step_at(store, 2000);
+    assert_ok(ebb_compact(store));
+    assert_ok(ebb_close(store, true));
+    assert_same_files(path_of("%s/checkpoints", fixture).chars,
+                      path_of("%s/checkpoints", copy.chars).chars);
 }
 
 static void new_files_do_not_name_the_machine(void **state)
@@ -183,11 +186,17 @@ int main(int argc, char **argv)
         run_ranks(2, write_fixture, argv[2]);
         return 0;
     }
-    if (argc == 3) fixture = argv[2];
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(it_opens_readonly_with_its_own_tables),
         FOLDER_TEST(it_resumes_on_its_own_ranks_and_on_others),
         FOLDER_TEST(new_files_do_not_name_the_machine),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    int failures = 0;
+    for (int version = 1; version <= (argc == 3 ? 1 : FORMAT_VERSION); version++) {
+        static file_path sample;
+        sample = path_of(FIXTURES "/format-%d", version);
+        fixture = argc == 3 ? argv[2] : sample.chars;
+        failures += cmocka_run_group_tests_name(fixture, tests, NULL, NULL);
+    }
+    return failures;
 }

@@ -16,17 +16,17 @@
 enum { PLENTY = 1 << 30, BATCH = 200 };
 
 static _Atomic int64_t room;
-static atomic_bool only_for_compactions;
+static atomic_bool only_for_the_collector;
 static atomic_long refusals;
 
 static int limit_room(const io_call *call)
 {
     struct stat info;
-    if (call->kind == IO_REMOVE && !only_for_compactions && stat(call->path, &info) == 0 &&
+    if (call->kind == IO_REMOVE && !only_for_the_collector && stat(call->path, &info) == 0 &&
         S_ISREG(info.st_mode) && info.st_nlink == 1)
         room += info.st_size;
-    /* Spills are written under another name, and linked in. */
-    if (call->kind != IO_WRITE || (only_for_compactions && !ends_with(call->path, ".sst")))
+    if (call->kind != IO_WRITE || (only_for_the_collector && !(ends_with(call->path, ".incoming") &&
+                                                               io_thread_is("ebbkv-collector"))))
         return 0;
     if ((int64_t)call->bytes > room) {
         refusals++;
@@ -46,7 +46,7 @@ static twins twins_open(const char *path)
 {
     room = PLENTY;
     refusals = 0;
-    only_for_compactions = false;
+    only_for_the_collector = false;
     io_watch(path, limit_room);
     return (twins){path, open_store_with(AT(.path = path), CONFIG), open_store(WIDE_TABLE)};
 }
@@ -123,15 +123,19 @@ static void it_fills_in_a_checkpoint(void **state)
     }
 }
 
-static void it_fills_in_a_compaction(void **state)
+static void it_fills_in_a_collection(void **state)
 {
     twins both = twins_open(*state);
-    only_for_compactions = true;
+    only_for_the_collector = true;
     room = 0;
+    /* Rows come back at random, so that no run dies whole. Steps need no room for collection. */
+    uint64_t seed = 1, ids[BATCH];
     for (int steps = 0; steps < 26 || !refusals; steps++) {
         assert_true(steps < 2000);
-        ebb_status result = twins_step(&both);
-        if (result != EBB_OK) assert_refused(result, EBB_IO_ERROR, FULL);
+        for (size_t i = 0; i < BATCH; i++) ids[i] = random_below(&seed, 2100);
+        assert_int_equal(train_ids(both.store, "wide", ids, BATCH),
+                         train_ids(both.twin, "wide", ids, BATCH));
+        step_at(both.store, 0), step_at(both.twin, 0);
     }
     twins_recover(&both);
 }
@@ -191,7 +195,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         FOLDER_TEST(it_fills_in_a_spill),          FOLDER_TEST(it_fills_in_a_checkpoint),
-        FOLDER_TEST(it_fills_in_a_compaction),     FOLDER_TEST(it_is_full_at_open),
+        FOLDER_TEST(it_fills_in_a_collection),     FOLDER_TEST(it_is_full_at_open),
         FOLDER_TEST(unwritable_folders_are_named),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

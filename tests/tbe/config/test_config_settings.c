@@ -52,6 +52,7 @@ static const char every_key[] =
     "gradient_reduce: SUM\n"
     "timeout: 1.5h\n"
     "memory: {limit: 1.5 GB, device: 12.5%}\n"
+    "disk: {limit: 2 TB, direct_reads: yes}\n"
     "optimizer: {type: Adam, lr: 1e-3, eps: 1e-6, beta1: 0.8, beta2: 0.99, weight_decay: 0.1}\n"
     "eviction:\n"
     "  check_interval: 50\n"
@@ -89,6 +90,8 @@ static void check_top_level(const settings *got)
     assert_true(got->cuda_device == 1 && got->caller_routes && !got->mean_gradients);
     assert_true(got->timeout_seconds == 5400);
     assert_amount(got->memory_limit, 1.5e9, false);
+    assert_amount(got->disk_limit, 2e12, false);
+    assert_true(got->direct_reads);
     assert_amount(got->device_memory, 0.125, true);
     const eviction_policy *eviction = &got->eviction;
     assert_true(eviction->check_interval == 50 && !eviction->check_lag && eviction->spread == 10);

@@ -8,6 +8,7 @@ routing: caller
 gradient_reduce: sum
 timeout: 1.5h
 memory: {limit: 1.5 GB, device: 12.5%}
+disk: {limit: 2 TB, direct_reads: yes}
 optimizer: {type: adam, lr: 1e-3, eps: 1e-6, beta1: 0.8, beta2: 0.99, weight_decay: 0.1}
 eviction:
   check_interval: 50

@@ -1,0 +1,333 @@
+#include "kvstore/disk/prefetch.h"
+
+#include "kvstore/base/threads.h"
+
+#include <stdlib.h>
+#include <sys/resource.h>
+
+/* A thread's stack takes up to THREAD_BYTES, for a direct read. */
+enum { MOST_THREADS = 32, THREAD_BYTES = 128 * 1024, URGENT_BYTES = 2 * 1024 * 1024 };
+
+typedef enum piece_state { PIECE_WAITING, PIECE_READING, PIECE_READ, PIECE_FAILED } piece_state;
+
+/* It starts one allocation, which has its arrays too. */
+typedef struct request {
+    uint32_t table;
+    bool urgent; /* its maker is waiting for it, and no one else takes from it */
+    size_t count, stride, bytes;
+    uint64_t *hashes, *addresses;
+    char *rows; /* a piece's addresses and rows are its reader's, until it has been read */
+
+    /* Guarded by the lock. */
+    uint8_t *states;
+    size_t next_piece; /* none before it is waiting */
+    size_t taken;
+    uint64_t passes;      /* takes from its table */
+    uint64_t takes_until; /* after this many takes from any table, it counts as abandoned */
+    unsigned users;
+    bool ended; /* its last user frees it */
+    struct request *next;
+} request;
+
+struct prefetcher {
+    prefetch_source source;
+    size_t most_bytes;
+
+    background thread; /* its lock guards the rest, and its condition wakes a thread for work */
+    pthread_cond_t piece_done;
+    request *requests; /* urgent ones, and then the others, oldest first */
+    size_t bytes;
+    uint64_t takes;
+    unsigned busy_threads;
+    bool disk_is_slow; /* the last piece slept on it, so more threads would overlap their waits */
+};
+
+static size_t piece_count(const request *asked)
+{
+    return divide_up(asked->count, PIECE_ROWS);
+}
+
+static void free_if_done(prefetcher *self, request *asked)
+{
+    if (!asked->ended || asked->users) return;
+    request **link = &self->requests;
+    while (*link != asked) link = &(*link)->next;
+    *link = asked->next;
+    self->bytes -= asked->bytes;
+    free(asked);
+}
+
+/* ---- Reading. These are called with the lock held, and drop it meanwhile ---- */
+
+/* Sleeps may be for locks, and a network file system counts no blocks. So both are asked. */
+static bool waited_for_device(const struct rusage *before, const struct rusage *after)
+{
+    long sleeps = after->ru_nvcsw - before->ru_nvcsw;
+    return sleeps > (after->ru_inblock > before->ru_inblock ? 2 : PIECE_ROWS / 4);
+}
+
+static void *read_ahead(void *argument);
+
+static status read_piece(prefetcher *self, request *asked, size_t piece)
+{
+    size_t first = piece * PIECE_ROWS, count = MIN(asked->count - first, PIECE_ROWS);
+    asked->states[piece] = PIECE_READING;
+    /* Each thread that starts a slow piece wakes another. */
+    if (self->disk_is_slow) pthread_cond_signal(&self->thread.changed);
+    pthread_mutex_unlock(&self->thread.lock);
+
+    for (size_t i = 0; i < count; i++) asked->addresses[first + i] = NO_ADDRESS;
+    struct rusage before = {0}, after = {0};
+    (void)getrusage(RUSAGE_THREAD, &before);
+    failure outcome;
+    failure_capture(&outcome, self->source.read(
+                                  self->source.context, asked->table, asked->hashes + first, count,
+                                  asked->addresses + first, asked->rows + first * asked->stride));
+    (void)getrusage(RUSAGE_THREAD, &after);
+
+    pthread_mutex_lock(&self->thread.lock);
+    asked->states[piece] = outcome.code == STATUS_OK ? PIECE_READ : PIECE_FAILED;
+    if (count > PIECE_ROWS / 4) self->disk_is_slow = waited_for_device(&before, &after);
+    unsigned most = (unsigned)CLAMP(self->most_bytes / 2 / THREAD_BYTES, 1, MOST_THREADS);
+    if (self->disk_is_slow && !self->thread.stopping)
+        (void)background_start(&self->thread, most, read_ahead, self);
+    pthread_cond_broadcast(&self->piece_done);
+    return failure_raise(&outcome);
+}
+
+/* Returns whether there was a piece to read. */
+static bool read_next_piece(prefetcher *self)
+{
+    for (request *asked = self->requests; asked; asked = asked->next) {
+        while (asked->next_piece < piece_count(asked) &&
+               asked->states[asked->next_piece] != PIECE_WAITING)
+            asked->next_piece++;
+        if (asked->ended || asked->next_piece == piece_count(asked)) continue;
+        asked->users++;
+        /* After a failure the batch reads the piece itself, and reports what it meets. */
+        (void)read_piece(self, asked, asked->next_piece);
+        asked->users--;
+        free_if_done(self, asked);
+        return true;
+    }
+    return false;
+}
+
+static void *read_ahead(void *argument)
+{
+    prefetcher *self = argument;
+    (void)pthread_setname_np(pthread_self(), "ebbkv-reader");
+    pthread_mutex_lock(&self->thread.lock);
+    while (!self->thread.stopping) {
+        /* On rows in the page cache, a second thread would only take a core from the trainer. */
+        bool needed = !self->busy_threads++ || self->disk_is_slow;
+        bool found = needed && read_next_piece(self);
+        self->busy_threads--;
+        if (!found) background_wait(&self->thread);
+    }
+    pthread_mutex_unlock(&self->thread.lock);
+    return NULL;
+}
+
+/* While another thread is on the piece, this one helps with the next. */
+static status await_piece(prefetcher *self, request *asked, size_t piece)
+{
+    pthread_mutex_lock(&self->thread.lock);
+    while (asked->states[piece] == PIECE_READING)
+        if (!read_next_piece(self)) pthread_cond_wait(&self->piece_done, &self->thread.lock);
+    status result = asked->states[piece] == PIECE_READ ? STATUS_OK : read_piece(self, asked, piece);
+    pthread_mutex_unlock(&self->thread.lock);
+    return result;
+}
+
+/* ---- Making requests ---- */
+
+status prefetch_create(const prefetch_source *source, size_t most_bytes, prefetcher **created)
+{
+    TRY(ALLOC(*created, 1));
+    **created = (prefetcher){.source = *source, .most_bytes = most_bytes};
+    background_init(&(*created)->thread);
+    pthread_cond_init(&(*created)->piece_done, NULL);
+    return STATUS_OK;
+}
+
+static size_t bytes_per_row(const prefetcher *self, uint32_t table)
+{
+    return stored_size(&self->source.shapes[table], true) + 2 * sizeof(uint64_t);
+}
+
+static status submit(prefetcher *self, uint32_t table, const sort_item *wanted, size_t count,
+                     bool urgent, request **made)
+{
+    buffer memory = {0};
+    size_t bytes = sizeof(request) + count * bytes_per_row(self, table) + count / PIECE_ROWS + 1;
+    TRY(buffer_reserve(&memory, bytes));
+    request *asked = *made = memory.data;
+    *asked = (request){table,
+                       urgent,
+                       .stride = stored_size(&self->source.shapes[table], true),
+                       .bytes = bytes,
+                       .hashes = (uint64_t *)(asked + 1),
+                       .users = urgent};
+    asked->addresses = asked->hashes + count;
+    asked->rows = (char *)(asked->addresses + count);
+    asked->states = (uint8_t *)asked->rows + count * asked->stride;
+    for (size_t i = 0; i < count; i++)
+        if (!i || wanted[i].key != wanted[i - 1].key) asked->hashes[asked->count++] = wanted[i].key;
+    memset(asked->states, PIECE_WAITING, piece_count(asked));
+
+    pthread_mutex_lock(&self->thread.lock);
+    request **link = &self->requests;
+    while (*link && !urgent) link = &(*link)->next;
+    asked->next = *link;
+    *link = asked;
+    asked->takes_until = self->takes + 4 * self->source.table_count + 16;
+    self->bytes += bytes;
+    if (!urgent || count > PIECE_ROWS) {
+        /* Without a thread, the batch reads the rows itself. */
+        (void)background_start(&self->thread, 1, read_ahead, self);
+        pthread_cond_signal(&self->thread.changed);
+    }
+    pthread_mutex_unlock(&self->thread.lock);
+    return STATUS_OK;
+}
+
+/* The batch before a request's own may pass over it once. */
+static bool is_abandoned(const prefetcher *self, const request *asked)
+{
+    return !asked->urgent && (asked->passes > 1 || self->takes > asked->takes_until);
+}
+
+status prefetch_add(prefetcher *self, uint32_t table, const sort_item *wanted, size_t count)
+{
+    size_t row_bytes = bytes_per_row(self, table);
+    pthread_mutex_lock(&self->thread.lock);
+    for (request *asked = self->requests, *next; asked; asked = next) {
+        next = asked->next;
+        /* Those that many batches have passed over go even if there is room. */
+        bool needs_room = self->bytes + count * row_bytes > self->most_bytes;
+        asked->ended |= is_abandoned(self, asked) && (needs_room || asked->passes > 16);
+        free_if_done(self, asked);
+    }
+    count = MIN(count, (self->most_bytes - MIN(self->bytes, self->most_bytes)) / row_bytes);
+    pthread_mutex_unlock(&self->thread.lock);
+    request *asked;
+    return count ? submit(self, table, wanted, count, false, &asked) : STATUS_OK;
+}
+
+/* ---- Taking ---- */
+
+typedef struct taker {
+    sort_item *wanted;
+    size_t count;
+    row_visitor visit;
+    void *context;
+    size_t matches;
+} taker;
+
+/* Moves the rows that the request lacks to the front of `wanted`. */
+static status take_from(prefetcher *self, request *asked, taker *call)
+{
+    uint64_t addresses[PIECE_ROWS] = {0};
+    size_t left = 0, at = 0, awaited = SIZE_MAX;
+    for (size_t i = 0; i < call->count; i++) {
+        sort_item item = call->wanted[i];
+        while (at + 1 < asked->count && asked->hashes[at] < item.key) at++;
+        bool matches = asked->hashes[at] == item.key;
+        if (matches && at / PIECE_ROWS != awaited) {
+            awaited = at / PIECE_ROWS;
+            size_t rows = MIN(asked->count - awaited * PIECE_ROWS, PIECE_ROWS);
+            TRY(await_piece(self, asked, awaited));
+            memcpy(addresses, asked->addresses + awaited * PIECE_ROWS, rows * sizeof *addresses);
+            if (!asked->urgent) self->source.keep_live(self->source.context, addresses, rows);
+        }
+        call->matches += matches;
+        if (matches && addresses[at % PIECE_ROWS] != NO_ADDRESS)
+            TRY(call->visit(call->context, item.value,
+                            stored_record((stored_row *)(asked->rows + at * asked->stride)),
+                            addresses[at % PIECE_ROWS]));
+        else
+            call->wanted[left++] = item;
+    }
+    call->count = left;
+    return STATUS_OK;
+}
+
+status prefetch_take(prefetcher *self, uint32_t table, sort_item *wanted, size_t *count,
+                     row_visitor visit, void *context)
+{
+    taker call = {.wanted = wanted, .count = *count, .visit = visit, .context = context};
+    status result = STATUS_OK;
+    pthread_mutex_lock(&self->thread.lock);
+    self->takes++;
+    for (request *asked = self->requests, *next; asked && result == STATUS_OK; asked = next) {
+        if (asked->table == table && !asked->urgent && !asked->ended) {
+            asked->users++;
+            call.matches = 0;
+            pthread_mutex_unlock(&self->thread.lock);
+            result = take_from(self, asked, &call);
+            pthread_mutex_lock(&self->thread.lock);
+            asked->users--;
+            asked->passes++;
+            asked->taken += call.matches;
+            /* A few are never asked for, as the write buffers have them. */
+            asked->ended |= asked->taken >= asked->count - asked->count / 16;
+        }
+        next = asked->next;
+        free_if_done(self, asked);
+    }
+    pthread_mutex_unlock(&self->thread.lock);
+    *count = call.count;
+    return result;
+}
+
+status prefetch_read(prefetcher *self, uint32_t table, sort_item *wanted, size_t count,
+                     row_visitor visit, void *context)
+{
+    size_t most = MAX(MIN(self->most_bytes / 4, URGENT_BYTES) / bytes_per_row(self, table), 1);
+    for (size_t done = 0; done < count; done += most) {
+        taker call = {.wanted = wanted + done,
+                      .count = MIN(count - done, most),
+                      .visit = visit,
+                      .context = context};
+        request *asked;
+        TRY(submit(self, table, call.wanted, call.count, true, &asked));
+        status result = take_from(self, asked, &call);
+        pthread_mutex_lock(&self->thread.lock);
+        asked->users--;
+        asked->ended = true;
+        free_if_done(self, asked);
+        pthread_mutex_unlock(&self->thread.lock);
+        TRY(result);
+    }
+    return STATUS_OK;
+}
+
+void prefetch_release(prefetcher *self)
+{
+    pthread_mutex_lock(&self->thread.lock);
+    for (request *asked = self->requests, *next; asked; asked = next) {
+        next = asked->next;
+        asked->ended = true;
+        free_if_done(self, asked);
+    }
+    while (self->requests) pthread_cond_wait(&self->piece_done, &self->thread.lock);
+    pthread_mutex_unlock(&self->thread.lock);
+}
+
+void prefetch_destroy(prefetcher *self)
+{
+    if (!self) return;
+    prefetch_release(self);
+    background_destroy(&self->thread);
+    pthread_cond_destroy(&self->piece_done);
+    free(self);
+}
+
+size_t prefetch_bytes(prefetcher *self)
+{
+    pthread_mutex_lock(&self->thread.lock);
+    size_t bytes = self->bytes;
+    pthread_mutex_unlock(&self->thread.lock);
+    return bytes;
+}

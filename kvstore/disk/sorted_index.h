@@ -1,0 +1,30 @@
+/* Keeps the sorted index: writes the locator out as a segment, merges segments, and fits their
+ * filters into the budget. Only the index is ever merged; rows stay where they are. */
+#pragma once
+
+#include "kvstore/disk/run_set.h"
+
+/* The most that a trainer's locator and filters take together. The filters get up to four fifths of
+ * it, and the locator at least its least share. */
+static inline size_t index_share(size_t budget)
+{
+    return budget / 4;
+}
+
+static inline size_t locator_least_share(size_t budget)
+{
+    return budget / 32;
+}
+
+/* Flushes the locator if it has outgrown its share or, when `early`, its least share. */
+status index_flush_if_due(run_set *set, bool early);
+
+/* Leaves the locator empty, unless others add to it meanwhile. Call it with `flushing` held. */
+status index_flush(run_set *set);
+
+/* Does one merge if one is due, and says whether it did. `purging` merges all segments if any has a
+ * dead entry. One thread at a time may merge. */
+status index_merge(run_set *set, bool purging, bool *merged);
+
+/* Builds the filters that are missing or too large. Until then, lookups read those segments. */
+status index_fit_filters(run_set *set);

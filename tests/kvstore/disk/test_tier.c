@@ -1,0 +1,254 @@
+/* The disk tier against a plain array. Its budget is so small that the locator is flushed, the
+ * index merged and runs collected all the time, beside the test's own calls. */
+#include "kvstore/base/files.h"
+#include "kvstore/base/sort.h"
+#include "kvstore/disk/tier.h"
+#include "tests/support/process.h"
+#include "tests/support/testing.h"
+
+enum { TABLES = 3, IDS = 6000, BATCH = 300, BUDGET = 256 * 1024 };
+
+static const row_shape shapes[TABLES] = {
+    {1, DTYPE_FP32, 0}, {7, DTYPE_FP16, 14}, {40, DTYPE_FP32, 0}};
+static const tier_options options = {shapes, TABLES, {.budget = BUDGET}};
+
+typedef enum place { ON_DISK, DIRTY, CLEAN } place;
+
+typedef struct model_row {
+    uint32_t version; /* 0: there is no row */
+    place where;
+    bool seen;
+} model_row;
+
+typedef struct model {
+    const char *folder;
+    cold_tier *tier;
+    model_row rows[TABLES][IDS];
+    uint64_t seed;
+    uint32_t versions, snapshots;
+
+    /* The batch under way. */
+    uint32_t table;
+    uint64_t hashes[IDS], addresses[IDS];
+    size_t count;
+} model;
+
+static model_row *row_of(model *all, uint32_t table, uint64_t hash)
+{
+    assert_in_range(id_of_hash(hash), 0, IDS - 1);
+    return &all->rows[table][id_of_hash(hash)];
+}
+
+/* One version in five has no vector. */
+static size_t size_of(uint32_t table, uint32_t version)
+{
+    return record_size(&shapes[table], version % 5);
+}
+
+static void put(model *all, uint32_t table, uint64_t hash, bool resident)
+{
+    model_row *row = row_of(all, table, hash);
+    row->version = ++all->versions;
+    row->where = resident ? CLEAN : ON_DISK;
+    size_t size = size_of(table, row->version);
+    assert_ok(tier_write_begin(all->tier, 1, size));
+    row_record *record =
+        memset(tier_put(all->tier, table, hash, size, resident), (int)row->version, size);
+    record->flags = (row->version % 5 ? RECORD_HAS_VECTOR : 0) | (resident ? RECORD_RESIDENT : 0);
+    record->usage.last.step = row->version;
+    tier_write_end(all->tier);
+}
+
+static void check_record(model *all, uint32_t table, uint64_t hash, const row_record *record)
+{
+    model_row *row = row_of(all, table, hash);
+    assert_false(row->seen);
+    row->seen = true;
+    assert_int_equal(record->usage.last.step, row->version);
+    assert_int_equal(record_weights(record) != NULL, row->version % 5 != 0);
+    assert_int_equal(((const uint8_t *)record)[size_of(table, row->version) - 1],
+                     row->version % 256);
+}
+
+static status check_fetched(void *context, uint64_t tag, const row_record *record, uint64_t address)
+{
+    model *all = context;
+    check_record(all, all->table, all->hashes[tag], record);
+    all->addresses[tag] = address;
+    return STATUS_OK;
+}
+
+static void fetch_batch(model *all, cold_tier *tier)
+{
+    assert_ok(tier_fetch(tier, all->table, all->hashes, all->count, check_fetched, all));
+    for (size_t i = 0; i < all->count; i++) {
+        model_row *row = row_of(all, all->table, all->hashes[i]);
+        assert_int_equal(row->seen, row->version != 0);
+        row->seen = false;
+    }
+}
+
+/* Distinct ids. With `on_disk`, only those that are not in memory. */
+static void draw_batch(model *all, bool on_disk)
+{
+    all->table = (uint32_t)random_below(&all->seed, TABLES);
+    uint64_t id = random_below(&all->seed, IDS), step = 1 + random_below(&all->seed, 12);
+    all->count = 0;
+    for (size_t left = random_below(&all->seed, BATCH); left--; id = (id + step) % IDS)
+        if (!on_disk || all->rows[all->table][id].where == ON_DISK)
+            all->hashes[all->count++] = hash_of_id(id);
+}
+
+static void spill_batch(model *all, bool deleting)
+{
+    for (size_t i = 0; i < all->count; i++) {
+        model_row *row = row_of(all, all->table, all->hashes[i]);
+        if (!deleting && row->where != CLEAN) {
+            put(all, all->table, all->hashes[i], false);
+            continue;
+        }
+        assert_ok(tier_write_begin(all->tier, 1, 0));
+        (deleting ? tier_delete : tier_leave)(all->tier, all->table, all->hashes[i]);
+        tier_write_end(all->tier);
+        *row = (model_row){.version = deleting ? 0 : row->version};
+    }
+}
+
+static void bring_into_memory(model *all)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < all->count; i++) {
+        model_row *row = row_of(all, all->table, all->hashes[i]);
+        if (!row->version) continue;
+        row->where = DIRTY;
+        all->hashes[count] = all->hashes[i];
+        all->addresses[count++] = all->addresses[i];
+    }
+    for (size_t i = 0; i < count; i += PIECE_ROWS)
+        tier_release(all->tier, all->table, all->hashes + i, all->addresses + i,
+                     MIN(count - i, PIECE_ROWS));
+}
+
+/* Every row is listed, and nothing else can be fetched. No row may be dirty. */
+static void check_all(model *all, cold_tier *tier)
+{
+    buffer items = {0};
+    for (all->table = 0; all->table < TABLES; all->table++) {
+        for (hash_range range = {0, 0}; range.last != UINT64_MAX; range.first = range.last + 1) {
+            size_t count = 0;
+            range.last = UINT64_MAX;
+            assert_ok(tier_list(tier, all->table, &range, 700, &items, &count));
+            for (const sort_item *item = items.data; count--; item++)
+                row_of(all, all->table, item->key)->seen |=
+                    item->key >= range.first && item->key <= range.last;
+        }
+        uint64_t on_disk = 0;
+        for (all->count = 0; all->count < IDS; all->count++) {
+            model_row *row = &all->rows[all->table][all->count];
+            assert_true(row->seen || !row->version);
+            row->seen = false;
+            on_disk += row->version && (tier != all->tier || row->where == ON_DISK);
+            all->hashes[all->count] = hash_of_id(all->count);
+        }
+        fetch_batch(all, tier);
+        assert_int_equal(tier_count(tier, all->table).only_on_disk, on_disk);
+    }
+    buffer_free(&items);
+}
+
+static status load_every_other(void *context, uint32_t table, uint64_t hash,
+                               const row_record *record, bool *resident)
+{
+    model *all = context;
+    check_record(all, table, hash, record);
+    assert_true(*resident && row_of(all, table, hash)->where == CLEAN);
+    *resident = hash % 2;
+    return STATUS_OK;
+}
+
+static void resume(model *all, const char *folder)
+{
+    tier_destroy(all->tier);
+    assert_ok(tier_create(folder, &options, &all->tier));
+    assert_ok(tier_adopt(all->tier));
+    assert_ok(tier_stream(all->tier, ALL_HASHES, true, load_every_other, all));
+    tier_end_loading(all->tier);
+    for (uint32_t table = 0; table < TABLES; table++) {
+        for (uint64_t id = 0; id < IDS; id++) {
+            model_row *row = &all->rows[table][id];
+            assert_int_equal(row->seen, row->where == CLEAN);
+            *row = (model_row){.version = row->version,
+                               .where = hash_of_id(id) % 2 ? row->where : ON_DISK};
+        }
+    }
+}
+
+static void checkpoint(model *all)
+{
+    for (uint32_t table = 0; table < TABLES; table++)
+        for (uint64_t id = 0; id < IDS; id++)
+            if (all->rows[table][id].where == DIRTY) put(all, table, hash_of_id(id), true);
+    file_path folder;
+    assert_ok(path_format(&folder, "%s/snapshot-%u", all->folder, all->snapshots++));
+    assert_ok(tier_link_snapshot(all->tier, folder.chars));
+    check_all(all, all->tier);
+
+    cold_tier *reader;
+    assert_ok(tier_create_readonly(&options, 1, &reader));
+    assert_ok(tier_attach(
+        reader, &(stored_shard){.folder = folder.chars, .held = ALL_HASHES, .file_count = 100}));
+    tier_end_loading(reader);
+    check_all(all, reader);
+    tier_destroy(reader);
+    if (all->snapshots % 2) resume(all, folder.chars);
+}
+
+static void do_something(model *all)
+{
+    uint64_t kind = random_below(&all->seed, 200);
+    draw_batch(all, kind >= 100);
+    if (kind == 0) assert_ok(tier_compact(all->tier));
+    if (kind < 100) spill_batch(all, kind < 12);
+    if (kind >= 100 && kind < 140) {
+        assert_ok(tier_prefetch(all->tier, all->table, all->hashes, all->count));
+        /* What was read ahead may be outdated by the time that it is asked for. */
+        if (kind < 110) spill_batch(all, kind < 103);
+        if (kind < 106) assert_ok(tier_write_begin(all->tier, BUDGET / 64, 0));
+        if (kind < 106) tier_write_end(all->tier);
+    }
+    if (kind >= 100) fetch_batch(all, all->tier);
+    if (kind >= 160) bring_into_memory(all);
+}
+
+static void random_calls_agree_with_a_plain_array(void **state)
+{
+    (void)state;
+    const char *fast = getenv("EBBKV_FAST_READS");
+    for (uint64_t seed = 1; seed <= (long_tests() ? 20 : 1); seed++) {
+        char *folder = temp_folder_create();
+        model *all = zeroed(1, sizeof *all);
+        all->folder = folder;
+        all->seed = seed;
+        file_path path;
+        assert_ok(path_format(&path, "%s/rows", folder));
+        assert_ok(tier_create(path.chars, &options, &all->tier));
+        for (int round = 0; round < (SANITIZED ? 2 : 4); round++) {
+            for (int call = 0; call < 600; call++) do_something(all);
+            disk_usage usage = tier_measure(all->tier);
+            assert_true(usage.written_bytes > usage.spilled_bytes);
+            assert_ok(tier_take_failure(all->tier));
+            checkpoint(all);
+        }
+        /* RocksDB lays its files out as the fast path expects. */
+        assert_int_equal(tier_measure(all->tier).slow_files != 0, fast && strcmp(fast, "0") == 0);
+        tier_destroy(all->tier);
+        free(all);
+        temp_folder_remove(folder);
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {cmocka_unit_test(random_calls_agree_with_a_plain_array)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
