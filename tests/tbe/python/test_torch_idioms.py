@@ -234,6 +234,7 @@ def test_a_forgotten_optimizer_is_warned_of_early(store, caplog, has_optimizer, 
     if has_optimizer:
         Optimizer(store)
     for done in range(40):
+        rows.zero_grad()
         rows(ONE).sum().backward()
         assert len(warnings_in(caplog)) == (done >= passes)
     assert "learned nothing yet" in caplog.text

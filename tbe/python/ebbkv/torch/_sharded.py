@@ -154,6 +154,8 @@ class _WithMovedTables(ShardedModule):  # type: ignore[misc]
 
     def forward(self, features: Any, touch: bool = True) -> Any:
         """`touch=False` applies to the moved tables."""
+        if not self._kept_names:
+            return self._merged(_Request(features, touch), None)
         ctx = self.create_context()
         distributed = self._distribute(ctx, _Request(features, touch)).wait().wait()
         return self.compute_and_output_dist(ctx, distributed)
@@ -182,13 +184,18 @@ class _WithMovedTables(ShardedModule):  # type: ignore[misc]
         request, ctx.moved_request = ctx.moved_request, None
         if request is None:  # A sharder's own compute_and_output_dist has called output_dist.
             return start_kept()
-        kept = start_kept() if self._kept_names else None
+        return self._merged(request, start_kept() if self._kept_names else None)
+
+    def _merged(self, request: _Request, kept: Any) -> Any:
+        """`kept` is the awaitable output of the tables that stay, if there are any."""
         by_training: dict[bool, list[str]] = {}
         for name, weight in self._moved_weights.items():
             by_training.setdefault(weight.requires_grad, []).append(name)
         groups = [self._group(tuple(names)) for names in by_training.values()]
         moved = [(group.lookup, self._embed(group, request)) for group in groups]
-        return _Result(lambda: self._assemble(kept and kept.wait(), moved, request.features))
+        return _Result(
+            lambda: self._assemble(None if kept is None else kept.wait(), moved, request.features)
+        )
 
     def _embed(self, group: _Group, request: _Request) -> Any:
         def prepare() -> Bags:

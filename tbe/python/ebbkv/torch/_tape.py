@@ -101,6 +101,7 @@ class Tape:
         self.passed_in_eval: set[Owner] = set()  # since the last step, with autograd on
         self.fused: weakref.WeakMethod[Callable[[], None]] | None = None
         self._since_step: collections.Counter[Owner] = collections.Counter()
+        self._has_had_gradients = False
         self._warned: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -125,6 +126,7 @@ class Tape:
 
     def in_backward(self) -> None:
         """Has a fused optimizer, if there is one, update at the end of this backward pass."""
+        self._has_had_gradients = True
         if self.fused and (schedule := self.fused()):
             schedule()
 
@@ -132,7 +134,7 @@ class Tape:
         """Comes before each training forward."""
         self.release_dropped()
         passes = self._since_step[owner]
-        if self.patience and passes >= self.patience and any(b.had_grad for b in self.pending):
+        if self.patience and passes >= self.patience and self._has_had_gradients:
             self.patience = None
             self.warn_once(
                 f"{passes} training passes over {owner.names} have had no "
