@@ -259,6 +259,7 @@ static status update_piece(void *context, size_t piece, unsigned worker)
 
 static double sum_of_squares(const update_job *job)
 {
+    if (!job->slots) return 0;
     float sum[ROW_MAX_DIM];
     uint32_t dim = job->rows.shape.dim;
     gradient_groups one = job->groups;

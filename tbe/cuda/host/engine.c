@@ -139,8 +139,7 @@ static status forward(engine *base, const ebb_input *input, const ebb_output *ou
     }
     if (input->no_touch)
         return engine_refuse(
-            base, FAIL(STATUS_INVALID_ARGUMENT, "no_touch (touch=False) needs `device: cpu`: on a "
-                                                "GPU, every forward creates and counts its rows"));
+            base, FAIL(STATUS_INVALID_ARGUMENT, "no_touch (touch=False) needs `device: cpu`"));
     TRY(resolve(self, input, output, FOR_TRAINING));
     *opened = &self->spare->base;
     (*opened)->weighted = input->weights != NULL;
