@@ -76,7 +76,8 @@ static status backward(engine *base, const backward_call *call)
         result = route_backward(&self->routed_rows, &job, call->signature);
     else
         backward_locally(&job);
-    for (uint32_t t = 0; job.squares && t < table_count; t++) *call->squares += job.squares[t];
+    for (uint32_t t = 0; result == STATUS_OK && call->squares && t < table_count; t++)
+        *call->squares += job.squares[t];
     for (size_t s = 0; result == STATUS_OK && !call->squares && s < call->count; s++)
         write_weight_grads(base->parts.kernels, call->sources[s].batch, call->sources[s].gradient,
                            call->scale);
