@@ -9,7 +9,7 @@
 
 /* With the runs that are under way, this keeps the files under twice the live bytes. Waiting that
  * long lets more rows die before their run is copied. */
-static const double MOST_BYTES_PER_LIVE = 1.75;
+static const double MOST_BYTES_PER_LIVE = 1.85;
 static const double REST_SECONDS = 1, AUDIT_TIME_SHARE = 0.1;
 
 /* Runs are joined JOIN_WIDTH at a time, and grow so that JOIN_WIDTH * FULL_RUNS hold all rows. */

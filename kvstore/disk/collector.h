@@ -1,7 +1,7 @@
 /* The thread that looks after a trainer's files, and its choice of what to do next:
  *
  *     flush the locator      when it outgrows its share of memory
- *     collect runs           while the files take more than 1.75 times the live rows
+ *     collect runs           while the files take more than 1.85 times the live rows
  *     forget the oldest      while the files are past the limit
  *     join small runs        so that the files stay few
  *     merge the index

@@ -330,6 +330,11 @@ void tier_leave(cold_tier *tier, uint32_t table, uint64_t hash)
     writeback_leave(tier->outgoing, table, hash);
 }
 
+void tier_expect(const cold_tier *tier, uint32_t table, uint64_t hash)
+{
+    writeback_expect(tier->outgoing, table, hash);
+}
+
 void tier_write_end(cold_tier *tier)
 {
     writeback_end(tier->outgoing);

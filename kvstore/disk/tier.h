@@ -70,6 +70,9 @@ void tier_delete(cold_tier *tier, uint32_t table, uint64_t hash);
 
 /* Says that a resident row has left memory unchanged. */
 void tier_leave(cold_tier *tier, uint32_t table, uint64_t hash);
+
+/* Says that one of the three is about to name that row, which spares it a cache miss. */
+void tier_expect(const cold_tier *tier, uint32_t table, uint64_t hash);
 void tier_write_end(cold_tier *tier);
 
 /* How many bytes of records one tier_write_begin should stay within. */

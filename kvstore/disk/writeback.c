@@ -164,6 +164,11 @@ status writeback_begin(writeback *self, size_t count, size_t record_bytes)
     return result;
 }
 
+void writeback_expect(const writeback *self, uint32_t table, uint64_t hash)
+{
+    record_map_prefetch(&self->filling, table, hash);
+}
+
 static bool is_only_copy(const record_map *map, const map_entry *entry)
 {
     return entry->size && !(record_map_record(map, entry)->flags & RECORD_RESIDENT);

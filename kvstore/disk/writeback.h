@@ -18,6 +18,7 @@ status writeback_begin(writeback *self, size_t count, size_t record_bytes);
 row_record *writeback_put(writeback *self, uint32_t table, uint64_t hash, size_t size,
                           bool resident);
 void writeback_leave(writeback *self, uint32_t table, uint64_t hash);
+void writeback_expect(const writeback *self, uint32_t table, uint64_t hash);
 void writeback_end(writeback *self);
 
 /* As run_set_release, but the thread may do it a little later. */

@@ -202,6 +202,7 @@ static status write_victims(row_table *table, cold_tier *cold, const scanned_row
     if (spills || (count && !tier_is_empty(cold))) {
         TRY(tier_write_begin(cold, count, bytes));
         for (const scanned_row *row = rows; row < rows + count; row++) {
+            if (row + AHEAD < rows + count) tier_expect(cold, table->number, row[AHEAD].hash);
             if (row + AHEAD < rows + count && row[AHEAD].spills)
                 row_set_prefetch(&table->sets[row[AHEAD].set], row[AHEAD].slot);
             if (!row->spills)
