@@ -381,8 +381,8 @@ ebb_status ebb_checkpoint_with(ebb_store *store, const ebb_checkpoint_options *o
  * the checkpoint before it changes anything. If it fails after that, only it and ebb_close work. */
 ebb_status ebb_restore(ebb_store *store, const uint64_t *step, const char *dir, uint64_t *restored);
 
-/* Local. Rewrites every file that holds an erased, expired or outdated row, so that their bytes are
- * in neither the scratch folder nor any later checkpoint. Older checkpoints keep them. */
+/* Local. Rewrites every file that holds a dead row, so that erased and expired rows' bytes are in
+ * neither the scratch folder nor any later checkpoint. Older checkpoints keep them. */
 ebb_status ebb_compact(ebb_store *store);
 
 /* Local. The steps of the complete checkpoints under the path, oldest first. Writes at most

@@ -353,6 +353,25 @@ static void every_prefetch_counts_and_misses_are_read_in_parallel(void **state)
 
 /* ---- Files ---- */
 
+/* Only the fast path reads from there: the first page follows a header of 23 to 25 bytes. */
+static int hide_first_pages(const io_call *call)
+{
+    bool hidden = call->kind == IO_READ_AT && call->bytes >= 23 && call->bytes <= 25;
+    return hidden ? ENODATA : 0;
+}
+
+static void a_file_that_differs_is_read_through_the_api(void **state)
+{
+    io_watch(*state, hide_first_pages);
+    ebb_store *store = open_store_with(AT(.path = *state), JOB_TABLES SPILLING);
+    job_train(store, 12);
+    assert_ok(ebb_evict(store));
+    assert_ok(ebb_close(store, true));
+    store = open_store_with(AT(.path = *state, .readonly = true), JOB_TABLES);
+    assert_contents(job_contents(store), job_reference(12));
+    close_store(store);
+}
+
 static status count_direct(void *count, const char *name)
 {
     int flags = fcntl((int)strtol(name, NULL, 10), F_GETFL);
@@ -437,6 +456,7 @@ int main(int argc, char **argv)
         DISK_TEST(the_limit_forgets_the_oldest_rows_that_are_not_in_memory),
         DISK_TEST(no_step_waits_for_the_collector),
         DISK_TEST(every_prefetch_counts_and_misses_are_read_in_parallel),
+        DISK_TEST(a_file_that_differs_is_read_through_the_api),
         DISK_TEST(direct_reads_give_the_same_rows),
         DISK_TEST(more_files_than_descriptors_are_read_and_kept_from_pruning),
         DISK_TEST(scratch_from_before_a_reboot_is_removed),
