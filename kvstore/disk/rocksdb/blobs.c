@@ -132,8 +132,11 @@ static status get_page(const blob *self, uint64_t page, size_t offset, size_t co
     char *error = NULL;
     *size = 0;
     pthread_rwlock_rdlock(&store->lock);
+    /* The pages that are read whole, to check a file or in a scan, are rarely wanted again. */
+    const rocksdb_readoptions_t *reads =
+        count == PAGE_BYTES ? store->live.uncached_reads : store->live.reads;
     rocksdb_pinnableslice_t *value =
-        rocksdb_get_pinned(store->live.rocks, store->live.reads, key.bytes, KEY_BYTES, &error);
+        rocksdb_get_pinned(store->live.rocks, reads, key.bytes, KEY_BYTES, &error);
     if (value) {
         const char *bytes = rocksdb_pinnableslice_value(value, size);
         if (offset < *size) memcpy(out, bytes + offset, MIN(count, *size - offset));

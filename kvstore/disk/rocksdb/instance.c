@@ -69,6 +69,8 @@ static void tune(instance *self, const instance_options *wanted)
     rocksdb_options_set_stats_dump_period_sec(options, 0);
     rocksdb_options_set_stats_persist_period_sec(options, 0);
 
+    self->uncached_reads = rocksdb_readoptions_create();
+    rocksdb_readoptions_set_fill_cache(self->uncached_reads, false);
     self->reads = rocksdb_readoptions_create();
     /* There are none. While it looks for them, RocksDB 7.8 takes a failure to read a level's next
      * file for the end of that level. */
@@ -112,6 +114,7 @@ void instance_close(instance *self)
         rocksdb_options_destroy(self->options);
         rocksdb_cache_destroy(self->cache);
         rocksdb_readoptions_destroy(self->reads);
+        rocksdb_readoptions_destroy(self->uncached_reads);
     }
     *self = (instance){0};
 }

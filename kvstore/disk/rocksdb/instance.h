@@ -23,7 +23,7 @@ typedef struct instance {
     rocksdb_column_family_handle_t *family;
     rocksdb_options_t *options;
     rocksdb_cache_t *cache;
-    rocksdb_readoptions_t *reads;
+    rocksdb_readoptions_t *reads, *uncached_reads;
 } instance;
 
 /* Table files that are written for ingestion must have these options too. */

@@ -95,7 +95,9 @@ static void a_kill_at_any_change_leaves_the_last_checkpoint(void **state)
     long stride = long_tests() ? 1 : SANITIZED ? 23 : 7;
     for (bool killed = true; killed; job->doomed += stride) {
         copy_tree(FIXTURES "/format-1", job->path.chars);
-        job->changes = 0, job->opened = 0, job->returned = 0;
+        job->changes = 0;
+        job->opened = false;
+        job->returned = 0;
         killed = in_child(run_job);
         kills[job->place] += killed;
         killed |= !job->doomed;
