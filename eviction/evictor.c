@@ -44,8 +44,8 @@ status evictor_init(evictor *self, memory_monitor *monitor, communicator *comm)
 {
     *self = (evictor){.monitor = monitor, .comm = comm};
     uint32_t tables = shard_table_count(monitor->shard);
-    TRY(buffer_reserve(&self->reduced, records_bytes(voters(self), tables)));
-    TRY(ALLOC(self->duties, voters(self)));
+    TRY(buffer_reserve(&self->reduced, records_bytes(comm->ranks, tables)));
+    TRY(ALLOC(self->duties, comm->ranks));
     TRY(ALLOC(self->keep_shares, tables));
     TRY(ALLOC(self->keep_rows, tables));
     TRY(ALLOC(self->history, HISTORY_ROUNDS));
@@ -63,11 +63,17 @@ void evictor_free(evictor *self)
     round_free(&self->sweep);
 }
 
+void evictor_reschedule(evictor *self)
+{
+    self->next_check = first_check_after(self->monitor->policy, steps_ended(self));
+    self->interval = 1;
+    monitor_mark_rates(self->monitor);
+}
+
 void evictor_start(evictor *self)
 {
     monitor_restart(self->monitor);
-    self->next_check = first_check_after(self->monitor->policy, steps_ended(self));
-    self->interval = 1;
+    evictor_reschedule(self);
     self->grown_at_memory_round = monitor_growth(self->monitor);
     self->step_of_memory_round = steps_ended(self);
 }

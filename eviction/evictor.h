@@ -68,6 +68,9 @@ status evictor_step(evictor *self, bool *round_started);
 /* Finishes a pending check and a running round. */
 status evictor_finish(evictor *self);
 
+/* Call it after a change of policy, which must follow evictor_finish. */
+void evictor_reschedule(evictor *self);
+
 /* Ends a pending check and a running round without acting on them, as the rows are about to go. */
 status evictor_abandon(evictor *self);
 

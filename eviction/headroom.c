@@ -112,6 +112,13 @@ status headroom_take(headroom *self, size_t bytes)
     return STATUS_OK;
 }
 
+void headroom_fit_limit(headroom *self)
+{
+    self->allowance = 0;
+    if (headroom_take(self, 1) != STATUS_OK)
+        log_line(LOG_WARNING, "rank %u is over its memory limit: %s", self->rank, status_message());
+}
+
 status headroom_fit_cache(headroom *self)
 {
     memory_monitor *monitor = self->monitor;

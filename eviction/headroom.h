@@ -22,6 +22,9 @@ void headroom_free(headroom *self);
  * pinned, and fails if that is not enough. */
 status headroom_take(headroom *self, size_t bytes);
 
+/* Call it when the limit has changed. Spills at once if free memory is under the floor. */
+void headroom_fit_limit(headroom *self);
+
 /* For a reader: empties its cache down to the targets, if any trigger holds. */
 status headroom_fit_cache(headroom *self);
 

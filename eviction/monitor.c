@@ -18,6 +18,12 @@ void monitor_free(memory_monitor *monitor)
     free(monitor->marked_rows);
 }
 
+void monitor_set_limit(memory_monitor *monitor, amount limit)
+{
+    monitor->limit = amount_bytes(limit, monitor->reading.shared_total);
+    monitor_read(monitor);
+}
+
 const memory_reading *monitor_read(memory_monitor *monitor)
 {
     memory_reading fresh;

@@ -45,6 +45,8 @@ typedef struct memory_monitor {
 status monitor_init(memory_monitor *monitor, amount limit);
 void monitor_free(memory_monitor *monitor);
 
+void monitor_set_limit(memory_monitor *monitor, amount limit);
+
 /* Falls back on the last reading, with a warning: a check must go on whatever happens. */
 const memory_reading *monitor_read(memory_monitor *monitor);
 

@@ -63,6 +63,7 @@ typedef struct table_policy {
     expiry expire;
     uint32_t expire_triggers; /* TRIGGER_ bits: the rounds that may forget rows. 0: all */
     uint32_t admit_after;
+    uint64_t min_rows;   /* over all ranks: memory rounds leave this many */
     uint64_t rows_above; /* ID_COUNT, over all ranks. 0: off */
     uint64_t rows_target;
 } table_policy;
@@ -70,6 +71,14 @@ typedef struct table_policy {
 static inline bool policy_forgets_in(const table_policy *policy, uint32_t triggers)
 {
     return !policy->expire_triggers || (policy->expire_triggers & triggers);
+}
+
+/* Whether a round at any one moment expires the same rows under both. */
+static inline bool policies_expire_alike(const table_policy *a, const table_policy *b)
+{
+    return a->expire.ttl == b->expire.ttl && a->expire.min_count == b->expire.min_count &&
+           a->expire.min_l2 == b->expire.min_l2 && a->decay.unit == b->decay.unit &&
+           a->decay.half_life == b->decay.half_life;
 }
 
 /* `expire.triggers` with no condition: its rounds drop down to ID_COUNT's target, and any other row

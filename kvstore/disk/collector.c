@@ -239,6 +239,24 @@ void collector_destroy(collector *self)
     free(self);
 }
 
+void collector_resize(collector *self, size_t run_bytes, uint64_t limit)
+{
+    pthread_mutex_lock(&self->working);
+    self->run_bytes = run_bytes;
+    self->limit = limit;
+    pthread_mutex_unlock(&self->working);
+}
+
+status collector_retire_rules(collector *self)
+{
+    pthread_mutex_lock(&self->working);
+    pthread_mutex_lock(&self->set->lock);
+    status result = rules_retire(&self->set->rules, self->set->next_address);
+    pthread_mutex_unlock(&self->set->lock);
+    pthread_mutex_unlock(&self->working);
+    return result;
+}
+
 void collector_wake(collector *self, bool new_rule)
 {
     pthread_mutex_lock(&self->thread.lock);

@@ -18,6 +18,10 @@ typedef struct collector collector;
 status collector_create(run_set *set, size_t run_bytes, uint64_t limit, collector **created);
 void collector_destroy(collector *self);
 
+/* Both wait for the job under way. Nothing may be writing to the set for the second. */
+void collector_resize(collector *self, size_t run_bytes, uint64_t limit);
+status collector_retire_rules(collector *self);
+
 /* Says that there may be work, and whether a rule has changed. It starts the thread if need be. */
 void collector_wake(collector *self, bool new_rule);
 

@@ -31,7 +31,7 @@ typedef struct request {
 
 struct prefetcher {
     prefetch_source source;
-    size_t most_bytes;
+    _Atomic size_t most_bytes;
 
     background thread; /* its lock guards the rest, and its condition wakes a thread for work */
     pthread_cond_t piece_done;
@@ -313,6 +313,11 @@ void prefetch_release(prefetcher *self)
     }
     while (self->requests) pthread_cond_wait(&self->piece_done, &self->thread.lock);
     pthread_mutex_unlock(&self->thread.lock);
+}
+
+void prefetch_resize(prefetcher *self, size_t most_bytes)
+{
+    self->most_bytes = most_bytes;
 }
 
 void prefetch_destroy(prefetcher *self)

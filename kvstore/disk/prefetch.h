@@ -23,6 +23,7 @@ typedef struct prefetch_source {
 /* `most_bytes` bounds the rows that wait for their batch. */
 status prefetch_create(const prefetch_source *source, size_t most_bytes, prefetcher **created);
 void prefetch_destroy(prefetcher *self);
+void prefetch_resize(prefetcher *self, size_t most_bytes);
 
 /* All that follows is thread-safe. Rows are asked for as items of a hash and a tag, sorted by hash.
  * A hash may repeat. Rows that do not fit are left out of a request. */

@@ -37,7 +37,7 @@ typedef struct run_set {
     /* Fixed. */
     const row_shape *shapes;
     uint32_t table_count;
-    size_t budget; /* the store's memory, or this shard's part of it */
+    _Atomic size_t budget; /* the store's memory, or this shard's part. A policy may change it */
     bool readonly;
     blob_store *blobs;
     atomic_bool closing; /* long jobs give up */

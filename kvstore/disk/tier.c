@@ -72,6 +72,18 @@ static void keep_live(void *context, uint64_t *addresses, size_t count)
 
 /* ---- Creating ---- */
 
+/* The limit is kept by forgetting whole runs. */
+static size_t write_buffer_share(size_t budget, uint64_t limit)
+{
+    size_t share = MIN(budget / 40, limit ? limit / 16 : SIZE_MAX);
+    return CLAMP(share, 64 * KIB, 32 * MIB);
+}
+
+static size_t prefetch_share(size_t budget)
+{
+    return CLAMP(budget / 32, 64 * KIB, 128 * MIB);
+}
+
 /* The write buffers, which fill at once when spilling starts, take well under what FREE_MEM keeps
  * free. The locator and the filters grow slowly enough for the checks to see them. */
 static status set_up(cold_tier *tier, const tier_options *options, uint32_t source_count,
@@ -83,12 +95,10 @@ static status set_up(cold_tier *tier, const tier_options *options, uint32_t sour
     memcpy(shapes, options->shapes, options->table_count * sizeof *shapes);
     tier->options = (tier_options){shapes, options->table_count, settings};
     tier->options.settings.budget /= source_count;
-    /* The limit is kept by forgetting whole runs. */
-    size_t share = MIN(settings.budget / 40, settings.limit ? settings.limit / 16 : SIZE_MAX);
-    tier->buffer_bytes = CLAMP(share, 64 * KIB, 32 * MIB);
+    tier->buffer_bytes = write_buffer_share(settings.budget, settings.limit);
     TRY(ALLOC(tier->sources, source_count));
     prefetch_source source = {read_stored, keep_live, tier, shapes, options->table_count};
-    TRY(prefetch_create(&source, CLAMP(settings.budget / 32, 64 * KIB, 128 * MIB), &tier->ahead));
+    TRY(prefetch_create(&source, prefetch_share(settings.budget), &tier->ahead));
     if (!own_folder) return STATUS_OK;
 
     row_source *own = &tier->sources[tier->source_count++];
@@ -356,6 +366,23 @@ void tier_set_rule(cold_tier *tier, uint32_t table, const expiry_rule *rule)
     rules_set(&tier->own->rules, table, rule);
     pthread_mutex_unlock(&tier->own->lock);
     if (tier->used) collector_wake(tier->upkeep, true);
+}
+
+status tier_retire_rules(cold_tier *tier)
+{
+    TRY(writeback_drain(tier->outgoing));
+    return collector_retire_rules(tier->upkeep);
+}
+
+void tier_resize(cold_tier *tier, size_t budget, uint64_t limit)
+{
+    tier->own->budget = tier->options.settings.budget = budget;
+    tier->options.settings.limit = limit;
+    tier->buffer_bytes = write_buffer_share(budget, limit);
+    prefetch_resize(tier->ahead, prefetch_share(budget));
+    writeback_resize(tier->outgoing, tier->buffer_bytes);
+    collector_resize(tier->upkeep, tier->buffer_bytes, limit);
+    if (tier->used) collector_wake(tier->upkeep, false);
 }
 
 status tier_drain(cold_tier *tier)

@@ -84,6 +84,12 @@ status tier_bound_memory(cold_tier *tier);
 /* From now on, the rows that the rule expires do not exist. */
 void tier_set_rule(cold_tier *tier, uint32_t table, const expiry_rule *rule);
 
+/* Drains. The rules so far go on holding for the rows that are on disk now, and for no others. */
+status tier_retire_rules(cold_tier *tier);
+
+/* Gives a trainer's tier a new disk_settings.budget and .limit. */
+void tier_resize(cold_tier *tier, size_t budget, uint64_t limit);
+
 /* Writes all buffered rows, and frees the buffers. */
 status tier_drain(cold_tier *tier);
 

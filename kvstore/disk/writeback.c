@@ -129,6 +129,13 @@ void writeback_destroy(writeback *self)
     free(self);
 }
 
+void writeback_resize(writeback *self, size_t map_bytes)
+{
+    pthread_mutex_lock(&self->thread.lock);
+    self->map_bytes = map_bytes;
+    pthread_mutex_unlock(&self->thread.lock);
+}
+
 /* Only an attempt that began during this call can fail it: the cause of an older one may be gone.
  */
 static status finish_writing(writeback *self)

@@ -11,6 +11,7 @@ status writeback_create(run_set *set, collector *upkeep, size_t map_bytes, write
 
 /* Discards what is not yet written. */
 void writeback_destroy(writeback *self);
+void writeback_resize(writeback *self, size_t map_bytes);
 
 /* Waits for room for that many puts and leaves, and stays locked until writeback_end. More than a
  * map's worth is taken too, alone. A put of size 0 deletes. */

@@ -76,6 +76,14 @@ void shard_settle(row_shard *shard);
 status shard_compact(row_shard *shard);
 status shard_take_failure(row_shard *shard);
 
+/* ---- A change of policy, for a trainer: policy.c ---- */
+
+/* Comes before a table's expiry or decay changes: rows that have expired on disk stay expired. */
+status shard_retire_expiry(row_shard *shard);
+void shard_set_usage_rules(row_shard *shard, uint32_t table, decay_rule decay,
+                           uint32_t admit_after);
+void shard_resize_disk(row_shard *shard, size_t budget, uint64_t limit);
+
 /* ---- Starting over: reset.c ---- */
 
 /* Forgets every row, and closes the disk tier. Only database_create or shard_destroy may follow. */

@@ -1,6 +1,4 @@
 /* Config. Each call adds one layer, or nothing. */
-#include "tbe/api/config.h"
-
 #include "tbe/config/layer.h"
 
 #include <errno.h>
@@ -18,20 +16,7 @@ static ebb_status null_argument(const char *call)
 
 void ebb_config_destroy(ebb_config *config)
 {
-    if (!config) return;
-    buffer_free(&config->merged.tables.bytes);
-    buffer_free(&config->strings.bytes);
-    buffer_free(&config->features.bytes);
-    free(config);
-}
-
-/* Hands over a config that was built with `result`, or frees it. */
-static status finish_config(status result, ebb_config **config)
-{
-    if (result == STATUS_OK) return result;
-    ebb_config_destroy(*config);
-    *config = NULL;
-    return result;
+    config_free(config);
 }
 
 ebb_status ebb_config_create(ebb_config **config)
@@ -40,27 +25,10 @@ ebb_status ebb_config_create(ebb_config **config)
     uint32_t none;
     status result = ALLOC(*config, 1);
     if (result == STATUS_OK) result = draft_add_string(*config, "", &none);
-    return (ebb_status)finish_config(result, config);
-}
-
-static status copy_pools(const ebb_config *from, ebb_config *to)
-{
-    to->merged.top = from->merged.top;
-    to->tables_with_dims = from->tables_with_dims;
-    TRY(pool_append(&to->merged.tables, from->merged.tables.bytes.data, from->merged.tables.used));
-    TRY(pool_append(&to->strings, from->strings.bytes.data, from->strings.used));
-    return pool_append(&to->features, from->features.bytes.data, from->features.used);
-}
-
-status config_copy(const ebb_config *config, ebb_config **copy)
-{
-    TRY(ALLOC(*copy, 1));
-    return finish_config(copy_pools(config, *copy), copy);
-}
-
-uint32_t config_defined_tables(const ebb_config *config)
-{
-    return config->tables_with_dims;
+    if (result == STATUS_OK) return EBB_OK;
+    config_free(*config);
+    *config = NULL;
+    return (ebb_status)result;
 }
 
 /* One layer's input. */

@@ -1,6 +1,10 @@
 /* Eviction. */
 #include "kvstore/base/clock.h"
 #include "tbe/api/call.h"
+#include "tbe/config/overlay.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
 
 ebb_status ebb_step(ebb_store *store, const double *now, bool *round_started)
 {
@@ -27,4 +31,95 @@ ebb_status ebb_evict(ebb_store *store)
 {
     API_TRY(api_enter(store, "evict", ACCESS_WRITER));
     return api_leave(store, evict(store->trainer, &store->group));
+}
+
+/* ---- set_policy: the ranks agree, do all that can fail, agree again, and only then apply ---- */
+
+static status read_policy(const table_catalog *catalog, const ebb_config *policy, overlay *laid,
+                          uint64_t *digest)
+{
+    if (!policy) return FAIL(STATUS_BAD_CONFIG, "the policy is NULL, or could not be read");
+    char *shared;
+    TRY(overlay_create(catalog->given, policy, laid));
+    TRY(settings_describe(&laid->resolved, DESCRIBE_SHARED, &shared));
+    *digest = hash_of_string(0, shared);
+    free(shared);
+    return STATUS_OK;
+}
+
+static status agree_on_policy(ebb_store *store, const ebb_config *policy, overlay *laid)
+{
+    collective *group = &store->group;
+    uint64_t digest = 0;
+    status own = read_policy(&store->catalog, policy, laid, &digest);
+    TRY(collective_agree(group, own, digest, store->progress.now.step - 1));
+    if (!store->trainer || laid->resolved.eviction.local) return STATUS_OK;
+    for (uint32_t r = 1; r < group->comm->ranks; r++)
+        if (collective_value(group, r) != collective_value(group, 0))
+            return FAIL(STATUS_RANK_MISMATCH,
+                        "`sync: all_reduce` needs the ranks at one step, but rank 0 has ended "
+                        "%" PRIu64 " steps and rank %u %" PRIu64,
+                        collective_value(group, 0), r, collective_value(group, r));
+    return STATUS_OK;
+}
+
+static bool changes_expiry(const settings *from, const settings *to)
+{
+    for (uint32_t t = 0; t < from->table_count; t++)
+        if (!policies_expire_alike(&from->tables[t].policy, &to->tables[t].policy)) return true;
+    return false;
+}
+
+/* Ends the old policy's work. The store can go on under either policy afterwards. */
+static status wind_up(ebb_store *store, const settings *next)
+{
+    if (!store->trainer) return STATUS_OK;
+    store->trainer->changed |= store->trainer->eviction.active || store->trainer->eviction.pending;
+    TRY(evictor_finish(&store->trainer->eviction));
+    if (!changes_expiry(&store->catalog.config, next)) return STATUS_OK;
+    return shard_retire_expiry(store->parts.shard);
+}
+
+static status apply_policy(ebb_store *store, overlay *laid)
+{
+    table_catalog *catalog = &store->catalog;
+    const settings *config = &catalog->config;
+    catalog_take_policy(catalog, laid, store->reader != NULL);
+    monitor_set_limit(&store->monitor, config->memory_limit);
+    if (store->reader) {
+        (void)headroom_fit_cache(&store->room);
+        return STATUS_OK;
+    }
+    for (uint32_t t = 0; t < config->table_count; t++)
+        shard_set_usage_rules(store->parts.shard, t, catalog->policies[t].decay,
+                              catalog->policies[t].admit_after);
+    shard_resize_disk(store->parts.shard, (size_t)monitor_budget(&store->monitor),
+                      (uint64_t)config->disk_limit.value);
+    store->group.lockstep = !config->eviction.local;
+    evictor_reschedule(&store->trainer->eviction);
+    /* It only fails with the GPU's context, and then so does every call. */
+    if (store->engine->calls->set_decay) TRY(store->engine->calls->set_decay(store->engine));
+    headroom_fit_limit(&store->room);
+    return STATUS_OK;
+}
+
+static status set_policy(ebb_store *store, const ebb_config *policy, overlay *laid)
+{
+    collective_enter(&store->group, CALL_SET_POLICY);
+    TRY(agree_on_policy(store, policy, laid));
+    TRY(collective_agree(&store->group, wind_up(store, &laid->resolved), 0, 0));
+    return apply_policy(store, laid);
+}
+
+ebb_status ebb_set_policy(ebb_store *store, const ebb_config *policy)
+{
+    API_TRY(api_check(store, "set_policy"));
+    /* A refresh reads the settings without the store's lock. */
+    if (store->reader) pthread_mutex_lock(&store->reader->refreshing);
+    overlay laid = {0};
+    status result = api_enter(store, "set_policy", ACCESS_EXCLUSIVE);
+    if (result == STATUS_OK) result = (status)api_leave(store, set_policy(store, policy, &laid));
+    if (store->reader) pthread_mutex_unlock(&store->reader->refreshing);
+    overlay_free(&laid);
+    return (ebb_status)result;
 }

@@ -1,7 +1,6 @@
 /* Opening and closing. Each stage of opening ends with the ranks agreeing on its result. */
 #include "kvstore/base/clock.h"
 #include "tbe/api/checkpoints.h"
-#include "tbe/api/config.h"
 #include "tbe/checkpoint/choose.h"
 #include "tbe/checkpoint/restore.h"
 #include "tbe/cpu/engine.h"
@@ -56,6 +55,7 @@ static status read_settings(opening *job)
 {
     ebb_store *store = job->store;
     TRY(require(job->config, "config"));
+    TRY(config_copy(job->config, &store->catalog.given));
     TRY(inherits_tables(job) ? settings_resolve_policy(job->config, &store->catalog.config)
                              : settings_resolve(job->config, &store->catalog.config));
     store->comm.timeout_seconds = store->catalog.config.timeout_seconds;
@@ -120,14 +120,10 @@ static status compare_settings(opening *job, status own)
 
 static status inherit_tables(opening *job)
 {
-    ebb_config *combined;
-    TRY(config_copy(job->config, &combined));
-    settings_free(&job->store->catalog.config);
-    job->store->catalog.config = (settings){0};
-    status result = (status)ebb_config_parse(combined, job->chosen.stored.config);
-    if (result == STATUS_OK) result = settings_resolve(combined, &job->store->catalog.config);
-    ebb_config_destroy(combined);
-    return result;
+    table_catalog *catalog = &job->store->catalog;
+    settings_free(&catalog->config);
+    TRY((status)ebb_config_parse(catalog->given, job->chosen.stored.config));
+    return settings_resolve(catalog->given, &catalog->config);
 }
 
 static status start_trainer(ebb_store *store, const chosen_checkpoint *chosen)

@@ -41,5 +41,6 @@ ebb_status ebb_describe(ebb_store *store, char **json)
 {
     API_TRY(require(store, "the store"));
     API_TRY(require(json, "json"));
-    return (ebb_status)settings_describe(&store->catalog.config, DESCRIBE_ALL, json);
+    API_TRY(api_enter(store, "describe", ACCESS_SHARED));
+    return api_leave(store, settings_describe(&store->catalog.config, DESCRIBE_ALL, json));
 }

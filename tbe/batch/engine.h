@@ -40,6 +40,8 @@ typedef struct engine_calls {
     size_t (*buffer_bytes)(engine *self, bool freeing);
     void (*destroy)(engine *self);
     upper_cache cache; /* all NULL if it keeps no copies of rows */
+    /* Reads the tables' decay rules anew from the catalog. NULL if it keeps no copy of them. */
+    status (*set_decay)(engine *self);
 } engine_calls;
 
 /* The start of each engine's own struct. */

@@ -22,6 +22,8 @@ static const struct {
     [CALL_ALL_REDUCE] = {"all_reduce", "counts"},
     [CALL_GRAD_NORM] = {"grad_norm", "batches"},
     [CALL_RESTORE] = {"restore", "checkpoints"},
+    [CALL_SET_POLICY] = {"set_policy", "`eviction` settings"},
+    [CALL_STEP] = {"step", "arguments"},
 };
 
 status collective_init(collective *group, communicator *comm)

@@ -16,6 +16,8 @@ typedef enum call_kind {
     CALL_ALL_REDUCE,
     CALL_GRAD_NORM,
     CALL_RESTORE,
+    CALL_SET_POLICY,
+    CALL_STEP,
     CALL_KINDS
 } call_kind;
 

@@ -121,6 +121,7 @@ static void put_eviction(json_writer *json, const eviction_policy *shared,
     }
     json_close(json);
     put_count(json, KEY_ADMIT_AFTER, policy->admit_after);
+    put_count(json, KEY_MIN_ROWS, policy->min_rows);
     json_close(json);
 }
 

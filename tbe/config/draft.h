@@ -17,6 +17,7 @@ typedef struct origin {
 
 typedef struct given {
     bool is_set;
+    bool was_off; /* a section that some layer has turned off, which cleared its keys */
     origin from;
     union {
         bool on;         /* a section */
@@ -90,6 +91,9 @@ scope *layer_find_table(const ebb_config *config, const layer *keys, const char 
 
 /* Merges `added` into the config. A failure leaves the config as it was. */
 status draft_merge(ebb_config *config, const layer *added);
+
+/* Merges all of another config's layers. After a failure `config` is only fit to be freed. */
+status draft_merge_config(ebb_config *config, const ebb_config *added);
 
 /* Sets the message to "FILE:LINE: KEY: " and the rest. `table` may be NULL. */
 void draft_set_message(const ebb_config *config, origin from, const char *table, config_key key,

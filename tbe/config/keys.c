@@ -122,6 +122,8 @@ const key_rule key_rules[KEY_COUNT] = {
     /* A count is a float, and so stops growing at 2^24. */
     [KEY_ADMIT_AFTER] = {KEY_EVICTION, "admit_after", KIND_COUNT, .places = SHARED,
                          RANGE(1, 0x1p24)},
+    [KEY_MIN_ROWS] = {KEY_EVICTION, "min_rows", KIND_COUNT, .places = SHARED,
+                      "a count, such as 100k, 1e5 or 100_000", RANGE(0, 1e18)},
     [KEY_TABLES] = {KEY_ROOT, "tables", KIND_LIST, .places = AT_TOP,
                     "a list of tables, such as [{name: user, dim: 64}]"},
 };

@@ -67,6 +67,7 @@ typedef enum config_key {
     KEY_MIN_L2,
     KEY_EXPIRE_TRIGGERS,
     KEY_ADMIT_AFTER,
+    KEY_MIN_ROWS,
     KEY_TABLES,
     KEY_COUNT
 } config_key;

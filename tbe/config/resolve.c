@@ -97,7 +97,8 @@ static status resolve_policy(const view *keys, table_policy *policy)
         .decay = {ttl.length > 0 ? ttl.unit : half_life.unit, half_life.length},
         .expire = {ttl.length, find(keys, KEY_MIN_COUNT)->number, find(keys, KEY_MIN_L2)->number},
         .expire_triggers = (uint32_t)find(keys, KEY_EXPIRE_TRIGGERS)->count,
-        .admit_after = (uint32_t)VALUE_OR(keys, KEY_ADMIT_AFTER, count, 1)};
+        .admit_after = (uint32_t)VALUE_OR(keys, KEY_ADMIT_AFTER, count, 1),
+        .min_rows = find(keys, KEY_MIN_ROWS)->count};
     return resolve_id_count(keys, policy);
 }
 

@@ -45,6 +45,12 @@ typedef struct settings {
     uint32_t feature_count;
 } settings;
 
+status config_copy(const ebb_config *config, ebb_config **copy);
+void config_free(ebb_config *config);
+
+/* Counts the tables that have a dim. A policy may leave a table's dim to a later layer. */
+uint32_t config_defined_tables(const ebb_config *config);
+
 /* The config may have no tables. On failure there is nothing to free. */
 status settings_resolve(const ebb_config *config, settings *resolved);
 

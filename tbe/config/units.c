@@ -113,9 +113,27 @@ bool parse_number(const char *string, double *number)
     return isfinite(*number);
 }
 
+/* YAML's 0x10, 0o17 and 0b101. */
+static bool parse_in_other_base(const char *string, uint64_t *count)
+{
+    static const char digits[] = "0123456789abcdef";
+    if (string[0] != '0' || !string[1] || !strchr("xob", string[1]) || !string[2]) return false;
+    size_t base = string[1] == 'x' ? 16 : string[1] == 'o' ? 8 : 2;
+    *count = 0;
+    for (const char *at = string + 2; *at; at++) {
+        if (*at == '_' && at > string + 2 && at[1]) continue;
+        const char *digit = memchr(digits, *at >= 'A' ? *at | ('a' - 'A') : *at, base);
+        if (!digit || __builtin_mul_overflow(*count, base, count) ||
+            __builtin_add_overflow(*count, digit - digits, count))
+            return false;
+    }
+    return true;
+}
+
 bool parse_count(const char *string, uint64_t *count)
 {
     decimal scanned;
+    if (parse_in_other_base(string, count)) return true;
     if (!scan_whole_string(string, &scanned)) return false;
     *count = 0;
     if (!scanned.count) return true;

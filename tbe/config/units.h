@@ -10,7 +10,7 @@ typedef struct duration {
 } duration;
 
 bool parse_number(const char *string, double *number);   /* 0.01, 1e-8, 2k */
-bool parse_count(const char *string, uint64_t *count);   /* 10M, 1e7, 10_000_000 */
+bool parse_count(const char *string, uint64_t *count);   /* 10M, 1e7, 10_000_000, 0x10 */
 bool parse_size(const char *string, amount *size);       /* 512MiB, 1.5 GB, 10% */
 bool parse_duration(const char *string, duration *span); /* 90s, 7d, 5000 steps */
 

@@ -197,13 +197,24 @@ static status clear(gpu_engine *engine)
     return on_side_stream(engine, [&] { return cache_clear(&engine->cache, &engine->queue); });
 }
 
+static status set_decay(gpu_engine *engine, const table_policy *policies)
+{
+    row_cache *cache = &engine->cache;
+    for (uint32_t i = 0; i < cache->table_count; i++)
+        cache->tables.data()[i].decay = policies[i].decay;
+    return on_side_stream(engine, [&] {
+        return cache->device_tables.assign(&engine->queue, cache->tables.data(),
+                                           cache->table_count);
+    });
+}
+
 const device_library *ebb_cuda_library(const host_calls *calls)
 {
     static const device_library library = {
         EBB_VERSION,     open_engine,         close_engine,   pinned_bytes, engine_resolve,
         engine_backward, engine_weight_grads, engine_release, list_rows,    set_updatable,
-        flush,           take_back,           clear,          nccl_make_id, nccl_create,
-        nccl_destroy};
+        flush,           take_back,           clear,          set_decay,    nccl_make_id,
+        nccl_create,     nccl_destroy};
     host = calls;
     return &library;
 }

@@ -224,7 +224,7 @@ size_t ebb_feature_count(const ebb_store *store);
 ebb_status ebb_table_at(ebb_store *store, size_t index, ebb_table_info *info);
 ebb_status ebb_feature_at(ebb_store *store, size_t index, ebb_feature_info *info);
 
-/* As ebb_config_describe, for the settings that the store was opened with. */
+/* As ebb_config_describe, for the store's settings: those of open, with any later policy. */
 ebb_status ebb_describe(ebb_store *store, char **json);
 
 /* ---- Training and serving ---- */
@@ -314,6 +314,11 @@ ebb_status ebb_step(ebb_store *store, const double *now, bool *round_started);
 
 /* Collective. Runs a whole round: what `expire` names, and down to every trigger's target. */
 ebb_status ebb_evict(ebb_store *store);
+
+/* Collective. Lays `eviction`, the tables' `eviction`, `memory.limit` and `disk.limit` over the
+ * store's settings, as a further layer, after finishing a running round. Only the two limits may
+ * differ between ranks. A policy that would change any other setting is refused. */
+ebb_status ebb_set_policy(ebb_store *store, const ebb_config *policy);
 
 /* ---- Rows by id. All local, on host memory ---- */
 

@@ -12,6 +12,8 @@
 #include "tbe/kernels/model.h"
 #include "tbe/kernels/rounding.h"
 
+#include <float.h>
+
 /* ---- Random numbers. New rows are a promise to users, so these can never change ---- */
 
 SHARED_INLINE uint64_t row_key(uint64_t key, uint64_t hash)
@@ -84,19 +86,35 @@ SHARED_INLINE floats initial_weights(const initializer *init, uint64_t key, word
     return floats_fused(normal, floats_all(init->std), floats_all(init->mean));
 }
 
-/* ---- Optimizers. `type` is rule->type, passed apart so that it can be a constant ---- */
+/* ---- Optimizers. `type` is rule->type, passed apart so that it can be a constant ----
+ *
+ * An element whose weight or state would overflow keeps both as they were. Saturating a sum of
+ * squares instead would stop the row's learning for good. */
 
-/* Advances the row-wise state, given the sum of the gradient's squares. Returns the row's rate. */
+/* All ones where a value is neither infinite nor NaN. */
+SHARED_INLINE words finite_lanes(floats values)
+{
+    return words_below(bits_of_floats(values) & BITS_MAGNITUDE, words_all(BITS_INFINITY));
+}
+
+SHARED_INLINE floats floats_where(words mask, floats chosen, floats other)
+{
+    return floats_of_bits((bits_of_floats(chosen) & mask) | (bits_of_floats(other) & ~mask));
+}
+
+/* Advances the row-wise state, given the sum of the gradient's squares. Returns the row's rate. If
+ * the state would overflow, the rate is NaN, with which optimizer_step changes nothing. */
 SHARED_INLINE float rowwise_step(optimizer_type type, const update_rule *rule, float *rowwise,
                                  float sum_of_squares, uint32_t dim)
 {
     float mean_square = sum_of_squares / (float)dim;
-    if (type == OPTIMIZER_ROWWISE_ADAGRAD) {
-        *rowwise += mean_square;
-        return rule->lr / (sqrtf(*rowwise) + rule->eps);
-    }
-    *rowwise = rule->beta2 * *rowwise + rule->one_minus_beta2 * mean_square;
-    return rule->lr * rule->m_correction / (sqrtf(*rowwise * rule->v_correction) + rule->eps);
+    bool is_adagrad = type == OPTIMIZER_ROWWISE_ADAGRAD;
+    float state = is_adagrad ? *rowwise + mean_square
+                             : rule->beta2 * *rowwise + rule->one_minus_beta2 * mean_square;
+    if (__builtin_expect(!(state <= FLT_MAX), 0)) return NAN;
+    *rowwise = state;
+    if (is_adagrad) return rule->lr / (sqrtf(state) + rule->eps);
+    return rule->lr * rule->m_correction / (sqrtf(state * rule->v_correction) + rule->eps);
 }
 
 /* Returns the new weights. `first` is their h or m, at state[i], and `second` is Adam's v, at
@@ -104,7 +122,7 @@ SHARED_INLINE float rowwise_step(optimizer_type type, const update_rule *rule, f
 SHARED_INLINE floats optimizer_step(optimizer_type type, const update_rule *rule, float row_rate,
                                     floats weights, floats gradients, floats *first, floats *second)
 {
-    floats direction = gradients;
+    floats direction = gradients, old_first = *first, old_second = *second;
     float rate = optimizer_is_rowwise(type) ? row_rate : rule->lr;
     if (type == OPTIMIZER_ADAGRAD) {
         *first = floats_multiply_add(gradients, gradients, *first);
@@ -121,5 +139,13 @@ SHARED_INLINE floats optimizer_step(optimizer_type type, const update_rule *rule
         direction = direction / (floats_sqrt(*second * rule->v_correction) + rule->eps);
         rate *= rule->m_correction;
     }
-    return floats_multiply_add(direction, floats_all(-rate), weights * rule->keep);
+    floats updated = floats_multiply_add(direction, floats_all(-rate), weights * rule->keep);
+
+    /* An m that overflows shows in the weight, but a sum of squares only makes the step zero. */
+    words finite = finite_lanes(updated);
+    if (type == OPTIMIZER_ADAGRAD) finite &= finite_lanes(*first);
+    if (type == OPTIMIZER_ADAM) finite &= finite_lanes(*second);
+    if (optimizer_state_floats(type, 1) > 0) *first = floats_where(finite, *first, old_first);
+    if (type == OPTIMIZER_ADAM) *second = floats_where(finite, *second, old_second);
+    return floats_where(finite, updated, weights);
 }

@@ -15,7 +15,27 @@ static int compare_names(const void *a, const void *b)
     return strcmp(((const name_entry *)a)->name, ((const name_entry *)b)->name);
 }
 
-status catalog_index(table_catalog *catalog)
+static void list_policies(table_catalog *catalog, bool for_reader)
+{
+    for (uint32_t t = 0; t < catalog->config.table_count; t++) {
+        catalog->policies[t] = catalog->config.tables[t].policy;
+        /* A reader's memory is a cache, which must stay in budget whatever the trainer keeps. */
+        if (!for_reader) continue;
+        catalog->policies[t].action = ACTION_SPILL;
+        catalog->policies[t].min_rows = 0;
+    }
+}
+
+void catalog_take_policy(table_catalog *catalog, overlay *laid, bool for_reader)
+{
+    config_free(catalog->given);
+    catalog->given = laid->given;
+    laid->given = NULL;
+    settings_take_policy(&catalog->config, &laid->resolved);
+    list_policies(catalog, for_reader);
+}
+
+status catalog_index(table_catalog *catalog, bool for_reader)
 {
     const settings *config = &catalog->config;
     TRY(ALLOC(catalog->tables_by_name, config->table_count));
@@ -27,9 +47,9 @@ status catalog_index(table_catalog *catalog)
         const table_settings *table = &config->tables[t];
         catalog->tables_by_name[t] = (name_entry){table->name, t};
         catalog->table_names[t] = table->name;
-        catalog->policies[t] = table->policy;
         catalog->table_keys[t] = hash_of_string(config->seed, table->name);
     }
+    list_policies(catalog, for_reader);
     for (uint32_t f = 0; f < config->feature_count; f++)
         catalog->features_by_name[f] = (name_entry){config->features[f].name, f};
     qsort(catalog->tables_by_name, config->table_count, sizeof(name_entry), compare_names);
@@ -45,6 +65,7 @@ void catalog_free(table_catalog *catalog)
     free(catalog->policies);
     free(catalog->table_keys);
     settings_free(&catalog->config);
+    config_free(catalog->given);
 }
 
 static status find_name(const name_entry *sorted, uint32_t count, const char *kind,

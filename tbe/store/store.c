@@ -36,15 +36,13 @@ status store_create_tables(ebb_store *store, uint32_t host_ranks)
     const settings *config = &store->catalog.config;
     const communicator *comm = &store->comm;
     row_parts *parts = &store->parts;
-    TRY(catalog_index(&store->catalog));
+    TRY(catalog_index(&store->catalog, store->reader != NULL));
     TRY(ALLOC(store->progress.learning_rates, config->table_count));
     store->progress.now.step = 1;
     hash_range owned = store->group.routed ? owner_range(comm->rank, comm->ranks) : ALL_HASHES;
     TRY(shard_create(config->table_count, comm->ranks, owned, &parts->shard));
     for (uint32_t t = 0; t < config->table_count; t++) {
         const table_settings *table = &config->tables[t];
-        /* A reader's memory is a cache, which must stay in budget whatever the trainer keeps. */
-        if (store->reader) store->catalog.policies[t].action = ACTION_SPILL;
         store->progress.learning_rates[t] = table->optimizer.lr;
         TRY(shard_define_table(parts->shard, t, &table->shape, table->policy.decay,
                                table->policy.admit_after));

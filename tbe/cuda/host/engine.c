@@ -241,6 +241,12 @@ static void destroy(engine *base)
     pthread_mutex_destroy(&self->lookups);
 }
 
+static status set_decay(engine *base)
+{
+    device_engine *self = device_of(base);
+    return self->library->set_decay(self->gpu, base->parts.catalog->policies);
+}
+
 /* ---- The shard's upper cache ---- */
 
 static status flush(void *context, const sweep_range *ranges, bool usage_only)
@@ -268,8 +274,9 @@ static void clear(void *context)
 
 status device_engine_open(const row_parts *parts, engine **opened)
 {
-    static const engine_calls calls = {forward, prefetch,     backward, weight_grads,
-                                       release, buffer_bytes, destroy,  {flush, take_back, clear}};
+    static const engine_calls calls = {forward,  prefetch,     backward, weight_grads,
+                                       release,  buffer_bytes, destroy,  {flush, take_back, clear},
+                                       set_decay};
     const settings *config = &parts->catalog->config;
     const communicator *comm = parts->group->comm;
     TRY(engine_create(&calls, parts, sizeof(device_engine), opened));

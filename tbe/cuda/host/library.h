@@ -92,6 +92,7 @@ typedef struct device_library {
     status (*take_back)(gpu_engine *engine, uint32_t table, const uint64_t *hashes, size_t count,
                         bool only_to_read);
     status (*clear)(gpu_engine *engine);
+    status (*set_decay)(gpu_engine *engine, const table_policy *policies);
 
     status (*nccl_id)(void *id);
     status (*nccl_create)(const ebb_nccl_options *options, ebb_comm **comm);

@@ -169,6 +169,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "all_reduce": (c_int, _Handle, c_void_p, c_size_t),
     "step": (c_int, _Handle, POINTER(c_double), POINTER(c_bool)),
     "evict": (c_int, _Handle),
+    "set_policy": (c_int, _Handle, _Handle),
     "read": (c_int, *_ByIds, POINTER(Rows)),
     "write": (c_int, *_ByIds, POINTER(Rows)),
     "erase": (c_int, *_ByIds),

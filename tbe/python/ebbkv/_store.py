@@ -1,5 +1,6 @@
 """The Store: a method for each call of the C library."""
 
+import contextlib
 import ctypes
 import json
 import weakref
@@ -46,7 +47,7 @@ class Store:
 
     Attributes:
         features: each feature by name, in config order.
-        config: every setting in force at open.
+        config: every setting in force.
     """
 
     def __init__(
@@ -239,6 +240,15 @@ class Store:
     def evict(self) -> None:
         """Runs a whole round on all ranks: what `expire` names, and down to every target."""
         self._handle.call(lib.ebb_evict)
+
+    def set_policy(self, config: _config.Config) -> None:
+        """Lays `eviction`, the tables' `eviction`, `memory.limit` and `disk.limit` over the
+        settings, on all ranks. Any other change is refused, and nothing is applied."""
+        with contextlib.ExitStack() as stack:
+            with self._handle.failing_together(lib.ebb_set_policy, None):
+                policy = stack.enter_context(_config.built(_config.layers(config)))
+            self._handle.call(lib.ebb_set_policy, policy)
+        self.config = json.loads(self._handle.text(lib.ebb_describe))
 
     # ---- Rows by id ----
 

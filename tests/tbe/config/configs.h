@@ -1,7 +1,7 @@
 /* Short ways to build configs in tests. */
 #pragma once
 
-#include "tbe/api/config.h"
+#include "tbe/config/settings.h"
 #include "tests/support/testing.h"
 
 /* A config of one layer, which must be accepted. */

@@ -8,11 +8,36 @@
 static void counts_are_exact(void **state)
 {
     (void)state;
-    static const char *const ten_million[] = {"10M",    "10 m", "1e7",        "10_000_000",
-                                              "10000k", ".01B", "10000000.0", "+1E+7"};
-    static const char *const bad[] = {
-        "",     "M",  "-1",   "1.5", "1,000", "1 000", "1e20",
-        "1__0", "_1", "10MB", "1e",  "0x10",  "1.2.3", "18446744073709551616"};
+    static const char *const ten_million[] = {"10M",
+                                              "10 m",
+                                              "1e7",
+                                              "10_000_000",
+                                              "10000k",
+                                              ".01B",
+                                              "10000000.0",
+                                              "+1E+7",
+                                              "0x98_9680",
+                                              "0o46113200",
+                                              "0b100110001001011010000000"};
+    static const char *const bad[] = {"",
+                                      "M",
+                                      "-1",
+                                      "1.5",
+                                      "1,000",
+                                      "1 000",
+                                      "1e20",
+                                      "1__0",
+                                      "_1",
+                                      "10MB",
+                                      "1e",
+                                      "0x",
+                                      "0x1g",
+                                      "0x_1",
+                                      "0o8",
+                                      "0b2",
+                                      "0x10000000000000000",
+                                      "1.2.3",
+                                      "18446744073709551616"};
     uint64_t count;
     for (size_t i = 0; i < COUNT_OF(ten_million); i++)
         assert_true(parse_count(ten_million[i], &count) && count == 10000000);

@@ -1,4 +1,5 @@
 /* The cache over the host's tiers: rounds, reads, writes, open batches and checkpoints. */
+#include "tests/eviction/policy_text.h"
 #include "tests/tbe/cuda/trainer.h"
 
 #include <inttypes.h>
@@ -77,6 +78,20 @@ static void rounds_take_the_rows_that_they_take_on_the_cpu(void **state)
                        policies[i]);
         assert_matches_cpu(config, train_through_rounds, CACHES);
     }
+}
+
+static void change_the_policy_midway(trainer *self)
+{
+    trainer_run(self, &USUAL, 3);
+    assert_ok(set_policy(self->store, "eviction: {half_life: 2 steps, order: lfu, action: drop, "
+                                      "admit_after: 2, triggers: {ID_COUNT: {above: 300}}}"));
+    train_through_rounds(self);
+}
+
+static void a_new_policy_reaches_the_cached_rows(void **state)
+{
+    (void)state;
+    assert_matches_cpu(TABLES "eviction: {check_interval: 2}", change_the_policy_midway, CACHES);
 }
 
 /* Every id is used twice, many steps apart, and the table outgrows its memory in between. */
@@ -383,6 +398,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(any_order_of_calls_matches_the_cpu),
         cmocka_unit_test(rounds_take_the_rows_that_they_take_on_the_cpu),
+        cmocka_unit_test(a_new_policy_reaches_the_cached_rows),
         cmocka_unit_test(memory_rounds_lose_nothing),
         cmocka_unit_test(an_emergency_spares_the_call_that_it_is_for),
         cmocka_unit_test(threads_may_look_up_at_once),

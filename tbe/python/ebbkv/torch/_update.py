@@ -17,7 +17,6 @@ class Updater:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.tape = tape_of(store)
-        self._lockstep = store.world_size > 1 and store.config["eviction"]["sync"] != "local"
         self._lr_in_store = {name: table.lr for name, table in store.tables.items()}
         self._restores = store._restores
 
@@ -43,7 +42,11 @@ class Updater:
         votes += ([batch.grad is not None, batch.graph_alive] for batch in pending)
         if self.tape.routed:
             votes = self.store.all_reduce(np.array(votes, np.int64).ravel()).reshape(-1, 2).tolist()
-        elif scaled and self._lockstep:
+        elif (
+            scaled
+            and self.store.world_size > 1
+            and self.store.config["eviction"]["sync"] != "local"
+        ):
             votes[0] = self.store.all_reduce(np.array(votes[0], np.int64)).tolist()
         ballots = list(zip(pending, votes[1:], strict=True))
         return (
