@@ -27,7 +27,7 @@ LIBRARY = ("kvstore/", "eviction/", "tbe/")
 # Headers, and the only folders of the library that may include them.
 PRIVATE = {
     r"rocksdb/.*": ("kvstore/disk/rocksdb/",),
-    r"kvstore/memory/(index|row_set|table)\.h": ("kvstore/",),
+    r"kvstore/memory/(bucket|index|row_set|table)\.h": ("kvstore/",),
     r"tbe/store/(store|trainer|reader)\.h": ("tbe/store/", "tbe/api/"),
 }
 

@@ -1,14 +1,13 @@
 #include "kvstore/base/alloc.h"
 
 #include "kvstore/base/arith.h"
+#include "kvstore/base/cache_line.h"
 
 #include <dlfcn.h>
 #include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-
-enum { CACHE_LINE = 64 };
 
 static status out_of_memory(size_t bytes)
 {

@@ -1,14 +1,18 @@
 #include "kvstore/base/slab.h"
 
 #include "kvstore/base/arith.h"
+#include "kvstore/base/cache_line.h"
 
 #include <errno.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 /* Older headers lack these madvise values. Older kernels refuse them, which only costs speed. */
 enum { ADVICE_POPULATE_WRITE = 23, ADVICE_COLLAPSE = 25 };
+
+enum { HEAP_LEAST = 256, HEAP_MOST = 16 * 1024 };
 
 static size_t growth_step(size_t bytes)
 {
@@ -17,15 +21,12 @@ static size_t growth_step(size_t bytes)
     return step;
 }
 
-static size_t rounded(size_t bytes)
+static size_t rounded(const slab *array, size_t bytes)
 {
-    return round_up(bytes, growth_step(bytes));
-}
-
-static status mapping_failed(size_t bytes)
-{
-    return FAIL(STATUS_NO_MEMORY, "out of memory: cannot map %zu bytes: %s", bytes,
-                strerror(errno));
+    if (array->mapped || bytes > HEAP_MOST) return round_up(MAX(bytes, 1), growth_step(bytes));
+    size_t size = HEAP_LEAST;
+    while (size < bytes) size *= 2;
+    return size;
 }
 
 /* Address space that starts on a huge page, or NULL. */
@@ -40,70 +41,92 @@ static char *reserve_aligned(size_t bytes)
     return start + lead;
 }
 
-static void protect_tail(const slab *array)
+/* Huge pages only survive a move to an aligned place. That needs spare address space for a moment,
+ * and without it any place will do. */
+static char *remap(const slab *array, size_t bytes)
 {
-    mprotect((char *)array->base + array->committed, array->reserved - array->committed, PROT_NONE);
+    bool aligned = (uintptr_t)array->base % HUGE_PAGE == 0;
+    if (bytes < HUGE_PAGE) return mremap(array->base, array->committed, bytes, MREMAP_MAYMOVE);
+    char *base = aligned ? mremap(array->base, array->committed, bytes, 0) : MAP_FAILED;
+    if (base != MAP_FAILED) return base;
+    /* The second half is left free, to grow into. */
+    size_t half = round_up(bytes, HUGE_PAGE);
+    char *place = reserve_aligned(2 * half);
+    if (!place) return mremap(array->base, array->committed, bytes, MREMAP_MAYMOVE);
+    munmap(place + bytes, 2 * half - bytes);
+    base = mremap(array->base, array->committed, bytes, MREMAP_MAYMOVE | MREMAP_FIXED, place);
+    if (base == MAP_FAILED) munmap(place, bytes);
+    return base;
 }
 
-static status move_to_larger_reservation(slab *array, size_t reserved)
+static status out_of_memory(size_t bytes)
 {
-    char *base = reserve_aligned(reserved);
-    if (!base) return mapping_failed(reserved);
-    status result = STATUS_OK;
-    if (array->base) {
-        /* mremap takes a single mapping, so first join the two parts. Advice moves with it. */
-        if (mprotect(array->base, array->reserved, PROT_READ | PROT_WRITE) != 0 ||
-            mremap(array->base, array->reserved, reserved, MREMAP_MAYMOVE | MREMAP_FIXED, base) ==
-                MAP_FAILED)
-            result = mapping_failed(reserved);
-    } else {
-        madvise(base, reserved, MADV_HUGEPAGE);
-        madvise(base, reserved, MADV_DONTFORK);
-    }
-    if (result == STATUS_OK) {
-        array->base = base;
-        array->reserved = reserved;
-    } else {
-        munmap(base, reserved);
-    }
-    protect_tail(array);
-    return result;
+    return FAIL(STATUS_NO_MEMORY, "out of memory: cannot grow an array to %zu bytes: %s", bytes,
+                strerror(errno));
+}
+
+static void move_from_heap(slab *array, void *base, size_t bytes, bool mapped)
+{
+    if (array->base) memcpy(base, array->base, array->committed);
+    free(array->base);
+    *array = (slab){base, bytes, mapped};
+}
+
+static status grow_on_heap(slab *array, size_t bytes)
+{
+    void *base = aligned_alloc(CACHE_LINE, bytes);
+    if (!base) return out_of_memory(bytes);
+    move_from_heap(array, memset(base, 0, bytes), bytes, false);
+    return STATUS_OK;
+}
+
+/* The advice stays with the mapping as it grows and moves. */
+static status map_first_pages(slab *array)
+{
+    size_t bytes = round_up(HEAP_MOST, (size_t)getpagesize());
+    void *base = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (base == MAP_FAILED) return out_of_memory(bytes);
+    madvise(base, bytes, MADV_HUGEPAGE);
+    madvise(base, bytes, MADV_DONTFORK);
+    move_from_heap(array, base, bytes, true);
+    return STATUS_OK;
 }
 
 size_t slab_growth(const slab *array, size_t bytes)
 {
-    return bytes > array->committed ? rounded(bytes) - array->committed : 0;
+    return bytes > array->committed ? rounded(array, bytes) - array->committed : 0;
 }
 
 status slab_grow(slab *array, size_t bytes)
 {
-    size_t added = slab_growth(array, bytes);
-    if (!added) return STATUS_OK;
-    size_t committed = array->committed + added;
-    if (committed > array->reserved)
-        TRY(move_to_larger_reservation(array, MAX(2 * committed, 256 * KIB)));
+    if (bytes <= array->committed) return STATUS_OK;
+    bytes = rounded(array, bytes);
+    if (!array->mapped && bytes <= HEAP_MOST) return grow_on_heap(array, bytes);
+    if (!array->mapped) TRY(map_first_pages(array));
+    char *base = remap(array, bytes);
+    if (base == MAP_FAILED) return out_of_memory(bytes);
 
-    char *end = (char *)array->base + array->committed;
-    if (mprotect(end, added, PROT_READ | PROT_WRITE) != 0) return mapping_failed(added);
+    char *end = base + array->committed;
+    size_t added = bytes - array->committed, begun = array->committed % HUGE_PAGE;
     /* Populates the new pages now, so that the next memory reading counts them. */
     madvise(end, added, ADVICE_POPULATE_WRITE);
-    size_t begun = array->committed % HUGE_PAGE;
     if (begun && begun + added >= HUGE_PAGE) madvise(end - begun, HUGE_PAGE, ADVICE_COLLAPSE);
-    array->committed = committed;
+    *array = (slab){base, bytes, true};
     return STATUS_OK;
 }
 
 void slab_trim(slab *array, size_t bytes, bool exactly)
 {
-    size_t kept = rounded(bytes) + (exactly ? 0 : growth_step(bytes));
-    if (kept >= array->committed) return;
-    madvise((char *)array->base + kept, array->committed - kept, MADV_DONTNEED);
-    array->committed = kept;
-    protect_tail(array);
+    size_t kept = rounded(array, bytes) + (exactly ? 0 : growth_step(bytes));
+    if (!array->mapped || kept >= array->committed) return;
+    if (munmap((char *)array->base + kept, array->committed - kept) == 0) array->committed = kept;
 }
 
 void slab_free(slab *array)
 {
-    if (array->base) munmap(array->base, array->reserved);
+    if (array->mapped)
+        munmap(array->base, array->committed);
+    else
+        free(array->base);
     *array = (slab){0};
 }

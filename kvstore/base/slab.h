@@ -1,11 +1,9 @@
-/* An array in a mapping of its own, which grows and shrinks at its end without copying.
+/* An array that grows and shrinks at its end. All of it is resident.
  *
- *     base                 committed                       reserved
- *     | resident, in use    | address space only, no access |
- *
- * It grows in steps of 1/32 of its size, up to one 2 MiB huge page. When the reservation runs out,
- * the kernel moves the page tables to a larger one, so `base` changes. A forked child inherits
- * none of it. */
+ * Up to 16 KiB it lies on the heap, because a process may have only 65,530 mappings. After that it
+ * has one mapping of its own, which grows in steps of 1/32 of its size, up to one 2 MiB huge page.
+ * It is never copied again: if the next addresses are taken, the kernel moves its page tables.
+ * Either way, growing may change `base`. A forked child inherits no mapping. */
 #pragma once
 
 #include "kvstore/base/status.h"
@@ -17,7 +15,7 @@
 typedef struct slab {
     void *base;
     size_t committed;
-    size_t reserved;
+    bool mapped;
 } slab;
 
 /* The memory that slab_grow would take. */

@@ -40,7 +40,7 @@ static status save_dirty_piece(const row_table *table, const row_set *set, cold_
     sort_item *items = found->data;
     size_t dirty = 0;
     for (size_t i = 0; i < count; i++) {
-        if (i + 2 * AHEAD < count) __builtin_prefetch(&meta[items[i + 2 * AHEAD].value]);
+        if (i + 2 * AHEAD < count) prefetch_line(&meta[items[i + 2 * AHEAD].value]);
         items[dirty] = items[i];
         dirty += meta[items[i].value].dirty;
     }

@@ -2,6 +2,7 @@
  * bits lie in one cache line. */
 #pragma once
 
+#include "kvstore/base/cache_line.h"
 #include "kvstore/base/slab.h"
 #include "kvstore/row/hash.h"
 
@@ -56,5 +57,5 @@ static inline bool filter_may_hold(const key_filter *filter, uint64_t key)
 
 static inline void filter_prefetch(const key_filter *filter, uint64_t key)
 {
-    if (filter->lines) __builtin_prefetch(filter_line(filter, key));
+    if (filter->lines) prefetch_line(filter_line(filter, key));
 }

@@ -1,5 +1,7 @@
 #include "kvstore/disk/locator.h"
 
+#include "kvstore/base/cache_line.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -87,15 +89,15 @@ static uint64_t address_of(const locator *self, const leaf_entry *entry)
 static leaf_entry *prefetch_home(const table_leaves *table, uint64_t hash)
 {
     leaf_entry *home = home_of(leaf_of(table, hash), key_of(hash));
-    __builtin_prefetch(home);
-    __builtin_prefetch(home + 5);
+    prefetch_line(home);
+    prefetch_line(home + 5);
     return home;
 }
 
 void locator_prefetch(const locator *self, uint32_t table, const uint64_t *hashes, size_t count)
 {
     for (size_t i = 0; self->tables[table].count && i < count; i++)
-        __builtin_prefetch(prefetch_home(&self->tables[table], hashes[i]) + 10);
+        prefetch_line(prefetch_home(&self->tables[table], hashes[i]) + 10);
 }
 
 void locator_find(const locator *self, uint32_t table, const uint64_t *hashes, size_t count,

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <sys/resource.h>
 
-/* A thread's stack takes up to THREAD_BYTES, for a direct read. */
-enum { MOST_THREADS = 32, THREAD_BYTES = 128 * 1024, URGENT_BYTES = 2 * 1024 * 1024 };
+/* A thread takes up to THREAD_BYTES: its stack in a direct read, or its heap in RocksDB's reads. */
+enum { MOST_THREADS = 32, THREAD_BYTES = 512 * 1024, URGENT_BYTES = 2 * 1024 * 1024 };
 
 typedef enum piece_state { PIECE_WAITING, PIECE_READING, PIECE_READ, PIECE_FAILED } piece_state;
 
@@ -88,7 +88,7 @@ static status read_piece(prefetcher *self, request *asked, size_t piece)
     pthread_mutex_lock(&self->thread.lock);
     asked->states[piece] = outcome.code == STATUS_OK ? PIECE_READ : PIECE_FAILED;
     if (count > PIECE_ROWS / 4) self->disk_is_slow = waited_for_device(&before, &after);
-    unsigned most = (unsigned)CLAMP(self->most_bytes / 2 / THREAD_BYTES, 1, MOST_THREADS);
+    unsigned most = (unsigned)CLAMP(self->most_bytes / THREAD_BYTES, 1, MOST_THREADS);
     if (self->disk_is_slow && !self->thread.stopping)
         (void)background_start(&self->thread, most, read_ahead, self);
     pthread_cond_broadcast(&self->piece_done);

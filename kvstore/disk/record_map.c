@@ -1,5 +1,6 @@
 #include "kvstore/disk/record_map.h"
 
+#include "kvstore/base/cache_line.h"
 #include "kvstore/row/hash.h"
 
 enum { MIN_CELLS = 1024 };
@@ -44,7 +45,7 @@ static uint32_t index_bits(const record_map *map)
 void record_map_prefetch(const record_map *map, uint32_t table, uint64_t hash)
 {
     if (map->count)
-        __builtin_prefetch((uint32_t *)map->cells.base + (mix_of(table, hash) & index_bits(map)));
+        prefetch_line((uint32_t *)map->cells.base + (mix_of(table, hash) & index_bits(map)));
 }
 
 static map_entry *entry_of(const record_map *map, uint32_t cell)

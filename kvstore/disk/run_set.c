@@ -1,5 +1,6 @@
 #include "kvstore/disk/run_set.h"
 
+#include "kvstore/base/cache_line.h"
 #include "kvstore/base/threads.h"
 
 #include <stdlib.h>
@@ -141,8 +142,7 @@ static void find_runs(const run_set *set, const uint64_t *addresses, size_t coun
     ASSERT(count <= PIECE_ROWS);
     for (size_t i = 0; i < count; i++) {
         runs[i] = run_of(set, addresses[i]);
-        if (runs[i])
-            __builtin_prefetch(&runs[i]->live[(addresses[i] - runs[i]->first_address) / 64]);
+        if (runs[i]) prefetch_line(&runs[i]->live[(addresses[i] - runs[i]->first_address) / 64]);
     }
 }
 

@@ -1,59 +1,21 @@
 #include "kvstore/memory/index.h"
 
-#include "kvstore/base/wide.h"
-#include "kvstore/row/half.h"
+enum { ROWS_PER_BUCKET = 4, AHEAD = 16 };
 
-enum { BUCKET_WAYS = 5, PROBE_BURST = 128, PROBE_BLOCK = 4096, SCAN_AHEAD = 16 };
+row_index index_empty(uint64_t hash_scale)
+{
+    row_index index = {.probe = index_best_probe(), .hash_scale = hash_scale};
+    index.twos = (unsigned)__builtin_ctzll(hash_scale);
+    index.odd = index.inverse = hash_scale >> index.twos;
+    /* Newton's method: each turn doubles the number of low bits that are right. */
+    for (int turn = 0; turn < 5; turn++) index.inverse *= 2 - index.odd * index.inverse;
+    return index;
+}
 
-#define IN_CHAIN (UINT32_C(1) << 31)
-
-/* Free ways come last, with hash 0 and NO_SLOT. Only a full bucket has a chain. */
-typedef struct bucket {
-    uint64_t hashes[BUCKET_WAYS];
-    uint32_t slots[BUCKET_WAYS];
-    uint32_t overflow;
-} bucket;
-
-_Static_assert(sizeof(bucket) == 64 && sizeof(row_meta) == 32, "each packs into cache lines");
-
-/* 2.75 rows a bucket, which leaves about 7% of them in chains. */
+/* This leaves about 4% of the rows in chains. */
 static size_t buckets_for(size_t rows)
 {
-    return rows * 4 / 11 + 1;
-}
-
-static int level_of(uint32_t bucket_count)
-{
-    return 31 - __builtin_clz(bucket_count);
-}
-
-/* A cell is a leading 1 followed by the first level + 1 bits of a position. */
-static uint64_t cell_of(uint64_t position, int level)
-{
-    return position >> (63 - level) | UINT64_C(2) << level;
-}
-
-static uint32_t bucket_of_cell(uint64_t cell, uint32_t bucket_count)
-{
-    uint64_t unsplit = cell >> 1 >= bucket_count;
-    cell &= ~unsplit;
-    return (uint32_t)(cell >> 1 >> __builtin_ctzll(cell));
-}
-
-static uint32_t bucket_number(const row_index *index, uint64_t hash)
-{
-    uint64_t cell = cell_of(hash * index->hash_scale, level_of(index->bucket_count));
-    return bucket_of_cell(cell, index->bucket_count);
-}
-
-static bucket *bucket_at(const row_index *index, size_t number)
-{
-    return (bucket *)index->buckets.base + number;
-}
-
-static bucket *home_of(const row_index *index, uint64_t hash)
-{
-    return bucket_at(index, bucket_number(index, hash));
+    return rows / ROWS_PER_BUCKET + 1;
 }
 
 size_t index_bytes_for(size_t rows)
@@ -68,126 +30,40 @@ size_t index_bytes(const row_index *index)
 
 void index_prefetch(const row_index *index, uint64_t hash)
 {
-    __builtin_prefetch(home_of(index, hash));
+    prefetch_line(place_of_hash(index, hash).home);
 }
 
-/* The hash's slot or, with IN_CHAIN set, the head of the chain that may hold it. The lowest way
- * wins, so a free one cannot hide the row whose hash is 0. */
-static inline uint32_t look_in_bucket(const bucket *home, uint64_t hash)
+/* ---- Adding and removing ---- */
+
+static inline void set_way(bucket *home, unsigned way, uint64_t tag, uint32_t slot)
 {
-    uint32_t slot = home->overflow | IN_CHAIN;
-    for (int way = BUCKET_WAYS - 1; way >= 0; way--) {
-        uint32_t candidate = home->slots[way];
-        __asm__("" : "+r"(candidate)); /* loaded in any case, so that no branch is needed */
-        slot = home->hashes[way] == hash ? candidate : slot;
-    }
-    return slot;
+    home->entries[way] = tag | slot >> NIBBLE;
+    home->nibbles ^= (bucket_nibble(home, way) ^ (slot & 15)) << NIBBLE * way;
 }
 
-/* All chains advance one link at a time, so that their cache misses overlap. */
-static void follow_chains(const row_meta *meta, const uint64_t *hashes, uint32_t *slots,
-                          uint32_t *listed, size_t count)
+static inline void put(index_place place, row_meta *meta, uint32_t slot)
 {
-    for (size_t i = 0; i < count; i++) slots[listed[i]] &= ~IN_CHAIN;
-    while (count) {
-        size_t still_listed = 0;
-        for (size_t i = 0; i < count; i++) __builtin_prefetch(&meta[slots[listed[i]]]);
-        for (size_t i = 0; i < count; i++) {
-            uint32_t at = listed[i];
-            uint32_t slot = slots[at];
-            uint32_t goes_on = (slot != NO_SLOT) & (meta[slot].hash != hashes[at]);
-            slots[at] = slot ^ ((slot ^ meta[slot].next) & -goes_on);
-            listed[still_listed] = at;
-            still_listed += goes_on;
-        }
-        count = still_listed;
-    }
-}
-
-/* As bucket_number, in a form that vectorizes: a float's exponent counts the trailing zeros. */
-WIDE_TARGET static void number_buckets_wide(row_index index, const uint64_t *hashes, size_t first,
-                                            size_t end, uint32_t *numbers)
-{
-    int level = level_of(index.bucket_count);
-    for (size_t i = first; i < end; i++) {
-        uint32_t cell =
-            (uint32_t)(hashes[i] * index.hash_scale >> 32) >> (31 - level) | 2U << level;
-        uint32_t unsplit = cell >> 1 >= index.bucket_count;
-        cell &= ~unsplit;
-        numbers[i] = cell >> ((bits_of_float((float)(int32_t)(cell & -cell)) >> 23) - 126);
-    }
-}
-
-/* Leaves the buckets' numbers in `slots`. The prefetches have a loop of their own: one that misses
- * the TLB holds up all after it, so only those that lie close together overlap. */
-static void fetch_buckets(row_index index, const uint64_t *hashes, size_t first, size_t end,
-                          uint32_t *slots)
-{
-    if (CPU_IS_WIDE())
-        number_buckets_wide(index, hashes, first, end, slots);
-    else
-        for (size_t i = first; i < end; i++) slots[i] = bucket_number(&index, hashes[i]);
-    for (size_t i = first; i < end; i++) __builtin_prefetch(bucket_at(&index, slots[i]));
-}
-
-static void find_block(const row_index *index, const row_meta *meta, const uint64_t *hashes,
-                       size_t count, uint32_t *slots)
-{
-    const bucket *buckets = bucket_at(index, 0);
-    uint32_t chained[PROBE_BLOCK];
-    size_t chained_count = 0;
-    fetch_buckets(*index, hashes, 0, MIN(count, PROBE_BURST), slots);
-    for (size_t first = 0; first < count; first += PROBE_BURST) {
-        size_t end = MIN(count, first + PROBE_BURST);
-        fetch_buckets(*index, hashes, end, MIN(count, end + PROBE_BURST), slots);
-        for (size_t i = first; i < end; i++) {
-            uint32_t slot = look_in_bucket(&buckets[slots[i]], hashes[i]);
-            slots[i] = slot;
-            chained[chained_count] = (uint32_t)i;
-            if (slot & IN_CHAIN) chained_count++;
-        }
-    }
-    follow_chains(meta, hashes, slots, chained, chained_count);
-}
-
-size_t index_find(const row_index *index, const row_meta *meta, const uint64_t *hashes,
-                  size_t count, uint32_t *slots)
-{
-    size_t absent = 0;
-    for (size_t first = 0; first < count; first += PROBE_BLOCK) {
-        size_t length = MIN(count - first, PROBE_BLOCK);
-        find_block(index, meta, hashes + first, length, slots + first);
-        uint32_t zeros = 0;
-        for (size_t i = first; i < first + length; i++) zeros += slots[i] == NO_SLOT;
-        absent += zeros;
-    }
-    return absent;
-}
-
-/* BUCKET_WAYS if the slot is in no way. */
-static int way_of(const bucket *home, uint32_t slot)
-{
-    unsigned matches = 1U << BUCKET_WAYS;
-    for (int way = 0; way < BUCKET_WAYS; way++)
-        matches |= (unsigned)(home->slots[way] == slot) << way;
-    return __builtin_ctz(matches);
-}
-
-static void place(bucket *home, row_meta *meta, uint64_t hash, uint32_t slot)
-{
-    int way = way_of(home, NO_SLOT);
-    if (way < BUCKET_WAYS) {
-        home->hashes[way] = hash;
-        home->slots[way] = slot;
+    unsigned used = bucket_used(place.home);
+    if (used < BUCKET_WAYS) {
+        place.home->entries[used] = place.tag | slot >> NIBBLE;
+        place.home->nibbles += (slot & 15) << NIBBLE * used | 1U << USED_SHIFT;
     } else {
-        meta[slot].next = home->overflow;
-        home->overflow = slot;
+        meta[slot].next = place.home->overflow;
+        place.home->overflow = slot;
     }
 }
 
 void index_add(row_index *index, row_meta *meta, uint32_t slot)
 {
-    place(home_of(index, meta[slot].hash), meta, meta[slot].hash, slot);
+    ASSERT(slot >> NIBBLE <= index_slot_mask(index));
+    put(place_of_hash(index, meta[slot].hash), meta, slot);
+}
+
+/* BUCKET_WAYS if the row is in the chain. */
+static inline unsigned way_of(const row_index *index, index_place place)
+{
+    unsigned matches = bucket_matches(place.home, place.tag, index_slot_mask(index));
+    return (unsigned)__builtin_ctz(matches | 1U << BUCKET_WAYS);
 }
 
 static void replace_link(bucket *home, row_meta *meta, uint32_t slot, uint32_t replacement)
@@ -203,46 +79,35 @@ static void replace_link(bucket *home, row_meta *meta, uint32_t slot, uint32_t r
 
 void index_remove(row_index *index, row_meta *meta, uint32_t slot)
 {
-    bucket *home = home_of(index, meta[slot].hash);
-    int way = way_of(home, slot);
+    index_place place = place_of_hash(index, meta[slot].hash);
+    bucket *home = place.home;
+    unsigned way = way_of(index, place);
+    uint32_t promoted = home->overflow;
     if (way == BUCKET_WAYS) {
         replace_link(home, meta, slot, meta[slot].next);
-        return;
+    } else if (promoted != NO_SLOT) {
+        set_way(home, way, place_of_hash(index, meta[promoted].hash).tag, promoted);
+        home->overflow = meta[promoted].next;
+    } else {
+        unsigned last = bucket_used(home) - 1;
+        set_way(home, way, home->entries[last], bucket_nibble(home, last));
+        set_way(home, last, 0, NO_SLOT);
+        home->nibbles -= 1U << USED_SHIFT;
     }
-    int last = way_of(home, NO_SLOT) - 1;
-    home->hashes[way] = home->hashes[last];
-    home->slots[way] = home->slots[last];
-    /* Slot 0's metadata is zeros, so without a chain this frees the last way. */
-    uint32_t promoted = home->overflow;
-    home->hashes[last] = meta[promoted].hash;
-    home->slots[last] = promoted;
-    home->overflow = meta[promoted].next;
 }
 
 void index_move(row_index *index, row_meta *meta, uint32_t from, uint32_t to)
 {
-    bucket *home = home_of(index, meta[from].hash);
-    int way = way_of(home, from);
+    index_place place = place_of_hash(index, meta[from].hash);
+    unsigned way = way_of(index, place);
     if (way == BUCKET_WAYS)
-        replace_link(home, meta, from, to);
+        replace_link(place.home, meta, from, to);
     else
-        home->slots[way] = to;
+        set_way(place.home, way, place.tag, to);
     meta[to] = meta[from];
 }
 
-/* Empties a bucket, and puts each of its rows where it now belongs. */
-static void redistribute(row_index *index, row_meta *meta, uint32_t number)
-{
-    bucket old = *bucket_at(index, number);
-    *bucket_at(index, number) = (bucket){0};
-    for (int way = 0; way < BUCKET_WAYS; way++)
-        if (old.slots[way] != NO_SLOT)
-            place(home_of(index, old.hashes[way]), meta, old.hashes[way], old.slots[way]);
-    for (uint32_t slot = old.overflow, next; slot != NO_SLOT; slot = next) {
-        next = meta[slot].next;
-        index_add(index, meta, slot);
-    }
-}
+/* ---- Splitting and merging ---- */
 
 /* The bucket that gives up rows when bucket `number` comes into use. */
 static uint32_t parent_of(uint32_t number)
@@ -250,70 +115,132 @@ static uint32_t parent_of(uint32_t number)
     return number >> 1 >> __builtin_ctz(number);
 }
 
+static void add_chain(row_index *index, row_meta *meta, uint32_t head)
+{
+    for (uint32_t slot = head, next; slot != NO_SLOT; slot = next) {
+        next = meta[slot].next;
+        index_add(index, meta, slot);
+    }
+}
+
+/* A tag's first bit chooses the half. No branch asks, as it is a coin toss. */
+static void split_next(row_index *index, row_meta *meta)
+{
+    uint64_t slot_mask = index_slot_mask(index);
+    uint32_t added = index->bucket_count++;
+    bucket *halves[2] = {bucket_at(index, parent_of(added)), bucket_at(index, added)};
+    bucket old = *halves[0];
+    *halves[0] = *halves[1] = (bucket){0};
+    for (unsigned way = 0; way < BUCKET_WAYS; way++) {
+        uint64_t entry = old.entries[way];
+        bucket *half = halves[entry >> 63];
+        unsigned used = bucket_used(half);
+        half->entries[used] = (entry & ~slot_mask) << 1 | (entry & slot_mask);
+        half->nibbles += bucket_nibble(&old, way) << NIBBLE * used |
+                         (uint32_t)(way < bucket_used(&old)) << USED_SHIFT;
+    }
+    add_chain(index, meta, old.overflow);
+}
+
+static void merge_last(row_index *index, row_meta *meta)
+{
+    uint32_t removed = --index->bucket_count;
+    uint64_t slot_mask = index_slot_mask(index);
+    bucket *home = bucket_at(index, parent_of(removed));
+    const bucket *upper = bucket_at(index, removed);
+    for (unsigned way = 0; way < BUCKET_WAYS; way++)
+        home->entries[way] =
+            (home->entries[way] & ~slot_mask) >> 1 | (home->entries[way] & slot_mask);
+    for (unsigned way = 0; way < bucket_used(upper); way++) {
+        uint64_t tag = (upper->entries[way] & ~slot_mask) >> 1 | UINT64_C(1) << 63;
+        put((index_place){home, tag}, meta, bucket_slot(upper, way, slot_mask));
+    }
+    add_chain(index, meta, upper->overflow);
+}
+
 void index_expand(row_index *index, row_meta *meta, size_t rows)
 {
     if (!index->bucket_count) index->bucket_count = 1;
     for (size_t wanted = buckets_for(rows); index->bucket_count < wanted;) {
-        uint32_t added = index->bucket_count++;
-        __builtin_prefetch(bucket_at(index, parent_of(added + 2 * SCAN_AHEAD)));
-        if (added > 2 * SCAN_AHEAD)
-            __builtin_prefetch(&meta[bucket_at(index, parent_of(added + SCAN_AHEAD))->overflow]);
-        redistribute(index, meta, parent_of(added));
+        uint32_t next = index->bucket_count;
+        if (next > 4 * AHEAD) {
+            prefetch_line(bucket_at(index, parent_of(next + 4 * AHEAD)));
+            prefetch_line(&meta[bucket_at(index, parent_of(next + 2 * AHEAD))->overflow]);
+            prefetch_line(&meta[meta[bucket_at(index, parent_of(next + AHEAD))->overflow].next]);
+        }
+        split_next(index, meta);
     }
 }
 
 void index_contract(row_index *index, row_meta *meta, size_t rows)
 {
-    for (size_t wanted = buckets_for(rows); index->bucket_count > wanted;)
-        redistribute(index, meta, --index->bucket_count);
+    for (size_t wanted = buckets_for(rows); index->bucket_count > wanted;) {
+        if (index->bucket_count > AHEAD)
+            prefetch_line(bucket_at(index, parent_of(index->bucket_count - AHEAD)));
+        merge_last(index, meta);
+    }
 }
 
-typedef struct scan {
-    uint64_t hash_scale, first, span;
-    buffer *items;
-    size_t count;
-} scan;
+/* ---- Scanning ---- */
 
-static void collect(scan *found, uint64_t hash, uint32_t slot)
+static status make_room(buffer *items, size_t count)
 {
-    ((sort_item *)found->items->data)[found->count] = (sort_item){hash, slot};
-    found->count += (slot != NO_SLOT) & (hash * found->hash_scale - found->first <= found->span);
+    size_t bytes = 2 * (count + BUCKET_WAYS) * sizeof(sort_item);
+    return bytes <= items->capacity ? STATUS_OK : buffer_extend(items, bytes);
 }
 
-static status make_room(scan *found)
+/* Appends a bucket's ways whatever their positions, and returns how many are in use. */
+static inline size_t list_ways(const row_index *index, const bucket *home, uint32_t cell,
+                               sort_item *restrict items)
 {
-    size_t bytes = 2 * (found->count + BUCKET_WAYS) * sizeof(sort_item);
-    return bytes <= found->items->capacity ? STATUS_OK : buffer_extend(found->items, bytes);
+    int level = index_level(index);
+    uint32_t unsplit = cell_is_unsplit(cell, index->bucket_count);
+    uint64_t prefix = (uint64_t)(cell & ~unsplit) << (63 - level);
+    uint64_t slot_mask = index_slot_mask(index);
+    for (unsigned way = 0; way < BUCKET_WAYS; way++) {
+        uint64_t key = prefix | (home->entries[way] & ~slot_mask) >> (level + 1 - unsplit);
+        items[way] = (sort_item){hash_of_key(index, key), bucket_slot(home, way, slot_mask)};
+    }
+    return bucket_used(home);
 }
 
-status index_scan(const row_index *index, const row_meta *meta, uint64_t first, uint64_t last,
+static size_t keep_in_range(sort_item *items, size_t count, uint64_t hash_scale, uint64_t first,
+                            uint64_t last)
+{
+    size_t kept = 0;
+    for (size_t i = 0; i < count; i++) {
+        items[kept] = items[i];
+        kept += items[i].key * hash_scale - first <= last - first;
+    }
+    return kept;
+}
+
+status index_scan(const row_index *shared, const row_meta *meta, uint64_t first, uint64_t last,
                   buffer *items, size_t *count)
 {
-    scan found = {index->hash_scale, first, last - first, items, 0};
-    uint32_t buckets = index->bucket_count;
-    int level = level_of(buckets);
-    uint64_t first_cell = cell_of(first, level);
-    uint64_t last_cell = cell_of(last, level);
-    for (uint64_t cell = first_cell; cell <= last_cell; cell++) {
-        bool shares_previous_bucket = (cell & 1) && cell >> 1 >= buckets && cell != first_cell;
-        if (shares_previous_bucket) continue;
-        if (cell + 4 * SCAN_AHEAD <= last_cell) {
-            __builtin_prefetch(bucket_at(index, bucket_of_cell(cell + 4 * SCAN_AHEAD, buckets)));
-            const bucket *near = bucket_at(index, bucket_of_cell(cell + 2 * SCAN_AHEAD, buckets));
-            __builtin_prefetch(&meta[near->overflow]);
-            near = bucket_at(index, bucket_of_cell(cell + SCAN_AHEAD, buckets));
-            __builtin_prefetch(&meta[meta[near->overflow].next]);
+    const row_index index = *shared;
+    uint32_t buckets = index.bucket_count;
+    uint32_t first_cell = cell_of(first, index_level(&index));
+    uint32_t last_cell = cell_of(last, index_level(&index));
+    size_t found = 0;
+    for (uint32_t cell = first_cell; cell <= last_cell; cell++) {
+        if (cell + 4 * AHEAD <= last_cell) {
+            prefetch_line(bucket_at(&index, bucket_of_cell(cell + 4 * AHEAD, buckets)));
+            const bucket *near = bucket_at(&index, bucket_of_cell(cell + 2 * AHEAD, buckets));
+            prefetch_line(&meta[near->overflow]);
+            near = bucket_at(&index, bucket_of_cell(cell + AHEAD, buckets));
+            prefetch_line(&meta[meta[near->overflow].next]);
         }
-        const bucket *home = bucket_at(index, bucket_of_cell(cell, buckets));
-        TRY(make_room(&found));
-        for (int way = 0; way < BUCKET_WAYS; way++)
-            collect(&found, home->hashes[way], home->slots[way]);
+        const bucket *home = bucket_at(&index, bucket_of_cell(cell, buckets));
+        TRY(make_room(items, found));
+        found += list_ways(&index, home, cell, (sort_item *)items->data + found);
         for (uint32_t slot = home->overflow; slot != NO_SLOT; slot = meta[slot].next) {
-            TRY(make_room(&found));
-            collect(&found, meta[slot].hash, slot);
+            TRY(make_room(items, found));
+            ((sort_item *)items->data)[found++] = (sort_item){meta[slot].hash, slot};
         }
+        cell |= cell_is_unsplit(cell, buckets);
     }
-    *count = found.count;
+    *count = keep_in_range(items->data, found, index.hash_scale, first, last);
     return STATUS_OK;
 }
 
@@ -322,11 +249,11 @@ bool index_check_invariants(const row_index *index, const row_meta *meta, size_t
     size_t entries = 0;
     for (uint32_t number = 0; number < index->bucket_count; number++) {
         const bucket *home = bucket_at(index, number);
-        for (int way = 0; way < BUCKET_WAYS; way++) {
-            uint32_t follower = way + 1 < BUCKET_WAYS ? home->slots[way + 1] : home->overflow;
-            if (home->slots[way] == NO_SLOT && (home->hashes[way] || follower)) return false;
-            entries += home->slots[way] != NO_SLOT;
-        }
+        unsigned used = bucket_used(home);
+        if (used > BUCKET_WAYS || (used < BUCKET_WAYS && home->overflow)) return false;
+        for (unsigned way = used; way < BUCKET_WAYS; way++)
+            if (home->entries[way] || bucket_nibble(home, way)) return false;
+        entries += used;
         for (uint32_t slot = home->overflow; slot != NO_SLOT; slot = meta[slot].next)
             if (++entries > rows) return false;
     }

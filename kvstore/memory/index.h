@@ -1,14 +1,16 @@
 /* The hash index: from a row's hash to its slot.
  *
- * A bucket is one cache line with five whole hashes, so a probe costs one miss. Further rows hang
- * in a chain through their metadata:
+ * A bucket is one cache line with seven entries, so a probe costs one miss. Further rows hang in a
+ * chain through their metadata:
  *
- *     bucket   | hash x5 | slot x5 | overflow | --> row_meta.next --> row_meta.next --> NO_SLOT
+ *     bucket   | entry x7 | nibbles | overflow | --> row_meta.next --> row_meta.next --> NO_SLOT
  *
- * It grows and shrinks by linear hashing, one bucket at a time, so it never pauses to rehash and
- * costs a steady 23 bytes a row. Buckets go by the leading bits of a hash's position, so that a
- * scan meets rows in the order of their keys on disk. Bucket 2^L + p holds the upper half of what
- * the L-bit prefix p held before it split:
+ * An entry is exact. The leading bits of a hash's position choose its bucket, so the entry leaves
+ * them out, and has the slot in their place. Slots are dense, so only four bits of one do not fit.
+ *
+ * The index grows and shrinks by linear hashing, one bucket at a time, so it never pauses to rehash
+ * and costs a steady 16 bytes a row. Buckets lie in the order of positions, by which sweeps and
+ * listings go. Bucket 2^L + p holds the upper half of what the L-bit prefix p held before it split:
  *
  *     position   0 ........................................ 2^64
  *     4 buckets  |    0    |    2    |    1    |    3    |
@@ -17,8 +19,8 @@
 #pragma once
 
 #include "kvstore/base/alloc.h"
-#include "kvstore/base/slab.h"
 #include "kvstore/base/sort.h"
+#include "kvstore/memory/bucket.h"
 #include "kvstore/row/row.h"
 
 enum { SLOT_BITS = 30, MAX_SLOT = (1 << SLOT_BITS) - 2 };
@@ -32,11 +34,12 @@ typedef struct row_meta {
     uint32_t pinned : 1; /* set only during a sweep */
 } row_meta;
 
-typedef struct row_index {
-    slab buckets;
-    uint32_t bucket_count;
-    uint64_t hash_scale; /* see sweep_range.h */
-} row_index;
+_Static_assert(sizeof(row_meta) == CACHE_LINE / 2, "no row's metadata straddles two cache lines");
+
+probe_kind index_best_probe(void);
+
+/* An index with no buckets yet. */
+row_index index_empty(uint64_t hash_scale);
 
 /* The bytes of `buckets` that this many rows need. */
 size_t index_bytes_for(size_t rows);

@@ -227,7 +227,7 @@ static void touch_hits(const row_batch *batch, decay_rule decay, row_uses uses)
     const uint32_t *slots = batch->slots;
     for (size_t first = 0, count = batch->count; first < count; first += BURST) {
         size_t end = MIN(count, first + BURST);
-        for (size_t i = first; i < end; i++) __builtin_prefetch(&meta[slots[i]]);
+        for (size_t i = first; i < end; i++) prefetch_line(&meta[slots[i]]);
         for (size_t i = first; i < end; i++) {
             if (slots[i] == NO_SLOT) continue;
             touch(&meta[slots[i]].usage, &decay, &uses, i);

@@ -1,6 +1,6 @@
 #include "kvstore/memory/row_set.h"
 
-enum { AHEAD = 16, CACHE_LINE = 64, REMOVED = MAX_SLOT + 1 };
+enum { AHEAD = 16, REMOVED = MAX_SLOT + 1 };
 
 typedef struct slab_sizes {
     size_t meta, weights, state, index;
@@ -15,7 +15,7 @@ static slab_sizes sizes_for(const row_set *set, size_t rows)
 
 status row_set_init(row_set *set, const row_shape *shape, uint32_t ranks)
 {
-    *set = (row_set){.shape = *shape, .index.hash_scale = ranks};
+    *set = (row_set){.shape = *shape, .index = index_empty(ranks)};
     return row_set_reserve(set, 0);
 }
 
@@ -85,12 +85,12 @@ uint32_t row_set_add(row_set *set, uint64_t hash)
 static void prefetch_bytes(const void *bytes, size_t count)
 {
     for (size_t at = 0; at < MIN(count, 8 * CACHE_LINE); at += CACHE_LINE)
-        __builtin_prefetch((const char *)bytes + at);
+        prefetch_line((const char *)bytes + at);
 }
 
 void row_set_prefetch(const row_set *set, uint32_t slot)
 {
-    __builtin_prefetch(&row_set_meta(set)[slot]);
+    prefetch_line(&row_set_meta(set)[slot]);
     prefetch_bytes(row_set_weights(set, slot), shape_weight_bytes(&set->shape));
     if (set->shape.state_floats)
         prefetch_bytes(row_set_state(set, slot), shape_state_bytes(&set->shape));

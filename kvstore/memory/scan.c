@@ -150,7 +150,7 @@ static size_t select_rows(const row_set *set, row_ranking ranking, uint64_t high
 {
     size_t selected = 0;
     /* In one burst, as in the index. One scan's metadata fits in the CPU's cache. */
-    for (size_t i = 0; i < count; i++) __builtin_prefetch(&row_set_meta(set)[items[i].value]);
+    for (size_t i = 0; i < count; i++) prefetch_line(&row_set_meta(set)[items[i].value]);
     for (size_t i = 0; i < count; i++) {
         sort_item item = items[i];
         items[selected] = (sort_item){item.key * set->index.hash_scale, item.value};

@@ -8,9 +8,10 @@
  *                 ^ due                                         */
 #pragma once
 
+#include "kvstore/base/cache_line.h"
 #include "tbe/kernels/vector.h"
 
-enum { CACHE_LINE = 64, LEAD_LINES = 96, BURST_LINES = 288 };
+enum { LEAD_LINES = 96, BURST_LINES = 288 };
 
 /* Rows of `bytes` each, `stride` bytes apart. */
 typedef struct row_array {
@@ -45,8 +46,8 @@ INLINE void *row_at(const row_array *array, size_t index)
 INLINE void prefetch_row(const row_array *array, size_t index, bool straddles)
 {
     const char *row = row_at(array, index);
-    for (size_t at = 0; at < array->bytes; at += CACHE_LINE) __builtin_prefetch(row + at);
-    if (straddles) __builtin_prefetch(row + array->bytes - 1);
+    for (size_t at = 0; at < array->bytes; at += CACHE_LINE) prefetch_line(row + at);
+    if (straddles) prefetch_line(row + array->bytes - 1);
 }
 
 /* How far the prefetches for a list have got. */
@@ -87,8 +88,7 @@ INLINE span next_burst(pace *list, size_t position)
 INLINE void prefetch_rows(const row_array *array, const uint32_t *indices, span burst)
 {
     if (array->bytes <= CACHE_LINE && !array->straddles)
-        for (size_t i = burst.begin; i < burst.end; i++)
-            __builtin_prefetch(row_at(array, indices[i]));
+        for (size_t i = burst.begin; i < burst.end; i++) prefetch_line(row_at(array, indices[i]));
     else if (array->straddles)
         for (size_t i = burst.begin; i < burst.end; i++) prefetch_row(array, indices[i], true);
     else

@@ -317,7 +317,7 @@ static void an_id_earns_its_vector_across_spills(void **state)
     for (int seen = 1; seen <= 4; seen++) {
         assert_ok(call_train(&call, store));
         assert_int_equal(call.output.pooled[0] != 0, seen >= 3);
-        assert_int_equal(stats_of_table(store, "t").row_bytes > 64, seen >= 3);
+        assert_int_equal(stats_of_table(store, "t").row_bytes > 48, seen >= 3);
         assert_ok(ebb_evict(store));
         assert_int_equal(in_memory(store), 0);
         assert_true(count_of(store, 5) == (float)seen);

@@ -221,7 +221,7 @@ static void each_round_logs_one_line(void **state)
     assert_int_equal(logs_count(EBB_LOG_INFO, "round"), 1);
     assert_string_equal(logs_last(EBB_LOG_INFO, "round"),
                         "round 1, steps 11-13: ID_COUNT (table t has 1824 rows in memory, above "
-                        "1000); rank 0 freed 71.0 KiB: 1024 rows spilled, 0 dropped, 0 expired");
+                        "1000); rank 0 freed 64.0 KiB: 1024 rows spilled, 0 dropped, 0 expired");
     close_store(store);
 }
 

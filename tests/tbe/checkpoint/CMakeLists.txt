@@ -23,7 +23,7 @@ add_storage_test(test_full_disk $<TARGET_OBJECTS:io_hooks>)
 add_storage_test(test_disk $<TARGET_OBJECTS:io_hooks>)
 add_storage_test(test_kill_points $<TARGET_OBJECTS:io_hooks>)
 add_storage_test(test_faults $<TARGET_OBJECTS:io_hooks> alloc_hooks.c)
-foreach(call calloc aligned_alloc free mmap mremap munmap mprotect pthread_create)
+foreach(call calloc aligned_alloc free mmap mremap munmap pthread_create)
   target_link_options(test_faults PRIVATE LINKER:--wrap=${call})
 endforeach()
 

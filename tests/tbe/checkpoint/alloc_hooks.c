@@ -44,7 +44,6 @@ __typeof__(free) __real_free;
 __typeof__(mmap) __real_mmap;
 __typeof__(mremap) __real_mremap;
 __typeof__(munmap) __real_munmap;
-__typeof__(mprotect) __real_mprotect;
 __typeof__(pthread_create) __real_pthread_create;
 
 void *__wrap_calloc(size_t count, size_t size)
@@ -74,23 +73,19 @@ void *__wrap_mmap(void *at, size_t bytes, int protection, int flags, int file, o
     return __real_mmap(at, bytes, protection, flags, file, offset);
 }
 
-/* Slabs only move into space that they have already mapped. */
+/* MREMAP_FIXED replaces a mapping of the new size. */
 void *__wrap_mremap(void *from, size_t old_bytes, size_t new_bytes, int flags, void *to)
 {
-    if (refuse()) return MAP_FAILED;
-    mapped_bytes -= (int64_t)old_bytes;
-    return __real_mremap(from, old_bytes, new_bytes, flags, to);
+    void *moved = refuse() ? MAP_FAILED : __real_mremap(from, old_bytes, new_bytes, flags, to);
+    if (moved != MAP_FAILED)
+        mapped_bytes += (flags & MREMAP_FIXED ? 0 : (int64_t)new_bytes) - (int64_t)old_bytes;
+    return moved;
 }
 
 int __wrap_munmap(void *at, size_t bytes)
 {
     mapped_bytes -= (int64_t)bytes;
     return __real_munmap(at, bytes);
-}
-
-int __wrap_mprotect(void *at, size_t bytes, int protection)
-{
-    return protection != PROT_NONE && refuse() ? -1 : __real_mprotect(at, bytes, protection);
 }
 
 int __wrap_pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*run)(void *),
