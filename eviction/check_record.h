@@ -26,6 +26,8 @@ typedef struct rank_record {
     int64_t rows;
     int64_t ids_per_step;
     int64_t second; /* the store's clock */
+
+    int64_t readiness; /* see evictor */
 } rank_record;
 
 typedef struct table_record {

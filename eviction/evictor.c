@@ -259,6 +259,7 @@ static status post_check(evictor *self)
     for (uint32_t t = 0; t < shard_table_count(shard); t++)
         self->keep_rows[t] = shard_table_usage(shard, t).rows;
 
+    records.ranks[own_place(self)].readiness = self->readiness;
     self->checks++;
     self->pending = true;
     self->posted_step = steps_ended(self);
@@ -273,6 +274,9 @@ static status conclude_check(evictor *self, bool manual, bool *round_started)
     self->pending = false;
     if (!self->monitor->policy->local) TRY(comm_wait(self->comm, CHANNEL_CHECK));
     check_records records = records_of(self);
+    self->least_readiness = INT64_MAX;
+    for (uint32_t r = 0; r < records.rank_count; r++)
+        self->least_readiness = MIN(self->least_readiness, records.ranks[r].readiness);
     check_context context = {self->monitor->policy, self->monitor->tables, self->posted_step,
                              self->interval, manual};
     decision made = decide(&context, &records, self->duties, self->keep_shares);

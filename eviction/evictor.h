@@ -35,6 +35,9 @@ typedef struct evictor {
     uint64_t posted_step;
     uint64_t added_when_posted, freed_when_posted;
     uint64_t checks;
+    /* A background checkpoint's count, which rides along: this rank's, which the caller sets, and
+     * the least of any rank at the last check. */
+    int64_t readiness, least_readiness;
 
     /* The round. */
     eviction_round sweep;

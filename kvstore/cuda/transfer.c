@@ -1,6 +1,6 @@
 #include "kvstore/cuda/transfer.h"
 
-#include "kvstore/memory/table.h"
+#include "kvstore/memory/capture.h"
 
 enum { AHEAD = 16 };
 
@@ -47,6 +47,7 @@ void shard_check_in(row_shard *shard, const char *records, size_t bytes, bool he
         uint32_t slot;
         row_set_find(set, &record->hash, 1, &slot);
         ASSERT(slot != NO_SLOT);
+        if (shard->capture) capture_slots(shard, record->table, &slot, 1);
         row_meta *meta = &row_set_meta(set)[slot];
         meta->usage = record->usage;
         meta->dirty = true;

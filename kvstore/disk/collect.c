@@ -37,7 +37,7 @@ static status kill_if_expired(void *context, uint32_t place, const stored_row *r
     scan->expired++;
     pthread_mutex_lock(&set->lock);
     bool resident = bit_at(scan->rows->resident, place);
-    set->tables[row->table].expired += row_kill(set, scan->rows, place) && !resident;
+    set->tables[row->table].expired += row_kill(set, scan->rows, place, set->epoch) && !resident;
     pthread_mutex_unlock(&set->lock);
     return STATUS_OK;
 }
@@ -92,6 +92,7 @@ typedef struct collection {
     run_set *set;
     run *const *inputs;
     size_t input_count;
+    uint32_t epoch;
     uint64_t **chosen; /* by input: the rows to copy */
     source *sources;   /* in the order of the new run */
     size_t source_count;
@@ -129,6 +130,7 @@ static status plan(collection *job, bool forgetting, sort_item **order)
     }
     TRY(run_plan(job->set, *order, job->source_count, has_resident, &job->made));
     job->made->age = job->inputs[0]->age;
+    job->made->epoch = job->epoch;
     return ALLOC(job->hashes, job->made->rows);
 }
 
@@ -157,16 +159,18 @@ static status move_keys(collection *job, const source *from, uint32_t first, uin
 {
     run_set *set = job->set;
     run_section piece = {.first = first, .rows = end - first};
-    locator_prefetch(&set->recent, from->section->table, job->hashes + job->place,
+    locator *addresses = locator_of(set, job->epoch);
+    locator_prefetch(addresses, from->section->table, job->hashes + job->place,
                      section_count_bits(&piece, from->chosen));
     for (uint32_t old = first; old < end; old++) {
         if (!bit_at(from->chosen, old)) continue;
         uint32_t place = job->place++;
         if (!bit_at(from->rows->live, old)) continue;
-        TRY(locator_put(&set->recent, from->section->table, job->hashes[place],
+        TRY(locator_put(addresses, from->section->table, job->hashes[place],
                         job->made->first_address + place));
         row_make_live(set, job->made, place, bit_at(from->rows->resident, old));
-        row_kill(set, from->rows, old);
+        bit_put(job->made->was_resident, place, bit_at(from->rows->was_resident, old));
+        row_kill(set, from->rows, old, job->epoch);
     }
     return STATUS_OK;
 }
@@ -178,12 +182,14 @@ static status move_all_keys(collection *job)
     for (const source *from = job->sources; from < job->sources + job->source_count; from++) {
         uint32_t end = from->section->first + from->section->rows;
         for (uint32_t first = from->section->first; first < end; first += 2 * PIECE_ROWS) {
+            pthread_mutex_lock(&set->flushing);
             pthread_mutex_lock(&set->changing);
             pthread_mutex_lock(&set->lock);
             set->moves++;
             status result = move_keys(job, from, first, MIN(end, first + 2 * PIECE_ROWS));
             pthread_mutex_unlock(&set->lock);
             pthread_mutex_unlock(&set->changing);
+            pthread_mutex_unlock(&set->flushing);
             TRY(result);
         }
     }
@@ -200,14 +206,15 @@ static status write_copy(collection *job)
 }
 
 /* A row that is forgotten keeps its index entry, so its run must go in the same instant. Otherwise
- * a checkpoint's readers, which have no bitmaps, would find it. */
+ * a checkpoint's readers, which have no bitmaps, would find it. If a cut has opened meanwhile, the
+ * run stays for a later job. */
 static void remove_input(run_set *set, run *rows)
 {
     pthread_mutex_lock(&set->changing);
     pthread_mutex_lock(&set->lock);
-    for (uint32_t place = 0; rows->live_bytes; place++)
-        set->forgotten_rows += row_kill(set, rows, place);
-    run_set_remove(set, rows);
+    for (uint32_t place = 0; !set->cut_is_open && rows->live_bytes; place++)
+        set->forgotten_rows += row_kill(set, rows, place, set->epoch);
+    if (!set->cut_is_open) run_set_remove(set, rows);
     pthread_mutex_unlock(&set->lock);
     pthread_mutex_unlock(&set->changing);
 }
@@ -218,6 +225,8 @@ status runs_collect(run_set *set, run *const *inputs, size_t count, bool forgett
     for (size_t i = 0; i < count; i++) TRY(run_expire(set, inputs[i], true));
 
     collection job = {.set = set, .inputs = inputs, .input_count = count};
+    /* The copy is before any cut that all of its inputs are before. */
+    for (size_t i = 0; i < count; i++) job.epoch = MAX(job.epoch, inputs[i]->epoch);
     sort_item *order = NULL;
     status result = plan(&job, forgetting, &order);
     free(order);

@@ -129,14 +129,6 @@ static window choose(const collector *self, const survey *all, uint64_t file_byt
 
 /* ---- Jobs. All are called with `working` held ---- */
 
-static status delete_files(run_set *set)
-{
-    pthread_mutex_lock(&set->changing);
-    status result = blobs_sweep(set->blobs);
-    pthread_mutex_unlock(&set->changing);
-    return result;
-}
-
 static status collect_one(collector *self, bool compacting, bool *worked)
 {
     run_set *set = self->set;
@@ -144,7 +136,9 @@ static status collect_one(collector *self, bool compacting, bool *worked)
     survey all;
     pthread_mutex_lock(&set->lock);
     status result = take_survey(self, &all);
-    window chosen = result == STATUS_OK ? choose(self, &all, file_bytes, compacting) : (window){0};
+    window chosen = result == STATUS_OK && !set->cut_is_open
+                        ? choose(self, &all, file_bytes, compacting)
+                        : (window){0};
     pthread_mutex_unlock(&set->lock);
     *worked = chosen.count != 0;
     if (!*worked) return result;
@@ -184,10 +178,10 @@ static status work_once(collector *self, bool compacting, bool *worked)
 {
     bool collected = false, merged = false;
     *worked = false;
-    TRY(delete_files(self->set));
+    TRY(blobs_sweep(self->set->blobs));
     TRY(index_flush_if_due(self->set, false));
     TRY(index_merge(self->set, false, &merged));
-    if (merged) TRY(delete_files(self->set));
+    if (merged) TRY(blobs_sweep(self->set->blobs));
     TRY(collect_one(self, compacting, &collected));
     *worked = collected || merged;
     return STATUS_OK;
@@ -284,12 +278,12 @@ static status compact(collector *self)
     TRY(audit(self, true));
     for (bool worked = true; worked;) TRY(work_once(self, true, &worked));
     pthread_mutex_lock(&set->flushing);
-    status result = index_flush(set);
+    status result = index_flush(set, false);
     pthread_mutex_unlock(&set->flushing);
     TRY(result);
     bool merged;
     TRY(index_merge(set, true, &merged));
-    return delete_files(set);
+    return blobs_sweep(set->blobs);
 }
 
 status collector_compact(collector *self)

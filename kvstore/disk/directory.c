@@ -1,5 +1,6 @@
 #include "kvstore/disk/directory.h"
 
+#include "kvstore/disk/cut.h"
 #include "kvstore/disk/sorted_index.h"
 
 #include <stdlib.h>
@@ -71,7 +72,7 @@ static void code_run(directory_codec *self, run *rows)
     code_expect(io, sections > 0);
     if (!CODE_ARRAY(io, rows->sections, sections)) return;
     for (uint32_t i = 0; i < sections; i++) code_section(self, rows, i);
-    bool has_resident = code_choice(io, rows->resident_bytes != 0, 1);
+    bool has_resident = code_choice(io, rows->resident != NULL, 1);
     code_bitmap(io, &rows->live, rows->rows, NULL);
     if (has_resident) code_bitmap(io, &rows->resident, rows->rows, rows->live);
 }
@@ -181,46 +182,54 @@ status directory_load(run_set *set, bool with_index)
 
 /* ---- Saving ---- */
 
-static status encode(run_set *set, text *out)
+/* `blobs` has room for those of the runs and the segments, and gets the ones that are named. */
+static status encode(const run_set *set, const cut_files *files, blob **blobs, size_t *count,
+                     text *out)
 {
-    rules_prune(&set->rules, set->run_count ? run_at(set, 0)->first_address : set->next_address);
-    directory listed = {.next_address = set->next_address,
-                        .rules = set->rules,
-                        .run_count = (uint32_t)set->run_count,
-                        .segment_count = set->index->count,
-                        .runs = set->runs.data};
-    TRY(ALLOC(listed.segments, listed.segment_count));
-    for (uint32_t i = 0; i < listed.segment_count; i++)
-        listed.segments[i] = blob_number(set->index->items[i]->file);
+    directory listed = {.next_address = files->next_address,
+                        .rules = set->cut_rules,
+                        .run_count = files->run_count,
+                        .runs = files->runs};
+    for (uint32_t i = 0; i < files->run_count; i++) blobs[(*count)++] = files->runs[i].rows->file;
+    TRY(ALLOC(listed.segments, files->index->count));
+    for (uint32_t i = 0; i < files->index->count; i++) {
+        const segment *part = files->index->items[i];
+        if (!is_before_cut(set, part->epoch)) continue;
+        listed.segments[listed.segment_count++] = blob_number(part->file);
+        blobs[(*count)++] = part->file;
+    }
     code_directory(&(directory_codec){.io = {.out = out}, .shapes = set->shapes}, &listed);
     free(listed.segments);
     return out->result;
 }
 
-static status link_snapshot(run_set *set, const char *folder)
+static status link_files(run_set *set, const cut_files *files, blob **blobs, const char *folder)
 {
-    TRY(index_flush(set));
     text out = {0};
-    pthread_mutex_lock(&set->lock);
-    status result = encode(set, &out);
-    pthread_mutex_unlock(&set->lock);
+    size_t count = 0;
+    status result = encode(set, files, blobs, &count, &out);
     blob_writer *writer = NULL;
-    blob *root = NULL;
     if (result == STATUS_OK) result = blob_begin(set->blobs, true, &writer);
     if (result == STATUS_OK) result = blob_append(writer, out.bytes.data, out.length);
     buffer_free(&out.bytes);
-    TRY(blob_end(writer, result, &root));
-    result = blobs_link_snapshot(set->blobs, folder);
-    blob_discard(root);
+    TRY(blob_end(writer, result, &blobs[count]));
+    result = blobs_link(set->blobs, blobs, count + 1, folder);
+    blob_discard(blobs[count]);
     return result;
 }
 
-status directory_link_snapshot(run_set *set, const char *folder)
+status directory_link_cut(run_set *set, const char *folder)
 {
+    cut_files files = {0};
+    blob **blobs = NULL;
     pthread_mutex_lock(&set->flushing);
-    pthread_mutex_lock(&set->changing);
-    status result = link_snapshot(set, folder);
-    pthread_mutex_unlock(&set->changing);
+    status result = cut_list_files(set, &files);
+    if (result == STATUS_OK)
+        result = alloc_zeroed(&blobs, files.run_count + files.index->count + 1, sizeof(blob *));
+    if (result == STATUS_OK) result = link_files(set, &files, blobs, folder);
+    free(blobs);
+    cut_files_free(set, &files);
+    cut_close(set);
     pthread_mutex_unlock(&set->flushing);
     return result;
 }

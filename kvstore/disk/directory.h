@@ -22,6 +22,6 @@ void directory_free(directory *self);
  * to be streamed. */
 status directory_load(run_set *set, bool with_index);
 
-/* Brings the index up to date, and makes `folder` a database of hard links, with a directory. No
- * spill may be under way. */
-status directory_link_snapshot(run_set *set, const char *folder);
+/* Makes `folder` a database of hard links, with a directory, that has the rows as of the open cut.
+ * The writes before the cut must all be applied. It closes the cut, even if it fails. */
+status directory_link_cut(run_set *set, const char *folder);

@@ -47,7 +47,21 @@ void run_free(run *self)
     free(self->sections);
     free(self->live);
     free(self->resident);
+    run_unwatch(self);
     free(self);
+}
+
+status run_watch(run *self)
+{
+    TRY(ALLOC(self->was_live, bitmap_words(self->rows)));
+    return self->resident ? ALLOC(self->was_resident, bitmap_words(self->rows)) : STATUS_OK;
+}
+
+void run_unwatch(run *self)
+{
+    free(self->was_live);
+    free(self->was_resident);
+    self->was_live = self->was_resident = NULL;
 }
 
 uint64_t run_bytes(const run *self)

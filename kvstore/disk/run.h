@@ -53,6 +53,10 @@ typedef struct run {
     uint64_t *resident; /* the live rows that are in memory too. NULL if there never were any */
     uint64_t live_bytes, resident_bytes;
     bool sealed; /* no row will become live any more */
+
+    /* For a cut. The bitmaps have the bits that `live` and `resident` have lost since. */
+    uint32_t epoch;
+    uint64_t *was_live, *was_resident;
 } run;
 
 static inline size_t bitmap_words(uint32_t bits)
@@ -70,12 +74,22 @@ static inline void bit_flip(uint64_t *bitmap, uint32_t place)
     bitmap[place / 64] ^= UINT64_C(1) << place % 64;
 }
 
+/* Writes only if the bit changes. The bitmap may be NULL. */
+static inline void bit_put(uint64_t *bitmap, uint32_t place, bool value)
+{
+    if (bitmap && bit_at(bitmap, place) != value) bit_flip(bitmap, place);
+}
+
 /* How many of the section's rows have their bit set. The bitmap may be NULL. */
 uint32_t section_count_bits(const run_section *section, const uint64_t *bitmap);
 
 /* Lays the next section out. `sections` must have room for it. */
 void run_add_section(run *self, uint32_t table, uint32_t row_bytes, uint32_t rows);
 void run_free(run *self);
+
+/* Give the run its bitmaps for a cut, and take them away. */
+status run_watch(run *self);
+void run_unwatch(run *self);
 
 uint64_t run_bytes(const run *self);
 size_t run_memory_bytes(const run *self);

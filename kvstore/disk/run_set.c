@@ -33,7 +33,10 @@ void run_set_destroy(run_set *set)
     if (set->index) index_release(set->index);
     blobs_close(set->blobs);
     locator_free(&set->recent);
-    locator_free(&set->frozen);
+    locator_free(&set->earlier);
+    locator_free(&set->frozen_recent);
+    locator_free(&set->frozen_earlier);
+    rules_free(&set->cut_rules);
     rules_free(&set->rules);
     free(set->tables);
     pthread_mutex_destroy(&set->lock);
@@ -68,9 +71,11 @@ static run *live_run_of(const run_set *set, uint64_t address)
     return live ? found : NULL;
 }
 
-bool address_is_live(const run_set *set, uint64_t address)
+bool address_is_needed(const run_set *set, uint64_t address)
 {
-    return live_run_of(set, address);
+    const run *found = run_of(set, address);
+    uint32_t place = found ? (uint32_t)(address - found->first_address) : 0;
+    return found && (bit_at(found->live, place) || bit_at(found->was_live, place));
 }
 
 static void count_rows(run_set *set, run *rows, const run_section *section, int64_t live,
@@ -86,6 +91,7 @@ static void count_rows(run_set *set, run *rows, const run_section *section, int6
 
 status run_set_add(run_set *set, run *added)
 {
+    if (is_before_cut(set, added->epoch)) TRY(run_watch(added));
     TRY(buffer_extend(&set->runs, (set->run_count + 1) * sizeof(listed_run)));
     size_t place = runs_up_to(set, added->first_address);
     listed_run *at = (listed_run *)set->runs.data + place;
@@ -102,7 +108,7 @@ status run_set_add(run_set *set, run *added)
 
 void run_set_remove(run_set *set, run *gone)
 {
-    ASSERT(gone->sealed && !gone->live_bytes);
+    ASSERT(gone->sealed && !gone->live_bytes && !set->cut_is_open);
     size_t next = runs_up_to(set, gone->first_address);
     listed_run *at = (listed_run *)set->runs.data + next;
     memmove(at - 1, at, (set->run_count-- - next) * sizeof *at);
@@ -120,17 +126,29 @@ void row_make_live(run_set *set, run *rows, uint32_t place, bool resident)
     count_rows(set, rows, run_section_at(rows, place), 1, resident);
 }
 
-void row_leave_memory(run_set *set, run *rows, uint32_t place)
+/* Call it before a change of that epoch clears a bit of `now`. */
+static void note_for_cut(const run_set *set, uint32_t epoch, const uint64_t *now, uint64_t *then,
+                         uint32_t place)
 {
+    if (is_before_cut(set, epoch))
+        bit_put(then, place, false);
+    else if (bit_at(now, place))
+        bit_put(then, place, true);
+}
+
+void row_leave_memory(run_set *set, run *rows, uint32_t place, uint32_t epoch)
+{
+    note_for_cut(set, epoch, rows->resident, rows->was_resident, place);
     if (!bit_at(rows->resident, place)) return;
     bit_flip(rows->resident, place);
     count_rows(set, rows, run_section_at(rows, place), 0, -1);
 }
 
-bool row_kill(run_set *set, run *rows, uint32_t place)
+bool row_kill(run_set *set, run *rows, uint32_t place, uint32_t epoch)
 {
+    row_leave_memory(set, rows, place, epoch);
+    note_for_cut(set, epoch, rows->live, rows->was_live, place);
     if (!bit_at(rows->live, place)) return false;
-    row_leave_memory(set, rows, place);
     bit_flip(rows->live, place);
     count_rows(set, rows, run_section_at(rows, place), -1, 0);
     return true;
@@ -167,7 +185,8 @@ void run_set_release(run_set *set, uint32_t table, const uint64_t *hashes,
     find_runs(set, addresses, count, runs);
     locator_prefetch(&set->recent, table, hashes, count);
     for (size_t i = 0; i < count; i++)
-        if (runs[i] && row_kill(set, runs[i], (uint32_t)(addresses[i] - runs[i]->first_address)))
+        if (runs[i] &&
+            row_kill(set, runs[i], (uint32_t)(addresses[i] - runs[i]->first_address), set->epoch))
             locator_remove(&set->recent, table, hashes[i], addresses[i]);
     pthread_mutex_unlock(&set->lock);
 }
@@ -221,6 +240,12 @@ uint64_t index_memory_bytes(const run_set *set)
     return bytes;
 }
 
+uint64_t locators_memory_bytes(const run_set *set)
+{
+    return set->recent.bytes + set->earlier.bytes + set->frozen_recent.bytes +
+           set->frozen_earlier.bytes;
+}
+
 /* ---- Finding ---- */
 
 /* Asks the locators, and for the rest the filters. Returns whether any key has a candidate. */
@@ -235,7 +260,9 @@ static bool find_in_memory(const run_set *set, uint32_t table, const uint64_t *h
         keys[i] = filter_key(table, hashes[i]);
     }
     locator_find(&set->recent, table, hashes, count, addresses);
-    locator_find(&set->frozen, table, hashes, count, addresses);
+    locator_find(&set->earlier, table, hashes, count, addresses);
+    locator_find(&set->frozen_recent, table, hashes, count, addresses);
+    locator_find(&set->frozen_earlier, table, hashes, count, addresses);
     for (uint32_t s = 0; s < set->index->count; s++) {
         const key_filter *filter = &set->index->items[s]->filter;
         for (size_t i = 0; i < count; i++)
@@ -385,8 +412,10 @@ status run_set_list(run_set *set, uint32_t table, hash_range *range, size_t limi
 {
     pthread_mutex_lock(&set->lock);
     segment_list *list = index_retain(set);
-    status result = list_locator(&set->recent, table, range, limit, items, count);
-    if (result == STATUS_OK) result = list_locator(&set->frozen, table, range, limit, items, count);
+    const locator *all[] = {&set->recent, &set->earlier, &set->frozen_recent, &set->frozen_earlier};
+    status result = STATUS_OK;
+    for (size_t i = 0; i < COUNT_OF(all) && result == STATUS_OK; i++)
+        result = list_locator(all[i], table, range, limit, items, count);
     pthread_mutex_unlock(&set->lock);
     for (uint32_t i = 0; i < list->count && result == STATUS_OK; i++)
         result = list_segment(list->items[i], table, range, limit, items, count);

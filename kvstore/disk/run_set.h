@@ -42,21 +42,29 @@ typedef struct run_set {
     blob_store *blobs;
     atomic_bool closing; /* long jobs give up */
 
-    /* The three locks are taken in this order. `flushing` lets one thread empty the locator.
-     * `changing` is held to give a key a new address or to delete a file, even across reads. */
+    /* The three locks are taken in this order. `flushing` lets one thread empty the locators, and
+     * keeps the collector from filling them meanwhile. `changing` is held to give a key a new
+     * address, even across reads. */
     pthread_mutex_t flushing, changing;
 
     pthread_mutex_t lock; /* guards the rest, and is never held across I/O */
     buffer runs;          /* of listed_run, by address */
     size_t run_count;
     uint64_t next_address;
-    uint64_t moves; /* changes whenever the collector gives rows new addresses */
-    locator recent;
-    locator frozen; /* on its way into the index; only the holder of `flushing` changes it */
+    uint64_t moves;          /* changes whenever the collector gives rows new addresses */
+    locator recent, earlier; /* of this epoch, and of the one before */
+    /* Those two on their way into the index. Only the holder of `flushing` changes them. */
+    locator frozen_recent, frozen_earlier;
+    uint32_t frozen_epoch;
     segment_list *index;
     expiry_rules rules; /* changed only by exclusive calls, which so can read them with no lock */
     stored_counts *tables;
     uint64_t live_rows, live_bytes, run_bytes, run_memory, forgotten_rows;
+
+    /* See cut.h. */
+    uint32_t epoch;
+    bool cut_is_open;
+    expiry_rules cut_rules;
 } run_set;
 
 /* It starts empty. Destroy it even after a failure. */
@@ -97,9 +105,22 @@ static inline run *run_at(const run_set *set, size_t index)
     return ((listed_run *)set->runs.data)[index].rows;
 }
 
+static inline bool is_before_cut(const run_set *set, uint32_t epoch)
+{
+    return set->cut_is_open && epoch != set->epoch;
+}
+
+/* Where a write of that epoch puts its address. */
+static inline locator *locator_of(run_set *set, uint32_t epoch)
+{
+    return is_before_cut(set, epoch) ? &set->earlier : &set->recent;
+}
+
 /* NULL if no run has that address. */
 run *run_of(const run_set *set, uint64_t address);
-bool address_is_live(const run_set *set, uint64_t address);
+
+/* Whether the row is live now, or was at an open cut. */
+bool address_is_needed(const run_set *set, uint64_t address);
 
 /* The set takes the run over, unless this fails. */
 status run_set_add(run_set *set, run *added);
@@ -108,10 +129,10 @@ status run_set_add(run_set *set, run *added);
 void run_set_remove(run_set *set, run *gone);
 
 void row_make_live(run_set *set, run *rows, uint32_t place, bool resident);
-void row_leave_memory(run_set *set, run *rows, uint32_t place);
 
-/* Returns whether the row was live. */
-bool row_kill(run_set *set, run *rows, uint32_t place);
+/* These two take the epoch of the change. row_kill returns whether the row was live. */
+void row_leave_memory(run_set *set, run *rows, uint32_t place, uint32_t epoch);
+bool row_kill(run_set *set, run *rows, uint32_t place, uint32_t epoch);
 
 /* Replaces `removed` segments, from the `first` on, by one that may be NULL. After a failure the
  * new one is discarded. */
@@ -120,3 +141,4 @@ segment_list *index_retain(run_set *set);
 void index_release(segment_list *list);
 
 uint64_t index_memory_bytes(const run_set *set);
+uint64_t locators_memory_bytes(const run_set *set);

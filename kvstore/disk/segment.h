@@ -43,6 +43,7 @@ typedef struct segment {
     index_entry *fences; /* by block */
     key_filter filter;
     uint32_t references;
+    uint32_t epoch; /* of its newest entry: see cut.h */
 } segment;
 
 /* Reads the whole blob, and checks its order. Free the segment even after a failure. */

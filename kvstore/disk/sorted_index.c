@@ -10,6 +10,7 @@ typedef struct index_output {
     run_set *set;
     segment_list *list; /* retained */
     uint32_t older;     /* how many of its segments the new one will follow */
+    uint32_t epoch;
     segment_writer writer;
     index_entry pending[PIECE_ROWS];
     size_t pending_count;
@@ -30,7 +31,7 @@ static status write_pending(index_output *out)
     pthread_mutex_lock(&out->set->lock);
     for (size_t i = 0; i < out->pending_count; i++) {
         index_entry entry = out->pending[i];
-        if (!address_is_live(out->set, entry.address)) entry.address = TOMBSTONE;
+        if (!address_is_needed(out->set, entry.address)) entry.address = TOMBSTONE;
         if (entry.address != TOMBSTONE || older_may_hold(out, &entry)) out->pending[kept++] = entry;
     }
     pthread_mutex_unlock(&out->set->lock);
@@ -51,7 +52,9 @@ static status output_end(index_output *out, status so_far, segment **written)
     pthread_mutex_lock(&out->set->lock);
     index_release(out->list);
     pthread_mutex_unlock(&out->set->lock);
-    return segment_end(&out->writer, so_far, written);
+    TRY(segment_end(&out->writer, so_far, written));
+    if (*written) (*written)->epoch = out->epoch;
+    return STATUS_OK;
 }
 
 /* ---- Filters ---- */
@@ -103,11 +106,12 @@ status index_fit_filters(run_set *set)
 
 /* ---- Flushing ---- */
 
-static status add_frozen_table(index_output *out, uint32_t table, buffer *leaf)
+static status add_frozen_table(index_output *out, const locator *frozen, uint32_t table,
+                               buffer *leaf)
 {
     for (hash_range range = {0, 0}; range.last != UINT64_MAX; range.first = range.last + 1) {
         size_t count = 0;
-        TRY(locator_scan(&out->set->frozen, table, &range, leaf, &count));
+        TRY(locator_scan(frozen, table, &range, leaf, &count));
         sort_item *items = leaf->data;
         sort_items(items, count);
         for (size_t i = 0; i < count; i++)
@@ -116,15 +120,17 @@ static status add_frozen_table(index_output *out, uint32_t table, buffer *leaf)
     return STATUS_OK;
 }
 
-static status write_frozen(run_set *set)
+static status write_locator(run_set *set, locator *frozen, uint32_t epoch)
 {
+    if (!frozen->tables) return STATUS_OK;
     pthread_mutex_lock(&set->lock);
-    index_output out = {.set = set, .list = index_retain(set), .older = set->index->count};
+    index_output out = {
+        .set = set, .list = index_retain(set), .older = set->index->count, .epoch = epoch};
     pthread_mutex_unlock(&set->lock);
     buffer leaf = {0};
-    status result = segment_begin(&out.writer, set->blobs, set->frozen.count);
-    for (uint32_t t = 0; t < set->frozen.table_count && result == STATUS_OK; t++)
-        result = add_frozen_table(&out, t, &leaf);
+    status result = segment_begin(&out.writer, set->blobs, frozen->count);
+    for (uint32_t t = 0; t < frozen->table_count && result == STATUS_OK; t++)
+        result = add_frozen_table(&out, frozen, t, &leaf);
     buffer_free(&leaf);
     segment *written;
     TRY(output_end(&out, result, &written));
@@ -133,8 +139,8 @@ static status write_frozen(run_set *set)
     pthread_mutex_lock(&set->lock);
     result = index_replace(set, set->index->count, 0, written);
     if (result == STATUS_OK) {
-        done = set->frozen;
-        set->frozen = (locator){0};
+        done = *frozen;
+        *frozen = (locator){0};
     }
     pthread_mutex_unlock(&set->lock);
     bool was_large = done.bytes > MIB;
@@ -143,16 +149,35 @@ static status write_frozen(run_set *set)
     return result;
 }
 
-status index_flush(run_set *set)
+static status write_frozen(run_set *set)
 {
-    if (set->frozen.tables) TRY(write_frozen(set));
-    locator fresh;
+    TRY(write_locator(set, &set->frozen_earlier, set->frozen_epoch - 1));
+    return write_locator(set, &set->frozen_recent, set->frozen_epoch);
+}
+
+/* Both in one instant. Otherwise a key's earlier address could come to hide its later one. */
+static status freeze(run_set *set, bool only_earlier)
+{
+    locator earlier = {0}, recent = {0};
+    if (set->cut_is_open) TRY(locator_init(&earlier, set->table_count, set->next_address));
+    status result =
+        only_earlier ? STATUS_OK : locator_init(&recent, set->table_count, set->next_address);
+    if (result != STATUS_OK) locator_free(&earlier);
+    TRY(result);
+    set->frozen_epoch = set->epoch;
+    set->frozen_earlier = set->earlier;
+    set->earlier = earlier;
+    if (only_earlier) return STATUS_OK;
+    set->frozen_recent = set->recent;
+    set->recent = recent;
+    return STATUS_OK;
+}
+
+status index_flush(run_set *set, bool only_earlier)
+{
+    TRY(write_frozen(set));
     pthread_mutex_lock(&set->lock);
-    status result = locator_init(&fresh, set->table_count, set->next_address);
-    if (result == STATUS_OK) {
-        set->frozen = set->recent;
-        set->recent = fresh;
-    }
+    status result = freeze(set, only_earlier);
     pthread_mutex_unlock(&set->lock);
     TRY(result);
     TRY(write_frozen(set));
@@ -162,11 +187,13 @@ status index_flush(run_set *set)
 static bool flush_is_due(run_set *set, bool early)
 {
     pthread_mutex_lock(&set->lock);
-    size_t share = index_share(set->budget), least = locator_least_share(set->budget);
-    size_t most = early ? least : MAX(share - MIN(index_memory_bytes(set), share), least);
+    size_t share = index_share(set->budget), most = locator_least_share(set->budget);
+    if (!early && !set->cut_is_open) most = MAX(share - MIN(index_memory_bytes(set), share), most);
     /* An empty leaf for each table must not be enough. */
-    bool due = set->frozen.tables || set->recent.bytes > most + set->table_count * KIB ||
-               locator_is_aging(&set->recent, set->next_address);
+    bool due = set->frozen_recent.tables || set->frozen_earlier.tables ||
+               locators_memory_bytes(set) > most + set->table_count * KIB ||
+               locator_is_aging(&set->recent, set->next_address) ||
+               (set->earlier.tables && locator_is_aging(&set->earlier, set->next_address));
     pthread_mutex_unlock(&set->lock);
     return due;
 }
@@ -175,7 +202,7 @@ status index_flush_if_due(run_set *set, bool early)
 {
     if (!flush_is_due(set, early)) return STATUS_OK;
     pthread_mutex_lock(&set->flushing);
-    status result = flush_is_due(set, early) ? index_flush(set) : STATUS_OK;
+    status result = flush_is_due(set, early) ? index_flush(set, false) : STATUS_OK;
     pthread_mutex_unlock(&set->flushing);
     return result;
 }
@@ -188,6 +215,7 @@ status index_flush_if_due(run_set *set, bool early)
 static uint32_t first_to_merge(const run_set *set, bool purging)
 {
     const segment_list *list = set->index;
+    if (set->cut_is_open) return list->count;
     if (entries_in(list, 0) > set->live_rows + (purging ? 0 : set->live_rows / 2 + 1024)) return 0;
     for (uint32_t i = 0; i + MERGE_WIDTH <= list->count; i++)
         if (list->items[i]->entry_count <= entries_in(list, i + 1)) return i;
@@ -220,7 +248,8 @@ status index_merge(run_set *set, bool purging, bool *merged)
 {
     pthread_mutex_lock(&set->lock);
     uint32_t first = first_to_merge(set, purging), count = set->index->count - first;
-    index_output out = {.set = set, .list = count ? index_retain(set) : NULL, .older = first};
+    index_output out = {
+        .set = set, .list = count ? index_retain(set) : NULL, .older = first, .epoch = set->epoch};
     pthread_mutex_unlock(&set->lock);
     *merged = count != 0;
     if (!count) return STATUS_OK;

@@ -16,11 +16,13 @@ static inline size_t locator_least_share(size_t budget)
     return budget / 32;
 }
 
-/* Flushes the locator if it has outgrown its share or, when `early`, its least share. */
+/* Flushes the locators if they have outgrown their share. That is the least share when `early`, and
+ * while a cut is open: a checkpoint fills them faster than the checks can see. */
 status index_flush_if_due(run_set *set, bool early);
 
-/* Leaves the locator empty, unless others add to it meanwhile. Call it with `flushing` held. */
-status index_flush(run_set *set);
+/* Leaves the locators empty, or only the earlier epoch's, unless others add to them meanwhile. Call
+ * it with `flushing` held. */
+status index_flush(run_set *set, bool only_earlier);
 
 /* Does one merge if one is due, and says whether it did. `purging` merges all segments if any has a
  * dead entry. One thread at a time may merge. */

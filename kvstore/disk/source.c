@@ -121,7 +121,7 @@ static status stream_row(void *context, uint32_t place, const stored_row *row)
                                 job->rows->first_address + place, stored_record(row));
     bool resident = wanted && bit_at(job->rows->resident, place);
     if (wanted) TRY(job->visit(job->context, row->table, row->hash, stored_record(row), &resident));
-    if (!resident && !set->readonly) row_leave_memory(set, job->rows, place);
+    if (!resident && !set->readonly) row_leave_memory(set, job->rows, place, set->epoch);
     return STATUS_OK;
 }
 
@@ -189,8 +189,8 @@ void source_measure(const row_source *self, disk_usage *usage)
     usage->shared_bytes += files.shared_bytes;
     usage->written_bytes += files.written_bytes;
     pthread_mutex_lock(&set->lock);
-    usage->memory_bytes += files.memory_bytes + set->run_memory + set->recent.bytes +
-                           set->frozen.bytes + index_memory_bytes(set);
+    usage->memory_bytes += files.memory_bytes + set->run_memory * (1 + set->cut_is_open) +
+                           locators_memory_bytes(set) + index_memory_bytes(set);
     usage->live_bytes += set->live_bytes;
     usage->forgotten_rows += set->forgotten_rows;
     pthread_mutex_unlock(&set->lock);

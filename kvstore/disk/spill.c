@@ -51,6 +51,8 @@ void run_seal(run_set *set, run *made)
 typedef struct spill {
     run_set *set;
     const record_map *map;
+    uint32_t epoch;
+    size_t count;     /* of that epoch's entries */
     sort_item *order; /* the entries' indexes, by section_key. Those with no row have size 0 */
     run *made;        /* NULL if there are no rows */
     uint32_t place;   /* of the next row to apply */
@@ -68,20 +70,25 @@ static bool is_resident(const spill *job, const map_entry *entry)
 
 static status plan(spill *job)
 {
-    size_t count = job->map->count;
+    size_t count = 0;
     bool has_resident = false;
-    TRY(ALLOC(job->order, 2 * count));
-    for (size_t i = 0; i < count; i++) {
+    TRY(ALLOC(job->order, 2 * job->map->count));
+    for (size_t i = 0; i < job->map->count; i++) {
         const map_entry *entry = record_map_entry(job->map, i);
+        uint32_t table = table_of_entry(entry);
+        if (entry->table != buffered_table(table, job->epoch)) continue;
         uint32_t size = entry->size ? entry->size + (uint32_t)sizeof(stored_row) : 0;
-        job->order[i] =
-            (sort_item){section_key(&(run_section){.table = entry->table, .row_bytes = size}), i};
+        job->order[count++] =
+            (sort_item){section_key(&(run_section){.table = table, .row_bytes = size}), i};
         has_resident = has_resident || is_resident(job, entry);
     }
+    job->count = count;
     sort_items(job->order, count);
     sort_item *parts = job->order + count;
     for (size_t i = 0; i < count; i++) parts[i] = (sort_item){job->order[i].key, 1};
-    return run_plan(job->set, parts, count, has_resident, &job->made);
+    TRY(run_plan(job->set, parts, count, has_resident, &job->made));
+    job->made->epoch = job->epoch;
+    return STATUS_OK;
 }
 
 static status write_rows(const spill *job, blob_writer **writer)
@@ -89,10 +96,10 @@ static status write_rows(const spill *job, blob_writer **writer)
     _Alignas(stored_row) char bytes[sizeof(stored_row) + MAX_RECORD_BYTES];
     stored_row *row = (stored_row *)bytes;
     TRY(blob_begin(job->set->blobs, false, writer));
-    for (size_t i = 0; i < job->map->count; i++) {
+    for (size_t i = 0; i < job->count; i++) {
         const map_entry *entry = entry_at(job, i);
         if (!entry->size) continue;
-        *row = (stored_row){0, entry->table, entry->hash};
+        *row = (stored_row){0, table_of_entry(entry), entry->hash};
         memcpy(stored_record(row), record_map_record(job->map, entry), entry->size);
         stored_record(row)->flags &= ~(uint32_t)RECORD_RESIDENT;
         stored_row_seal(row, sizeof *row + entry->size);
@@ -107,13 +114,13 @@ static status apply_entry(spill *job, const map_entry *entry, uint64_t old)
     run *holder = run_of(set, old);
     uint32_t old_place = holder ? (uint32_t)(old - holder->first_address) : 0;
     if (entry->left_memory) {
-        if (holder) row_leave_memory(set, holder, old_place);
+        if (holder) row_leave_memory(set, holder, old_place, job->epoch);
         return STATUS_OK;
     }
     if (!entry->size && (old == NO_ADDRESS || old == TOMBSTONE)) return STATUS_OK;
     uint64_t address = entry->size ? job->made->first_address + job->place : TOMBSTONE;
-    TRY(locator_put(&set->recent, entry->table, entry->hash, address));
-    if (holder) row_kill(set, holder, old_place);
+    TRY(locator_put(locator_of(set, job->epoch), table_of_entry(entry), entry->hash, address));
+    if (holder) row_kill(set, holder, old_place, job->epoch);
     if (entry->size) row_make_live(set, job->made, job->place++, is_resident(job, entry));
     return STATUS_OK;
 }
@@ -124,7 +131,7 @@ static status apply_piece(spill *job, size_t first, size_t count)
     uint64_t hashes[PIECE_ROWS] = {0}, old[PIECE_ROWS];
     for (size_t i = 0; i < count; i++) hashes[i] = entry_at(job, first + i)->hash;
     pthread_mutex_lock(&set->changing);
-    status result = run_set_find(set, entry_at(job, first)->table, hashes, count, old);
+    status result = run_set_find(set, table_of_entry(entry_at(job, first)), hashes, count, old);
     pthread_mutex_lock(&set->lock);
     for (size_t i = 0; i < count && result == STATUS_OK; i++)
         result = apply_entry(job, entry_at(job, first + i), old[i]);
@@ -135,8 +142,8 @@ static status apply_piece(spill *job, size_t first, size_t count)
 
 static status apply_all(spill *job)
 {
-    for (size_t first = 0, end = 0; first < job->map->count; first = end) {
-        while (end < MIN(job->map->count, first + PIECE_ROWS) &&
+    for (size_t first = 0, end = 0; first < job->count; first = end) {
+        while (end < MIN(job->count, first + PIECE_ROWS) &&
                job->order[end].key == job->order[first].key)
             end++;
         TRY(apply_piece(job, first, end - first));
@@ -144,9 +151,9 @@ static status apply_all(spill *job)
     return STATUS_OK;
 }
 
-status spill_map(run_set *set, const record_map *map)
+status spill_map(run_set *set, const record_map *map, uint32_t epoch)
 {
-    spill job = {.set = set, .map = map};
+    spill job = {.set = set, .map = map, .epoch = epoch};
     status result = plan(&job);
     bool has_rows = result == STATUS_OK && job.made->rows;
     if (has_rows) {

@@ -4,9 +4,20 @@
 #include "kvstore/disk/record_map.h"
 #include "kvstore/disk/run_set.h"
 
-/* Writes the map's rows, and then applies each entry to its key. After a failure some entries may
- * have been applied, and the same map can be given again. */
-status spill_map(run_set *set, const record_map *map);
+/* A write buffer may hold a row as of two epochs, so its keys have the epoch above the table. */
+static inline uint32_t buffered_table(uint32_t table, uint32_t epoch)
+{
+    return epoch << 16 | table;
+}
+
+static inline uint32_t table_of_entry(const map_entry *entry)
+{
+    return entry->table & UINT16_MAX;
+}
+
+/* Writes the map's rows of one epoch, and then applies each such entry to its key. After a failure
+ * some entries may have been applied, and the same map can be given again. */
+status spill_map(run_set *set, const record_map *map, uint32_t epoch);
 
 /* ---- The steps that the collector shares ---- */
 

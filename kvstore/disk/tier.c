@@ -1,6 +1,7 @@
 #include "kvstore/disk/tier.h"
 
 #include "kvstore/base/clock.h"
+#include "kvstore/disk/cut.h"
 #include "kvstore/disk/directory.h"
 #include "kvstore/disk/prefetch.h"
 #include "kvstore/disk/sorted_index.h"
@@ -26,7 +27,7 @@ struct cold_tier {
     run_set *own;
     collector *upkeep;
     writeback *outgoing;
-    bool used;
+    atomic_bool used;
     uint64_t spilled_bytes;
 };
 
@@ -342,7 +343,7 @@ void tier_leave(cold_tier *tier, uint32_t table, uint64_t hash)
 
 void tier_expect(const cold_tier *tier, uint32_t table, uint64_t hash)
 {
-    writeback_expect(tier->outgoing, table, hash);
+    writeback_expect(tier->outgoing, table, hash, false);
 }
 
 void tier_write_end(cold_tier *tier)
@@ -407,13 +408,42 @@ status tier_take_failure(cold_tier *tier)
     return collector_take_failure(tier->upkeep);
 }
 
-status tier_link_snapshot(cold_tier *tier, const char *folder)
+/* ---- Checkpoints ---- */
+
+status tier_open_cut(cold_tier *tier)
 {
-    TRY(writeback_drain(tier->outgoing));
-    status result = directory_link_snapshot(tier->own, folder);
-    /* The index has one more segment, and the directory can go. */
+    return writeback_open_cut(tier->outgoing);
+}
+
+row_record *tier_put_at_cut(cold_tier *tier, uint32_t table, uint64_t hash, size_t size)
+{
+    tier->spilled_bytes += sizeof(stored_row) + size;
+    return writeback_put_earlier(tier->outgoing, table, hash, size);
+}
+
+void tier_expect_at_cut(const cold_tier *tier, uint32_t table, uint64_t hash)
+{
+    writeback_expect(tier->outgoing, table, hash, true);
+}
+
+bool tier_has_room(cold_tier *tier, size_t record_bytes)
+{
+    return writeback_has_room(tier->outgoing, record_bytes);
+}
+
+status tier_link_cut(cold_tier *tier, const char *folder)
+{
+    failure outcome;
+    status result = writeback_write_earlier(tier->outgoing);
+    failure_capture(&outcome, result == STATUS_OK ? directory_link_cut(tier->own, folder) : result);
+    tier_give_up_cut(tier);
+    return failure_raise(&outcome);
+}
+
+void tier_give_up_cut(cold_tier *tier)
+{
+    cut_close(tier->own);
     if (tier->used) collector_wake(tier->upkeep, false);
-    return result;
 }
 
 void tier_mark_shared(cold_tier *tier)

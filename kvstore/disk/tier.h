@@ -96,14 +96,28 @@ status tier_drain(cold_tier *tier);
 /* Waits a bounded time for the collector to finish what is due. */
 void tier_settle(cold_tier *tier);
 
-/* Drains, and rewrites every file that has a dead or expired row. */
+/* Drains, and rewrites every file that has a dead or expired row. No cut may be open. */
 status tier_compact(cold_tier *tier);
 
 /* Gives the collector's last failure, once. */
 status tier_take_failure(cold_tier *tier);
 
-/* Drains, then creates `folder` as a database of hard links. */
-status tier_link_snapshot(cold_tier *tier, const char *folder);
+/* ---- Checkpoints ---- */
 
-/* Notes that a checkpoint has linked all present files. */
+/* Opens a cut: what the tier holds now is kept for a checkpoint, whatever is written later. */
+status tier_open_cut(cold_tier *tier);
+
+/* As tier_put, for a resident row as it was at the cut. Nothing since may have named that row. */
+row_record *tier_put_at_cut(cold_tier *tier, uint32_t table, uint64_t hash, size_t size);
+void tier_expect_at_cut(const cold_tier *tier, uint32_t table, uint64_t hash);
+
+/* Whether writing that much more would neither wait nor crowd out writes that cannot. */
+bool tier_has_room(cold_tier *tier, size_t record_bytes);
+
+/* Creates `folder` as a database of hard links, with the rows as of the cut. It may run beside any
+ * call but tier_put_at_cut. Both this, even if it fails, and tier_give_up_cut close the cut. */
+status tier_link_cut(cold_tier *tier, const char *folder);
+void tier_give_up_cut(cold_tier *tier);
+
+/* Notes that a checkpoint shares the files that were last linked, or adopted. */
 void tier_mark_shared(cold_tier *tier);

@@ -1,6 +1,7 @@
 #include "kvstore/disk/writeback.h"
 
 #include "kvstore/base/threads.h"
+#include "kvstore/disk/cut.h"
 #include "kvstore/disk/spill.h"
 
 #include <stdlib.h>
@@ -25,7 +26,9 @@ struct writeback {
     record_map filling;
     record_map writing; /* changes only under the lock, and never while `attempting` */
     bool attempting;    /* the thread has been asked to write it */
-    uint64_t puts;
+    uint64_t puts, attempts;
+    uint32_t epoch;                        /* the set's */
+    bool filling_earlier, writing_earlier; /* the map has entries of the epoch before to write */
     uint64_t *filling_rows, *writing_rows; /* by table, those that are not resident */
     failure last_attempt;
     buffer dead; /* of dead_piece */
@@ -41,6 +44,8 @@ static void hand_over(writeback *self)
         uint64_t *zeros = self->writing_rows;
         self->writing_rows = self->filling_rows;
         self->filling_rows = zeros;
+        self->writing_earlier = self->filling_earlier;
+        self->filling_earlier = false;
     }
     self->attempting = true;
     background_notify(&self->thread);
@@ -64,20 +69,28 @@ static void kill_dead_copies(writeback *self)
     }
 }
 
+/* It drops the lock meanwhile. */
+static bool write_epoch(writeback *self, uint32_t epoch)
+{
+    pthread_mutex_unlock(&self->thread.lock);
+    failure outcome;
+    failure_capture(&outcome, spill_map(self->set, &self->writing, epoch));
+    collector_wake(self->upkeep, false);
+    pthread_mutex_lock(&self->thread.lock);
+    self->last_attempt = outcome;
+    return outcome.code == STATUS_OK;
+}
+
 static void attempt_write(writeback *self)
 {
     kill_dead_copies(self);
-    pthread_mutex_unlock(&self->thread.lock);
-    failure outcome;
-    failure_capture(&outcome, spill_map(self->set, &self->writing));
-    collector_wake(self->upkeep, false);
-    pthread_mutex_lock(&self->thread.lock);
-
-    self->last_attempt = outcome;
-    if (outcome.code == STATUS_OK) {
+    if (self->writing_earlier) self->writing_earlier = !write_epoch(self, self->epoch - 1);
+    if (!self->writing_earlier && write_epoch(self, self->epoch)) {
         record_map_clear(&self->writing);
+        self->writing_earlier = false; /* a cut may have opened meanwhile */
         memset(self->writing_rows, 0, self->set->table_count * sizeof *self->writing_rows);
     }
+    self->attempts++;
     self->attempting = false;
     background_notify(&self->thread);
 }
@@ -154,6 +167,52 @@ static status start_writing_filled(writeback *self)
     return STATUS_OK;
 }
 
+/* ---- Cuts ---- */
+
+static status write_earlier(writeback *self)
+{
+    /* As in finish_writing, an attempt that is under way cannot fail it. */
+    uint64_t excused = self->attempts + self->attempting;
+    while (self->filling_earlier || self->writing_earlier) {
+        if (self->attempts > excused) TRY(failure_raise(&self->last_attempt));
+        if (!self->attempting) hand_over(self);
+        background_wait(&self->thread);
+    }
+    return STATUS_OK;
+}
+
+status writeback_write_earlier(writeback *self)
+{
+    pthread_mutex_lock(&self->thread.lock);
+    status result = write_earlier(self);
+    writeback_end(self);
+    return result;
+}
+
+status writeback_open_cut(writeback *self)
+{
+    /* There are some only if the last cut was given up. */
+    TRY(writeback_write_earlier(self));
+    TRY(cut_open(self->set));
+    pthread_mutex_lock(&self->thread.lock);
+    self->epoch++;
+    self->filling_earlier = self->filling.count != 0;
+    self->writing_earlier = self->writing.count != 0;
+    writeback_end(self);
+    return STATUS_OK;
+}
+
+bool writeback_has_room(writeback *self, size_t record_bytes)
+{
+    pthread_mutex_lock(&self->thread.lock);
+    bool has_room = !self->attempting ||
+                    record_map_size_with(&self->filling, 0, record_bytes) <= self->map_bytes / 2;
+    writeback_end(self);
+    return has_room;
+}
+
+/* ---- Putting ---- */
+
 static status make_room(writeback *self, size_t count, size_t record_bytes)
 {
     TRY(background_start(&self->thread, 1, write_behind, self));
@@ -171,9 +230,9 @@ status writeback_begin(writeback *self, size_t count, size_t record_bytes)
     return result;
 }
 
-void writeback_expect(const writeback *self, uint32_t table, uint64_t hash)
+void writeback_expect(const writeback *self, uint32_t table, uint64_t hash, bool earlier)
 {
-    record_map_prefetch(&self->filling, table, hash);
+    record_map_prefetch(&self->filling, buffered_table(table, self->epoch - earlier), hash);
 }
 
 static bool is_only_copy(const record_map *map, const map_entry *entry)
@@ -181,24 +240,37 @@ static bool is_only_copy(const record_map *map, const map_entry *entry)
     return entry->size && !(record_map_record(map, entry)->flags & RECORD_RESIDENT);
 }
 
+static row_record *put(writeback *self, uint32_t table, uint32_t epoch, uint64_t hash, size_t size,
+                       bool resident)
+{
+    const map_entry *old = record_map_find(&self->filling, buffered_table(table, epoch), hash);
+    self->filling_rows[table] -= old && is_only_copy(&self->filling, old);
+    self->filling_rows[table] += size && !resident;
+    return record_map_put(&self->filling, buffered_table(table, epoch), hash, size);
+}
+
 row_record *writeback_put(writeback *self, uint32_t table, uint64_t hash, size_t size,
                           bool resident)
 {
-    const map_entry *old = record_map_find(&self->filling, table, hash);
-    self->filling_rows[table] -= old && is_only_copy(&self->filling, old);
-    self->filling_rows[table] += size && !resident;
-    return record_map_put(&self->filling, table, hash, size);
+    return put(self, table, self->epoch, hash, size, resident);
+}
+
+row_record *writeback_put_earlier(writeback *self, uint32_t table, uint64_t hash, size_t size)
+{
+    self->filling_earlier = true;
+    return put(self, table, self->epoch - 1, hash, size, true);
 }
 
 void writeback_leave(writeback *self, uint32_t table, uint64_t hash)
 {
-    /* The row is still here if the checkpoint that put it failed. */
-    const map_entry *entry = record_map_find(&self->filling, table, hash);
+    /* The row is still here if it has just been loaded. */
+    uint32_t key = buffered_table(table, self->epoch);
+    const map_entry *entry = record_map_find(&self->filling, key, hash);
     if (entry && entry->size) {
         self->filling_rows[table] += !is_only_copy(&self->filling, entry);
         record_map_record(&self->filling, entry)->flags &= ~(uint32_t)RECORD_RESIDENT;
     } else if (!entry) {
-        record_map_put(&self->filling, table, hash, 0);
+        record_map_put(&self->filling, key, hash, 0);
         record_map_entry(&self->filling, self->filling.count - 1)->left_memory = true;
     }
 }
@@ -237,10 +309,17 @@ status writeback_drain(writeback *self)
     return result;
 }
 
-static const map_entry *find_version(const record_map *map, uint32_t table, uint64_t hash)
+/* ---- Reading ---- */
+
+static const map_entry *find_version(const writeback *self, const record_map *map, bool has_earlier,
+                                     uint32_t table, uint64_t hash)
 {
-    const map_entry *entry = record_map_find(map, table, hash);
-    return entry && !entry->left_memory ? entry : NULL;
+    for (uint32_t age = 0; age <= has_earlier; age++) {
+        const map_entry *entry =
+            record_map_find(map, buffered_table(table, self->epoch - age), hash);
+        if (entry && !entry->left_memory) return entry;
+    }
+    return NULL;
 }
 
 status writeback_read(writeback *self, uint32_t table, sort_item *wanted, size_t *count,
@@ -249,14 +328,18 @@ status writeback_read(writeback *self, uint32_t table, sort_item *wanted, size_t
     status result = STATUS_OK;
     size_t left = 0;
     pthread_mutex_lock(&self->thread.lock);
+    uint32_t key = buffered_table(table, self->epoch);
     for (size_t i = 0; i < *count && result == STATUS_OK; i++) {
         if (i + AHEAD < *count) {
-            record_map_prefetch(&self->filling, table, wanted[i + AHEAD].key);
-            record_map_prefetch(&self->writing, table, wanted[i + AHEAD].key);
+            record_map_prefetch(&self->filling, key, wanted[i + AHEAD].key);
+            record_map_prefetch(&self->writing, key, wanted[i + AHEAD].key);
         }
         const record_map *map = &self->filling;
-        const map_entry *entry = find_version(map, table, wanted[i].key);
-        if (!entry) entry = find_version(map = &self->writing, table, wanted[i].key);
+        const map_entry *entry =
+            find_version(self, map, self->filling_earlier, table, wanted[i].key);
+        if (!entry)
+            entry = find_version(self, map = &self->writing, self->writing_earlier, table,
+                                 wanted[i].key);
         if (!entry)
             wanted[left++] = wanted[i];
         else if (entry->size)
@@ -272,7 +355,7 @@ static status list_map(const record_map *map, uint32_t table, hash_range range, 
 {
     for (size_t i = 0; i < map->count; i++) {
         const map_entry *entry = record_map_entry(map, i);
-        if (entry->table != table || !entry->size || entry->hash < range.first ||
+        if (table_of_entry(entry) != table || !entry->size || entry->hash < range.first ||
             entry->hash > range.last)
             continue;
         TRY(buffer_extend(items, (*count + 1) * sizeof(sort_item)));

@@ -13,13 +13,23 @@ status writeback_create(run_set *set, collector *upkeep, size_t map_bytes, write
 void writeback_destroy(writeback *self);
 void writeback_resize(writeback *self, size_t map_bytes);
 
+/* Opens a cut in the set, for the buffered rows too. */
+status writeback_open_cut(writeback *self);
+
+/* Writes the rows from before the cut. Unlike writeback_drain, it may run beside puts. */
+status writeback_write_earlier(writeback *self);
+
+/* Whether that many more bytes would leave half a map free, or the thread has nothing to do. */
+bool writeback_has_room(writeback *self, size_t record_bytes);
+
 /* Waits for room for that many puts and leaves, and stays locked until writeback_end. More than a
  * map's worth is taken too, alone. A put of size 0 deletes. */
 status writeback_begin(writeback *self, size_t count, size_t record_bytes);
 row_record *writeback_put(writeback *self, uint32_t table, uint64_t hash, size_t size,
                           bool resident);
+row_record *writeback_put_earlier(writeback *self, uint32_t table, uint64_t hash, size_t size);
 void writeback_leave(writeback *self, uint32_t table, uint64_t hash);
-void writeback_expect(const writeback *self, uint32_t table, uint64_t hash);
+void writeback_expect(const writeback *self, uint32_t table, uint64_t hash, bool earlier);
 void writeback_end(writeback *self);
 
 /* As run_set_release, but the thread may do it a little later. */

@@ -1,4 +1,5 @@
 /* The shard's calls on a batch of rows, from find to mark written. */
+#include "kvstore/memory/capture.h"
 #include "kvstore/memory/fill.h"
 
 enum { AHEAD = 16, BURST = 512, STAGGERED_BATCHES = 16 };
@@ -311,6 +312,7 @@ new_rows shard_commit(row_batch *batch, const row_uses *uses)
     row_table *table = table_of(batch);
     ASSERT(batch->pinned && !shard_is_cache(batch->shard));
     table_refresh_slots(table, batch);
+    if (batch->shard->capture) capture_batch(batch);
     touch_hits(batch, table->decay, *uses);
     batch->saves = table->saves;
     return batch->miss_count ? commit_misses(batch, uses) : (new_rows){0};

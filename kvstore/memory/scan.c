@@ -1,5 +1,5 @@
 /* The shard's calls that pin nothing: prefetching, erasing, listing and sweeping. */
-#include "kvstore/memory/table.h"
+#include "kvstore/memory/capture.h"
 
 #include <stdlib.h>
 
@@ -36,6 +36,7 @@ status shard_erase(row_shard *shard, uint32_t table, const uint64_t *hashes, siz
     uint32_t *slots;
     TRY(shard_take_back(shard, table, hashes, count, false));
     TRY(ALLOC(slots, count));
+    if (shard->capture) capture_leaving(shard, table, hashes, count);
     status result = erase_from_disk(shard->cold, rows->number, hashes, count);
     for (int set = 0; set < SETS && result == STATUS_OK; set++) {
         row_set_find(&rows->sets[set], hashes, count, slots);
@@ -227,6 +228,7 @@ status shard_evict(row_shard *shard, uint32_t table, row_scan *victims, bool exa
     uint64_t *hashes = victims->scratch.data;
     for (size_t i = 0; i < victims->count; i++) hashes[i] = victims->rows[i].hash;
     TRY(shard_take_back(shard, table, hashes, victims->count, false));
+    if (shard->capture) capture_leaving(shard, table, hashes, victims->count);
     if (!shard_is_cache(shard))
         TRY(write_victims(rows, shard->cold, victims->rows, victims->count));
     for (int which = 0; which < SETS; which++) {

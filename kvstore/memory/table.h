@@ -23,6 +23,8 @@ typedef struct row_table {
     uint64_t rows_added, bytes_added;
 } row_table;
 
+typedef struct row_capture row_capture;
+
 struct row_shard {
     row_table *tables; /* in config order */
     uint32_t table_count, ranks;
@@ -30,6 +32,7 @@ struct row_shard {
     cold_tier *cold;
     const upper_cache *upper; /* or NULL */
     void *upper_context;
+    row_capture *capture; /* NULL unless a checkpoint still needs rows from memory */
 
     /* A reader's. */
     size_t fill_limit; /* 0 for a trainer */

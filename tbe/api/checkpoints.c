@@ -7,18 +7,44 @@
 
 #include <stdlib.h>
 
-status take_checkpoint(ebb_store *store, const char *dir, uint64_t *step)
+status finish_checkpoint(ebb_store *store)
+{
+    status result = saver_wait(store->saver);
+    store->trainer->changed |= result != STATUS_OK;
+    return result;
+}
+
+static status save(ebb_store *store, const save_request *request, uint64_t *step)
 {
     store_trainer *trainer = store->trainer;
-    save_request request = {.database = &trainer->database,
-                            .own_lock = trainer->lock,
-                            .path = dir ? dir : store->path,
-                            .is_copy = dir != NULL};
-    status own = evictor_finish(&trainer->eviction);
-    monitor_mark_rates(&store->monitor);
-    TRY(checkpoint_save(&store->parts, &request, own, step));
-    if (!dir) trainer->changed = false;
+    status own = STATUS_OK;
+    if (!request->in_background) {
+        own = evictor_finish(&trainer->eviction);
+        monitor_mark_rates(&store->monitor);
+    }
+    TRY(saver_start(store->saver, request, own, step));
+    if (request->kind == SAVE_TO_PATH) trainer->changed = false;
     return STATUS_OK;
+}
+
+status take_checkpoint(ebb_store *store)
+{
+    return save(store, &(save_request){.kind = SAVE_TO_PATH, .path = store->path}, NULL);
+}
+
+status advance_checkpoint(ebb_store *store, status so_far)
+{
+    evictor *eviction = &store->trainer->eviction;
+    failure step;
+    failure_capture(&step, so_far);
+    /* Ranks that decide alone learn nothing of each other at a check. */
+    int64_t least = store->comm.ranks == 1  ? saver_readiness(store->saver)
+                    : store->group.lockstep ? eviction->least_readiness
+                                            : 0;
+    status result = saver_step(store->saver, least);
+    eviction->readiness = saver_readiness(store->saver);
+    store->trainer->changed |= result != STATUS_OK;
+    return result != STATUS_OK ? result : failure_raise(&step);
 }
 
 static status check_target(const ebb_store *store, const ebb_checkpoint_options *options)
@@ -35,19 +61,6 @@ static status check_target(const ebb_store *store, const ebb_checkpoint_options 
                 options->dir);
 }
 
-/* Saves as under the path, which links, but leaves the database's record of the path alone. */
-static status link_checkpoint(ebb_store *store, const char *dir, uint64_t *step)
-{
-    live_database database = store->trainer->database;
-    database.ancestor = (shard_ancestor){0};
-    status own = evictor_finish(&store->trainer->eviction);
-    monitor_mark_rates(&store->monitor);
-    status result = checkpoint_save(
-        &store->parts, &(save_request){&database, .path = dir, .is_elsewhere = true}, own, step);
-    shard_manifest_free(&database.ancestor.shard);
-    return result;
-}
-
 ebb_status ebb_checkpoint_with(ebb_store *store, const ebb_checkpoint_options *options,
                                uint64_t *step)
 {
@@ -55,12 +68,29 @@ ebb_status ebb_checkpoint_with(ebb_store *store, const ebb_checkpoint_options *o
     collective_enter(&store->group, CALL_CHECKPOINT);
     ebb_checkpoint_options wanted = {0};
     status result = IMPORT(&wanted, options, "options");
-    if (result == STATUS_OK) result = check_target(store, &wanted);
     const char *dir = wanted.dir;
-    result =
-        collective_agree(&store->group, result, dir ? hash_of_string(1 + wanted.link, dir) : 0, 0);
+    save_request request = {!dir          ? SAVE_TO_PATH
+                            : wanted.link ? SAVE_LINKED
+                                          : SAVE_COPY,
+                            dir ? dir : store->path, wanted.no_wait};
+    uint64_t signature = hash_of_string(2 * request.kind + wanted.no_wait, dir ? dir : "");
+    result = collective_agree(&store->group, result, signature, 0);
+    if (result == STATUS_OK) result = finish_checkpoint(store);
     if (result == STATUS_OK)
-        result = (dir && wanted.link ? link_checkpoint : take_checkpoint)(store, dir, step);
+        result = collective_agree(&store->group, check_target(store, &wanted), 0, 0);
+    if (result == STATUS_OK) result = save(store, &request, step);
+    return api_leave(store, result);
+}
+
+ebb_status ebb_wait_checkpoint(ebb_store *store, uint64_t *step)
+{
+    API_TRY(api_enter(store, "wait_checkpoint", ACCESS_WRITER));
+    collective_enter(&store->group, CALL_WAIT_CHECKPOINT);
+    uint64_t last;
+    status result = collective_agree(&store->group, STATUS_OK, 0, 0);
+    if (result == STATUS_OK) result = finish_checkpoint(store);
+    if (result == STATUS_OK) result = saver_last_result(store->saver, &last);
+    if (result == STATUS_OK && step) *step = last;
     return api_leave(store, result);
 }
 
@@ -112,6 +142,7 @@ static status restore(ebb_store *store, const uint64_t *step, const char *dir,
     collective_enter(group, CALL_RESTORE);
     uint64_t signature = hash_combine(dir ? hash_of_string(1, dir) : 0, step ? *step + 1 : 0);
     TRY(collective_agree(group, check_restorable(store, dir, folder), signature, 0));
+    TRY(finish_checkpoint(store));
     if (dir) chosen->path = folder->chars;
     TRY(checkpoint_choose(group, STATUS_OK, step, false, chosen));
     if (!chosen->id.serial)
@@ -139,6 +170,7 @@ ebb_status ebb_compact(ebb_store *store)
 {
     API_TRY(api_enter(store, "compact", ACCESS_WRITER));
     store->trainer->changed = true;
+    saver_write_shard(store->saver);
     return api_leave(store, shard_compact(store->parts.shard));
 }
 

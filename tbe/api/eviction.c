@@ -1,6 +1,6 @@
 /* Eviction. */
 #include "kvstore/base/clock.h"
-#include "tbe/api/call.h"
+#include "tbe/api/checkpoints.h"
 #include "tbe/config/overlay.h"
 
 #include <inttypes.h>
@@ -13,7 +13,8 @@ ebb_status ebb_step(ebb_store *store, const double *now, bool *round_started)
     /* Rows loaded before the first step say nothing about how fast the store will grow. */
     if (!store->monitor.steps_seen && !store->engine->last_ticket) monitor_restart(&store->monitor);
     status result = progress_end_step(&store->progress, now ? *now : seconds_on(CLOCK_REALTIME));
-    if (result == STATUS_OK) result = trainer_step(store->trainer, &started);
+    if (result == STATUS_OK)
+        result = advance_checkpoint(store, trainer_step(store->trainer, &started));
     if (round_started) *round_started = started;
     return api_leave(store, result);
 }

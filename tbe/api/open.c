@@ -3,6 +3,7 @@
 #include "tbe/api/checkpoints.h"
 #include "tbe/checkpoint/choose.h"
 #include "tbe/checkpoint/restore.h"
+#include "tbe/checkpoint/save.h"
 #include "tbe/cpu/engine.h"
 #include "tbe/cuda/host/engine.h"
 
@@ -130,6 +131,7 @@ static status start_trainer(ebb_store *store, const chosen_checkpoint *chosen)
 {
     store_trainer *trainer = store->trainer;
     TRY(evictor_init(&trainer->eviction, &store->monitor, &store->comm));
+    TRY(saver_create(&store->parts, &trainer->database, trainer->lock, &store->saver));
     TRY(restore_trainer(&store->parts, store->path, chosen, &trainer->database, &store->progress));
     evictor_start(&trainer->eviction);
     trainer->disk_watch_time = monotonic_seconds();
@@ -201,6 +203,7 @@ static status open_store(opening *job)
 static void destroy(ebb_store *store)
 {
     if (!store) return;
+    saver_destroy(store->saver);
     comm_abandon(&store->comm);
     engine_close(store->engine);
     store_destroy(store);
@@ -229,7 +232,9 @@ static status close_together(ebb_store *store)
     collective *group = &store->group;
     collective_enter(group, CALL_CLOSE);
     TRY(collective_agree(group, STATUS_OK, 0, store->trainer->changed));
-    if (collective_max(group) && store->path) return take_checkpoint(store, NULL, NULL);
+    bool changed = collective_max(group);
+    TRY(finish_checkpoint(store));
+    if (changed && store->path) return take_checkpoint(store);
     /* No row outlives this, so of a pending check only the all-reduce needs finishing. */
     return comm_wait(&store->comm, CHANNEL_CHECK);
 }

@@ -55,7 +55,7 @@ status read_rows(const row_parts *parts, uint32_t table, const uint64_t *ids, si
 static status read_listed(const row_parts *parts, uint32_t table, const scanned_row *listed,
                           size_t length, uint64_t *ids, const ebb_rows *out, size_t *count)
 {
-    uint64_t hashes[BLOCK];
+    uint64_t hashes[BLOCK] = {0};
     for (size_t i = 0; i < length; i++) hashes[i] = listed[i].hash;
     row_batch batch = {0};
     status result = shard_fetch_newest(parts->shard, table, hashes, length, false, &batch);

@@ -1,16 +1,143 @@
 #include "tbe/checkpoint/save.h"
 
+#include "kvstore/base/clock.h"
 #include "kvstore/base/log.h"
 
+#include <inttypes.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+/* A step's slice of the capture, as a share of the time since the last one. */
+static const double SLICE_SHARE = 0.125, LONGEST_SLICE_SECONDS = 0.02;
+
+typedef enum save_phase { IDLE, CAPTURING, WRITING, COMMITTING } save_phase;
+
+/* While the thread runs, it alone changes these. */
 typedef struct save_job {
-    const row_parts *parts;
-    const save_request *request;
+    save_kind kind;
+    bool in_background;
     file_path path;
     writer_lock *lock; /* on a copy's path */
     checkpoint_id id;
     shard_manifest shard;
-    manifest stored; /* rank 0's */
+    file_digest digest; /* of `shard` */
+    failure own;        /* this rank's result in the phase */
+
+    /* Rank 0's. */
+    manifest stored;
+    bool committed;
+    failure pruning;
 } save_job;
+
+struct checkpoint_saver {
+    const row_parts *parts;
+    live_database *database;
+    const writer_lock *own_lock;
+
+    save_phase phase;
+    save_job job;
+    background thread;
+    double slice_ended;
+    _Atomic int64_t readiness;
+    int64_t agreements; /* the readiness that the ranks have acted on */
+
+    uint64_t last_step;
+    failure last_result;
+};
+
+status saver_create(const row_parts *parts, live_database *database, const writer_lock *own_lock,
+                    checkpoint_saver **created)
+{
+    TRY(ALLOC(*created, 1));
+    checkpoint_saver *self = *created;
+    self->parts = parts;
+    self->database = database;
+    self->own_lock = own_lock;
+    self->last_step = UINT64_MAX;
+    background_init(&self->thread);
+    return STATUS_OK;
+}
+
+static communicator *comm_of(const checkpoint_saver *self)
+{
+    return self->parts->group->comm;
+}
+
+/* ---- This rank's work ---- */
+
+static void become_ready(checkpoint_saver *self, status result)
+{
+    failure_capture(&self->job.own, result);
+    self->readiness++;
+}
+
+static status write_shard(checkpoint_saver *self)
+{
+    static const shard_ancestor none;
+    save_job *job = &self->job;
+    const shard_ancestor *ancestors[] = {
+        [SAVE_TO_PATH] = &self->database->ancestor, [SAVE_COPY] = NULL, [SAVE_LINKED] = &none};
+    shard_target target = {job->path.chars, job->id, comm_of(self)->rank, ancestors[job->kind]};
+    return database_write(self->database, self->parts->shard, &target, &job->shard, &job->digest);
+}
+
+static status commit(checkpoint_saver *self)
+{
+    save_job *job = &self->job;
+    if (comm_of(self)->rank != 0) return STATUS_OK;
+    TRY(checkpoint_commit(job->path.chars, job->id, &job->stored));
+    job->committed = true;
+    uint32_t keep = self->parts->catalog->config.keep_checkpoints;
+    if (job->kind == SAVE_TO_PATH)
+        failure_capture(&job->pruning, checkpoint_prune(job->path.chars, keep));
+    return STATUS_OK;
+}
+
+static void work(checkpoint_saver *self)
+{
+    become_ready(self, self->phase == WRITING ? write_shard(self) : commit(self));
+}
+
+static void *work_behind(void *self)
+{
+    (void)pthread_setname_np(pthread_self(), "ebbkv-saver");
+    work(self);
+    return NULL;
+}
+
+/* With no thread to be had, the caller does the work. */
+static void enter_phase(checkpoint_saver *self, save_phase phase, bool waiting)
+{
+    self->phase = phase;
+    if (waiting || background_start(&self->thread, 1, work_behind, self) != STATUS_OK) work(self);
+}
+
+static void join_thread(checkpoint_saver *self)
+{
+    background_destroy(&self->thread);
+    background_init(&self->thread);
+}
+
+static void capture(checkpoint_saver *self, double seconds)
+{
+    bool done;
+    status result = database_capture(self->parts->shard, seconds, &done);
+    self->slice_ended = monotonic_seconds();
+    if (result != STATUS_OK) {
+        self->phase = WRITING;
+        become_ready(self, result);
+    } else if (done) {
+        enter_phase(self, WRITING, isinf(seconds));
+    }
+}
+
+void saver_write_shard(checkpoint_saver *self)
+{
+    if (self->phase == CAPTURING) capture(self, INFINITY);
+    join_thread(self);
+}
+
+/* ---- Starting and ending ---- */
 
 static status describe_store(const row_parts *parts, uint64_t step, manifest *stored)
 {
@@ -32,82 +159,149 @@ static status describe_store(const row_parts *parts, uint64_t step, manifest *st
     return settings_describe(config, DESCRIBE_TABLES, &stored->config);
 }
 
-static status begin(save_job *job, uint64_t step)
+static status create_folder(checkpoint_saver *self, uint64_t step)
 {
+    save_job *job = &self->job;
     const char *path = job->path.chars;
-    if (job->request->is_copy && writer_lock_covers(job->request->own_lock, path))
+    if (job->kind == SAVE_COPY && writer_lock_covers(self->own_lock, path))
         return FAIL(STATUS_INVALID_ARGUMENT,
                     "%s is the store's own path: checkpoint there without a dir", path);
-    if (job->request->is_copy) TRY(writer_lock_take(path, &job->lock));
-    TRY(describe_store(job->parts, step, &job->stored));
+    if (job->kind == SAVE_COPY) TRY(writer_lock_take(path, &job->lock));
+    TRY(describe_store(self->parts, step, &job->stored));
     return checkpoint_begin(path, step, &job->id);
 }
 
-static status write_shard(save_job *job, file_digest *digest)
+static status start(checkpoint_saver *self, const char *path, status own)
 {
-    const training_progress *progress = job->parts->progress;
+    collective *group = self->parts->group;
+    const training_progress *progress = self->parts->progress;
+    save_job *job = &self->job;
+    if (own == STATUS_OK) own = path_absolute(&job->path, path);
+    TRY(collective_agree(group, own, 0, progress->now.step - 1));
+    job->id.step = collective_max(group);
+
     job->shard = (shard_manifest){.step = progress->now.step - 1,
                                   .updates = progress->updates,
                                   .clock_started = progress->clock_started,
                                   .second = progress->now.second,
                                   .clock_origin = progress->clock_origin};
-    shard_target target = {job->path.chars, job->id, job->parts->group->comm->rank,
-                           job->request->is_copy};
-    return database_save(job->request->database, job->parts->shard, &target, &job->shard, digest);
+    own = group->comm->rank == 0 ? create_folder(self, job->id.step) : STATUS_OK;
+    if (own == STATUS_OK) own = database_cut(self->parts->shard, &job->shard);
+    if (own == STATUS_OK) self->phase = CAPTURING;
+    TRY(collective_agree(group, own, 0, job->id.serial));
+    job->id.serial = collective_value(group, 0);
+    self->slice_ended = monotonic_seconds();
+    return STATUS_OK;
 }
 
-static status commit(save_job *job)
+static void note_success(checkpoint_saver *self)
 {
+    save_job *job = &self->job;
+    if (job->pruning.code != STATUS_OK)
+        log_line(LOG_WARNING, "an old checkpoint stays for now: %s", job->pruning.message);
+    if (job->kind != SAVE_TO_PATH) return;
+    shard_manifest_free(&self->database->ancestor.shard);
+    self->database->ancestor = (shard_ancestor){job->id, job->shard};
+    job->shard = (shard_manifest){0};
+    database_note_checkpoints(self->database, self->parts->shard, job->path.chars,
+                              comm_of(self)->rank, true);
+}
+
+/* Unless the ranks have `agreed` on a failure, others may still be writing to the folder. */
+static status end_job(checkpoint_saver *self, status result, bool agreed)
+{
+    save_job *job = &self->job;
+    if (result != STATUS_OK && job->in_background && self->phase > CAPTURING)
+        status_set_message("the checkpoint of step %" PRIu64 " failed: %s", job->id.step,
+                           status_message());
+    failure_capture(&self->last_result, result);
+    self->last_step = job->id.step;
+    if (self->phase == CAPTURING) database_give_up(self->parts->shard);
+    if (result == STATUS_OK) note_success(self);
+    if (agreed && comm_of(self)->rank == 0 && job->id.serial && !job->committed)
+        (void)checkpoint_remove(job->path.chars, job->id);
+    writer_lock_release(job->lock);
+    shard_manifest_free(&job->shard);
+    manifest_free(&job->stored);
+    *job = (save_job){0};
+    self->phase = IDLE;
+    return failure_raise(&self->last_result);
+}
+
+/* Every rank must be ready, or become so without this one. */
+static status agree(checkpoint_saver *self, bool waiting)
+{
+    collective *group = self->parts->group;
+    save_job *job = &self->job;
+    join_thread(self);
+    status result = collective_agree(group, failure_raise(&job->own), self->phase,
+                                     job->digest.size << 32 | job->digest.crc);
+    /* A rank that is in another call has not moved on, so this one must not either. */
+    if (result == STATUS_RANK_MISMATCH) return result;
+    self->agreements++;
+    if (result != STATUS_OK || self->phase == COMMITTING)
+        return end_job(self, result, !comm_is_broken(group->comm));
     for (uint32_t r = 0; r < job->stored.ranks; r++) {
-        uint64_t packed = collective_value(job->parts->group, r);
+        uint64_t packed = collective_value(group, r);
         job->stored.shards[r] = (file_digest){packed >> 32, (uint32_t)packed};
     }
-    return checkpoint_commit(job->path.chars, job->id, &job->stored);
+    enter_phase(self, COMMITTING, waiting || group->comm->rank != 0);
+    return STATUS_OK;
 }
 
-static status run(save_job *job, status own)
+status saver_wait(checkpoint_saver *self)
 {
-    collective *group = job->parts->group;
-    bool leads = group->comm->rank == 0;
-    if (own == STATUS_OK) own = path_absolute(&job->path, job->request->path);
-    TRY(collective_agree(group, own, 0, job->parts->progress->now.step - 1));
-    uint64_t step = collective_max(group);
-
-    own = leads ? begin(job, step) : STATUS_OK;
-    TRY(collective_agree(group, own, 0, job->id.serial));
-    job->id = (checkpoint_id){collective_value(group, 0), step};
-    file_digest digest = {0};
-    own = write_shard(job, &digest);
-    TRY(collective_agree(group, own, 0, digest.size << 32 | digest.crc));
-    return collective_agree(group, leads ? commit(job) : STATUS_OK, 0, 0);
+    saver_write_shard(self);
+    while (self->phase != IDLE) TRY(agree(self, true));
+    return STATUS_OK;
 }
 
-status checkpoint_save(const row_parts *parts, const save_request *request, status own,
-                       uint64_t *step)
+status saver_start(checkpoint_saver *self, const save_request *request, status own, uint64_t *step)
 {
-    save_job job = {.parts = parts, .request = request};
-    failure outcome;
-    failure_capture(&outcome, run(&job, own));
-    const communicator *comm = parts->group->comm;
-    if (outcome.code == STATUS_OK && step) *step = job.id.step;
-    if (outcome.code == STATUS_OK && !request->is_copy) {
-        shard_manifest_free(&request->database->ancestor.shard);
-        request->database->ancestor = (shard_ancestor){job.id, job.shard};
-        job.shard = (shard_manifest){0};
-        uint32_t keep = parts->catalog->config.keep_checkpoints;
-        if (comm->rank == 0 && checkpoint_prune(job.path.chars, keep) != STATUS_OK)
-            log_line(LOG_WARNING, "an old checkpoint stays for now: %s", status_message());
-        /* So that every rank returns to the same list of checkpoints. */
-        (void)collective_agree(parts->group, STATUS_OK, 0, 0);
-        if (!request->is_elsewhere)
-            database_note_checkpoints(request->database, parts->shard, job.path.chars, comm->rank,
-                                      true);
+    ASSERT(self->phase == IDLE);
+    self->job.kind = request->kind;
+    self->job.in_background = request->in_background;
+    status result = start(self, request->path, own);
+    if (result != STATUS_OK) return end_job(self, result, !comm_is_broken(comm_of(self)));
+    uint64_t started = self->job.id.step;
+    if (!request->in_background) TRY(saver_wait(self));
+    if (step) *step = started;
+    return STATUS_OK;
+}
+
+int64_t saver_readiness(const checkpoint_saver *self)
+{
+    return self->readiness;
+}
+
+status saver_step(checkpoint_saver *self, int64_t least_readiness)
+{
+    if (self->phase == CAPTURING) {
+        double since = monotonic_seconds() - self->slice_ended;
+        capture(self, fmin(SLICE_SHARE * since, LONGEST_SLICE_SECONDS));
     }
-    /* After a lost connection it may be complete, or other ranks may still be writing to it. */
-    if (outcome.code != STATUS_OK && comm->rank == 0 && job.id.serial && !comm_is_broken(comm))
-        (void)checkpoint_remove(job.path.chars, job.id);
-    writer_lock_release(job.lock);
-    shard_manifest_free(&job.shard);
-    manifest_free(&job.stored);
-    return failure_raise(&outcome);
+    if (least_readiness <= self->agreements) return STATUS_OK;
+    collective_enter(self->parts->group, CALL_CHECKPOINT);
+    return agree(self, false);
+}
+
+status saver_last_result(const checkpoint_saver *self, uint64_t *step)
+{
+    *step = self->last_step;
+    return failure_raise(&self->last_result);
+}
+
+void saver_destroy(checkpoint_saver *self)
+{
+    if (!self) return;
+    if (comm_of(self)->ranks == 1 && saver_wait(self) != STATUS_OK)
+        log_line(LOG_WARNING, "%s", status_message());
+    background_destroy(&self->thread);
+    if (self->phase == CAPTURING || self->phase == WRITING)
+        log_line(LOG_WARNING,
+                 "rank %u gives up the checkpoint of step %" PRIu64 ", which needs all ranks to "
+                 "complete: call wait_checkpoint before a close that takes no checkpoint",
+                 comm_of(self)->rank, self->job.id.step);
+    if (self->phase != IDLE) (void)end_job(self, STATUS_INTERRUPTED, false);
+    free(self);
 }

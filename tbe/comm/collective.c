@@ -16,7 +16,7 @@ static const struct {
     [CALL_LOOKUP] = {"lookup", "features"},
     [CALL_BACKWARD] = {"backward", "batches"},
     [CALL_EVICT] = {"evict", "arguments"},
-    [CALL_CHECKPOINT] = {"checkpoint", "folders"},
+    [CALL_CHECKPOINT] = {"checkpoint", "folders or options"},
     [CALL_REFRESH] = {"refresh", "checkpoints"},
     [CALL_CLOSE] = {"close", "arguments"},
     [CALL_ALL_REDUCE] = {"all_reduce", "counts"},
@@ -24,6 +24,7 @@ static const struct {
     [CALL_RESTORE] = {"restore", "checkpoints"},
     [CALL_SET_POLICY] = {"set_policy", "`eviction` settings"},
     [CALL_STEP] = {"step", "arguments"},
+    [CALL_WAIT_CHECKPOINT] = {"wait_checkpoint", "checkpoints"},
 };
 
 status collective_init(collective *group, communicator *comm)

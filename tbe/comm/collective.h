@@ -18,6 +18,7 @@ typedef enum call_kind {
     CALL_RESTORE,
     CALL_SET_POLICY,
     CALL_STEP,
+    CALL_WAIT_CHECKPOINT,
     CALL_KINDS
 } call_kind;
 

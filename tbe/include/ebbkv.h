@@ -193,7 +193,8 @@ ebb_status ebb_open(const ebb_config *config, const ebb_open_options *options, e
 
 /* Frees the store and its open batches. With `checkpoint` it is collective, and first takes a
  * checkpoint if there is a path and anything has changed; if that fails the store stays open.
- * Without it, or after a communication failure, it is local, takes none, and cannot fail. */
+ * Without it, or after a communication failure, it is local, takes none, and cannot fail. It waits
+ * for a background checkpoint, but a local close of one of several ranks gives that up. */
 ebb_status ebb_close(ebb_store *store, bool checkpoint);
 
 /* ---- Tables and features ---- */
@@ -374,11 +375,19 @@ typedef struct ebb_checkpoint_options {
     const char *dir;
     /* `dir`, which must have no checkpoint yet, shares the row files by hard links where it can. */
     bool link;
+    /* Returns at once. The rows as of this call are saved during later steps. */
+    bool no_wait;
 } ebb_checkpoint_options;
 
-/* As ebb_checkpoint. */
+/* As ebb_checkpoint. With `no_wait`, the ranks agree on the result in a later ebb_step, or else in
+ * the next collective call of this section or ebb_close. A failure is returned there, on all. */
 ebb_status ebb_checkpoint_with(ebb_store *store, const ebb_checkpoint_options *options,
                                uint64_t *step);
+
+/* Collective. Completes the last checkpoint that was started, and returns its result, even if
+ * another call already has. `step`, which may be NULL, gets its step, or UINT64_MAX if there was
+ * none. */
+ebb_status ebb_wait_checkpoint(ebb_store *store, uint64_t *step);
 
 /* Collective. An open trainer takes the rows, step and learning rates of a checkpoint, as ebb_open
  * would: the one at *step or else the newest, in `dir` or else under the store's path. `dir` is

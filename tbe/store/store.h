@@ -19,9 +19,10 @@ struct ebb_store {
     struct engine *engine;
     store_trainer *trainer; /* exactly one of these two is set */
     store_reader *reader;
+    struct checkpoint_saver *saver; /* a trainer's */
 
-    /* Guards what follows, the shard, the engine and the trainer. Lookups that are not routed share
-     * it. */
+    /* Guards what follows, the shard, the engine, the trainer and the saver. Lookups that are not
+     * routed share it. */
     pthread_rwlock_t lock;
     training_progress progress;
     communicator comm;
@@ -36,5 +37,5 @@ status store_create(bool readonly, ebb_store **created);
 /* Creates the empty tables and the threads, once the catalog has its config. */
 status store_create_tables(ebb_store *store, uint32_t host_ranks);
 
-/* Close the engine first. */
+/* Close the saver and the engine first. */
 void store_destroy(ebb_store *store);

@@ -26,7 +26,7 @@ struct blob {
     int file;  /* or NO_FILE: each fast read then opens it */
     bool fast; /* the file has the expected layout */
     atomic_uint references;
-    bool attached, discarded, shared; /* guarded by the store's `listing` */
+    bool attached, discarded, linked, shared; /* guarded by the store's `listing` */
 };
 
 struct blob_store {
@@ -285,8 +285,12 @@ void blobs_discard_unattached(blob_store *store)
 void blobs_mark_shared(blob_store *store)
 {
     pthread_mutex_lock(&store->listing);
-    for (size_t i = 0; i < store->usage.files; i++) blobs_of(store)[i]->shared = true;
-    store->usage.shared_bytes = store->usage.file_bytes;
+    store->usage.shared_bytes = 0;
+    for (size_t i = 0; i < store->usage.files; i++) {
+        blob *each = blobs_of(store)[i];
+        each->shared |= each->linked;
+        store->usage.shared_bytes += each->shared ? each->file_bytes : 0;
+    }
     pthread_mutex_unlock(&store->listing);
 }
 
@@ -402,6 +406,7 @@ status blobs_start(blob_store *store)
         if (result != STATUS_OK) break;
         if (!parse_file(files, i, found)) result = blob_damaged(found, "it holds no blob");
         store->next_number = MAX(store->next_number, found->number + 1);
+        found->linked = true;
         enlist(found);
     }
     rocksdb_livefiles_destroy(files);
@@ -576,12 +581,46 @@ status blobs_sweep(blob_store *store)
     return result;
 }
 
-status blobs_link_snapshot(blob_store *store, const char *folder)
+/* Gives the numbers of the blobs that are not wanted. `others` has room for all. */
+static size_t mark_linked(blob_store *store, blob *const *wanted, size_t count, uint32_t *others)
 {
+    size_t found = 0;
+    pthread_mutex_lock(&store->listing);
+    for (size_t i = 0; i < store->usage.files; i++) blobs_of(store)[i]->linked = false;
+    for (size_t i = 0; i < count; i++) wanted[i]->linked = true;
+    for (size_t i = 0; i < store->usage.files; i++)
+        if (!blobs_of(store)[i]->linked) others[found++] = blobs_of(store)[i]->number;
+    pthread_mutex_unlock(&store->listing);
+    return found;
+}
+
+/* RocksDB links a database whole, so the blobs that are not wanted are deleted from the new one. */
+static status delete_from(const char *folder, const uint32_t *numbers, size_t count)
+{
+    instance linked = {0};
+    status result =
+        instance_open(folder, &(instance_options){0, FEW_OPEN_FILES, false, false}, &linked);
+    for (size_t i = 0; i < count && result == STATUS_OK; i++) {
+        char *error = NULL;
+        rocksdb_delete_file_in_range(linked.rocks, key_of(numbers[i], 0).bytes, KEY_BYTES,
+                                     key_of(numbers[i], UINT64_MAX).bytes, KEY_BYTES, &error);
+        result = instance_outcome(folder, "delete", error);
+    }
+    instance_close(&linked);
+    return result;
+}
+
+status blobs_link(blob_store *store, blob *const *wanted, size_t count, const char *folder)
+{
+    uint32_t *others = NULL;
     pthread_mutex_lock(&store->writing);
-    status result = make_writable(store);
+    status result = ALLOC(others, store->usage.files);
+    size_t other_count = result == STATUS_OK ? mark_linked(store, wanted, count, others) : 0;
+    if (result == STATUS_OK) result = make_writable(store);
     if (result == STATUS_OK) result = link_files(store, folder);
     pthread_mutex_unlock(&store->writing);
+    if (result == STATUS_OK && other_count) result = delete_from(folder, others, other_count);
+    free(others);
     return result;
 }
 

@@ -50,10 +50,12 @@ status blob_end(blob_writer *writer, status so_far, blob **written);
 void blob_discard(blob *self);
 status blobs_sweep(blob_store *store);
 
-/* Makes `folder`, on the same file system, a database of hard links. What it held is removed. */
-status blobs_link_snapshot(blob_store *store, const char *folder);
+/* Makes `folder`, on the same file system, a database with those blobs alone, by hard links where
+ * it can. What it held is removed. */
+status blobs_link(blob_store *store, blob *const *wanted, size_t count, const char *folder);
 
-/* Notes that a checkpoint has linked every present blob. */
+/* Notes that a checkpoint shares the blobs that were last linked, or that the store started with.
+ */
 void blobs_mark_shared(blob_store *store);
 
 /* ---- Reading ---- */

@@ -129,7 +129,7 @@ class Rows(Sized):
 
 
 class CheckpointOptions(Sized):
-    _fields_ = (("dir", c_char_p), ("link", c_bool))
+    _fields_ = (("dir", c_char_p), ("link", c_bool), ("no_wait", c_bool))
 
 
 class Cursor(ctypes.Structure):
@@ -179,6 +179,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     ),
     "owner": (c_int, _Handle, c_void_p, c_size_t, c_void_p),
     "checkpoint_with": (c_int, _Handle, POINTER(CheckpointOptions), POINTER(c_uint64)),
+    "wait_checkpoint": (c_int, _Handle, POINTER(c_uint64)),
     "restore": (c_int, _Handle, POINTER(c_uint64), c_char_p, POINTER(c_uint64)),
     "compact": (c_int, _Handle),
     "checkpoints": (c_int, _Handle, POINTER(c_uint64), c_size_t, POINTER(c_size_t)),

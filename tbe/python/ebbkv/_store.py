@@ -24,6 +24,7 @@ Found = NDArray[np.bool_]
 Ids = NDArray[np.uint64]
 
 _CHUNK_FLOATS = 1 << 20
+_NO_STEP = 2**64 - 1
 
 
 def _close_forgotten(handle: Handle, path: object) -> None:
@@ -333,15 +334,29 @@ class Store:
 
     # ---- Checkpoints ----
 
-    def checkpoint(self, dir: _arguments.Path | None = None, *, link: bool = False) -> int:
+    def checkpoint(
+        self, dir: _arguments.Path | None = None, *, link: bool = False, wait: bool = True
+    ) -> int:
         """Saves all ranks' rows under the path, or as a whole copy in `dir`. Returns the step.
 
-        With `link`, a new `dir` shares the row files by hard links where it can.
+        With `link`, a new `dir` shares the row files by hard links where it can. With `wait=False`
+        it returns at once, and the rows as of this step are saved during later steps.
         """
-        options = _abi.CheckpointOptions(dir=_arguments.path(dir, "dir"), link=bool(link))
+        with self._handle.failing_together(lib.ebb_checkpoint_with, None, None):
+            folder = _arguments.path(dir, "dir")
+        options = _abi.CheckpointOptions(dir=folder, link=bool(link), no_wait=not wait)
         step = ctypes.c_uint64()
         self._handle.call(lib.ebb_checkpoint_with, options, step)
         return step.value
+
+    def wait_checkpoint(self) -> int | None:
+        """Completes the last checkpoint that was started, and returns its step or raises its error.
+
+        It is collective. The result is None if this store has started none.
+        """
+        step = ctypes.c_uint64()
+        self._handle.call(lib.ebb_wait_checkpoint, step)
+        return None if step.value == _NO_STEP else step.value
 
     def restore(self, step: int | None = None, dir: _arguments.Path | None = None) -> int:
         """Takes the rows of a checkpoint in `dir` or under the path, by default the newest.

@@ -6,6 +6,8 @@
 #include "tests/support/process.h"
 #include "tests/support/testing.h"
 
+#include <pthread.h>
+
 enum { TABLES = 3, IDS = 6000, BATCH = 300, BUDGET = 256 * 1024 };
 
 static const row_shape shapes[TABLES] = {
@@ -18,6 +20,7 @@ typedef struct model_row {
     uint32_t version; /* 0: there is no row */
     place where;
     bool seen;
+    bool owed; /* to the open cut */
 } model_row;
 
 typedef struct model {
@@ -25,7 +28,8 @@ typedef struct model {
     cold_tier *tier;
     model_row rows[TABLES][IDS];
     uint64_t seed;
-    uint32_t versions, snapshots;
+    uint32_t versions, checkpoints;
+    struct model *at_cut; /* while one is open */
 
     /* The batch under way. */
     uint32_t table;
@@ -45,15 +49,19 @@ static size_t size_of(uint32_t table, uint32_t version)
     return record_size(&shapes[table], version % 5);
 }
 
+/* A `resident` row goes to the checkpoint as it is. Any other gets a new version, and is spilled.
+ */
 static void put(model *all, uint32_t table, uint64_t hash, bool resident)
 {
     model_row *row = row_of(all, table, hash);
-    row->version = ++all->versions;
+    if (!resident) row->version = ++all->versions;
     row->where = resident ? CLEAN : ON_DISK;
+    row->owed = false;
     size_t size = size_of(table, row->version);
     assert_ok(tier_write_begin(all->tier, 1, size));
-    row_record *record =
-        memset(tier_put(all->tier, table, hash, size, resident), (int)row->version, size);
+    row_record *record = resident ? tier_put_at_cut(all->tier, table, hash, size)
+                                  : tier_put(all->tier, table, hash, size, false);
+    memset(record, (int)row->version, size);
     record->flags = (row->version % 5 ? RECORD_HAS_VECTOR : 0) | (resident ? RECORD_RESIDENT : 0);
     record->usage.last.step = row->version;
     tier_write_end(all->tier);
@@ -103,6 +111,7 @@ static void spill_batch(model *all, bool deleting)
 {
     for (size_t i = 0; i < all->count; i++) {
         model_row *row = row_of(all, all->table, all->hashes[i]);
+        if (row->owed) put(all, all->table, all->hashes[i], true);
         if (!deleting && row->where != CLEAN) {
             put(all, all->table, all->hashes[i], false);
             continue;
@@ -121,6 +130,7 @@ static void bring_into_memory(model *all)
         model_row *row = row_of(all, all->table, all->hashes[i]);
         if (!row->version) continue;
         row->where = DIRTY;
+        row->version = ++all->versions;
         all->hashes[count] = all->hashes[i];
         all->addresses[count++] = all->addresses[i];
     }
@@ -168,7 +178,6 @@ static status load_every_other(void *context, uint32_t table, uint64_t hash,
 
 static void resume(model *all, const char *folder)
 {
-    tier_destroy(all->tier);
     assert_ok(tier_create(folder, &options, &all->tier));
     assert_ok(tier_adopt(all->tier));
     assert_ok(tier_stream(all->tier, ALL_HASHES, true, load_every_other, all));
@@ -183,31 +192,11 @@ static void resume(model *all, const char *folder)
     }
 }
 
-static void checkpoint(model *all)
-{
-    for (uint32_t table = 0; table < TABLES; table++)
-        for (uint64_t id = 0; id < IDS; id++)
-            if (all->rows[table][id].where == DIRTY) put(all, table, hash_of_id(id), true);
-    file_path folder;
-    assert_ok(path_format(&folder, "%s/snapshot-%u", all->folder, all->snapshots++));
-    assert_ok(tier_link_snapshot(all->tier, folder.chars));
-    check_all(all, all->tier);
-
-    cold_tier *reader;
-    assert_ok(tier_create_readonly(&options, 1, &reader));
-    assert_ok(tier_attach(
-        reader, &(stored_shard){.folder = folder.chars, .held = ALL_HASHES, .file_count = 100}));
-    tier_end_loading(reader);
-    check_all(all, reader);
-    tier_destroy(reader);
-    if (all->snapshots % 2) resume(all, folder.chars);
-}
-
 static void do_something(model *all)
 {
     uint64_t kind = random_below(&all->seed, 200);
     draw_batch(all, kind >= 100);
-    if (kind == 0) assert_ok(tier_compact(all->tier));
+    if (kind == 0 && !all->at_cut) assert_ok(tier_compact(all->tier));
     if (kind < 100) spill_batch(all, kind < 12);
     if (kind >= 100 && kind < 140) {
         assert_ok(tier_prefetch(all->tier, all->table, all->hashes, all->count));
@@ -218,6 +207,83 @@ static void do_something(model *all)
     }
     if (kind >= 100) fetch_batch(all, all->tier);
     if (kind >= 160) bring_into_memory(all);
+}
+
+static void open_cut(model *all)
+{
+    assert_ok(tier_open_cut(all->tier));
+    all->at_cut = zeroed(1, sizeof *all);
+    for (uint32_t table = 0; table < TABLES; table++) {
+        for (uint64_t id = 0; id < IDS; id++) {
+            model_row *row = &all->rows[table][id];
+            all->at_cut->rows[table][id] = (model_row){
+                .version = row->version, .where = row->where == DIRTY ? CLEAN : row->where};
+            row->owed = row->where == DIRTY;
+        }
+    }
+}
+
+/* Makes that many other calls between its puts. */
+static void put_owed_rows(model *all, uint64_t calls)
+{
+    for (uint32_t table = 0; table < TABLES; table++) {
+        for (uint64_t id = 0; id < IDS; id++) {
+            if (all->rows[table][id].owed) put(all, table, hash_of_id(id), true);
+            if (random_below(&all->seed, (uint64_t)TABLES * IDS) < calls) do_something(all);
+        }
+    }
+}
+
+static void *link_cut(void *context)
+{
+    const model *all = context;
+    assert_ok(tier_link_cut(all->tier, all->at_cut->folder));
+    return NULL;
+}
+
+static void check_checkpoint(model *saved)
+{
+    cold_tier *reader;
+    assert_ok(tier_create_readonly(&options, 1, &reader));
+    assert_ok(tier_attach(
+        reader, &(stored_shard){.folder = saved->folder, .held = ALL_HASHES, .file_count = 100}));
+    tier_end_loading(reader);
+    check_all(saved, reader);
+    tier_destroy(reader);
+    resume(saved, saved->folder);
+    check_all(saved, saved->tier);
+}
+
+/* That many calls change the rows while the cut is open. */
+static void checkpoint(model *all, uint64_t calls)
+{
+    if (all->checkpoints++ % 3 == 1) {
+        open_cut(all);
+        put_owed_rows(all, calls / 10);
+        tier_give_up_cut(all->tier);
+        free(all->at_cut);
+    }
+    open_cut(all);
+    model *saved = all->at_cut;
+    file_path folder;
+    assert_ok(path_format(&folder, "%s/checkpoint-%u", all->folder, all->checkpoints));
+    saved->folder = folder.chars;
+    put_owed_rows(all, calls / 2);
+    pthread_t linker;
+    assert_int_equal(pthread_create(&linker, NULL, link_cut, all), 0);
+    for (uint64_t call = 0; call < calls / 2; call++) do_something(all);
+    pthread_join(linker, NULL);
+    all->at_cut = NULL;
+    if (!calls) check_all(all, all->tier);
+
+    check_checkpoint(saved);
+    bool goes_back = all->checkpoints % 4 == 3;
+    tier_destroy(goes_back ? all->tier : saved->tier);
+    if (goes_back) {
+        all->tier = saved->tier;
+        memcpy(all->rows, saved->rows, sizeof all->rows);
+    }
+    free(saved);
 }
 
 static void random_calls_agree_with_a_plain_array(void **state)
@@ -233,11 +299,13 @@ static void random_calls_agree_with_a_plain_array(void **state)
         assert_ok(path_format(&path, "%s/rows", folder));
         assert_ok(tier_create(path.chars, &options, &all->tier));
         for (int round = 0; round < (SANITIZED ? 2 : 4); round++) {
-            for (int call = 0; call < 600; call++) do_something(all);
+            for (int call = 0; call < 400; call++) do_something(all);
             disk_usage usage = tier_measure(all->tier);
             assert_true(usage.written_bytes > usage.spilled_bytes);
             assert_ok(tier_take_failure(all->tier));
-            checkpoint(all);
+            checkpoint(all, 0);
+            for (int call = 0; call < 100; call++) do_something(all);
+            checkpoint(all, round % 2 ? 300 : 30);
         }
         /* RocksDB lays its files out as the fast path expects. */
         assert_int_equal(tier_measure(all->tier).slow_files != 0, fast && strcmp(fast, "0") == 0);

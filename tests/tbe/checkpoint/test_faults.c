@@ -55,6 +55,8 @@ static bool failed(ebb_status result)
 {
     in_call = false;
     if (result == EBB_OK) return false;
+    /* A background checkpoint may have met the fault too, and gives its failure more than once. */
+    if (reported && strstr(ebb_last_error(), "the checkpoint of step")) return true;
     if (result != (fails_io ? EBB_IO_ERROR : EBB_NO_MEMORY) || reported || attempts < doomed)
         fail_msg("fault %ld gave status %d: %s", (long)doomed, result, ebb_last_error());
     /* What RocksDB makes of a failure to look at its folder, and to try its CURRENT. */
@@ -99,8 +101,22 @@ static void add_contents(ebb_store *store, table_contents *seen)
     *seen = (table_contents){seen->rows + now.rows, hash_combine(seen->digest, now.digest)};
 }
 
-/* Reshards, spills, checkpoints, compacts, copies, prunes, serves and resumes. Returns all that it
- * saw. */
+/* A checkpoint that fails in a later call cannot be repeated at its step, so another is taken. */
+static void go_on_and_come_back(ebb_store *store, const char *dir)
+{
+    ebb_checkpoint_options behind = {.size = sizeof behind, .no_wait = true};
+    RETRY(ebb_checkpoint(store, dir, NULL));
+    table_contents expected = job_contents(store);
+    uint64_t step;
+    RETRY(ebb_checkpoint_with(store, &behind, &step));
+    train(store, 2);
+    bool is_lost = ATTEMPT(ebb_wait_checkpoint(store, NULL));
+    RETRY(ebb_restore(store, &step, is_lost ? dir : NULL, NULL));
+    assert_contents(job_contents(store), expected);
+}
+
+/* Reshards, spills, checkpoints in both ways, restores, compacts, copies, prunes, serves and
+ * resumes. Returns all that it saw. */
 static table_contents run_job(const char *folder)
 {
     file_path path = path_of("%s/store", folder);
@@ -116,6 +132,7 @@ static table_contents run_job(const char *folder)
     RETRY(ebb_erase(store, "item", (uint64_t[]){0, 1, 2, 3, 4, 5, 6, 7}, 8));
     ebb_rows rows = {.size = sizeof rows, .values = (float[10]){1, 2, 3}};
     RETRY(ebb_write(store, "item", (uint64_t[]){9, JOB_IDS}, 2, &rows));
+    go_on_and_come_back(store, copy.chars);
     RETRY(ebb_evict(store));
     RETRY(ebb_compact(store));
     train(store, 1);
@@ -133,7 +150,6 @@ static table_contents run_job(const char *folder)
     RETRY(ebb_items(store, "item", &(ebb_cursor){0}, 2, ids, &rows, &count));
     RETRY(ebb_read(store, "item", ids, count, &rows));
     seen.digest = digest_bytes(seen.digest, rows.values, 10 * sizeof(float));
-    RETRY(ebb_checkpoint(store, copy.chars, NULL));
     add_contents(store, &seen);
     close_store(store);
 
@@ -214,22 +230,22 @@ static void fail_each(table_contents (*job)(const char *folder), const char *fol
 
 static void one_allocation_fails(void **state)
 {
-    fail_each(run_job, *state, false, false, 17);
+    fail_each(run_job, *state, false, false, 29);
 }
 
 static void allocations_keep_failing(void **state)
 {
-    fail_each(run_job, *state, false, true, 37);
+    fail_each(run_job, *state, false, true, 67);
 }
 
 static void one_io_fails(void **state)
 {
-    fail_each(run_job, *state, true, false, 23);
+    fail_each(run_job, *state, true, false, 43);
 }
 
 static void ios_keep_failing(void **state)
 {
-    fail_each(run_job, *state, true, true, 61);
+    fail_each(run_job, *state, true, true, 101);
 }
 
 static void a_conversion_meets_each_kind(void **state)

@@ -1,5 +1,6 @@
 /* Durable, at chosen instants: a job is killed at its 1st, 2nd, ... change to a file, until it gets
- * through. It converts a checkpoint of format 1, collects runs, merges the index and checkpoints.
+ * through. It converts a checkpoint of format 1, collects runs, merges the index, checkpoints
+ * in the background, restores, and checkpoints again.
  *
  * This process never opens a store, since RocksDB's threads would not survive its forks. */
 #include "tests/tbe/checkpoint/io_hooks.h"
@@ -17,14 +18,14 @@
                    "MEM_UTIL: {above: 4MiB}}}"
 
 enum { CHECKPOINTS = 2, STEPS_BETWEEN = 10, BATCH = 250 };
-enum { IN_CONVERSION, IN_COLLECTION, ELSEWHERE, PLACES };
+enum { IN_CONVERSION, IN_COLLECTION, IN_BACKGROUND, IN_RESTORE, ELSEWHERE, PLACES };
 
 /* Shared with the children. */
 typedef struct trial {
     file_path path;
     long doomed; /* 0 in the run that gives the expected contents */
     atomic_long changes;
-    atomic_int opened, returned, place;
+    atomic_int returned, place;
     table_contents expected[CHECKPOINTS + 1];
 } trial;
 
@@ -34,27 +35,40 @@ static int die_when_due(const io_call *call)
 {
     if (call->kind <= IO_READ_AT || ends_with(call->path, "/LOG") || ++job->changes != job->doomed)
         return 0;
-    job->place = job->opened == 0                  ? IN_CONVERSION
-                 : io_thread_is("ebbkv-collector") ? IN_COLLECTION
-                                                   : ELSEWHERE;
+    if (io_thread_is("ebbkv-collector")) job->place = IN_COLLECTION;
     return raise(SIGKILL);
+}
+
+static void train(ebb_store *store, uint64_t *seed, int steps)
+{
+    uint64_t ids[BATCH];
+    while (steps--) {
+        for (size_t i = 0; i < BATCH; i++) ids[i] = random_below(seed, 900);
+        train_ids(store, "wide", ids, BATCH);
+        step_at(store, 2000);
+    }
 }
 
 static void run_job(void)
 {
     io_watch(job->path.chars, die_when_due);
     ebb_store *store = open_store_with(AT(.path = job->path.chars), CONFIG);
-    job->opened = true;
-    uint64_t seed = 9, ids[BATCH];
+    job->place = ELSEWHERE;
+    uint64_t seed = 9;
     for (int saved = 0;; job->returned = ++saved) {
         if (!job->doomed) job->expected[saved] = job_contents(store);
         if (saved == CHECKPOINTS) break;
-        for (int step = 0; step < STEPS_BETWEEN; step++) {
-            for (size_t i = 0; i < BATCH; i++) ids[i] = random_below(&seed, 900);
-            train_ids(store, "wide", ids, BATCH);
-            step_at(store, 2000);
-        }
-        checkpoint(store);
+        train(store, &seed, STEPS_BETWEEN);
+        ebb_checkpoint_options options = {.size = sizeof options, .no_wait = !saved};
+        if (!saved) job->place = IN_BACKGROUND;
+        assert_ok(ebb_checkpoint_with(store, &options, NULL));
+        if (saved) continue;
+        train(store, &seed, 4);
+        assert_ok(ebb_wait_checkpoint(store, NULL));
+        job->returned = 1;
+        job->place = IN_RESTORE;
+        assert_ok(ebb_restore(store, NULL, NULL, NULL));
+        job->place = ELSEWHERE;
     }
     close_store(store);
 }
@@ -92,11 +106,11 @@ static void a_kill_at_any_change_leaves_the_last_checkpoint(void **state)
     job = shared_create(sizeof *job);
     job->path = path_of("%s/store", (char *)*state);
     unsigned kills[PLACES] = {0};
-    long stride = long_tests() ? 1 : SANITIZED ? 23 : 7;
+    long stride = long_tests() ? 1 : SANITIZED ? 37 : 11;
     for (bool killed = true; killed; job->doomed += stride) {
         copy_tree(FIXTURES "/format-1", job->path.chars);
         job->changes = 0;
-        job->opened = false;
+        job->place = IN_CONVERSION;
         job->returned = 0;
         killed = in_child(run_job);
         kills[job->place] += killed;
@@ -106,9 +120,13 @@ static void a_kill_at_any_change_leaves_the_last_checkpoint(void **state)
                           path_of("%s/checkpoints", job->path.chars).chars);
         assert_ok(folder_remove(job->path.chars));
     }
-    print_message("kills: %u in the conversion, %u in the collector, %u elsewhere\n",
-                  kills[IN_CONVERSION], kills[IN_COLLECTION], kills[ELSEWHERE]);
-    assert_true(kills[IN_CONVERSION] && (kills[IN_COLLECTION] || !long_tests()));
+    print_message(
+        "kills: %u in the conversion, %u in the collector, %u in a background checkpoint, "
+        "%u in a restore, %u elsewhere\n",
+        kills[IN_CONVERSION], kills[IN_COLLECTION], kills[IN_BACKGROUND], kills[IN_RESTORE],
+        kills[ELSEWHERE]);
+    assert_true(kills[IN_CONVERSION] && kills[IN_BACKGROUND] && (kills[IN_RESTORE] || SANITIZED));
+    assert_true((kills[IN_COLLECTION] || !long_tests()));
     shared_free(job, sizeof *job);
 }
 

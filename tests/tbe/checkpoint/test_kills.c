@@ -21,7 +21,15 @@ enum { STEPS = 54, CHECKPOINT_EVERY = 9, WIDE_BATCH = 100 };
     "  triggers: {ID_COUNT: {above: 400, target: 200}, MEM_UTIL: {above: 12MiB},\n"                \
     "             ITERATION: {every: 16}}}"
 
-typedef enum phase { IN_OPEN, IN_TRAINING, IN_ROUND, IN_CHECKPOINT, PHASES } phase;
+typedef enum phase {
+    IN_OPEN,
+    IN_TRAINING,
+    IN_ROUND,
+    IN_CHECKPOINT,
+    IN_BACKGROUND,
+    IN_RESTORE,
+    PHASES
+} phase;
 
 /* Shared with the ranks. */
 typedef struct trial {
@@ -59,6 +67,24 @@ static void compare_with_reference(trial *job, ebb_store *store, int rank)
     assert_contents(job_contents(store), *expected);
 }
 
+/* Trains on while it is saved, and then goes back to it. A round that is under way would not be
+ * resumed, so `evict` ends it first. */
+static void checkpoint_in_background(trial *job, ebb_store *store, int rank)
+{
+    uint64_t step;
+    assert_ok(ebb_evict(store));
+    if (job->is_reference) compare_with_reference(job, store, rank);
+    enter(job, rank, IN_BACKGROUND);
+    ebb_checkpoint_options options = {.size = sizeof options, .no_wait = true};
+    assert_ok(ebb_checkpoint_with(store, &options, NULL));
+    job_train(store, CHECKPOINT_EVERY);
+    assert_ok(ebb_wait_checkpoint(store, &step));
+    job->returned = step;
+    enter(job, rank, IN_RESTORE);
+    assert_ok(ebb_restore(store, NULL, NULL, NULL));
+    assert_contents(job_contents(store), job->at_checkpoint[step / CHECKPOINT_EVERY][rank]);
+}
+
 static void run_rank(trial *job, const ebb_comm *comm)
 {
     int rank = comm->rank;
@@ -80,7 +106,10 @@ static void run_rank(trial *job, const ebb_comm *comm)
         if (step % CHECKPOINT_EVERY) continue;
         enter(job, rank, IN_CHECKPOINT);
         job->begun = step;
-        job->returned = checkpoint(store);
+        if (step % (3 * CHECKPOINT_EVERY) == 2 * CHECKPOINT_EVERY)
+            checkpoint_in_background(job, store, rank);
+        else
+            job->returned = checkpoint(store);
         enter(job, rank, IN_TRAINING);
         if (job->is_reference || step == STEPS) compare_with_reference(job, store, rank);
     }
@@ -171,7 +200,8 @@ static void start_afresh(trial *job)
 
 static void survives_kills(const char *folder, int ranks, const char *action)
 {
-    static const phase aims[] = {IN_CHECKPOINT, IN_ROUND, IN_CHECKPOINT, IN_TRAINING, IN_OPEN};
+    static const phase aims[] = {IN_BACKGROUND, IN_CHECKPOINT, IN_ROUND,    IN_RESTORE,
+                                 IN_CHECKPOINT, IN_BACKGROUND, IN_TRAINING, IN_OPEN};
     trial *job = shared_create(sizeof *job);
     job->action = action;
     job->ranks = ranks;
@@ -191,8 +221,10 @@ static void survives_kills(const char *folder, int ranks, const char *action)
         start_afresh(job);
     }
     run_to_the_end(job);
-    print_message("kills: %u in open, %u in training, %u in rounds, %u in checkpoints\n",
-                  hits[IN_OPEN], hits[IN_TRAINING], hits[IN_ROUND], hits[IN_CHECKPOINT]);
+    print_message("kills: %u in open, %u in training, %u in rounds, %u in checkpoints, %u in "
+                  "background ones, %u in restores\n",
+                  hits[IN_OPEN], hits[IN_TRAINING], hits[IN_ROUND], hits[IN_CHECKPOINT],
+                  hits[IN_BACKGROUND], hits[IN_RESTORE]);
     assert_int_equal(count_entries(path_of("%s/scratch", job->path.chars).chars), 0);
     shared_free(job, sizeof *job);
 }
