@@ -1,5 +1,10 @@
 # Each folder here with a CMakeLists.txt is one group of tests, and gives them its name as a label.
 
+set(test_seconds 600)
+if("$ENV{EBBKV_LONG_TESTS}" STREQUAL 1)
+  set(test_seconds 14400)
+endif()
+
 find_package(Python3 3.10 COMPONENTS Interpreter)
 
 # The CUDA sources also run on the CPU, as C++. ThreadSanitizer cannot follow that code's fibers.
@@ -19,7 +24,7 @@ function(add_c_test name)
   add_executable(${name} ${name}.c ${ARGN})
   target_link_libraries(${name} PRIVATE test_support)
   add_test(NAME ${name} COMMAND ${name})
-  set_tests_properties(${name} PROPERTIES LABELS ${group} SKIP_RETURN_CODE 77 TIMEOUT 600)
+  set_tests_properties(${name} PROPERTIES LABELS ${group} SKIP_RETURN_CODE 77 TIMEOUT ${test_seconds})
 endfunction()
 
 # mark_slow(SECONDS TESTS...) leaves this folder's tests out of `make quick`. CTest starts the slowest
@@ -51,7 +56,7 @@ set(mpi_test_environment
 function(add_mpirun_test name ranks)
   get_filename_component(group ${CMAKE_CURRENT_SOURCE_DIR} NAME)
   add_test(NAME ${name} COMMAND ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} ${ranks} ${ARGN})
-  set_tests_properties(${name} PROPERTIES LABELS "${group};mpi" SKIP_RETURN_CODE 77 TIMEOUT 600
+  set_tests_properties(${name} PROPERTIES LABELS "${group};mpi" SKIP_RETURN_CODE 77 TIMEOUT ${test_seconds}
                        ENVIRONMENT "${mpi_test_environment}")
 endfunction()
 
