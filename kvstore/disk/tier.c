@@ -356,6 +356,11 @@ size_t tier_write_unit(const cold_tier *tier)
     return MIN(tier->buffer_bytes / 4, MIB);
 }
 
+size_t tier_fetch_unit(const cold_tier *tier)
+{
+    return tier->buffer_bytes / 2;
+}
+
 status tier_bound_memory(cold_tier *tier)
 {
     return index_flush_if_due(tier->own, true);

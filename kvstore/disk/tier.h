@@ -78,6 +78,9 @@ void tier_write_end(cold_tier *tier);
 /* How many bytes of records one tier_write_begin should stay within. */
 size_t tier_write_unit(const cold_tier *tier);
 
+/* The bytes of records that a caller may hold beside the tier's own buffers. */
+size_t tier_fetch_unit(const cold_tier *tier);
+
 /* Call it between writes that free no memory, as a checkpoint's, to keep the locator small. */
 status tier_bound_memory(cold_tier *tier);
 

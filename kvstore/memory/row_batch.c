@@ -46,9 +46,29 @@ bool shard_find_all(row_shard *shard, uint32_t table, const uint64_t *hashes, si
                     uint32_t *slots)
 {
     row_table *rows = &shard->tables[table];
-    if (row_set_find(&rows->sets[SET_ADMITTED], hashes, count, slots)) return false;
-    counter_add(&rows->counters.memory_hits, count);
+    size_t absent = row_set_find(&rows->sets[SET_ADMITTED], hashes, count, slots);
+    if (absent && (rows->sets[SET_UNADMITTED].count || shard_uses_disk(shard))) return false;
+    counter_add(&rows->counters.memory_hits, count - absent);
+    if (absent) counter_add(&rows->counters.unknown, absent);
     return true;
+}
+
+void shard_expect_hashes(const row_shard *shard, uint32_t table, const uint64_t *hashes,
+                         size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        index_prefetch(&shard->tables[table].sets[SET_ADMITTED].index, hashes[i]);
+}
+
+void shard_expect_slots(const row_shard *shard, uint32_t table, const uint32_t *slots, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        row_set_prefetch_weights(&shard->tables[table].sets[SET_ADMITTED], slots[i]);
+}
+
+size_t shard_fetch_limit(const row_shard *shard, uint32_t table)
+{
+    return tier_fetch_unit(shard->cold) / record_size(table_shape(&shard->tables[table]), true);
 }
 
 static status list_misses(row_batch *batch, const row_set *unadmitted)
@@ -160,6 +180,19 @@ void shard_count(const row_batch *batch, bool inserting)
     counter_add(&counters->disk_reads, batch->fetched);
     counter_add(inserting ? &counters->inserts : &counters->unknown,
                 batch->miss_count - batch->unadmitted_count - batch->fetched);
+}
+
+void shard_count_occurrences(const row_batch *batch, const uint32_t *occurrences, size_t total)
+{
+    const batch_miss *misses = batch->misses.data;
+    uint64_t fetched = 0, unknown = 0;
+    for (size_t i = 0; i < batch->miss_count; i++)
+        if (!misses[i].unadmitted)
+            *(misses[i].record == NO_RECORD ? &unknown : &fetched) += occurrences[misses[i].place];
+    table_counters *counters = &table_of(batch)->counters;
+    counter_add(&counters->memory_hits, total - fetched - unknown);
+    counter_add(&counters->disk_reads, fetched);
+    counter_add(&counters->unknown, unknown);
 }
 
 /* ---- Pinning and reserving ---- */

@@ -88,10 +88,15 @@ static void prefetch_bytes(const void *bytes, size_t count)
         prefetch_line((const char *)bytes + at);
 }
 
+void row_set_prefetch_weights(const row_set *set, uint32_t slot)
+{
+    prefetch_bytes(row_set_weights(set, slot), shape_weight_bytes(&set->shape));
+}
+
 void row_set_prefetch(const row_set *set, uint32_t slot)
 {
     prefetch_line(&row_set_meta(set)[slot]);
-    prefetch_bytes(row_set_weights(set, slot), shape_weight_bytes(&set->shape));
+    row_set_prefetch_weights(set, slot);
     if (set->shape.state_floats)
         prefetch_bytes(row_set_state(set, slot), shape_state_bytes(&set->shape));
 }

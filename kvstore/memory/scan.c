@@ -97,19 +97,26 @@ status shard_list(row_shard *shard, uint32_t table, hash_range *range, size_t wa
 
 /* ---- Sweeping ---- */
 
-static void mark_pins_in(const row_batch *batch, row_set *set, bool pinned)
+static void mark_slots(row_set *set, const uint32_t *slots, size_t count, bool pinned)
+{
+    row_meta *meta = row_set_meta(set);
+    for (size_t i = 0; i < count; i++) {
+        if (i + 2 * AHEAD < count) prefetch_line(&meta[slots[i + 2 * AHEAD]]);
+        if (slots[i] == NO_SLOT) continue;
+        meta[slots[i]].pinned = pinned;
+        /* The sweep's rule may expire the copy on disk of a row that the pin saves. */
+        meta[slots[i]].dirty = true;
+    }
+}
+
+/* A batch keeps no slots for these. */
+static void mark_unadmitted(const row_batch *batch, row_set *set, bool pinned)
 {
     for (size_t first = 0; set->count && first < batch->count; first += FIND_BLOCK) {
         uint32_t slots[FIND_BLOCK];
         size_t count = MIN(batch->count - first, FIND_BLOCK);
         row_set_find(set, batch->hashes + first, count, slots);
-        for (size_t i = 0; i < count; i++) {
-            if (slots[i] == NO_SLOT) continue;
-            row_meta *meta = &row_set_meta(set)[slots[i]];
-            meta->pinned = pinned;
-            /* The sweep's rule may expire the copy on disk of a row that the pin saves. */
-            meta->dirty = true;
-        }
+        mark_slots(set, slots, count, pinned);
     }
 }
 
@@ -117,8 +124,11 @@ static void mark_pins(row_table *table, bool pinned)
 {
     ASSERT(table->sweeping != pinned);
     table->sweeping = pinned;
-    for (const row_batch *batch = table->pinned; batch; batch = batch->next_pinned)
-        for (int set = 0; set < SETS; set++) mark_pins_in(batch, &table->sets[set], pinned);
+    for (row_batch *batch = table->pinned; batch; batch = batch->next_pinned) {
+        table_refresh_slots(table, batch);
+        mark_slots(&table->sets[SET_ADMITTED], batch->slots, batch->count, pinned);
+        mark_unadmitted(batch, &table->sets[SET_UNADMITTED], pinned);
+    }
 }
 
 void shard_sweep_begin(row_shard *shard, uint32_t table)

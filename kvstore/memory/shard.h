@@ -115,10 +115,19 @@ size_t row_batch_bytes(const row_batch *batch);
 /* Valid until the next shard_reserve. */
 row_view shard_view(const row_shard *shard, uint32_t table);
 
-/* A lookup's fast path, which takes repeated hashes too. Gives each one's slot. If all have one,
- * it counts them as hits and returns true. */
+/* A lookup's fast path, which takes repeated hashes too. Gives each one's slot. If the disk can
+ * have none of the absent ones, it counts them all and returns true. */
 bool shard_find_all(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count,
                     uint32_t *slots);
+
+/* Start to bring into the CPU's cache what finding these hashes reads, or these rows' weights. */
+void shard_expect_hashes(const row_shard *shard, uint32_t table, const uint64_t *hashes,
+                         size_t count);
+void shard_expect_slots(const row_shard *shard, uint32_t table, const uint32_t *slots,
+                        size_t count);
+
+/* How many rows may be fetched at once without making room for them first. */
+size_t shard_fetch_limit(const row_shard *shard, uint32_t table);
 
 /* Finds distinct hashes in memory. They must outlive the batch's use. */
 status shard_find(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count,
@@ -134,6 +143,9 @@ status shard_fetch_newest(row_shard *shard, uint32_t table, const uint64_t *hash
 
 /* Adds a fetched batch to the counters. Absent rows count as inserts, or else as unknown. */
 void shard_count(const row_batch *batch, bool inserting);
+
+/* The same for a lookup, in shard_find_all's unit. `occurrences` go by hash, and sum to `total`. */
+void shard_count_occurrences(const row_batch *batch, const uint32_t *occurrences, size_t total);
 
 /* Pinned rows are not evicted. Unpinning a batch that is not pinned does nothing. */
 void shard_pin(row_batch *batch);

@@ -61,7 +61,12 @@ static status allot(call_plan *plan, size_t features, size_t config_tables)
 
 static void link_features(call_plan *plan)
 {
-    qsort(plan->tables, plan->table_count, sizeof *plan->tables, compare_tables);
+    uint32_t sorted = 1;
+    while (sorted < plan->table_count &&
+           compare_tables(&plan->tables[sorted - 1], &plan->tables[sorted]) < 0)
+        sorted++;
+    if (sorted < plan->table_count)
+        qsort(plan->tables, plan->table_count, sizeof *plan->tables, compare_tables);
     for (uint32_t t = 0; t < plan->table_count; t++)
         plan->place_of_table[plan->tables[t].index] = t;
     for (uint32_t f = plan->feature_count; f-- > 0;) {

@@ -1,5 +1,6 @@
 #include "tbe/cpu/engine.h"
 
+#include "tbe/cpu/lookup.h"
 #include "tbe/cpu/route.h"
 
 #include <stdlib.h>

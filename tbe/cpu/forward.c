@@ -33,8 +33,9 @@ status forward_prepare(forward_job *job)
     TRY(plan_check_arrays(plan, "output", job->output->pooled, job->output->pooled_len,
                           (const float *const *)job->output->rows));
     if (job->training) TRY(keep_for_backward(job));
-    TRY(batch_allot_tables(job->batch));
     job->split = split_work(job->parts->pool, plan->table_count, plan->id_count);
+    if (!job->training && !job->parts->group->routed) return STATUS_OK;
+    TRY(batch_allot_tables(job->batch));
     size_t most_ids = 0;
     for (uint32_t t = 0; t < plan->table_count; t++)
         most_ids = MAX(most_ids, plan->tables[t].id_count);
@@ -73,51 +74,56 @@ status forward_deduplicate(const forward_job *job, uint32_t t, worker_scratch *w
     return job->input->scores ? sum_scores(job, t) : STATUS_OK;
 }
 
+void forward_gather(const forward_job *job, const plan_feature *feature, const row_view *rows,
+                    const uint32_t *slots, size_t first_id, size_t count)
+{
+    const float *weights = job->input->weights;
+    float *out = job->output->rows[feature - job->batch->plan.features];
+    job->parts->kernels->gather(rows, slots, weights ? weights + first_id : NULL, count,
+                                out + (first_id - feature->first_id) * rows->shape.dim);
+}
+
+bag_list forward_bags(const forward_job *job, const plan_feature *feature, const uint32_t *slots,
+                      size_t first_id, size_t first_bag)
+{
+    const call_plan *plan = &job->batch->plan;
+    /* Offsets count from the start of the input, so shift the slots to match. */
+    uintptr_t shifted = (uintptr_t)slots - first_id * sizeof *slots;
+    size_t f = (size_t)(feature - plan->features);
+    return (bag_list){.slots = (const uint32_t *)shifted, // NOLINT(*-int-to-ptr)
+                      .weights = job->input->weights,
+                      .offsets = job->input->offsets + f * plan->samples + first_bag,
+                      .mean = feature->pool == POOLING_MEAN};
+}
+
 typedef struct pooling_job {
     const forward_job *call;
     const plan_feature *feature;
     const row_view *rows;
-    const uint32_t *slots; /* by the table's ids */
+    const uint32_t *slots; /* by the feature's ids */
 } pooling_job;
 
 static status pool_piece(void *context, size_t piece, unsigned worker)
 {
     (void)worker;
     const pooling_job *job = context;
-    const call_plan *plan = &job->call->batch->plan;
+    const forward_job *call = job->call;
     const plan_feature *feature = job->feature;
-    const cpu_kernels *kernels = job->call->parts->kernels;
-    const float *weights = job->call->input->weights;
-    size_t f = (size_t)(feature - plan->features);
-    size_t items = feature->pool == POOLING_NONE ? feature->id_count : plan->samples;
-    size_t first = piece_start(items, piece, job->call->split.pieces);
-    size_t count = piece_start(items, piece + 1, job->call->split.pieces) - first;
+    size_t items = feature->pool == POOLING_NONE ? feature->id_count : call->batch->plan.samples;
+    size_t first = piece_start(items, piece, call->split.pieces);
+    size_t count = piece_start(items, piece + 1, call->split.pieces) - first;
     if (!count) return STATUS_OK;
 
     if (feature->pool == POOLING_NONE) {
-        kernels->gather(job->rows, job->slots + feature->table_start + first,
-                        weights ? weights + feature->first_id + first : NULL, count,
-                        job->call->output->rows[f] + first * job->rows->shape.dim);
+        forward_gather(call, feature, job->rows, job->slots + first, feature->first_id + first,
+                       count);
         return STATUS_OK;
     }
-    /* Offsets count from the start of the input, so shift the slots to match. */
-    uintptr_t shift = (feature->first_id - feature->table_start) * sizeof(uint32_t);
-    bag_list bags = {(const uint32_t *)((uintptr_t)job->slots - shift), // NOLINT(*-int-to-ptr)
-                     weights, job->call->input->offsets + f * plan->samples + first, count,
-                     feature->pool == POOLING_MEAN};
-    kernels->pool(job->rows, &bags,
-                  job->call->output->pooled + first * plan->pooled_width + feature->column,
-                  plan->pooled_width);
+    bag_list bags = forward_bags(call, feature, job->slots, feature->first_id, first);
+    bags.count = count;
+    call->parts->kernels->pool(job->rows, &bags, forward_bag_output(call, feature, first),
+                               call->batch->plan.pooled_width);
     return STATUS_OK;
-}
-
-static void pool_slots(const forward_job *job, uint32_t t, const row_view *rows,
-                       const uint32_t *slots)
-{
-    FOR_FEATURES_OF (feature, &job->batch->plan, t) {
-        pooling_job pieces = {job, feature, rows, slots};
-        (void)pool_run(job->split.by_piece, job->split.pieces, pool_piece, &pieces);
-    }
 }
 
 void forward_pool(const forward_job *job, uint32_t t, worker_scratch *worker, const row_view *rows,
@@ -128,7 +134,10 @@ void forward_pool(const forward_job *job, uint32_t t, worker_scratch *worker, co
     const uint32_t *places = part->asked.places;
     for (size_t i = 0, total = part->asked.total; i < total; i++)
         slots[i] = rows_by_hash[places[i]];
-    pool_slots(job, t, rows, slots);
+    FOR_FEATURES_OF (feature, &job->batch->plan, t) {
+        pooling_job pieces = {job, feature, rows, slots + feature->table_start};
+        (void)pool_run(job->split.by_piece, job->split.pieces, pool_piece, &pieces);
+    }
     if (job->training && job->batch->weighted)
         job->parts->kernels->gather(rows, rows_by_hash, NULL, part->asked.count, part->seen.data);
 }
@@ -165,48 +174,4 @@ status forward_locally(forward_job *job)
     TRY(resident_reserve(job->parts->room, &batch->tables[0].rows, sizeof(batch_table), tables,
                          false));
     return pool_run(job->split.by_table, tables, commit_and_pool_table, job);
-}
-
-/* A lookup leaves rows from the disk where they are, so it pools from a copy of its distinct rows.
- */
-static status look_up_with_fetched(const forward_job *job, uint32_t t, worker_scratch *worker)
-{
-    const batch_table *part = &job->batch->tables[t];
-    uint32_t dim = job->batch->plan.tables[t].dim;
-    TRY(buffer_reserve(&worker->rows, part->asked.count * dim * sizeof(float)));
-    resident_gather(job->parts->kernels, &part->rows, NULL, part->asked.count, worker->slots.data,
-                    worker->rows.data);
-    row_view rows = dense_view(worker->rows.data, dim);
-    pool_slots(job, t, &rows, part->asked.places);
-    return STATUS_OK;
-}
-
-static status look_up_table(void *context, size_t index, unsigned worker_index)
-{
-    const forward_job *job = context;
-    uint32_t t = (uint32_t)index;
-    worker_scratch *worker = &job->work->workers[worker_index];
-    const plan_table *planned = &job->batch->plan.tables[t];
-    row_shard *shard = job->parts->shard;
-
-    /* While all ids are in memory, probing each is faster than deduplicating first. */
-    TRY(buffer_reserve(&worker->hashes, planned->id_count * sizeof(uint64_t)));
-    uint64_t *hashes = worker->hashes.data;
-    FOR_FEATURES_OF (feature, &job->batch->plan, t)
-        if (feature->id_count)
-            hash_ids(job->input->ids + feature->first_id, feature->id_count,
-                     hashes + feature->table_start);
-    if (!shard_find_all(shard, planned->index, hashes, planned->id_count, worker->slots.data)) {
-        TRY(locate_table(context, t, worker_index));
-        shard_count(&job->batch->tables[t].rows, false);
-        if (job->batch->tables[t].rows.fetched) return look_up_with_fetched(job, t, worker);
-    }
-    row_view rows = shard_view(shard, planned->index);
-    pool_slots(job, t, &rows, worker->slots.data);
-    return STATUS_OK;
-}
-
-status lookup_locally(forward_job *job)
-{
-    return pool_run(job->split.by_table, job->batch->plan.table_count, look_up_table, job);
 }

@@ -1,4 +1,4 @@
-/* The forward pass and the lookup on the CPU: from a batch's ids to its output. */
+/* The forward pass on the CPU: from a batch's ids to its output. */
 #pragma once
 
 #include "tbe/cpu/workspace.h"
@@ -17,9 +17,21 @@ typedef struct forward_job {
 /* Checks the call, and takes all the memory that its input alone decides. */
 status forward_prepare(forward_job *job);
 
-/* The whole call, on this rank's own rows. */
+/* The whole of a training call, on this rank's own rows. */
 status forward_locally(forward_job *job);
-status lookup_locally(forward_job *job);
+
+/* Where a feature's output goes. In both, slots[0] is that of the input's id `first_id`. The bags'
+ * count is the caller's to set. */
+void forward_gather(const forward_job *job, const plan_feature *feature, const row_view *rows,
+                    const uint32_t *slots, size_t first_id, size_t count);
+bag_list forward_bags(const forward_job *job, const plan_feature *feature, const uint32_t *slots,
+                      size_t first_id, size_t first_bag);
+
+static inline float *forward_bag_output(const forward_job *job, const plan_feature *feature,
+                                        size_t bag)
+{
+    return job->output->pooled + bag * job->batch->plan.pooled_width + feature->column;
+}
 
 /* The steps that a routed call shares with a local one. `t` is a table of the plan. */
 

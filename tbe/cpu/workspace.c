@@ -10,7 +10,8 @@ static size_t tally_workspace(workspace *work, bool freeing)
         buffer *all[] = {&worker->cells,   &worker->hashes,       &worker->slots,
                          &worker->rows,    &worker->starts,       &worker->terms,
                          &worker->weights, &worker->merged.memory};
-        bytes += buffers_bytes(all, COUNT_OF(all), freeing);
+        bytes += buffers_bytes(all, COUNT_OF(all), freeing) + row_batch_bytes(&worker->found);
+        if (freeing) row_batch_free(&worker->found);
     }
     return bytes;
 }

@@ -8,6 +8,7 @@
 typedef struct worker_scratch {
     buffer cells, hashes, slots, rows, starts, terms, weights;
     id_set merged;
+    row_batch found; /* a lookup's */
 } worker_scratch;
 
 typedef struct workspace {

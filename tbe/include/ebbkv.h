@@ -437,7 +437,7 @@ typedef struct ebb_store_stats {
 } ebb_store_stats;
 
 /* A call's distinct ids each count once, in one of the hits, disk_reads, inserts and unknown. A
- * lookup that is not routed counts memory_hits by occurrence. */
+ * lookup that is not routed counts every occurrence. */
 typedef struct ebb_table_stats {
     size_t size;
     uint64_t rows_in_memory;

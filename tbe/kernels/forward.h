@@ -34,7 +34,8 @@ INLINE void pool_as(const row_view *rows, bag_list bags, float *out, size_t out_
 {
     row_walk walk = walk_of(weight_rows(rows, type, dim), bags.slots, (size_t)bags.offsets[0],
                             (size_t)bags.offsets[bags.count]);
-    row_sum sum = {.walk = &walk, .weights = bags.weights, .type = type, .mean = bags.mean};
+    row_sum sum = {
+        .walk = &walk, .weights = bags.weights, .type = type, .mean = bags.mean, .adds = bags.adds};
     sum.end = (size_t)bags.offsets[0];
     for (size_t bag = 0; bag < bags.count; bag++) {
         sum.begin = sum.end;

@@ -12,6 +12,7 @@ typedef struct bag_list {
     const int64_t *offsets;
     size_t count;
     bool mean; /* divide by the bag's length */
+    bool adds; /* go on from the sum that is in the output */
 } bag_list;
 
 /* Gradients grouped by the row that they belong to. Group g is the sum, in order, of

@@ -11,7 +11,7 @@ typedef struct row_sum {
     const float *weights; /* or NULL */
     dtype type;
     size_t begin, end; /* positions in the walk */
-    bool mean;
+    bool mean, adds;
     float *out;
     bool out_is_padded; /* `out` has room for whole vectors, and the last is filled with zeros */
 } row_sum;
@@ -20,6 +20,8 @@ INLINE void sum_block(const row_sum *sum, size_t column, int vectors, uint32_t l
 {
     floats totals[BLOCK_VECTORS];
     for (int v = 0; v < vectors; v++) totals[v] = floats_all(0);
+    for (int v = 0; sum->adds && v < vectors; v++)
+        totals[v] = load_floats(sum->out + column + v * LANES, lanes);
     for (size_t i = sum->begin; i < sum->end; i++) {
         if (column == 0) walk_prefetch(sum->walk, i);
         const char *row = walk_row(sum->walk, i);

@@ -1,5 +1,6 @@
 """Turns Python values into what the C library reads, copying only where it must."""
 
+import ctypes
 import numbers
 import operator
 import os
@@ -12,6 +13,9 @@ from ._errors import InvalidArgumentError
 
 Path = str | os.PathLike[str]
 Floats = NDArray[np.float32]
+
+_INT64, _UINT64 = np.dtype(np.int64), np.dtype(np.uint64)
+_Start = ctypes.c_char * 0
 
 
 def _c_string(encoded: bytes, what: str) -> bytes:
@@ -68,6 +72,12 @@ def _mixed_integers(values: Any, what: str) -> NDArray[np.uint64]:
 
 def integers(values: ArrayLike, what: str) -> NDArray[np.int64]:
     """One dimension of 64-bit integers. Unsigned ones keep their bits."""
+    # The general way takes as long as a whole small lookup does in C.
+    if type(values) is np.ndarray and values.ndim == 1 and values.flags.carray:
+        if values.dtype is _INT64:
+            return values
+        if values.dtype is _UINT64:
+            return values.view(_INT64)
     array = _array(values, what)
     if array.ndim != 1:
         raise InvalidArgumentError(f"{what} must have one dimension, but has shape {array.shape}")
@@ -103,4 +113,9 @@ def destination(out: Floats | None, shape: tuple[int, int]) -> Floats:
 
 
 def address(array: NDArray[Any] | None) -> int | None:
-    return None if array is None else array.ctypes.data
+    """Of a contiguous array. from_buffer is three times as fast, but takes only writable ones."""
+    if array is None:
+        return None
+    if array.flags.writeable:
+        return ctypes.addressof(_Start.from_buffer(array))
+    return array.ctypes.data

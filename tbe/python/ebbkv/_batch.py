@@ -1,6 +1,8 @@
 """The arrays of one batch, and their layout."""
 
+import contextlib
 import ctypes
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +18,8 @@ from ._handle import Handle
 
 RowGrads = Mapping[str, ArrayLike]
 Update = Callable[..., list[Floats | None]]  # a bound Store.backward, which keeps its store alive
+
+_NO_OUTPUT = _abi.Output()
 
 
 @dataclass(frozen=True)
@@ -34,20 +38,45 @@ class Selection:
             raise InvalidArgumentError(f"features must be a list of names, not {names!r}")
         self.names = list(known if names is None else names)
         encoded = [_arguments.name(name, "a feature") for name in self.names]
-        self._c_names = None if names is None else (ctypes.c_char_p * len(encoded))(*encoded)
+        self._input = _abi.Input()
+        if names is not None:
+            self._input.features = (ctypes.c_char_p * len(encoded))(*encoded)
+            self._input.num_features = len(encoded)
         found = {index: known[name] for index, name in enumerate(self.names) if name in known}
         self.unpooled = {index: f for index, f in found.items() if f.pooling == "none"}
         self.width = sum(f.dim for f in found.values() if f.pooling != "none")
 
     def samples(self, num_offsets: int) -> int:
-        return max(num_offsets - 1, 0) // max(len(self.names), 1)
+        return (num_offsets - 1) // len(self.names) if num_offsets and self.names else 0
 
     def input(self, **fields: Any) -> _abi.Input:
-        count = 0 if self._c_names is None else len(self.names)
-        return _abi.Input(features=self._c_names, num_features=count, **fields)
+        """A copy of a ready struct, which is several times cheaper than a new one."""
+        struct = _abi.Input.from_buffer_copy(self._input)
+        struct.names = self._input  # keeps them alive
+        for field, value in fields.items():
+            setattr(struct, field, value)
+        return struct
 
     def row_addresses(self, addresses: Mapping[int, int | None]) -> ctypes.Array[ctypes.c_void_p]:
         return (ctypes.c_void_p * len(self.names))(*map(addresses.get, range(len(self.names))))
+
+
+class Selections:
+    """A store's latest selections, since a server names the same features in every call."""
+
+    def __init__(self, known: Mapping[str, Feature]) -> None:
+        self._known = known
+        self._all = Selection(known, None)
+        self._cached = functools.lru_cache(64)(functools.partial(Selection, known))
+
+    def __call__(self, names: Sequence[str] | None) -> Selection:
+        if names is None:
+            return self._all
+        if isinstance(names, list | tuple):
+            # Selection explains a name that cannot be hashed.
+            with contextlib.suppress(TypeError):
+                return self._cached(tuple(names))
+        return Selection(self._known, names)
 
 
 class Request:
@@ -65,24 +94,22 @@ class Request:
         self.selection = selection
         self.ids = _arguments.integers(ids, "ids")
         self.offsets = _arguments.integers(offsets, "offsets")
-        self.weights = self._per_id(weights, "weights")
-        self._scores = self._per_id(scores, "scores")
-        self.struct = selection.input(
-            ids=address(self.ids),
-            num_ids=len(self.ids),
-            offsets=address(self.offsets),
-            num_offsets=len(self.offsets),
-            weights=address(self.weights),
-            scores=address(self._scores),
-            no_touch=not touch,
-        )
-
-    def _per_id(self, values: ArrayLike | None, what: str) -> Floats | None:
-        return None if values is None else _arguments.shaped(values, what, self.ids.shape)
+        self.samples = selection.samples(len(self.offsets))
+        self.struct = struct = selection.input()
+        struct.ids, struct.num_ids = address(self.ids), len(self.ids)
+        struct.offsets, struct.num_offsets = address(self.offsets), len(self.offsets)
+        struct.no_touch = not touch
+        self.weights = None
+        if weights is not None:
+            self.weights = _arguments.shaped(weights, "weights", self.ids.shape)
+            struct.weights = address(self.weights)
+        if scores is not None:
+            self._scores = _arguments.shaped(scores, "scores", self.ids.shape)
+            struct.scores = address(self._scores)
 
     def ids_of(self, index: int) -> int:
         """How many ids a feature has. The library refuses bad offsets before it writes a row."""
-        samples = self.selection.samples(len(self.offsets))
+        samples = self.samples
         if samples == 0:
             return 0
         count = int(self.offsets[(index + 1) * samples]) - int(self.offsets[index * samples])
@@ -99,18 +126,22 @@ class Lookup:
 
     def __init__(self, request: Request, out: Floats | None) -> None:
         self._selection = selection = request.selection
-        self._shape = (selection.samples(len(request.offsets)), selection.width)
+        self._shape = (request.samples, selection.width)
         self.output: Floats = _arguments.destination(out, self._shape)
-        self._rows = {
-            index: np.empty((request.ids_of(index), feature.dim), np.float32)
-            for index, feature in selection.unpooled.items()
-        }
-        self.rows: dict[str, Floats] = {selection.names[i]: rows for i, rows in self._rows.items()}
-        self._struct = _abi.Output(**self._fields(self.output, self._rows))
+        self._rows: dict[int, Floats] = {}
+        self.rows: dict[str, Floats] = {}
+        for index, feature in selection.unpooled.items():
+            rows = np.empty((request.ids_of(index), feature.dim), np.float32)
+            self._rows[index] = self.rows[feature.name] = rows
+        self._struct = _abi.Output.from_buffer_copy(_NO_OUTPUT)
+        self._point(self._struct, self.output, self._rows)
 
-    def _fields(self, pooled: Floats, rows: Mapping[int, Floats]) -> dict[str, Any]:
-        addresses = self._selection.row_addresses({i: address(part) for i, part in rows.items()})
-        return {"pooled": address(pooled), "pooled_len": pooled.size, "rows": addresses}
+    def _point(
+        self, struct: _abi.Output | _abi.Gradient, pooled: Floats, rows: Mapping[int, Floats]
+    ) -> None:
+        struct.pooled, struct.pooled_len = address(pooled), pooled.size
+        if rows:
+            struct.rows = self._selection.row_addresses({i: address(r) for i, r in rows.items()})
 
 
 class Batch(Lookup):
@@ -174,8 +205,5 @@ class Gradient:
         self.weight_grads: NDArray[np.float32] | None = (
             None if count is None else np.empty(count, np.float32)
         )
-        self.struct = _abi.Gradient(
-            batch=batch._ticket,
-            weight_grads=address(self.weight_grads),
-            **batch._fields(self._pooled, self._rows),
-        )
+        self.struct = _abi.Gradient(batch=batch._ticket, weight_grads=address(self.weight_grads))
+        batch._point(self.struct, self._pooled, self._rows)

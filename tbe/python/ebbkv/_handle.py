@@ -7,7 +7,7 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from . import _abi, _config
@@ -78,18 +78,12 @@ class Handle:
             with contextlib.suppress(IndexError, Error):
                 self._call(lib.ebb_release, self._pointer, self._dropped.popleft())
 
-    @contextlib.contextmanager
-    def failing_together(self, function: Callable[..., int], *nulls: Any) -> Iterator[None]:
+    def failing_together(self, function: Callable[..., int], *nulls: Any) -> "_Preparation":
         """Wraps the preparation of a collective call, which the other ranks may already be in.
 
         If it fails, the call is made with null arguments, so that it fails on every rank.
         """
-        try:
-            yield
-        except Exception:
-            with contextlib.suppress(Error):
-                self.call(function, *nulls)
-            raise
+        return _Preparation((self, function, nulls))
 
     def close(self, checkpoint: bool) -> None:
         if not self.usable:
@@ -104,3 +98,16 @@ class Handle:
 
     def _forget(self) -> None:
         self._pointer = ctypes.c_void_p()
+
+
+class _Preparation(tuple[Handle, Callable[..., int], tuple[Any, ...]]):
+    """See Handle.failing_together. A generator would cost a tenth of a small lookup."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        if isinstance(error, Exception):
+            handle, function, nulls = self
+            with contextlib.suppress(Error):
+                handle.call(function, *nulls)

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from . import _abi, _arguments, _comm, _config, _rows
 from ._abi import lib
 from ._arguments import Floats, address
-from ._batch import Batch, Feature, Gradient, Lookup, Request, RowGrads, Selection
+from ._batch import Batch, Feature, Gradient, Lookup, Request, RowGrads, Selection, Selections
 from ._calls import logger
 from ._errors import InvalidArgumentError, UnsupportedError
 from ._handle import Handle
@@ -79,7 +79,7 @@ class Store:
         self._restores = 0
         weakref.finalize(self, _close_forgotten, self._handle, None if readonly else self._path)
         self.features: Mapping[str, Feature] = MappingProxyType(self._read_features())
-        self._all_features = Selection(self.features, None)
+        self._selections = Selections(self.features)
         self._tables = self.tables
 
     def __enter__(self) -> "Store":
@@ -126,7 +126,7 @@ class Store:
                 f"NumPy arrays are in host memory, but the store is on {self.config['device']}: "
                 "use the modules of ebbkv.torch"
             )
-        return self._all_features if features is None else Selection(self.features, features)
+        return self._selections(features)
 
     def forward(
         self,
