@@ -1,4 +1,5 @@
-file(GLOB sources CONFIGURE_DEPENDS kernels/*.c config/*.c comm/collective.c store/*.c batch/*.c
+file(GLOB sources CONFIGURE_DEPENDS kernels/*.c config/*.c comm/collective.c comm/envelopes.c
+                                   store/*.c batch/*.c
                                     cpu/*.c cuda/host/*.c checkpoint/*.c api/*.c)
 target_sources(ebbkv_core PRIVATE ${sources})
 include(kernels/flags.cmake)

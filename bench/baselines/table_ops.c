@@ -70,7 +70,7 @@ void table_ops_pool(const table_work *work, const row_view *rows, const uint32_t
     const workload *load = work->load;
     size_t count = workload_table_ids(load);
     /* All tables have bags of the same lengths, so the first one's offsets serve. */
-    bag_list list = {slots, NULL, data->offsets, load->batch, load->pooling == POOLING_MEAN};
+    bag_list list = {slots, NULL, data->offsets, load->batch, load->pooling == POOLING_MEAN, false};
     if (load->pooling == POOLING_NONE)
         work->kernels->gather(rows, slots, NULL, count, data->output + table * count * load->dim);
     else
@@ -132,8 +132,8 @@ void table_ops_update(table_work *work, const row_view *rows, const uint32_t *sl
                       const row_groups *groups, size_t table, const step_data *data, uint64_t step)
 {
     const workload *load = work->load;
-    gradient_groups gradients = {work->packed.data, groups->terms, NULL, groups->starts,
-                                 groups->count};
+    gradient_groups gradients = {work->packed.data, groups->terms, NULL,
+                                 groups->starts,    groups->count, 0};
     /* Packed, a table's gradients stay in the cache. At the output's stride they share few sets. */
     if (load->pooling == POOLING_NONE)
         gradients.gradients = data->gradient + table * workload_table_ids(load) * load->dim;

@@ -86,17 +86,23 @@ status comm_wait(communicator *comm, int channel)
     return failure_raise(&comm->broken);
 }
 
-status comm_exchange(communicator *comm, const void *send, const uint64_t *send_bytes,
-                     void *receive, const uint64_t *receive_bytes)
+status comm_start_exchange(communicator *comm, const void *send, const uint64_t *send_bytes,
+                           void *receive, const uint64_t *receive_bytes)
 {
     TRY(failure_raise(&comm->broken));
     if (comm->ranks == 1) {
         memcpy(receive, send, send_bytes[0]);
         return STATUS_OK;
     }
-    TRY(note_answer(
+    return note_answer(
         comm, CHANNEL_CALLS,
-        comm->all_to_all(comm->context, CHANNEL_CALLS, send, send_bytes, receive, receive_bytes)));
+        comm->all_to_all(comm->context, CHANNEL_CALLS, send, send_bytes, receive, receive_bytes));
+}
+
+status comm_exchange(communicator *comm, const void *send, const uint64_t *send_bytes,
+                     void *receive, const uint64_t *receive_bytes)
+{
+    TRY(comm_start_exchange(comm, send, send_bytes, receive, receive_bytes));
     return comm_wait(comm, CHANNEL_CALLS);
 }
 

@@ -50,7 +50,9 @@ status comm_start_sum(communicator *comm, int channel, int64_t *values, size_t c
 void comm_progress(communicator *comm);
 status comm_wait(communicator *comm, int channel);
 
-/* A blocking all-to-all on the calls' channel. */
+/* An all-to-all on the calls' channel: started, for comm_wait to end, or whole. */
+status comm_start_exchange(communicator *comm, const void *send, const uint64_t *send_bytes,
+                           void *receive, const uint64_t *receive_bytes);
 status comm_exchange(communicator *comm, const void *send, const uint64_t *send_bytes,
                      void *receive, const uint64_t *receive_bytes);
 

@@ -29,8 +29,12 @@ void row_set_free(row_set *set)
 
 row_view row_set_view(const row_set *set)
 {
-    return (row_view){set->shape, set->weights.base, set->state.base, &row_set_meta(set)->rowwise,
-                      sizeof(row_meta) / sizeof(float)};
+    return (row_view){set->shape,
+                      set->weights.base,
+                      set->state.base,
+                      &row_set_meta(set)->rowwise,
+                      sizeof(row_meta) / sizeof(float),
+                      0};
 }
 
 size_t row_set_row_bytes(const row_set *set)

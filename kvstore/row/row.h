@@ -42,6 +42,8 @@ typedef struct row_view {
     float *state;          /* stride: state_floats */
     float *rowwise;        /* the one float of a row-wise optimizer */
     size_t rowwise_stride; /* in floats */
+    size_t grain; /* if not 0, the weights' stride in floats, so that rows of several dims can share
+                     an array */
 } row_view;
 
 /* In a table, slot 0 holds zeros and stands for every row that is absent or has no vector. */

@@ -19,12 +19,12 @@ status traffic_reset(batch_traffic *traffic, uint32_t ranks, uint32_t table_coun
 size_t router_bytes(router *self, bool freeing)
 {
     if (freeing) {
-        comm_free_buffer(self->group->comm, &self->outbox);
-        comm_free_buffer(self->group->comm, &self->inbox);
+        buffer_free(&self->outbox);
         buffer_free(&self->hints);
         self->hint_count = 0;
     }
-    return self->outbox.capacity + self->inbox.capacity + self->hints.capacity;
+    return self->outbox.capacity + self->hints.capacity +
+           envelopes_bytes(&self->group->envelopes, self->group->comm, freeing);
 }
 
 /* ---- Messages. Lengths count routed_ids ---- */
@@ -74,12 +74,12 @@ status router_exchange(router *self, batch_traffic *traffic, status own, uint64_
 {
     collective *group = self->group;
     self->hint_count = 0;
-    TRY(collective_announce(group, own, signature, shard_uses_disk(self->shard), &self->inbox));
+    TRY(collective_deliver(group, own, signature, shard_uses_disk(self->shard), self->outbox.data));
     self->any_disk_rows = collective_max(group);
-    TRY(collective_exchange(group, self->outbox.data, self->inbox.data));
-    size_t at = 0;
     for (uint32_t r = 0; r < group->comm->ranks; r++) {
-        const uint32_t *counts = (const uint32_t *)((const routed_id *)self->inbox.data + at);
+        size_t at = group->receive_bytes[r] / sizeof(routed_id);
+        const uint32_t *counts =
+            (const uint32_t *)((const routed_id *)group->envelopes.in.data + at);
         at += header_length(traffic);
         for (uint32_t t = 0; t <= traffic->table_count; t++) {
             traffic_at(traffic, r, t)->served = counts[t];

@@ -8,8 +8,8 @@
  *
  *     message:  | uint32 counts: each table's ids, then the hints | padding | ids | hints |
  *
- * A GPU leaves the ids out, and sends them from device to device. A backward agrees once, and then
- * its summed gradients go the way that the ids went. */
+ * A GPU leaves the ids out, and sends them from device to device. A backward agrees once, and its
+ * summed gradients go the way that the ids went. */
 #pragma once
 
 #include "kvstore/memory/shard.h"
@@ -25,7 +25,7 @@ typedef struct routed_id {
 typedef struct traffic_cell {
     uint32_t asked, served;
     uint32_t asked_row, served_row; /* the engine's: where their rows start */
-    size_t message;                 /* where they start in the outbox, and later in the inbox */
+    size_t message; /* where they start in the outbox, and later among the envelopes */
 } traffic_cell;
 
 /* A batch's cells. Each rank has one more after its tables', for hints. */
@@ -45,7 +45,7 @@ status traffic_reset(batch_traffic *traffic, uint32_t ranks, uint32_t table_coun
 typedef struct router {
     collective *group;
     row_shard *shard;
-    buffer outbox, inbox;
+    buffer outbox;
     bool with_ids;
     buffer hints; /* routed_id: prefetched rows, which ride on the next message */
     size_t hint_count;
@@ -64,7 +64,7 @@ status router_exchange(router *self, batch_traffic *traffic, status own, uint64_
 
 static inline const routed_id *router_received(const router *self, const traffic_cell *cell)
 {
-    return (const routed_id *)self->inbox.data + cell->message;
+    return (const routed_id *)self->group->envelopes.in.data + cell->message;
 }
 
 /* A failure only means that the next batch reads the disk itself. */

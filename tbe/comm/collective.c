@@ -34,21 +34,24 @@ status collective_init(collective *group, communicator *comm)
     TRY(buffer_reserve(&group->sent, ranks * sizeof(call_header)));
     TRY(buffer_reserve(&group->received, ranks * sizeof(call_header)));
     TRY(buffer_reserve(&group->messages, (ranks + 1) * MESSAGE_BYTES));
-    TRY(buffer_reserve(&group->sizes, 2 * ranks * sizeof(uint64_t)));
+    TRY(buffer_reserve(&group->sizes, 4 * ranks * sizeof(uint64_t)));
     group->send_bytes = group->sizes.data;
     group->receive_bytes = group->send_bytes + ranks;
-    return STATUS_OK;
+    return envelopes_init(&group->envelopes, comm);
 }
 
 void collective_free(collective *group)
 {
     buffer *all[] = {&group->sent, &group->received, &group->messages, &group->sums, &group->sizes};
-    for (size_t i = 0; group->comm && i < COUNT_OF(all); i++) comm_free_buffer(group->comm, all[i]);
+    if (!group->comm) return;
+    for (size_t i = 0; i < COUNT_OF(all); i++) comm_free_buffer(group->comm, all[i]);
+    envelopes_free(&group->envelopes, group->comm);
 }
 
 void collective_enter(collective *group, call_kind call)
 {
     group->call = call;
+    group->opening = true;
     group->comm->call = calls[call].name;
 }
 
@@ -102,33 +105,32 @@ static status compare_headers(collective *group, const failure *own)
     return STATUS_OK;
 }
 
-/* With an inbox, the headers carry send_bytes. */
-static status exchange_headers(collective *group, status own, uint64_t signature, uint64_t value,
-                               const buffer *inbox)
+static status exchange_headers(collective *group, status own, call_header header)
 {
     failure outcome = {0};
     if (own != STATUS_OK) failure_capture(&outcome, own);
-    TRY(failure_raise(&group->comm->broken));
-    uint32_t ranks = group->comm->ranks;
-    call_header common = {group->call, own, group->comm->step, signature, value, 0, 0, 0};
-    bool announcing = inbox && own == STATUS_OK;
-    for (uint32_t r = 0; announcing && r < ranks; r++) {
-        common.largest_part = MAX(common.largest_part, group->send_bytes[r]);
-        common.room = inbox->capacity;
+    communicator *comm = group->comm;
+    TRY(failure_raise(&comm->broken));
+    header.call = group->call;
+    header.code = own;
+    header.step = comm->step;
+    if (group->opening) {
+        group->opening = false;
+        group->openings++;
+        TRY(envelopes_exchange(&group->envelopes, comm, &header, group->received.data));
+        return compare_headers(group, &outcome);
     }
-    call_header *sent = group->sent.data;
-    for (uint32_t r = 0; r < ranks; r++) {
-        sent[r] = common;
-        sent[r].bytes = announcing ? group->send_bytes[r] : 0;
-        group->send_bytes[r] = group->receive_bytes[r] = sizeof(call_header);
+    for (uint32_t r = 0; r < comm->ranks; r++) {
+        ((call_header *)group->sent.data)[r] = header;
+        group->send_bytes[r] = group->receive_bytes[r] = sizeof header;
     }
-    TRY(collective_exchange(group, sent, group->received.data));
+    TRY(collective_exchange(group, group->sent.data, group->received.data));
     return compare_headers(group, &outcome);
 }
 
 status collective_agree(collective *group, status own, uint64_t signature, uint64_t value)
 {
-    return exchange_headers(group, own, signature, value, NULL);
+    return exchange_headers(group, own, (call_header){.signature = signature, .value = value});
 }
 
 uint64_t collective_max(const collective *group)
@@ -138,32 +140,61 @@ uint64_t collective_max(const collective *group)
     return most;
 }
 
-static void restore_sizes(collective *group)
+/* An allocation can fail, which takes another exchange to agree on. */
+static status renew_envelopes(collective *group, call_header header, const uint64_t *needs)
 {
-    for (uint32_t r = 0; r < group->comm->ranks; r++) {
-        group->send_bytes[r] = ((const call_header *)group->sent.data)[r].bytes;
-        group->receive_bytes[r] = ((const call_header *)group->received.data)[r].bytes;
-    }
+    buffer out = {0}, in = {0};
+    status result = envelopes_allocate(&group->envelopes, group->comm, needs, &out, &in);
+    result = exchange_headers(group, result, header);
+    if (result == STATUS_OK)
+        envelopes_adopt(&group->envelopes, group->comm->ranks, needs, &out, &in);
+    buffer_free(&out);
+    buffer_free(&in);
+    return result;
 }
 
-status collective_announce(collective *group, status own, uint64_t signature, uint64_t value,
-                           buffer *inbox)
+status collective_deliver(collective *group, status own, uint64_t signature, uint64_t value,
+                          const void *outbox)
 {
-    TRY(exchange_headers(group, own, signature, value, inbox));
-    restore_sizes(group);
-    /* An allocation can fail, which takes a second round to agree on. All ranks can tell from this
-     * bound whether any needs one, and mostly none does. */
-    uint64_t bound = 0;
-    uint64_t least_room = UINT64_MAX;
-    for (uint32_t r = 0; r < group->comm->ranks; r++) {
-        const call_header *received = (const call_header *)group->received.data + r;
-        bound += received->largest_part;
-        least_room = MIN(least_room, received->room);
+    communicator *comm = group->comm;
+    envelope_set *envelopes = &group->envelopes;
+    uint32_t ranks = comm->ranks;
+    uint64_t *parts = group->receive_bytes + ranks, *needs = parts + ranks;
+    ASSERT(group->opening);
+    call_header header = {.signature = signature, .value = value};
+    for (uint32_t r = 0; own == STATUS_OK && r < ranks; r++) {
+        parts[r] = group->send_bytes[r];
+        header.largest_part = MAX(header.largest_part, parts[r]);
     }
-    if (bound <= least_room) return STATUS_OK;
-    TRY(exchange_headers(group, buffer_reserve(inbox, bound), signature, value, inbox));
-    restore_sizes(group);
+    bool delivered = !envelopes->expecting;
+    if (own == STATUS_OK && delivered && header.largest_part <= envelopes->bytes[comm->rank])
+        envelopes_fill(envelopes, comm, outbox, parts);
+    TRY(exchange_headers(group, own, header));
+
+    for (uint32_t r = 0; r < ranks; r++)
+        needs[r] = ((const call_header *)group->received.data)[r].largest_part;
+    delivered &= envelopes_fit(envelopes, ranks, needs);
+    if (envelopes_need_buffers(envelopes, ranks, needs)) {
+        TRY(renew_envelopes(group, header, needs));
+        delivered = false;
+    }
+    envelopes_follow(envelopes, ranks, needs);
+    if (!delivered) {
+        envelopes_fill(envelopes, comm, outbox, parts);
+        TRY(envelopes_exchange(envelopes, comm, &header, group->received.data));
+    }
+    for (size_t r = 0, at = 0; r < ranks; at += envelopes->receive_bytes[r++])
+        group->receive_bytes[r] = at + HEADER_BYTES;
     return STATUS_OK;
+}
+
+void collective_expect_cargo(collective *group, size_t receive_start)
+{
+    envelope_set *envelopes = &group->envelopes;
+    memcpy(envelopes->cargo_send, group->send_bytes, group->comm->ranks * sizeof(uint64_t));
+    memcpy(envelopes->cargo_receive, group->receive_bytes, group->comm->ranks * sizeof(uint64_t));
+    envelopes->cargo_receive_start = receive_start;
+    envelopes->expecting = true;
 }
 
 status collective_sum(collective *group, status own, int64_t *values, size_t count)

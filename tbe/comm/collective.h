@@ -1,8 +1,8 @@
-/* How the ranks keep in step. Every collective call opens with the same small exchange, so a rank
+/* How the ranks keep in step. Every collective call opens with the same exchange, so a rank
  * that fails, or makes another call, is an error on all ranks rather than a hang. */
 #pragma once
 
-#include "kvstore/base/comm.h"
+#include "tbe/comm/envelopes.h"
 
 typedef enum call_kind {
     CALL_OPEN,
@@ -28,17 +28,23 @@ typedef struct call_header {
     uint64_t step;
     uint64_t signature;
     uint64_t value;
-    uint64_t bytes, largest_part, room; /* see collective_announce */
+    uint64_t largest_part; /* see collective_deliver */
+    char unused[24];
 } call_header;
+
+_Static_assert(sizeof(call_header) == HEADER_BYTES, "rows after a header start on a cache line");
 
 typedef struct collective {
     communicator *comm;
     bool routed;   /* ids travel between ranks */
     bool lockstep; /* the ranks' steps must match too */
     call_kind call;
+    bool opening;      /* the call has made no exchange yet */
+    uint64_t openings; /* so far */
+    envelope_set envelopes;
     buffer sent, received, messages, sums;
     uint64_t *send_bytes, *receive_bytes; /* by rank, for the next collective_exchange */
-    buffer sizes;                         /* holds those two */
+    buffer sizes;                         /* holds those two, and two more for collective_deliver */
 } collective;
 
 /* After a failure it can still be freed. */
@@ -59,10 +65,17 @@ static inline uint64_t collective_value(const collective *group, uint32_t rank)
 /* The largest of the values. */
 uint64_t collective_max(const collective *group);
 
-/* As collective_agree, for an exchange whose sizes only the senders know: it takes send_bytes,
- * fills receive_bytes, and makes room in `inbox`. */
-status collective_announce(collective *group, status own, uint64_t signature, uint64_t value,
-                           buffer *inbox);
+/* As collective_agree, at the start of a call, and also sends each rank a part of `outbox`. It
+ * takes send_bytes, and gives in receive_bytes where each rank's part starts in envelopes.in. That
+ * is one exchange while the parts are about as large as in the last calls. */
+status collective_deliver(collective *group, status own, uint64_t signature, uint64_t value,
+                          const void *outbox);
+
+/* Makes the next call open with an exchange of envelopes.cargo: send_bytes from its start, and
+ * receive_bytes from `receive_start`. Each part starts with room for a header, and this rank's own
+ * is empty. A call that has no use for the cargo still sends it. All ranks must ask for this alike.
+ */
+void collective_expect_cargo(collective *group, size_t receive_start);
 
 /* Both buffers must be freed by comm_free_buffer. */
 status collective_exchange(collective *group, const void *send, void *receive);

@@ -1,7 +1,5 @@
 #include "tbe/cpu/backward.h"
 
-#include "kvstore/base/sort.h"
-
 #include <stdlib.h>
 
 enum { FINITE_PIECE = 64 * 1024 };
@@ -80,21 +78,14 @@ static status check_source(const row_parts *parts, const backward_source *source
 
 static status list_tables(backward_job *job)
 {
-    const settings *config = &job->parts->catalog->config;
-    sort_item *used;
-    TRY(ALLOC(used, 2 * (size_t)config->table_count));
-    for (uint32_t table = 0; table < config->table_count; table++) {
+    uint32_t table_count = job->parts->catalog->config.table_count;
+    TRY(ALLOC(job->tables, table_count));
+    for (uint32_t table = 0; table < table_count; table++) {
         size_t s = 0;
         while (s < job->count && !part_of(&job->sources[s], table)) s++;
-        if (s < job->count)
-            used[job->table_count++] = (sort_item){config->tables[table].shape.dim, table};
+        if (s < job->count) job->tables[job->table_count++] = table;
     }
-    sort_items(used, job->table_count);
-    status result = ALLOC(job->tables, job->table_count);
-    for (uint32_t i = 0; result == STATUS_OK && i < job->table_count; i++)
-        job->tables[i] = (uint32_t)used[i].value;
-    free(used);
-    return result;
+    return STATUS_OK;
 }
 
 static status reserve_for_table(const backward_job *job, uint32_t table, size_t *all_ids)
@@ -178,10 +169,10 @@ static inline void grouping_add(const grouping *groups, uint32_t place, uint32_t
     if (groups->weights) groups->weights[at] = weight;
 }
 
-static gradient_groups grouping_result(const grouping *groups, const float *gradients)
+static gradient_groups grouping_result(const grouping *groups, const float *gradients, size_t grain)
 {
-    return (gradient_groups){gradients, groups->terms, groups->weights, groups->starts,
-                             groups->count};
+    return (gradient_groups){gradients,      groups->terms, groups->weights,
+                             groups->starts, groups->count, grain};
 }
 
 static void group_feature(grouping groups, const open_batch *batch, const plan_feature *feature,
@@ -264,10 +255,11 @@ static double sum_of_squares(const update_job *job)
     uint32_t dim = job->rows.shape.dim;
     gradient_groups one = job->groups;
     one.count = 1;
+    row_view out = float_view(sum, dim, 0);
     double squares = 0;
     for (size_t g = 0; g < job->groups.count; g++, one.starts++) {
         if (job->slots[g] == NO_SLOT) continue;
-        job->kernels->reduce(&one, dim, &(uint32_t){0}, sum);
+        job->kernels->reduce(&one, &out, &(uint32_t){0});
         squares += job->kernels->dot(sum, sum, dim);
     }
     return squares;
@@ -353,7 +345,8 @@ static void update_table(const backward_job *job, uint32_t table, worker_scratch
         if (!received) row = group_output(job, source, table, &groups, worker->rows.data, row);
         if (merged) groups.merged += part->rows.count;
     }
-    update.groups = grouping_result(&groups, received ? received : worker->rows.data);
+    update.groups = received ? grouping_result(&groups, received, job->grain)
+                             : grouping_result(&groups, worker->rows.data, 0);
     if (job->squares)
         job->squares[table] = sum_of_squares(&update);
     else
@@ -387,10 +380,10 @@ void backward_reduce(const backward_job *job, const backward_source *source, uin
     grouping_count(&groups, &part->asked);
     grouping_seal_counts(&groups);
     group_output(job, source, table, &groups, worker->rows.data, 0);
-    gradient_groups sums = grouping_result(&groups, worker->rows.data);
+    gradient_groups sums = grouping_result(&groups, worker->rows.data, 0);
     uint32_t dim = job->parts->catalog->config.tables[table].shape.dim;
-    job->parts->kernels->reduce(&sums, dim, part->asked_rows.data,
-                                rows + (size_t)source->first_row * dim);
+    row_view out = float_view(rows + source->first_row * job->grain, dim, job->grain);
+    job->parts->kernels->reduce(&sums, &out, part->asked_rows.data);
 }
 
 void write_weight_grads(const cpu_kernels *kernels, const open_batch *batch,

@@ -12,8 +12,9 @@ typedef struct backward_job {
     size_t count;
     float scale;
     double *squares; /* by config index. If set, each table's sums are measured, not applied */
+    size_t grain;    /* of the rows that ranks exchange */
     work_split split;
-    uint32_t *tables; /* config indexes of all that the batches use, by dim */
+    uint32_t *tables; /* config indexes of all that the batches use */
     uint32_t table_count;
 } backward_job;
 

@@ -8,7 +8,7 @@
 typedef struct cpu_engine {
     engine base;
     batch_pool spare;
-    buffer routed_rows;
+    cpu_routes routes;
 } cpu_engine;
 
 static status forward(engine *base, const ebb_input *input, const ebb_output *output,
@@ -22,7 +22,7 @@ static status forward(engine *base, const ebb_input *input, const ebb_output *ou
     if (result != STATUS_OK)
         result = engine_refuse(base, result);
     else if (base->parts.group->routed)
-        result = route_forward(&base->routes, &self->routed_rows, &job);
+        result = route_forward(&self->routes, &base->routes, &job);
     else
         result = opened ? forward_locally(&job) : lookup_locally(&job);
     workspace_return(&self->spare, job.work);
@@ -74,7 +74,7 @@ static status backward(engine *base, const backward_call *call)
     if (result != STATUS_OK)
         result = engine_refuse(base, result);
     else if (base->parts.group->routed)
-        result = route_backward(&self->routed_rows, &job, call->signature);
+        result = route_backward(&self->routes, &job, call->signature);
     else
         backward_locally(&job);
     for (uint32_t t = 0; result == STATUS_OK && call->squares && t < table_count; t++)
@@ -101,16 +101,12 @@ static void release(engine *base, open_batch *batch)
 
 static size_t buffer_bytes(engine *base, bool freeing)
 {
-    cpu_engine *self = (cpu_engine *)base;
-    if (freeing && !base->routing) comm_free_buffer(base->parts.group->comm, &self->routed_rows);
-    return batch_pool_bytes(&self->spare, freeing) + self->routed_rows.capacity;
+    return batch_pool_bytes(&((cpu_engine *)base)->spare, freeing);
 }
 
 static void destroy(engine *base)
 {
-    cpu_engine *self = (cpu_engine *)base;
-    batch_pool_destroy(&self->spare);
-    comm_free_buffer(base->parts.group->comm, &self->routed_rows);
+    batch_pool_destroy(&((cpu_engine *)base)->spare);
 }
 
 status cpu_engine_open(const row_parts *parts, engine **opened)
@@ -118,6 +114,8 @@ status cpu_engine_open(const row_parts *parts, engine **opened)
     static const engine_calls calls = {forward, prefetch,     backward, weight_grads,
                                        release, buffer_bytes, destroy,  .cache = {0}};
     TRY(engine_create(&calls, parts, sizeof(cpu_engine), opened));
-    batch_pool_init(&((cpu_engine *)*opened)->spare, pool_threads(parts->pool));
+    cpu_engine *self = (cpu_engine *)*opened;
+    batch_pool_init(&self->spare, pool_threads(parts->pool));
+    self->routes = routes_for(&parts->catalog->config);
     return STATUS_OK;
 }

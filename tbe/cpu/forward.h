@@ -42,12 +42,6 @@ status forward_deduplicate(const forward_job *job, uint32_t t, worker_scratch *w
 void forward_pool(const forward_job *job, uint32_t t, worker_scratch *worker, const row_view *rows,
                   const uint32_t *rows_by_hash);
 
-/* fp32 rows that lie end to end. */
-static inline row_view dense_view(float *rows, uint32_t dim)
-{
-    return (row_view){.shape = {dim, DTYPE_FP32, 0}, .weights = (char *)rows};
-}
-
 /* The distinct hashes of the ids of the plan's table `t`. */
 status id_set_of_table(id_set *set, const call_plan *plan, uint32_t t, const uint64_t *ids,
                        buffer *cells);

@@ -56,7 +56,7 @@ static status look_up_with_fetching(const forward_job *job, const piece *ids,
     TRY(buffer_reserve(&worker->terms, distinct->count * sizeof(uint32_t)));
     resident_gather(job->parts->kernels, found, NULL, distinct->count, worker->terms.data,
                     worker->rows.data);
-    row_view rows = dense_view(worker->rows.data, dim);
+    row_view rows = float_view(worker->rows.data, dim, 0);
     write_output(job, ids, &rows, distinct->places);
     return STATUS_OK;
 }

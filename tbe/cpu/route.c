@@ -3,10 +3,10 @@
 #include "tbe/batch/resident.h"
 
 typedef struct route_job {
+    cpu_routes *state;
     router *routes;
-    buffer *rows;
     forward_job *call;
-    uint32_t first_table; /* of the dim under way */
+    float *cargo;
 } route_job;
 
 static traffic_cell *cell_at(const open_batch *batch, uint32_t rank, uint32_t t)
@@ -16,74 +16,65 @@ static traffic_cell *cell_at(const open_batch *batch, uint32_t rank, uint32_t t)
 
 /* ---- The rows' layout ---- */
 
-/* The plan's tables of one dim. */
-typedef struct dim_run {
-    uint32_t first, end, dim;
-    size_t asked_rows, own_rows, served_rows;
-} dim_run;
-
-static size_t run_rows(const dim_run *run)
+cpu_routes routes_for(const settings *config)
 {
-    return run->asked_rows + run->own_rows + run->served_rows;
+    uint32_t dims = HEADER_BYTES / sizeof(float);
+    for (uint32_t t = 0; t < config->table_count; t++) dims |= config->tables[t].shape.dim;
+    return (cpu_routes){.grain = dims & -dims};
 }
 
-/* Empty if the batch has no such tables. Also numbers their cells' rows. */
-static dim_run lay_out(const open_batch *batch, const communicator *comm, uint32_t dim)
+/* Where a batch's three runs of rows end, in grains. */
+typedef struct cargo_layout {
+    size_t asked_end, own_end, end;
+} cargo_layout;
+
+static size_t row_grains(const open_batch *batch, uint32_t t, size_t grain)
 {
-    const call_plan *plan = &batch->plan;
-    dim_run run = {.dim = dim};
-    while (run.first < plan->table_count && plan->tables[run.first].dim < dim) run.first++;
-    for (run.end = run.first; run.end < plan->table_count && plan->tables[run.end].dim == dim;)
-        run.end++;
+    return batch->plan.tables[t].dim / grain;
+}
+
+/* Numbers the rows that are asked of a rank, or served to it, from `at`. Returns their end. */
+static size_t lay_out_rank(const open_batch *batch, uint32_t rank, bool served, size_t grain,
+                           size_t at)
+{
+    for (uint32_t t = 0; t < batch->plan.table_count; t++) {
+        traffic_cell *cell = cell_at(batch, rank, t);
+        *(served ? &cell->served_row : &cell->asked_row) = (uint32_t)at;
+        at += (served ? cell->served : cell->asked) * row_grains(batch, t, grain);
+    }
+    return at;
+}
+
+static size_t lay_out_others(const open_batch *batch, const communicator *comm, bool served,
+                             size_t grain, size_t at, uint64_t *bytes)
+{
     for (uint32_t r = 0; r < comm->ranks; r++) {
-        for (uint32_t t = run.first; r != comm->rank && t < run.end; t++) {
-            cell_at(batch, r, t)->asked_row = (uint32_t)run.asked_rows;
-            run.asked_rows += cell_at(batch, r, t)->asked;
-        }
+        size_t start = at;
+        if (r != comm->rank)
+            at = lay_out_rank(batch, r, served, grain, at + HEADER_BYTES / sizeof(float) / grain);
+        if (bytes) bytes[r] = (at - start) * grain * sizeof(float);
     }
-    for (uint32_t t = run.first; t < run.end; t++) {
-        traffic_cell *own = cell_at(batch, comm->rank, t);
-        own->asked_row = own->served_row = (uint32_t)run_rows(&run);
-        run.own_rows += own->asked;
-    }
-    for (uint32_t r = 0; r < comm->ranks; r++) {
-        for (uint32_t t = run.first; r != comm->rank && t < run.end; t++) {
-            cell_at(batch, r, t)->served_row = (uint32_t)run_rows(&run);
-            run.served_rows += cell_at(batch, r, t)->served;
-        }
-    }
-    return run;
+    return at;
 }
 
-#define FOR_DIM_RUNS(run, batch, comm)                                                             \
-    for (dim_run run = lay_out(batch, comm, (batch)->plan.tables[0].dim); (run).first < (run).end; \
-         (run) = lay_out(                                                                          \
-             batch, comm,                                                                          \
-             (run).end < (batch)->plan.table_count ? (batch)->plan.tables[(run).end].dim : 0))
-
-static status exchange_rows(collective *group, const open_batch *batch, const dim_run *run,
-                            float *rows, bool to_owners)
+/* Numbers the cells' rows. It also gives the bytes of each rank's parts, unless those are NULL. */
+static cargo_layout lay_out(const open_batch *batch, const communicator *comm, size_t grain,
+                            uint64_t *asked_bytes, uint64_t *served_bytes)
 {
-    uint64_t *asked = to_owners ? group->send_bytes : group->receive_bytes;
-    uint64_t *served = to_owners ? group->receive_bytes : group->send_bytes;
-    for (uint32_t r = 0; r < group->comm->ranks; r++) {
-        asked[r] = served[r] = 0;
-        for (uint32_t t = run->first; r != group->comm->rank && t < run->end; t++) {
-            asked[r] += (uint64_t)cell_at(batch, r, t)->asked * run->dim * sizeof(float);
-            served[r] += (uint64_t)cell_at(batch, r, t)->served * run->dim * sizeof(float);
-        }
-    }
-    float *served_part = rows + (run->asked_rows + run->own_rows) * run->dim;
-    return to_owners ? collective_exchange(group, rows, served_part)
-                     : collective_exchange(group, served_part, rows);
+    cargo_layout layout = {.asked_end = lay_out_others(batch, comm, false, grain, 0, asked_bytes)};
+    layout.own_end = lay_out_rank(batch, comm->rank, false, grain, layout.asked_end);
+    (void)lay_out_rank(batch, comm->rank, true, grain, layout.asked_end);
+    layout.end = lay_out_others(batch, comm, true, grain, layout.own_end, served_bytes);
+    return layout;
 }
 
-static status reserve_rows(buffer *memory, size_t rows, uint32_t dim)
+static status reserve_cargo(collective *group, size_t grains, size_t grain)
 {
-    if (rows > INT32_MAX)
+    if (grains > UINT32_MAX)
         return FAIL(STATUS_INVALID_ARGUMENT,
-                    "a call routes %zu rows through one rank; at most %d can be", rows, INT32_MAX);
-    return buffer_reserve_huge(memory, rows * dim * sizeof(float));
+                    "a call routes %zu floats through one rank; at most %zu can be", grains * grain,
+                    UINT32_MAX * grain);
+    return buffer_reserve_huge(&group->envelopes.cargo, grains * grain * sizeof(float));
 }
 
 /* ---- Asking ---- */
@@ -112,13 +103,14 @@ static status write_requests(void *context, size_t t, unsigned worker)
     const float *scores = call->training && call->input->scores ? part->scores.data : NULL;
     uint32_t *rows = part->asked_rows.data;
     routed_id *outbox = job->routes->outbox.data;
+    uint32_t grains = (uint32_t)row_grains(call->batch, (uint32_t)t, job->state->grain);
     for (size_t i = 0; i < part->asked.count; i++) {
         uint64_t hash = part->asked.hashes[i];
         const traffic_cell *cell =
             cell_at(call->batch, hash_owner(hash, call->parts->group->comm->ranks), (uint32_t)t);
         outbox[cell->message + rows[i]] =
             (routed_id){hash, part->asked.counts[i], scores ? scores[i] : 0};
-        rows[i] += cell->asked_row;
+        rows[i] = cell->asked_row + rows[i] * grains;
     }
     return STATUS_OK;
 }
@@ -132,7 +124,7 @@ static status compose(route_job *job)
     thread_pool *pool = job->call->split.any;
     TRY(pool_run(pool, tables, count_requests, job));
     TRY(router_compose(job->routes, &batch->traffic, true));
-    FOR_DIM_RUNS (run, batch, comm) TRY(reserve_rows(job->rows, run_rows(&run), run.dim));
+    (void)lay_out(batch, comm, job->state->grain, NULL, NULL);
     return pool_run(pool, tables, write_requests, job);
 }
 
@@ -175,12 +167,13 @@ static status locate_requests(void *context, size_t index, unsigned worker_index
 
     uint64_t *hash = worker->hashes.data;
     uint32_t *row = part->served_rows.data;
+    uint32_t grains = (uint32_t)row_grains(call->batch, t, job->state->grain);
     for (uint32_t r = 0; r < call->parts->group->comm->ranks; r++) {
         const traffic_cell *cell = cell_at(call->batch, r, t);
         const routed_id *requests = router_received(job->routes, cell);
         for (uint32_t i = 0; i < cell->served; i++) {
             *hash++ = requests[i].hash;
-            *row++ = cell->served_row + i;
+            *row++ = cell->served_row + i * grains;
         }
     }
     id_set_add_hashes(&part->served, worker->hashes.data, total);
@@ -195,8 +188,10 @@ static status prepare_to_serve(route_job *job)
     forward_job *call = job->call;
     open_batch *batch = call->batch;
     uint32_t tables = batch->plan.table_count;
-    FOR_DIM_RUNS (run, batch, call->parts->group->comm)
-        TRY(reserve_rows(job->rows, run_rows(&run), run.dim));
+    collective *group = call->parts->group;
+    size_t grain = job->state->grain;
+    TRY(reserve_cargo(group, lay_out(batch, group->comm, grain, NULL, NULL).end, grain));
+    job->cargo = group->envelopes.cargo.data;
     TRY(pool_run(call->split.any, tables, locate_requests, job));
     for (uint32_t t = 0; t < tables; t++)
         TRY(RESERVE_WORKERS(call->work, slots, batch->tables[t].served.total * sizeof(uint32_t)));
@@ -205,11 +200,25 @@ static status prepare_to_serve(route_job *job)
                             false);
 }
 
-static status serve_table(void *context, size_t index, unsigned worker)
+static void gather_for(const route_job *job, uint32_t t, unsigned worker, bool own_rank)
+{
+    const forward_job *call = job->call;
+    const communicator *comm = call->parts->group->comm;
+    const batch_table *part = &call->batch->tables[t];
+    const uint32_t *places = part->served.places;
+    for (uint32_t r = 0; r < comm->ranks; places += cell_at(call->batch, r++, t)->served) {
+        const traffic_cell *cell = cell_at(call->batch, r, t);
+        if ((r == comm->rank) == own_rank)
+            resident_gather(call->parts->kernels, &part->rows, places, cell->served,
+                            call->work->workers[worker].slots.data,
+                            job->cargo + cell->served_row * job->state->grain);
+    }
+}
+
+static status serve_others(void *context, size_t t, unsigned worker)
 {
     const route_job *job = context;
     const forward_job *call = job->call;
-    uint32_t t = job->first_table + (uint32_t)index;
     batch_table *part = &call->batch->tables[t];
     if (call->training)
         resident_commit(call->parts, &part->rows,
@@ -218,117 +227,123 @@ static status serve_table(void *context, size_t index, unsigned worker)
                                    .no_touch = call->input->no_touch});
     else
         shard_count(&part->rows, false);
-
-    const uint32_t *places = part->served.places;
-    for (uint32_t r = 0; r < call->parts->group->comm->ranks; r++) {
-        const traffic_cell *cell = cell_at(call->batch, r, t);
-        float *out =
-            (float *)job->rows->data + (size_t)cell->served_row * call->batch->plan.tables[t].dim;
-        resident_gather(call->parts->kernels, &part->rows, places, cell->served,
-                        call->work->workers[worker].slots.data, out);
-        places += cell->served;
-    }
+    gather_for(job, (uint32_t)t, worker, false);
     return STATUS_OK;
 }
 
-static status pool_table(void *context, size_t index, unsigned worker)
+static status serve_self(void *context, size_t t, unsigned worker)
+{
+    gather_for(context, (uint32_t)t, worker, true);
+    return STATUS_OK;
+}
+
+static status pool_table(void *context, size_t t, unsigned worker)
 {
     const route_job *job = context;
     const forward_job *call = job->call;
-    uint32_t t = job->first_table + (uint32_t)index;
-    row_view rows = dense_view(job->rows->data, call->batch->plan.tables[t].dim);
-    forward_pool(call, t, &call->work->workers[worker], &rows,
+    row_view rows = float_view(job->cargo, call->batch->plan.tables[t].dim, job->state->grain);
+    forward_pool(call, (uint32_t)t, &call->work->workers[worker], &rows,
                  call->batch->tables[t].asked_rows.data);
     return STATUS_OK;
 }
 
 /* ---- The calls ---- */
 
-status route_forward(router *routes, buffer *rows, forward_job *call)
+static status return_rows(route_job *job)
+{
+    const forward_job *call = job->call;
+    collective *group = call->parts->group;
+    size_t tables = call->batch->plan.table_count, grain = job->state->grain;
+    (void)pool_run(call->split.any, tables, serve_others, job);
+    cargo_layout layout =
+        lay_out(call->batch, group->comm, grain, group->receive_bytes, group->send_bytes);
+    TRY(comm_start_exchange(group->comm, job->cargo + layout.own_end * grain, group->send_bytes,
+                            job->cargo, group->receive_bytes));
+    (void)pool_run(call->split.any, tables, serve_self, job);
+    TRY(comm_wait(group->comm, CHANNEL_CALLS));
+    return pool_run(call->split.by_table, tables, pool_table, job);
+}
+
+/* A guess that is wrong costs an exchange of gradients that carries none. */
+static void expect_backward(cpu_routes *state, collective *group, const open_batch *batch)
+{
+    if (state->latest) state->backward_follows = false;
+    state->latest = batch;
+    state->opening = group->openings;
+    if (!state->backward_follows) return;
+    cargo_layout layout =
+        lay_out(batch, group->comm, state->grain, group->send_bytes, group->receive_bytes);
+    collective_expect_cargo(group, layout.own_end * state->grain * sizeof(float));
+}
+
+status route_forward(cpu_routes *state, router *routes, forward_job *call)
 {
     collective *group = call->parts->group;
     open_batch *batch = call->batch;
-    route_job job = {routes, rows, call, 0};
+    route_job job = {state, routes, call, NULL};
     TRY(router_exchange(routes, &batch->traffic, compose(&job), batch->plan.signature));
     TRY(collective_agree(group, prepare_to_serve(&job), 0, 0));
-    FOR_DIM_RUNS (run, batch, group->comm) {
-        job.first_table = run.first;
-        (void)pool_run(call->split.any, run.end - run.first, serve_table, &job);
-        TRY(exchange_rows(group, batch, &run, rows->data, false));
-        (void)pool_run(call->split.by_table, run.end - run.first, pool_table, &job);
-    }
+    TRY(return_rows(&job));
     router_read_hints(routes, &batch->traffic);
+    if (call->training) expect_backward(state, group, batch);
     return STATUS_OK;
 }
 
-typedef struct gradient_route {
-    const backward_job *call;
-    const uint32_t *tables; /* of the dim under way */
-    float *rows;
-} gradient_route;
+static float *cargo_of(const backward_job *call)
+{
+    return call->parts->group->envelopes.cargo.data;
+}
 
 static status reduce_table(void *context, size_t index, unsigned worker)
 {
-    const gradient_route *job = context;
-    for (size_t s = 0; s < job->call->count; s++)
-        backward_reduce(job->call, &job->call->sources[s], job->tables[index],
-                        &job->call->work->workers[worker], job->rows);
+    const backward_job *call = context;
+    for (size_t s = 0; s < call->count; s++)
+        backward_reduce(call, &call->sources[s], call->tables[index], &call->work->workers[worker],
+                        cargo_of(call));
     return STATUS_OK;
 }
 
 static status update_table(void *context, size_t index, unsigned worker)
 {
-    const gradient_route *job = context;
-    backward_from_rows(job->call, job->tables[index], &job->call->work->workers[worker], job->rows);
+    const backward_job *call = context;
+    backward_from_rows(call, call->tables[index], &call->work->workers[worker], cargo_of(call));
     return STATUS_OK;
 }
 
-static uint32_t dim_at(const backward_job *call, uint32_t index)
-{
-    return call->parts->catalog->config.tables[call->tables[index]].shape.dim;
-}
-
-static uint32_t end_of_dim(const backward_job *call, uint32_t first)
-{
-    uint32_t end = first;
-    while (end < call->table_count && dim_at(call, end) == dim_at(call, first)) end++;
-    return end;
-}
-
-/* The batches' rows of one dim lie one after another. Returns how many there are. */
-static size_t place_sources(const backward_job *call, uint32_t dim)
-{
-    size_t rows = 0;
-    for (size_t s = 0; s < call->count; s++) {
-        dim_run run = lay_out(call->sources[s].batch, call->parts->group->comm, dim);
-        call->sources[s].first_row = (uint32_t)rows;
-        rows += run_rows(&run);
-    }
-    return rows;
-}
-
-status route_backward(buffer *rows, backward_job *call, uint64_t signature)
+/* The batches' rows lie one after another, and each batch takes an exchange. */
+static status send_after_agreeing(backward_job *call, uint64_t signature)
 {
     collective *group = call->parts->group;
-    status prepared = STATUS_OK;
-    for (uint32_t i = 0; prepared == STATUS_OK && i < call->table_count; i = end_of_dim(call, i))
-        prepared = reserve_rows(rows, place_sources(call, dim_at(call, i)), dim_at(call, i));
-    TRY(collective_agree(group, prepared, signature, 0));
-
-    for (uint32_t first = 0, end; first < call->table_count; first = end) {
-        end = end_of_dim(call, first);
-        uint32_t dim = dim_at(call, first);
-        place_sources(call, dim);
-        gradient_route job = {call, call->tables + first, rows->data};
-        (void)pool_run(call->split.any, end - first, reduce_table, &job);
-        for (const backward_source *source = call->sources; source < call->sources + call->count;
-             source++) {
-            dim_run run = lay_out(source->batch, group->comm, dim);
-            if (run.first < run.end)
-                TRY(exchange_rows(group, source->batch, &run,
-                                  job.rows + (size_t)source->first_row * dim, true));
-        }
-        (void)pool_run(call->split.by_table, end - first, update_table, &job);
+    size_t grains = 0;
+    for (size_t s = 0; s < call->count; s++) {
+        call->sources[s].first_row = (uint32_t)grains;
+        grains += lay_out(call->sources[s].batch, group->comm, call->grain, NULL, NULL).end;
+    }
+    TRY(collective_agree(group, reserve_cargo(group, grains, call->grain), signature, 0));
+    (void)pool_run(call->split.any, call->table_count, reduce_table, call);
+    for (const backward_source *source = call->sources; source < call->sources + call->count;
+         source++) {
+        cargo_layout layout = lay_out(source->batch, group->comm, call->grain, group->send_bytes,
+                                      group->receive_bytes);
+        float *rows = cargo_of(call) + source->first_row * call->grain;
+        TRY(collective_exchange(group, rows, rows + layout.own_end * call->grain));
     }
     return STATUS_OK;
+}
+
+status route_backward(cpu_routes *state, backward_job *call, uint64_t signature)
+{
+    collective *group = call->parts->group;
+    call->grain = state->grain;
+    bool follows = call->count == 1 && call->sources[0].batch == state->latest &&
+                   group->openings == state->opening;
+    if (follows && group->envelopes.expecting) {
+        (void)pool_run(call->split.any, call->table_count, reduce_table, call);
+        TRY(collective_agree(group, STATUS_OK, signature, 0));
+    } else {
+        TRY(send_after_agreeing(call, signature));
+    }
+    state->backward_follows = follows;
+    state->latest = NULL;
+    return pool_run(call->split.by_table, call->table_count, update_table, call);
 }

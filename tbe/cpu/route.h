@@ -1,16 +1,26 @@
-/* The CPU's side of the routing protocol, which batch/router.h describes.
+/* The CPU's side of the routing protocol, which batch/router.h describes. Rows of all dims travel
+ * as fp32, through one array, the cargo. A rank's own rows never pass through the communicator:
  *
- * Rows travel as fp32, in one exchange for each dim, through one buffer:
+ *     | asked of rank 0 | asked of rank 1 | ... | own | served to rank 0 | served to rank 1 | ... |
  *
- *     | asked of other ranks | asked of itself | served to other ranks |
- *
- * Each part is in rank order, and then in table order. Forward sends the last part and receives the
- * first; backward does the opposite. A rank's own rows never pass through the communicator. */
+ * A forward receives the first run and sends the last. A backward does the reverse. Each other
+ * rank's part starts with room for a header, so that gradients can ride on the exchange that opens
+ * a backward. A step is then four exchanges: ids, agreement, rows and gradients. */
 #pragma once
 
 #include "tbe/cpu/backward.h"
 #include "tbe/cpu/forward.h"
 
-/* Collective. `rows` is the buffer above, which only comm_free_buffer may free. */
-status route_forward(router *routes, buffer *rows, forward_job *call);
-status route_backward(buffer *rows, backward_job *call, uint64_t signature);
+/* It changes only in calls that succeed, so it is the same on all ranks. */
+typedef struct cpu_routes {
+    size_t grain;             /* in floats. It divides every dim, and rows are numbered by it */
+    const open_batch *latest; /* forward's, until a backward */
+    uint64_t opening;         /* the count of opening exchanges after that forward */
+    bool backward_follows;    /* last time, the very next call was that batch's backward */
+} cpu_routes;
+
+cpu_routes routes_for(const settings *config);
+
+/* Both are collective, and come after their job has been prepared. */
+status route_forward(cpu_routes *state, router *routes, forward_job *call);
+status route_backward(cpu_routes *state, backward_job *call, uint64_t signature);

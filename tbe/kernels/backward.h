@@ -17,8 +17,8 @@ static uint32_t last_term(const gradient_groups *groups)
 
 INLINE row_walk walk_terms(gradient_groups groups, uint32_t dim)
 {
-    row_walk walk = walk_of(float_rows(groups.gradients, dim, dim), groups.terms, groups.starts[0],
-                            groups.starts[groups.count]);
+    row_walk walk = walk_of(float_rows(groups.gradients, groups.grain ? groups.grain : dim, dim),
+                            groups.terms, groups.starts[0], groups.starts[groups.count]);
     if (last_term(&groups) * walk.array.stride < CACHED_GRADIENT_BYTES)
         walk.progress.due = SIZE_MAX;
     return walk;
@@ -137,10 +137,11 @@ static void update(const row_view *rows, const uint32_t *slots, const uint64_t *
         update_as(*rows, slots, hashes, *groups, *rule, rule->type, shape.type, shape.dim);
 }
 
-INLINE void reduce_as(gradient_groups groups, const uint32_t *out_rows, float *out, uint32_t dim)
+INLINE void reduce_as(gradient_groups groups, const row_view *out, const uint32_t *slots,
+                      uint32_t dim)
 {
     row_walk terms = walk_terms(groups, dim);
-    row_walk outputs = walk_of(float_rows(out, dim, dim), out_rows, 0, groups.count);
+    row_walk outputs = walk_of(weight_rows(out, DTYPE_FP32, dim), slots, 0, groups.count);
     for (size_t group = 0; group < groups.count; group++) {
         walk_prefetch(&outputs, group);
         row_sum sum = group_sum(&groups, &terms, group, walk_row(&outputs, group));
@@ -148,10 +149,9 @@ INLINE void reduce_as(gradient_groups groups, const uint32_t *out_rows, float *o
     }
 }
 
-static void reduce(const gradient_groups *groups, uint32_t dim, const uint32_t *out_rows,
-                   float *out)
+static void reduce(const gradient_groups *groups, const row_view *out, const uint32_t *slots)
 {
-    if (groups->count > 0) WITH_CONSTANT_DIM(dim, reduce_as, *groups, out_rows, out);
+    if (groups->count > 0) WITH_CONSTANT_DIM(out->shape.dim, reduce_as, *groups, out, slots);
 }
 
 INLINE void pack_as(const float *in, size_t in_stride, size_t count, float scale, float *out,

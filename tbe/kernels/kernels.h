@@ -24,6 +24,7 @@ typedef struct gradient_groups {
     const float *weights; /* or NULL */
     const uint32_t *starts;
     size_t count;
+    size_t grain; /* as in a row_view */
 } gradient_groups;
 
 typedef struct cpu_kernels {
@@ -45,9 +46,8 @@ typedef struct cpu_kernels {
     void (*update)(const row_view *rows, const uint32_t *slots, const uint64_t *hashes,
                    const gradient_groups *groups, const update_rule *rule);
 
-    /* Writes group g's sum to out + out_rows[g] * dim. */
-    void (*reduce)(const gradient_groups *groups, uint32_t dim, const uint32_t *out_rows,
-                   float *out);
+    /* Writes group g's sum to the fp32 row in slots[g] of `out`. */
+    void (*reduce)(const gradient_groups *groups, const row_view *out, const uint32_t *slots);
 
     /* Copies `count` rows, `in_stride` floats apart, end to end, times `scale`. */
     void (*pack)(const float *in, size_t in_stride, size_t count, uint32_t dim, float scale,
@@ -65,3 +65,9 @@ const cpu_kernels *cpu_kernels_choose(void);
 
 /* Stores fp32 values as a row's weights, rounding to nearest. */
 void store_weights(void *weights, const row_shape *shape, const float *values);
+
+/* fp32 rows that lie end to end or, with a grain, start at its multiples. */
+static inline row_view float_view(float *rows, uint32_t dim, size_t grain)
+{
+    return (row_view){{dim, DTYPE_FP32, 0}, (char *)rows, NULL, NULL, 0, grain};
+}

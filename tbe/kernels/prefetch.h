@@ -35,7 +35,7 @@ INLINE row_array float_rows(const float *base, size_t stride, size_t floats_in_r
 INLINE row_array weight_rows(const row_view *rows, dtype type, uint32_t dim)
 {
     size_t bytes = shape_weight_bytes(&(row_shape){.dim = dim, .type = type});
-    return row_array_of(rows->weights, bytes, bytes);
+    return row_array_of(rows->weights, rows->grain ? rows->grain * sizeof(float) : bytes, bytes);
 }
 
 INLINE void *row_at(const row_array *array, size_t index)

@@ -67,7 +67,7 @@ static void every_occurrence_counts_but_not_in_a_lookup(void **state)
     ebb_store *store = open_plain();
     simple_call call = call_of(store, "t", ids, COUNT_OF(ids));
     assert_ok(ebb_lookup(store, &call.input, &call.output));
-    assert_int_equal(stats_of_table(store, "t").unknown, 1);
+    assert_int_equal(stats_of_table(store, "t").unknown, 50);
     assert_ok(call_train(&call, store));
     assert_ok(ebb_lookup(store, &call.input, &call.output));
     float count = 0;

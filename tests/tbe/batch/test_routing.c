@@ -87,6 +87,72 @@ static void a_rank_that_is_out_of_data_feeds_empty_batches(void **state)
     assert_ok(ebb_close(sharded, true));
 }
 
+static int exchanges;
+static __typeof__(world->all_to_all) real_exchange;
+
+static int count_exchange(void *context, int channel, const void *send, const uint64_t *send_bytes,
+                          void *receive, const uint64_t *receive_bytes)
+{
+    exchanges++;
+    return real_exchange(context, channel, send, send_bytes, receive, receive_bytes);
+}
+
+#define THREE_DIMS "{tables: [{name: a, dim: 8}, {name: b, dim: 3}, {name: c, dim: 64}]}"
+
+/* One bag of each table, whose output is also its gradient. */
+static void train_three(ebb_store *store, uint64_t *seed, size_t bag, bool sums_between)
+{
+    uint64_t *ids = id_range(0, 3 * bag);
+    for (size_t i = 0; i < 3 * bag; i++) ids[i] = random_below(seed, 100000);
+    int64_t offsets[] = {0, (int64_t)bag, 2 * (int64_t)bag, 3 * (int64_t)bag}, sum = 1;
+    float pooled[8 + 3 + 64];
+    ebb_input input = {sizeof input, ids, 3 * bag, offsets, .num_offsets = COUNT_OF(offsets)};
+    ebb_output output = {sizeof output, pooled, .pooled_len = COUNT_OF(pooled)};
+    ebb_gradient gradient = {sizeof gradient, .pooled = pooled, .pooled_len = COUNT_OF(pooled)};
+    assert_ok(ebb_forward(store, &input, &output, &gradient.batch));
+    if (sums_between) assert_ok(ebb_all_reduce(store, &sum, 1));
+    assert_int_equal(sum, sums_between ? ranks : 1);
+    assert_ok(ebb_backward(store, &gradient, 1, 1));
+    free(ids);
+}
+
+static void a_steady_step_makes_four_exchanges_whatever_its_dims(void **state)
+{
+    (void)state;
+    ebb_comm counting = *world;
+    real_exchange = world->all_to_all;
+    counting.all_to_all = count_exchange;
+    ebb_store *store = open_store_with(&(ebb_open_options){.comm = &counting}, THREE_DIMS);
+    uint64_t seed = (uint64_t)rank;
+    for (int step = 0; step < 40; step++) {
+        exchanges = 0;
+        train_three(store, &seed, 2000 + random_below(&seed, 100), false);
+        step_at(store, 0);
+        if (step > 0) assert_int_equal(exchanges, 4);
+    }
+    assert_ok(ebb_close(store, true));
+}
+
+/* Batches that leap in size, and other calls before a backward, defeat the guesses at both. */
+static void wrong_guesses_at_an_exchange_s_size_change_no_bit(void **state)
+{
+    (void)state;
+    uint64_t digests[2] = {0};
+    for (int disturbed = 0; disturbed < 2; disturbed++) {
+        ebb_store *store = open_together(THREE_DIMS);
+        uint64_t seed = (uint64_t)rank, shared = 7;
+        for (int step = 0; step < 120; step++) {
+            bool sums = random_below(&shared, 3) == 0;
+            size_t bag = step == 5 && rank == 1 ? 50000 : random_below(&seed, 4) * 100;
+            train_three(store, &seed, bag, disturbed && sums);
+        }
+        for (const char *const *table = (const char *const[]){"a", "b", "c", NULL}; *table; table++)
+            digests[disturbed] += contents_of(store, *table).digest;
+        assert_ok(ebb_close(store, true));
+    }
+    assert_int_equal(digests[1], digests[0]);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -94,6 +160,8 @@ int main(void)
         ON_ALL_RANKS(several_ranks_agree_with_one),
         ON_ALL_RANKS(ids_that_the_caller_routes_stay_on_their_rank),
         ON_ALL_RANKS(a_rank_that_is_out_of_data_feeds_empty_batches),
+        ON_ALL_RANKS(a_steady_step_makes_four_exchanges_whatever_its_dims),
+        ON_ALL_RANKS(wrong_guesses_at_an_exchange_s_size_change_no_bit),
     };
     return run_in_world(tests);
 }

@@ -87,7 +87,7 @@ static row_view nudged_row(trial *run, float start, float change, uint64_t steps
     for (uint32_t i = 0; i < run->dim; i++) values[i] = start;
     store_weights(rows.weights + shape_weight_bytes(&rows.shape), &rows.shape, values);
     for (uint32_t i = 0; i < run->dim; i++) values[i] = -change;
-    gradient_groups group = {values, (uint32_t[]){0}, NULL, (uint32_t[]){0, 1}, 1};
+    gradient_groups group = {values, (uint32_t[]){0}, NULL, (uint32_t[]){0, 1}, 1, 0};
     uint64_t hash = random_next(&run->seed);
     for (uint64_t step = 1; step <= steps; step++) {
         update_rule rule =

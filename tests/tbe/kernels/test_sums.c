@@ -89,15 +89,16 @@ static void check_reduce(trial *run)
     gradient_groups groups = random_groups(run, count, run->type == DTYPE_FP16);
     const uint32_t *out_rows = shuffled(run, count);
     float *out = random_floats(run, count * dim), *again = random_floats(run, count * dim);
-    run->kernels->reduce(&groups, dim, out_rows, out);
+    row_view sums = float_view(out, dim, 0), sums_again = float_view(again, dim, 0);
+    run->kernels->reduce(&groups, &sums, out_rows);
     for (uint32_t i = 0; i < count * dim; i++)
         assert_near(run, out[out_rows[i / dim] * dim + i % dim],
                     group_sum(&groups, dim, i / dim, i % dim), 2e-6);
 
     gradient_groups head = groups_from(groups, 0, cut),
                     tail = groups_from(groups, cut, count - cut);
-    run->kernels->reduce(&tail, dim, out_rows + cut, again);
-    run->kernels->reduce(&head, dim, out_rows, again);
+    run->kernels->reduce(&tail, &sums_again, out_rows + cut);
+    run->kernels->reduce(&head, &sums_again, out_rows);
     assert_same_bytes(out, again, count * dim * sizeof *out);
 }
 

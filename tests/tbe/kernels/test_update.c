@@ -165,8 +165,9 @@ static void check_far_row(trial *run)
         assert_near(run, out[2 * dim + i], 2 * out[i], 0);
     }
 
-    gradient_groups far_group = {rows.state, &far, NULL, (uint32_t[]){0, 1}, 1};
-    run->kernels->reduce(&far_group, dim, &far, rows.rowwise);
+    gradient_groups far_group = {rows.state, &far, NULL, (uint32_t[]){0, 1}, 1, 0};
+    row_view sums = float_view(rows.rowwise, dim, 0);
+    run->kernels->reduce(&far_group, &sums, &far);
     assert_same_bytes(rows.rowwise + (size_t)far * dim, rows.state + dim, dim * sizeof(float));
 }
 
