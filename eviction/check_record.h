@@ -16,16 +16,19 @@ typedef struct rank_record {
     int64_t limit_free;
     int64_t pool;
     int64_t total;
-    int64_t share; /* of the total, after the other ranks on the host */
+    int64_t share;      /* of the total, after the other ranks that it is shared with */
+    int64_t peak_bytes; /* that the trainer takes within a step, and that look free between steps */
 
     int64_t store_bytes;
     int64_t evictable_bytes;
     int64_t owed_bytes; /* what the running round has yet to free */
     int64_t growth_bytes;
+    int64_t burst_bytes; /* growth that the store has seen, and may see again */
 
     int64_t rows;
     int64_t ids_per_step;
-    int64_t second; /* the store's clock */
+    int64_t second;     /* the store's clock */
+    int64_t has_failed; /* its round has, and no rank has been told yet */
 
     int64_t readiness; /* see evictor */
 } rank_record;
@@ -34,6 +37,7 @@ typedef struct table_record {
     int64_t rows;
     int64_t owed_rows;
     int64_t growth_rows;
+    int64_t growth_bytes;
 } table_record;
 
 typedef struct check_records {

@@ -1,7 +1,7 @@
-/* Who leaves a table in a round: cut-offs on a key that orders its rows, set from a sample. */
+/* Who leaves a table for ID_COUNT: cut-offs on a key that orders its rows, set from a sample. */
 #pragma once
 
-#include "kvstore/memory/shard.h"
+#include "eviction/sample.h"
 
 /* A sample gives the quota's cut-off only roughly. So rows under `surely` go, and rows between it
  * and `maybe` go while the sweep is behind its pace, which meets the quota almost exactly. */
@@ -20,17 +20,9 @@ static inline bool cutoff_take(cutoff *line, uint64_t key, double progress)
     return goes;
 }
 
-/* Whichever is more: a number of rows, or a share of the table's bytes. Expired rows count. */
-typedef struct demand {
-    uint64_t rows;
-    double byte_share;
-} demand;
-
-/* The rows that cutoffs_find looks at. */
+/* The rows to draw for cutoffs_find. */
 sweep_range sampled_range(const row_shard *shard, uint32_t table);
 
-/* Draws one sample, and sets a cut-off for each demand. The sample depends on hashes alone, never
- * on slots. `scan` and `items` are scratch. */
-status cutoffs_find(row_shard *shard, uint32_t table, const row_ranking *ranking,
-                    const demand *demands, cutoff *cutoffs, size_t count, row_scan *scan,
-                    buffer *items);
+/* Each cut-off comes with the rows that must go as its quota, expired ones included. Sets the rest
+ * from the sample in `space`, which is of that one table. */
+void cutoffs_find(sample_space *space, uint64_t table_rows, cutoff *cutoffs, size_t count);

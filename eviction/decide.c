@@ -36,6 +36,22 @@ uint64_t first_check_after(const eviction_policy *policy, uint64_t step)
     return land_check(policy, step, step + (has_extra_checks(policy) ? 1 : policy->check_interval));
 }
 
+static int64_t burst_of(const rank_record *rank)
+{
+    return MAX(rank->growth_bytes, rank->burst_bytes);
+}
+
+/* Memory that is free even at the trainer's peak. Ranks in lockstep reach their peaks together. */
+static double limit_at_peak(const rank_record *rank)
+{
+    return (double)rank->limit_free - (double)rank->peak_bytes;
+}
+
+static double pool_at_peak(const rank_duty *pool)
+{
+    return (double)(pool->pool_free - pool->pool_peak);
+}
+
 static void sum_pools(const eviction_policy *policy, const check_records *records,
                       rank_duty *duties)
 {
@@ -47,7 +63,9 @@ static void sum_pools(const eviction_policy *policy, const check_records *record
         duties[r] = (rank_duty){.first_of_pool = first, .pool_free = rank->shared_free};
         rank_duty *pool = &duties[first];
         pool->pool_free = MIN(pool->pool_free, rank->shared_free);
+        pool->pool_peak += rank->peak_bytes;
         pool->pool_growth += rank->growth_bytes;
+        pool->pool_burst += burst_of(rank);
         pool->pool_owed += rank->owed_bytes;
         pool->pool_evictable += rank->evictable_bytes;
         pool->pool_target = MAX(pool->pool_target, free_mem_levels(policy, rank->total).target);
@@ -75,9 +93,10 @@ static uint32_t choose_interval(const check_context *context, const check_record
         double growth = (double)rank->growth_bytes;
         if (policy->free_mem.on) {
             levels free_mem = free_mem_levels(policy, rank->total);
-            steps = fmin(steps, steps_until_short((double)rank->limit_free, growth, free_mem));
-            steps = fmin(steps, steps_until_short((double)pool->pool_free,
-                                                  (double)pool->pool_growth, free_mem));
+            steps = fmin(steps,
+                         steps_until_short(limit_at_peak(rank), (double)burst_of(rank), free_mem));
+            steps = fmin(steps,
+                         steps_until_short(pool_at_peak(pool), (double)pool->pool_burst, free_mem));
         }
         if (policy->mem_util.on && growth > 0) {
             /* This trigger has no forecast, so aim just past the crossing. */
@@ -95,14 +114,25 @@ static int64_t whole_bytes(double bytes)
     return (int64_t)CLAMP(bytes, 0, 0x1p62);
 }
 
+/* `left` is what will be free at the horizon without the running round. That round counts in full,
+ * unless it is so slow that growth would come near the floor first. */
+static bool will_be_short(const check_context *context, double left, double forecast, int64_t owed,
+                          double horizon, levels free_mem)
+{
+    double in_time = (double)owed * fmin(horizon / ((double)context->round_steps_left + 1), 1);
+    return left + (double)owed < (double)free_mem.threshold ||
+           (forecast > in_time && left + in_time < (double)free_mem.threshold * 3 / 4);
+}
+
 /* Fills in what the rank must free if FREE_MEM fires, and says whether it fires here. */
-static bool assess_free_mem(const eviction_policy *policy, const rank_record *rank,
+static bool assess_free_mem(const check_context *context, const rank_record *rank,
                             const rank_duty *pool, double horizon, rank_duty *duty)
 {
-    levels free_mem = free_mem_levels(policy, rank->total);
+    levels free_mem = free_mem_levels(context->policy, rank->total);
     double own_forecast = (double)rank->growth_bytes * horizon;
-    double limit_left = (double)rank->limit_free - own_forecast;
-    double pool_left = (double)pool->pool_free - (double)pool->pool_growth * horizon;
+    double pool_forecast = (double)pool->pool_growth * horizon;
+    double limit_left = limit_at_peak(rank) - own_forecast;
+    double pool_left = pool_at_peak(pool) - pool_forecast;
     double portion =
         pool->pool_evictable ? (double)rank->evictable_bytes / (double)pool->pool_evictable : 1;
     double for_limit = (double)free_mem.target - limit_left;
@@ -112,8 +142,8 @@ static bool assess_free_mem(const eviction_policy *policy, const rank_record *ra
     duty->for_free_mem = whole_bytes(fmax(for_limit, for_pool));
     duty->own_shortfall = whole_bytes(fmin(
         (double)duty->for_free_mem, gap * (for_pool > for_limit ? portion : 1) + own_forecast));
-    return fmin(limit_left + (double)rank->owed_bytes, pool_left + (double)pool->pool_owed) <
-           (double)free_mem.threshold;
+    return will_be_short(context, limit_left, own_forecast, rank->owed_bytes, horizon, free_mem) ||
+           will_be_short(context, pool_left, pool_forecast, pool->pool_owed, horizon, free_mem);
 }
 
 static bool assess_mem_util(const eviction_policy *policy, const rank_record *rank, rank_duty *duty)
@@ -144,7 +174,7 @@ static double decide_memory(const check_context *context, const check_records *r
         rank_duty *duty = &duties[r];
         uint32_t fired = 0;
         if (policy->free_mem.on && free_mem_is_due &&
-            assess_free_mem(policy, rank, &duties[duty->first_of_pool], horizon, duty))
+            assess_free_mem(context, rank, &duties[duty->first_of_pool], horizon, duty))
             fired |= TRIGGER_FREE_MEM;
         if (policy->mem_util.on && assess_mem_util(policy, rank, duty)) fired |= TRIGGER_MEM_UTIL;
         if (!fired || context->manual) continue;
@@ -217,8 +247,10 @@ decision decide(const check_context *context, const check_records *records, rank
 {
     const eviction_policy *policy = context->policy;
     decision made = {.triggers = context->manual ? TRIGGER_MANUAL : 0, .cause_rank = -1};
-    for (uint32_t r = 0; r < records->rank_count; r++)
+    for (uint32_t r = 0; r < records->rank_count; r++) {
         made.second = MAX(made.second, (uint32_t)records->ranks[r].second);
+        made.reports_failure |= records->ranks[r].has_failed != 0;
+    }
 
     sum_pools(policy, records, duties);
     made.interval = choose_interval(context, records, duties);

@@ -11,6 +11,7 @@ typedef struct check_context {
     uint64_t step;          /* at which the records were taken */
     uint32_t last_interval; /* as the previous decision gave it; 1 at a cold start */
     bool manual;
+    uint64_t round_steps_left; /* of the running round */
 } check_context;
 
 /* The same on every rank. */
@@ -21,6 +22,7 @@ typedef struct decision {
     uint32_t second;
     uint32_t interval;
     uint64_t next_check;
+    bool reports_failure; /* some rank's round has failed */
 } decision;
 
 /* One rank's part in the round. */
@@ -32,7 +34,7 @@ typedef struct rank_duty {
 
     /* Sums over the ranks that share this one's memory. */
     uint32_t first_of_pool;
-    int64_t pool_free, pool_growth, pool_owed, pool_evictable, pool_target;
+    int64_t pool_free, pool_peak, pool_growth, pool_burst, pool_owed, pool_evictable, pool_target;
 } rank_duty;
 
 /* Fills a duty for each rank, and for each table the share of its rows that ID_COUNT lets stay. */

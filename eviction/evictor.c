@@ -2,13 +2,9 @@
 
 #include "kvstore/base/clock.h"
 #include "kvstore/base/log.h"
-#include "kvstore/base/text.h"
 
 #include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
-
-enum { CALM_CHECKS = 20 };
 
 static uint64_t steps_ended(const evictor *self)
 {
@@ -32,23 +28,23 @@ static check_records records_of(const evictor *self)
 
 static round_report *latest_report(const evictor *self)
 {
-    return &self->history[(self->rounds - 1) % HISTORY_ROUNDS];
+    return history_latest(&self->monitor->history);
 }
 
 static uint64_t freed_so_far(const evictor *self)
 {
-    return self->bytes_freed + (self->active ? self->sweep.tally.bytes : 0);
+    return self->bytes_freed + (self->active ? self->sweep.tally.bytes : 0) +
+           self->monitor->freed_in_emergencies;
 }
 
 status evictor_init(evictor *self, memory_monitor *monitor, communicator *comm)
 {
-    *self = (evictor){.monitor = monitor, .comm = comm};
+    *self = (evictor){.monitor = monitor, .comm = comm, .log = {monitor, comm->rank}};
     uint32_t tables = shard_table_count(monitor->shard);
     TRY(buffer_reserve(&self->reduced, records_bytes(comm->ranks, tables)));
     TRY(ALLOC(self->duties, comm->ranks));
     TRY(ALLOC(self->keep_shares, tables));
     TRY(ALLOC(self->keep_rows, tables));
-    TRY(ALLOC(self->history, HISTORY_ROUNDS));
     return round_init(&self->sweep, monitor->shard, monitor->tables);
 }
 
@@ -59,13 +55,12 @@ void evictor_free(evictor *self)
     free(self->duties);
     free(self->keep_shares);
     free(self->keep_rows);
-    free(self->history);
     round_free(&self->sweep);
 }
 
 void evictor_reschedule(evictor *self)
 {
-    self->next_check = first_check_after(self->monitor->policy, steps_ended(self));
+    self->monitor->next_check = first_check_after(self->monitor->policy, steps_ended(self));
     self->interval = 1;
     monitor_mark_rates(self->monitor);
 }
@@ -76,6 +71,7 @@ void evictor_start(evictor *self)
     evictor_reschedule(self);
     self->grown_at_memory_round = monitor_growth(self->monitor);
     self->step_of_memory_round = steps_ended(self);
+    self->log.expired_on_disk = 0;
 }
 
 /* ---- The round ---- */
@@ -83,21 +79,10 @@ void evictor_start(evictor *self)
 static void update_report(evictor *self)
 {
     const round_tally *tally = &self->sweep.tally;
-    latest_report(self)->rows = tally->spilled + tally->dropped + tally->expired;
-    latest_report(self)->bytes_freed = tally->bytes;
-}
-
-static void log_round(const evictor *self)
-{
-    const round_report *report = latest_report(self);
-    const round_tally *tally = &self->sweep.tally;
-    log_line(LOG_INFO,
-             "round %" PRIu64 ", steps %" PRIu64 "-%" PRIu64 ": %s%s; rank %u freed %s: %" PRIu64
-             " rows spilled, %" PRIu64 " dropped, %" PRIu64 " expired",
-             self->rounds, report->start_step, report->end_step,
-             trigger_names(report->triggers).chars, self->cause, self->comm->rank,
-             size_label((int64_t)tally->bytes).chars, tally->spilled, tally->dropped,
-             tally->expired);
+    round_report *report = latest_report(self);
+    report->rows = tally->spilled + tally->dropped + tally->expired;
+    report->bytes_freed = tally->bytes;
+    report->duration = monotonic_seconds() - report->started;
 }
 
 static void end_round(evictor *self)
@@ -106,7 +91,17 @@ static void end_round(evictor *self)
     latest_report(self)->end_step = steps_ended(self);
     self->bytes_freed += self->sweep.tally.bytes;
     self->active = false;
-    log_round(self);
+    /* `evict` tells of its round once the disk has caught up. */
+    if (self->sweep.goal.kind == ROUND_PACED) explain_end(&self->log, &self->sweep);
+}
+
+/* The part of the running round's goal in bytes that lies ahead. An emergency takes the coldest
+ * rows first, and so those that the round was going to. */
+static double share_owed(const evictor *self)
+{
+    if (!self->active || self->sweep.goal.leave_bytes <= 0) return 0;
+    double taken = (double)(self->monitor->freed_in_emergencies - self->emergencies_at_start);
+    return (1 - self->sweep.progress) * fmax(1 - taken / self->sweep.goal.leave_bytes, 0);
 }
 
 static status advance_round(evictor *self, bool to_the_end)
@@ -122,66 +117,15 @@ static status advance_round(evictor *self, bool to_the_end)
     end_round(self);
     /* Buffers free themselves when idle. Only a rare, deep round is worth waiting for them. */
     bool deep = self->sweep.tally.bytes > self->bytes_at_start / 3;
-    if (swept.code == STATUS_OK && (deep || self->sweep.kind == ROUND_AT_ONCE))
+    if (swept.code == STATUS_OK && (deep || self->sweep.goal.kind == ROUND_AT_ONCE))
         return monitor_shed_buffers(self->monitor);
     if (self->sweep.tally.bytes) alloc_purge();
     return failure_raise(&swept);
 }
 
-static void describe_cause(evictor *self, const decision *made, const check_records *records)
-{
-    self->cause[0] = '\0';
-    if (made->cause_rank >= 0) {
-        const rank_record *rank = &records->ranks[made->cause_rank];
-        (void)snprintf(self->cause, sizeof self->cause,
-                       " on rank %d (%s free of %s; the store holds %s and grows by %s a step)",
-                       latest_report(self)->cause_rank,
-                       size_label(MIN(rank->shared_free, rank->limit_free)).chars,
-                       size_label(rank->total).chars, size_label(rank->store_bytes).chars,
-                       size_label(rank->growth_bytes).chars);
-    } else if (made->triggers & TRIGGER_ID_COUNT) {
-        uint32_t t = 0;
-        while (t + 1 < records->table_count && self->keep_shares[t] == 1) t++;
-        (void)snprintf(self->cause, sizeof self->cause,
-                       " (table %.64s has %" PRId64 " rows in memory, above %" PRIu64 ")",
-                       self->monitor->table_names[t], records->tables[t].rows,
-                       self->monitor->tables[t].rows_above);
-    }
-}
-
-static void warn_of_shortfall(evictor *self, const rank_record *own, const rank_duty *duty)
-{
-    int64_t wanted = MAX(duty->for_free_mem, duty->for_mem_util);
-    bool unreachable = wanted > own->evictable_bytes + duty->tolerance;
-    bool foreign = duty->for_free_mem > 2 * duty->own_shortfall + duty->tolerance ||
-                   (duty->for_free_mem > duty->tolerance && !own->growth_bytes);
-    if (!unreachable && !foreign) return;
-    /* Pressure that comes and goes is one spell, or each return would warn afresh. */
-    uint64_t calm_steps = steps_ended(self) - self->step_of_shortfall;
-    if (calm_steps > (uint64_t)CALM_CHECKS * self->monitor->policy->check_interval)
-        self->shortfalls = 0;
-    self->step_of_shortfall = steps_ended(self);
-    if (!log_is_due(&self->shortfalls)) return;
-
-    bool for_free_mem = duty->for_free_mem > duty->for_mem_util;
-    int64_t free_bytes = MIN(own->shared_free, own->limit_free);
-    int64_t others = own->total - free_bytes - own->store_bytes;
-    int64_t fixed = own->store_bytes - own->evictable_bytes;
-    bool blames_others = for_free_mem && others > fixed;
-    log_line(LOG_WARNING,
-             "rank %u, step %" PRIu64 ": %s %s: it must free %s, and %s of rows can leave. %s %s%s",
-             self->comm->rank, steps_ended(self), for_free_mem ? "FREE_MEM" : "MEM_UTIL",
-             unreachable ? "cannot reach its target" : "is short for a reason other than growth",
-             size_label(wanted).chars, size_label(own->evictable_bytes).chars,
-             blames_others ? "Other memory use, outside the store, takes"
-                           : "Tables with `action: keep` and buffers take",
-             size_label(blames_others ? others : fixed).chars,
-             blames_others ? "; rows that leave for its sake are spilled, not dropped" : "");
-}
-
 /* Someone else's memory use must never erase a model, so `drop` is bounded by the store's new
- * rows. Those that come back from disk do not count: it may be the neighbour who sent them there.
- */
+ * rows. A load does not count, nor do rows that come back from disk: it may be the neighbour who
+ * sent them there. */
 static double droppable_bytes(evictor *self, const rank_duty *duty, double for_mem_util)
 {
     row_growth total = monitor_growth(self->monitor);
@@ -198,19 +142,24 @@ static double droppable_bytes(evictor *self, const rank_duty *duty, double for_m
 static void set_memory_goal(evictor *self, const rank_record *own, round_goal *goal)
 {
     const rank_duty *duty = &self->duties[own_place(self)];
-    warn_of_shortfall(self, own, duty);
-    double evictable = (double)monitor_evictable_bytes(self->monitor);
-    if ((!duty->for_free_mem && !duty->for_mem_util) || evictable == 0) return;
+    row_growth total = monitor_growth(self->monitor);
+    explain_shortfall(&self->log, own, duty,
+                      (int64_t)(total.loaded - self->grown_at_memory_round.loaded));
+    const round_goal *last = &self->sweep.goal;
+    goal->leave_bytes = share_owed(self) * last->leave_bytes;
+    goal->drop_bytes = share_owed(self) * last->drop_bytes;
+    goal->drop_is_enough = last->drop_is_enough;
+    if (!duty->for_free_mem && !duty->for_mem_util) return;
 
     /* The bytes to free were computed when the check was posted, so subtract what has been freed
      * since. FREE_MEM's forecast already covers the growth since, but MEM_UTIL's does not. */
     double freed = (double)(freed_so_far(self) - self->freed_when_posted);
-    double grown = (double)(monitor_growth(self->monitor).added - self->added_when_posted);
+    double grown = (double)(total.added - self->added_when_posted);
     double for_mem_util = duty->for_mem_util ? (double)duty->for_mem_util + grown - freed : 0;
-    double wanted = fmax(fmax((double)duty->for_free_mem - freed, for_mem_util), 0);
-    double droppable = fmin(droppable_bytes(self, duty, for_mem_util), wanted);
-    goal->leave_share = wanted / evictable;
-    goal->drop_share = droppable / evictable;
+    double wanted = fmax(fmax((double)duty->for_free_mem - freed, for_mem_util), goal->leave_bytes);
+    double droppable = fmin(goal->drop_bytes + droppable_bytes(self, duty, for_mem_util), wanted);
+    goal->leave_bytes = wanted;
+    goal->drop_bytes = droppable;
     /* In steady growth the two differ only by noise, which must not fill a `drop` table's disk. */
     double noise = duty->for_free_mem > duty->for_mem_util ? droppable / 2 : 0;
     goal->drop_is_enough = wanted - droppable <= fmax((double)duty->tolerance, noise);
@@ -218,9 +167,9 @@ static void set_memory_goal(evictor *self, const rank_record *own, round_goal *g
 
 static status start_round(evictor *self, const decision *made, const check_records *records)
 {
-    row_shard *shard = self->monitor->shard;
+    memory_monitor *monitor = self->monitor;
     uint64_t step = steps_ended(self);
-    for (uint32_t t = 0; t < shard_table_count(shard); t++)
+    for (uint32_t t = 0; t < records->table_count; t++)
         self->keep_rows[t] =
             self->keep_shares[t] < 1
                 ? (uint64_t)llround((double)self->keep_rows[t] * self->keep_shares[t])
@@ -228,23 +177,39 @@ static status start_round(evictor *self, const decision *made, const check_recor
     round_goal goal = {.kind = made->triggers & TRIGGER_MANUAL ? ROUND_AT_ONCE : ROUND_PACED,
                        .triggers = made->triggers,
                        .at = {(uint32_t)step, made->second},
-                       .keep_rows = self->keep_rows};
+                       .keep_rows = self->keep_rows,
+                       .floors = monitor->floors};
     set_memory_goal(self, &records->ranks[own_place(self)], &goal);
 
     bool takes_over = self->active;
     if (takes_over) end_round(self);
-    self->rounds++;
     self->active = true;
-    self->bytes_at_start = monitor_evictable_bytes(self->monitor);
+    self->bytes_at_start = monitor_evictable_bytes(monitor);
+    self->emergencies_at_start = monitor->freed_in_emergencies;
     int cause_rank =
         made->cause_rank < 0 ? -1 : made->cause_rank + (int)(self->comm->rank - own_place(self));
-    *latest_report(self) =
-        (round_report){made->triggers, cause_rank, step, step + made->spread - 1, 0, 0};
-    describe_cause(self, made, records);
+    history_add(&monitor->history, made->triggers, cause_rank, step)->end_step += made->spread - 1;
+    explain_start(&self->log, made, records, self->keep_shares);
     return round_begin(&self->sweep, &goal, takes_over);
 }
 
 /* ---- The check ---- */
+
+static void record_debts(const evictor *self, uint32_t table_scale, rank_record *rank,
+                         table_record *tables)
+{
+    const row_shard *shard = self->monitor->shard;
+    for (uint32_t t = 0; self->active && t < shard_table_count(shard); t++) {
+        table_usage table = shard_table_usage(shard, t);
+        uint64_t owed = round_owed_rows(&self->sweep, t);
+        tables[t].owed_rows = (int64_t)(owed * table_scale);
+        if (owed) rank->owed_bytes += (int64_t)(table.row_bytes / table.rows * owed);
+    }
+    double for_memory =
+        share_owed(self) * fmin(self->sweep.goal.leave_bytes, (double)self->bytes_at_start);
+    rank->owed_bytes = MAX(rank->owed_bytes, (int64_t)for_memory);
+    rank->has_failed = self->failed.code != STATUS_OK;
+}
 
 static status post_check(evictor *self)
 {
@@ -253,9 +218,9 @@ static status post_check(evictor *self)
     size_t bytes = records_bytes(voters(self), shard_table_count(shard));
     memset(self->reduced.data, 0, bytes);
     check_records records = records_of(self);
-    monitor_fill_record(self->monitor, self->active ? &self->sweep : NULL,
-                        self->comm->ranks / voters(self), &records.ranks[own_place(self)],
-                        records.tables);
+    rank_record *own = &records.ranks[own_place(self)];
+    monitor_fill_record(self->monitor, self->comm->ranks / voters(self), own, records.tables);
+    record_debts(self, self->comm->ranks / voters(self), own, records.tables);
     for (uint32_t t = 0; t < shard_table_count(shard); t++)
         self->keep_rows[t] = shard_table_usage(shard, t).rows;
 
@@ -263,10 +228,23 @@ static status post_check(evictor *self)
     self->checks++;
     self->pending = true;
     self->posted_step = steps_ended(self);
+    self->round_steps_left = self->active ? latest_report(self)->end_step - steps_ended(self) : 0;
     self->added_when_posted = monitor_growth(self->monitor).added;
     self->freed_when_posted = freed_so_far(self);
     if (self->monitor->policy->local) return STATUS_OK;
     return comm_start_sum(self->comm, CHANNEL_CHECK, self->reduced.data, bytes / sizeof(int64_t));
+}
+
+/* Each rank keeps its part of `min_rows`, or all its rows and an equal part of what is lacking. */
+static void share_floors(evictor *self, const check_records *records)
+{
+    for (uint32_t t = 0; t < records->table_count; t++) {
+        uint64_t least = self->monitor->tables[t].min_rows, own = self->keep_rows[t];
+        uint64_t all = (uint64_t)records->tables[t].rows;
+        self->monitor->floors[t] = all > least
+                                       ? (uint64_t)(((__uint128_t)own * least + all - 1) / all)
+                                       : own + divide_up(least - all, self->comm->ranks);
+    }
 }
 
 static status conclude_check(evictor *self, bool manual, bool *round_started)
@@ -277,14 +255,19 @@ static status conclude_check(evictor *self, bool manual, bool *round_started)
     self->least_readiness = INT64_MAX;
     for (uint32_t r = 0; r < records.rank_count; r++)
         self->least_readiness = MIN(self->least_readiness, records.ranks[r].readiness);
-    check_context context = {self->monitor->policy, self->monitor->tables, self->posted_step,
-                             self->interval, manual};
+    check_context context = {
+        self->monitor->policy, self->monitor->tables, self->posted_step, self->interval, manual,
+        self->round_steps_left};
     decision made = decide(&context, &records, self->duties, self->keep_shares);
     moment *now = self->monitor->now;
     now->second = MAX(now->second, made.second);
+    share_floors(self, &records);
+    const rank_duty *pool = &self->duties[self->duties[own_place(self)].first_of_pool];
+    self->monitor->peak_of_others = pool->pool_peak - records.ranks[own_place(self)].peak_bytes;
+    self->failure_is_due = made.reports_failure;
     if (!manual) {
         self->interval = made.interval;
-        self->next_check = made.next_check;
+        self->monitor->next_check = made.next_check;
     }
     *round_started = made.triggers != 0;
     return made.triggers ? start_round(self, &made, &records) : STATUS_OK;
@@ -295,12 +278,27 @@ static status go_on(evictor *self, status result, bool to_the_end, double starte
 {
     failure first;
     failure_capture(&first, result);
-    if (self->active) {
+    bool in_round = self->active;
+    if (in_round) {
         result = advance_round(self, to_the_end);
         if (first.code == STATUS_OK) failure_capture(&first, result);
     }
-    self->seconds += monotonic_seconds() - started;
+    double seconds = monotonic_seconds() - started;
+    self->monitor->history.seconds += seconds;
+    if (in_round) latest_report(self)->seconds_at_work += seconds;
     return failure_raise(&first);
+}
+
+static status hold_failure(evictor *self, status result)
+{
+    if (result == STATUS_OK || voters(self) == 1 || comm_is_broken(self->comm)) return result;
+    failure_capture(&self->failed, result);
+    if (log_is_due(&self->failures))
+        log_line(LOG_WARNING,
+                 "rank %u, step %" PRIu64 ": a round has failed, which `step` will report on all "
+                 "ranks after the next check: %s",
+                 self->comm->rank, steps_ended(self), self->failed.message);
+    return STATUS_OK;
 }
 
 status evictor_step(evictor *self, bool *round_started)
@@ -310,14 +308,14 @@ status evictor_step(evictor *self, bool *round_started)
     *round_started = false;
     monitor_note_step(self->monitor);
     if (!policy->local) TRY(failure_raise(&self->comm->broken));
-    if (!self->pending && !self->active && step != self->next_check) return STATUS_OK;
+    if (!self->pending && !self->active && step != self->monitor->next_check) return STATUS_OK;
 
     double started = monotonic_seconds();
-    status result = step == self->next_check ? post_check(self) : STATUS_OK;
+    status result = step == self->monitor->next_check ? post_check(self) : STATUS_OK;
     if (step % policy->check_interval == 0) monitor_mark_rates(self->monitor);
     if (result == STATUS_OK && self->pending && step == self->posted_step + policy->check_lag)
         result = conclude_check(self, false, round_started);
-    return go_on(self, result, false, started);
+    return hold_failure(self, go_on(self, result, false, started));
 }
 
 status evictor_finish(evictor *self)
@@ -325,6 +323,9 @@ status evictor_finish(evictor *self)
     double started = monotonic_seconds();
     bool round_started;
     status result = self->pending ? conclude_check(self, false, &round_started) : STATUS_OK;
+    /* The caller is collective, and so shares any failure that is still there. */
+    self->failure_is_due = false;
+    self->failed.code = STATUS_OK;
     return go_on(self, result, true, started);
 }
 
@@ -332,6 +333,7 @@ status evictor_abandon(evictor *self)
 {
     TRY(comm_wait(self->comm, CHANNEL_CHECK));
     self->pending = false;
+    self->failed.code = STATUS_OK;
     if (self->active) end_round(self);
     return STATUS_OK;
 }
@@ -343,13 +345,10 @@ status evictor_evict(evictor *self)
     self->monitor->engine_bytes(self->monitor->engine, true);
     status result = post_check(self);
     if (result == STATUS_OK) result = conclude_check(self, true, &round_started);
-    TRY(go_on(self, result, true, started));
-    shard_settle(self->monitor->shard);
-    return STATUS_OK;
-}
-
-round_report evictor_report(const evictor *self, size_t index)
-{
-    uint64_t oldest = self->rounds > HISTORY_ROUNDS ? self->rounds - HISTORY_ROUNDS : 0;
-    return self->history[(oldest + index) % HISTORY_ROUNDS];
+    bool has_round = self->active;
+    failure outcome;
+    failure_capture(&outcome, go_on(self, result, true, started));
+    if (outcome.code == STATUS_OK) shard_settle(self->monitor->shard);
+    if (has_round) explain_end(&self->log, &self->sweep);
+    return failure_raise(&outcome);
 }

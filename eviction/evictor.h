@@ -6,19 +6,8 @@
  */
 #pragma once
 
-#include "eviction/decide.h"
-#include "eviction/monitor.h"
-#include "eviction/round.h"
+#include "eviction/explain.h"
 #include "kvstore/base/comm.h"
-
-enum { HISTORY_ROUNDS = 1024 };
-
-typedef struct round_report {
-    uint32_t triggers;
-    int cause_rank;
-    uint64_t start_step, end_step;
-    uint64_t rows, bytes_freed;
-} round_report;
 
 typedef struct evictor {
     memory_monitor *monitor; /* with the shard and the policies */
@@ -29,10 +18,9 @@ typedef struct evictor {
     rank_duty *duties;
     double *keep_shares;
     uint64_t *keep_rows;
-    uint64_t next_check;
     uint32_t interval;
     bool pending;
-    uint64_t posted_step;
+    uint64_t posted_step, round_steps_left;
     uint64_t added_when_posted, freed_when_posted;
     uint64_t checks;
     /* A background checkpoint's count, which rides along: this rank's, which the caller sets, and
@@ -42,19 +30,18 @@ typedef struct evictor {
     /* The round. */
     eviction_round sweep;
     bool active;
-    round_report *history; /* a ring */
-    uint64_t rounds;
     uint64_t bytes_freed; /* by rounds that have ended */
-    uint64_t bytes_at_start;
-    char cause[160];
+    uint64_t bytes_at_start, emergencies_at_start;
+    explainer log;
 
     /* The start of the last memory round, which bounds what the next may drop. */
     row_growth grown_at_memory_round;
     uint64_t step_of_memory_round;
 
-    uint64_t shortfalls; /* in this spell of pressure */
-    uint64_t step_of_shortfall;
-    double seconds;
+    /* A step is not collective, so a round's failure waits for a check to tell the other ranks. */
+    failure failed;
+    uint64_t failures;
+    bool failure_is_due; /* on all ranks alike: they must now exchange `failed` */
 } evictor;
 
 /* After a failure it can still be freed. */
@@ -79,6 +66,3 @@ status evictor_abandon(evictor *self);
 
 /* Collective. Runs a whole round. */
 status evictor_evict(evictor *self);
-
-/* Oldest first. `index` is below MIN(rounds, HISTORY_ROUNDS). */
-round_report evictor_report(const evictor *self, size_t index);

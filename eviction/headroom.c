@@ -1,6 +1,7 @@
 #include "eviction/headroom.h"
 
 #include "eviction/decide.h"
+#include "kvstore/base/clock.h"
 #include "kvstore/base/log.h"
 #include "kvstore/base/text.h"
 
@@ -27,18 +28,16 @@ void headroom_free(headroom *self)
     free(self->keep_rows);
 }
 
-static status sweep_now(headroom *self, round_kind kind, int64_t bytes, const uint64_t *keep_rows)
+static status sweep_now(headroom *self, round_goal goal)
 {
-    uint64_t evictable = monitor_evictable_bytes(self->monitor);
-    round_goal goal = {.kind = kind,
-                       .at = *self->monitor->now,
-                       .leave_share = evictable ? (double)bytes / (double)evictable : 0,
-                       .keep_rows = keep_rows};
+    goal.at = *self->monitor->now;
     TRY(round_begin(&self->sweep, &goal, false));
     status result = round_advance(&self->sweep, 1, 1);
     round_end(&self->sweep);
     return result;
 }
+
+/* ---- Emergencies ---- */
 
 static int64_t half_of_below(const memory_monitor *monitor)
 {
@@ -63,33 +62,87 @@ static int64_t cost_of_spilling(const memory_monitor *monitor)
     return MIN(writer + unfilled, half_of_below(monitor)) + monitor_first_spill_cost(monitor);
 }
 
-/* What would be left above the floor. */
-static int64_t spare_after(memory_monitor *monitor, int64_t bytes)
+/* What would be left above the floor after a call. */
+typedef struct outlook {
+    int64_t spare;   /* at once */
+    int64_t at_peak; /* at the trainer's peak, unless no spill could make room for that */
+    int64_t peak;
+    uint32_t sharers; /* the ranks that are as short as this one, and can each do a part */
+} outlook;
+
+/* A load may fill memory before the trainer has shown what it needs. */
+static bool is_first_step_after_load(const memory_monitor *monitor)
 {
-    int64_t free_bytes = reading_free(monitor_read(monitor));
-    return free_bytes - bytes - floor_of(monitor);
+    return monitor->peak.watching && !monitor->peak.has_watched && monitor->loaded &&
+           monitor->policy->free_mem.on;
 }
 
-static status spill_for(headroom *self, int64_t bytes, int64_t *spare)
+static outlook look_ahead(memory_monitor *monitor, int64_t bytes)
+{
+    const memory_reading *reading = monitor_read(monitor);
+    int64_t own = monitor_peak_ahead(monitor), pooled = own + monitor->peak_of_others;
+    if (is_first_step_after_load(monitor)) {
+        own = reading_share(reading) / 4;
+        pooled = own * reading->pool_ranks;
+    }
+    int64_t limit_left = reading->limit_free - own, pool_left = reading->shared_free - pooled;
+    int64_t needed = bytes + floor_of(monitor);
+    outlook ahead = {reading_free(reading) - needed, MIN(limit_left, pool_left) - needed, own,
+                     pool_left < limit_left ? reading->pool_ranks : 1};
+    if (ahead.at_peak < 0 && (int64_t)monitor_evictable_bytes(monitor) < bytes + floor_of(monitor))
+        ahead.at_peak = ahead.spare;
+    return ahead;
+}
+
+/* Well clear of the floor, and enough to last until the next check, or emergencies would follow
+ * one another. */
+static int64_t margin_of(const memory_monitor *monitor)
+{
+    uint64_t next = monitor->next_check + monitor->policy->check_lag + 1;
+    uint64_t steps = next - MIN(monitor->now->step, next);
+    double growth = (double)monitor_growth_per_step(monitor).added * (double)steps;
+    return (int64_t)fmin(growth, 8.0 * (double)floor_of(monitor));
+}
+
+static void warn_of_emergency(const headroom *self, int64_t bytes, const outlook *ahead)
+{
+    const memory_monitor *monitor = self->monitor;
+    log_line(LOG_WARNING,
+             "rank %u, step %u: emergency %" PRIu64
+             ": a call needs %s with %s free, of which %s is "
+             "kept for the trainer's %s, so this rank spills alone. The store holds %s",
+             self->rank, monitor->now->step, self->emergencies, size_label(bytes).chars,
+             size_label(reading_free(&monitor->reading)).chars, size_label(ahead->peak).chars,
+             is_first_step_after_load(monitor) ? "first step" : "peak",
+             size_label((int64_t)monitor_store_bytes(monitor)).chars);
+}
+
+static status spill_for(headroom *self, int64_t bytes, outlook *ahead)
 {
     memory_monitor *monitor = self->monitor;
-    if (log_is_due(&self->emergencies))
-        log_line(LOG_WARNING,
-                 "rank %u, step %u: emergency %" PRIu64 ": a call needs %s with %s free, so this "
-                 "rank spills alone. The store holds %s",
-                 self->rank, monitor->now->step, self->emergencies, size_label(bytes).chars,
-                 size_label(reading_free(&monitor->reading)).chars,
-                 size_label((int64_t)monitor_store_bytes(monitor)).chars);
-    for (int sweeps = 0; sweeps < EMERGENCY_SWEEPS && *spare < cost_of_spilling(monitor);
+    if (log_is_due(&self->emergencies)) warn_of_emergency(self, bytes, ahead);
+    const uint64_t *floors = monitor->floors;
+    for (int sweeps = 0; sweeps < EMERGENCY_SWEEPS && ahead->at_peak < cost_of_spilling(monitor);
          sweeps++) {
-        /* Well clear of the floor, or the next call would be an emergency too. */
-        int64_t wanted = 4 * floor_of(monitor) + monitor_first_spill_cost(monitor) - *spare;
-        TRY(sweep_now(self, ROUND_EMERGENCY, wanted, NULL));
+        int64_t lacking = 4 * floor_of(monitor) - ahead->at_peak;
+        int64_t wanted = lacking / (sweeps ? 1 : ahead->sharers) +
+                         MAX(margin_of(monitor) - 4 * floor_of(monitor), 0) +
+                         monitor_first_spill_cost(monitor);
+        status result = sweep_now(
+            self,
+            (round_goal){.kind = ROUND_EMERGENCY, .leave_bytes = (double)wanted, .floors = floors});
+        monitor->freed_in_emergencies += self->sweep.tally.bytes;
+        TRY(result);
         TRY(monitor_shed_buffers(monitor));
-        *spare = spare_after(monitor, bytes);
-        if (!self->sweep.tally.spilled) break;
+        *ahead = look_ahead(monitor, bytes);
+        if (self->sweep.tally.spilled && sweeps + 2 < EMERGENCY_SWEEPS) continue;
+        /* A spill loses nothing, so `min_rows` gives way before a call fails. */
+        if (floors && ahead->spare < 0)
+            floors = NULL;
+        else if (!self->sweep.tally.spilled)
+            break;
     }
-    if (*spare >= 0) return STATUS_OK;
+    if (ahead->spare >= 0) return STATUS_OK;
     return FAIL(
         STATUS_NO_MEMORY,
         "out of memory: the call needs %s, %s of %s is free, and %s must stay free. No more "
@@ -99,6 +152,13 @@ static status spill_for(headroom *self, int64_t bytes, int64_t *spare)
         size_label((int64_t)monitor_store_bytes(monitor)).chars);
 }
 
+void headroom_begin_batch(headroom *self)
+{
+    if (self->monitor->peak.watching) return;
+    peak_resume(&self->monitor->peak);
+    if (is_first_step_after_load(self->monitor)) self->allowance = -1;
+}
+
 status headroom_take(headroom *self, size_t bytes)
 {
     if ((int64_t)bytes <= self->allowance) {
@@ -106,48 +166,69 @@ status headroom_take(headroom *self, size_t bytes)
         return STATUS_OK;
     }
     self->allowance = 0;
-    int64_t spare = spare_after(self->monitor, (int64_t)bytes);
-    if (spare < cost_of_spilling(self->monitor)) TRY(spill_for(self, (int64_t)bytes, &spare));
-    self->allowance = MIN(spare / 2, (int64_t)MIB);
+    outlook ahead = look_ahead(self->monitor, (int64_t)bytes);
+    if (ahead.at_peak < cost_of_spilling(self->monitor)) {
+        double started = monotonic_seconds();
+        status result = spill_for(self, (int64_t)bytes, &ahead);
+        self->emergency_seconds += monotonic_seconds() - started;
+        TRY(result);
+    }
+    self->allowance = CLAMP(ahead.at_peak / 2 / ahead.sharers, 0, (int64_t)MIB);
     return STATUS_OK;
 }
 
 void headroom_fit_limit(headroom *self)
 {
-    self->allowance = 0;
-    if (headroom_take(self, 1) != STATUS_OK)
+    self->allowance = -1;
+    if (headroom_take(self, 0) != STATUS_OK)
         log_line(LOG_WARNING, "rank %u is over its memory limit: %s", self->rank, status_message());
 }
+
+/* ---- Readers and loads ---- */
 
 status headroom_fit_cache(headroom *self)
 {
     memory_monitor *monitor = self->monitor;
     const row_shard *shard = monitor->shard;
     rank_record own;
-    monitor_fill_record(monitor, NULL, self->ranks, &own, self->tables);
+    monitor_fill_record(monitor, self->ranks, &own, self->tables);
     check_records records = {&own, 1, self->tables, shard_table_count(shard)};
     eviction_policy policy = *monitor->policy;
     policy.iteration_every = 0;
-    check_context context = {&policy, monitor->tables, policy.check_interval, 1, false};
+    check_context context = {&policy, monitor->tables, policy.check_interval, .last_interval = 1};
     rank_duty duty;
-    if (!decide(&context, &records, &duty, self->keep_shares).triggers) return STATUS_OK;
+    decision made = decide(&context, &records, &duty, self->keep_shares);
+    if (!made.triggers) return STATUS_OK;
 
-    for (uint32_t t = 0; t < shard_table_count(shard); t++)
+    round_report *report =
+        history_add(&monitor->history, made.triggers, made.cause_rank < 0 ? -1 : (int)self->rank,
+                    monitor->now->step - 1);
+    for (uint32_t t = 0; t < shard_table_count(shard); t++) {
         self->keep_rows[t] =
             (uint64_t)((double)shard_table_usage(shard, t).rows * self->keep_shares[t]);
-    return sweep_now(self, ROUND_DISCARD, MAX(duty.for_free_mem, duty.for_mem_util),
-                     self->keep_rows);
+        if (self->keep_shares[t] < 1) history_blame(&monitor->history, t);
+    }
+    status result = sweep_now(
+        self, (round_goal){.kind = ROUND_DISCARD,
+                           .leave_bytes = (double)MAX(duty.for_free_mem, duty.for_mem_util),
+                           .keep_rows = self->keep_rows});
+    report->rows = self->sweep.tally.spilled;
+    report->bytes_freed = self->sweep.tally.bytes;
+    report->duration = report->seconds_at_work = monotonic_seconds() - report->started;
+    monitor->history.seconds += report->duration;
+    return result;
 }
 
 int64_t headroom_for_loading(headroom *self)
 {
     memory_monitor *monitor = self->monitor;
     const memory_reading *reading = monitor_read(monitor);
-    int64_t total = reading_total(reading);
+    int64_t total = reading_total(reading), peak = monitor_peak_ahead(monitor);
     int64_t reserve =
         monitor->policy->free_mem.on ? free_mem_levels(monitor->policy, total).target : total / 10;
     int64_t room =
-        MIN(reading->limit_free - reserve, (reading->shared_free - reserve) / monitor->host_ranks);
+        MIN(reading->limit_free - reserve, (reading->shared_free - reserve) / reading->pool_ranks) -
+        peak;
     if (monitor->policy->mem_util.on) {
         /* Less what the cache and the slabs' slack will take. */
         int64_t above = monitor_budget(monitor);

@@ -9,6 +9,7 @@ typedef struct headroom {
     eviction_round sweep;
     int64_t allowance; /* bytes that may be taken before the next reading */
     uint64_t emergencies;
+    double emergency_seconds;
     table_record *tables;
     double *keep_shares;
     uint64_t *keep_rows;
@@ -18,8 +19,11 @@ typedef struct headroom {
 status headroom_init(headroom *self, memory_monitor *monitor, uint32_t rank, uint32_t ranks);
 void headroom_free(headroom *self);
 
-/* Call it before taking `bytes`. If that would pass the floor, it first spills rows that are not
- * pinned, and fails if that is not enough. */
+/* Call it before each forward pass that trains. */
+void headroom_begin_batch(headroom *self);
+
+/* Call it before taking `bytes`. If that and the trainer's peak would pass the floor, it first
+ * spills rows that are not pinned. It fails if the bytes alone still would. */
 status headroom_take(headroom *self, size_t bytes);
 
 /* Call it when the limit has changed. Spills at once if free memory is under the floor. */

@@ -12,10 +12,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { MAX_LEVELS = 32, FILE_BYTES = 8192, MAX_CPU_SETS = 16 };
+enum { MAX_LEVELS = 32, MAX_CPU_LIMITS = MEMINFO_NAMES - MAX_LEVELS };
+enum { FILE_BYTES = 8192, MAX_CPU_SETS = 16 };
 
 /* v2 throttles a cgroup that passes memory.high to a crawl, so that is a limit too. */
 enum { FILE_LIMIT, FILE_HIGH, FILE_USAGE, FILE_STAT, FILE_KINDS };
@@ -39,20 +41,31 @@ static const cgroup_names v2_names = {
 /* v1 tells of a limit on an ancestor even where that is out of view. */
 static const char inherited_limit[] = "hierarchical_memory_limit ";
 
+/* Something that ranks may share. */
+typedef struct shared_name {
+    int64_t name;
+    uint32_t ranks;
+} shared_name;
+
 /* One cgroup on the way from the process's up to the root. */
 typedef struct level {
     int files[FILE_KINDS]; /* -1: absent */
     bool inherits_limit;
-    int64_t pool;
+    shared_name pool;
 } level;
 
+typedef struct cpu_limit {
+    int64_t cpus;
+    shared_name owner;
+} cpu_limit;
+
 struct meminfo {
-    int host_file, resident_file;
-    int64_t host;
-    unsigned cpus;
+    int host_file, sizes_file, status_file;
     const cgroup_names *names;
     level levels[MAX_LEVELS];
     size_t level_count;
+    cpu_limit cpu_limits[MAX_CPU_LIMITS]; /* the host, the affinity, and then the quotas */
+    size_t cpu_limit_count;
 };
 
 typedef struct contents {
@@ -119,13 +132,26 @@ static int64_t name_host(const char *root)
     return as_name(hash_of_string(0, id.chars));
 }
 
+static const shared_name *host_of(const meminfo *source)
+{
+    return &source->cpu_limits[0].owner;
+}
+
+/* A cgroup's inode number is the same through every mount and namespace. 0 if it is out of view. */
+static int64_t name_cgroup(const meminfo *source, const cgroup *group, const char *controller)
+{
+    struct stat folder;
+    if (stat(group->folder, &folder) != 0) return 0;
+    uint64_t hierarchy = hash_of_string((uint64_t)host_of(source)->name, controller);
+    return as_name(hash_combine(hierarchy, folder.st_ino));
+}
+
 static void add_level(meminfo *source, const cgroup *group)
 {
-    /* A cgroup's inode number is the same through every mount and namespace. */
-    struct stat folder;
-    if (stat(group->folder, &folder) != 0) return;
+    int64_t name = name_cgroup(source, group, "memory");
+    if (!name) return;
     level *added = &source->levels[source->level_count++];
-    added->pool = as_name(hash_combine((uint64_t)source->host, folder.st_ino));
+    added->pool = (shared_name){name, 1};
     for (int i = 0; i < FILE_KINDS; i++)
         added->files[i] = open_in(group->folder, source->names->files[i]);
     if (!group->is_v1 || strlen(group->folder) > group->mount_length) return;
@@ -162,18 +188,28 @@ static int64_t cpu_quota(const cgroup *group)
     return quota && period ? (int64_t)divide_up((uint64_t)quota, (uint64_t)period) : INT64_MAX;
 }
 
-static unsigned count_cpus(const char *root)
+static void add_cpu_limit(meminfo *source, int64_t cpus, int64_t name)
 {
+    if (source->cpu_limit_count < MAX_CPU_LIMITS)
+        source->cpu_limits[source->cpu_limit_count++] = (cpu_limit){cpus, {name, 1}};
+}
+
+static void find_cpu_limits(meminfo *source, const char *root)
+{
+    add_cpu_limit(source, sysconf(_SC_NPROCESSORS_ONLN), name_host(root));
+    /* A launcher that binds ranks to cores gives each an affinity of its own. */
     cpu_set_t allowed[MAX_CPU_SETS];
-    int64_t cpus = sched_getaffinity(0, sizeof allowed, allowed) == 0
-                       ? CPU_COUNT_S(sizeof allowed, allowed)
-                       : sysconf(_SC_NPROCESSORS_ONLN);
+    if (sched_getaffinity(0, sizeof allowed, allowed) == 0) {
+        uint64_t name = (uint64_t)host_of(source)->name;
+        for (size_t i = 0; i < sizeof allowed; i++)
+            name = hash_combine(name, ((const unsigned char *)allowed)[i]);
+        add_cpu_limit(source, CPU_COUNT_S(sizeof allowed, allowed), as_name(name));
+    }
     cgroup group;
     for (bool more = cgroup_find(root, "cpu", &group); more; more = cgroup_move_to_parent(&group)) {
         int64_t quota = cpu_quota(&group);
-        cpus = MIN(cpus, quota);
+        if (quota != INT64_MAX) add_cpu_limit(source, quota, name_cgroup(source, &group, "cpu"));
     }
-    return (unsigned)MAX(cpus, 1);
 }
 
 status meminfo_open(const char *root, meminfo **source)
@@ -187,9 +223,9 @@ status meminfo_open(const char *root, meminfo **source)
         free(opened);
         return result;
     }
-    opened->resident_file = open_in(root, "proc/self/statm");
-    opened->host = name_host(root);
-    opened->cpus = count_cpus(root);
+    opened->sizes_file = open_in(root, "proc/self/statm");
+    opened->status_file = open_in(root, "proc/self/status");
+    find_cpu_limits(opened, root);
     find_levels(opened, root);
     *source = opened;
     return STATUS_OK;
@@ -201,9 +237,44 @@ void meminfo_close(meminfo *source)
     for (size_t i = 0; i < source->level_count; i++)
         for (int kind = 0; kind < FILE_KINDS; kind++) close_file(source->levels[i].files[kind]);
     close_file(source->host_file);
-    close_file(source->resident_file);
+    close_file(source->sizes_file);
+    close_file(source->status_file);
     free(source);
 }
+
+/* ---- Who shares what ---- */
+
+static size_t shared_count(const meminfo *source)
+{
+    return source->level_count + source->cpu_limit_count;
+}
+
+#define SHARED_AT(source, i)                                                                       \
+    ((i) < (source)->level_count ? &(source)->levels[i].pool                                       \
+                                 : &(source)->cpu_limits[(i) - (source)->level_count].owner)
+
+void meminfo_names(const meminfo *source, int64_t names[MEMINFO_NAMES])
+{
+    for (size_t i = 0; i < MEMINFO_NAMES; i++)
+        names[i] = i < shared_count(source) ? SHARED_AT(source, i)->name : 0;
+}
+
+void meminfo_count_ranks(meminfo *source, const int64_t *names, size_t count)
+{
+    for (size_t i = 0; i < shared_count(source); i++) {
+        shared_name *shared = SHARED_AT(source, i);
+        uint32_t ranks = 0;
+        for (size_t n = 0; shared->name && n < count; n++) ranks += names[n] == shared->name;
+        shared->ranks = MAX(ranks, 1);
+    }
+}
+
+void meminfo_assume_ranks(meminfo *source, uint32_t ranks)
+{
+    for (size_t i = 0; i < shared_count(source); i++) SHARED_AT(source, i)->ranks = ranks;
+}
+
+/* ---- Readings ---- */
 
 static status read_host(const meminfo *source, memory_reading *reading)
 {
@@ -215,7 +286,9 @@ static status read_host(const meminfo *source, memory_reading *reading)
         return FAIL(STATUS_IO_ERROR, "/proc/meminfo gives no MemTotal and MemAvailable");
     reading->shared_total = total * (int64_t)KIB;
     reading->shared_free = available * (int64_t)KIB;
-    reading->pool = source->host;
+    reading->pool = host_of(source)->name;
+    reading->pool_ranks = host_of(source)->ranks;
+    reading->shared_part = reading->shared_total / reading->pool_ranks;
     return STATUS_OK;
 }
 
@@ -242,16 +315,49 @@ static int64_t level_usage(const level *group, const cgroup_names *names)
     return usage - CLAMP(reclaimable, 0, usage);
 }
 
-static status read_own_limit(const meminfo *source, int64_t limit, memory_reading *reading)
+/* The fields of /proc/self/statm. */
+enum { SIZE_MAPPED, SIZE_RESIDENT, SIZE_DATA = 5, SIZES };
+
+/* In bytes, and 0 if unknown. */
+static void read_sizes(const meminfo *source, int64_t sizes[SIZES])
 {
-    reading->limit = reading->limit_free = INT64_MAX;
-    if (limit <= 0) return STATUS_OK;
     contents file;
-    const char *sizes = read_file(source->resident_file, &file);
-    int64_t pages = number_or(sizes + strcspn(sizes, " "), -1);
-    if (pages < 0) return FAIL(STATUS_IO_ERROR, "/proc/self/statm gives no resident set size");
-    reading->limit = limit;
-    reading->limit_free = limit - pages * sysconf(_SC_PAGESIZE);
+    read_file(source->sizes_file, &file);
+    char *at = file.chars;
+    for (int i = 0; i < SIZES; i++) sizes[i] = strtoll(at, &at, 10) * sysconf(_SC_PAGESIZE);
+}
+
+static void add_own_limit(memory_reading *reading, const char *name, int64_t limit, int64_t used)
+{
+    int64_t as_resident = MAX(limit - (used - reading->resident), 1);
+    if (as_resident < reading->limit) {
+        reading->limit = as_resident;
+        reading->limit_name = name;
+    }
+    reading->limit_free = MIN(reading->limit_free, limit - used);
+}
+
+static void add_rlimit(memory_reading *reading, const char *name, int resource, int64_t used)
+{
+    struct rlimit limit;
+    if (getrlimit(resource, &limit) != 0 || limit.rlim_cur >= INT64_MAX) return;
+    add_own_limit(reading, name, (int64_t)limit.rlim_cur, used);
+}
+
+static status read_own_limits(const meminfo *source, int64_t limit, memory_reading *reading)
+{
+    int64_t sizes[SIZES];
+    read_sizes(source, sizes);
+    reading->limit = reading->limit_free = INT64_MAX;
+    reading->limit_name = NULL;
+    reading->resident = sizes[SIZE_RESIDENT];
+    add_rlimit(reading, "RLIMIT_AS", RLIMIT_AS, sizes[SIZE_MAPPED]);
+    add_rlimit(reading, "RLIMIT_DATA", RLIMIT_DATA, sizes[SIZE_DATA]);
+    int64_t mappable = reading->limit_free;
+    if (limit > 0 && !reading->resident)
+        return FAIL(STATUS_IO_ERROR, "/proc/self/statm gives no resident set size");
+    if (limit > 0) add_own_limit(reading, "memory.limit", limit, reading->resident);
+    reading->mappings_count = mappable == reading_free(reading);
     return STATUS_OK;
 }
 
@@ -265,19 +371,37 @@ status meminfo_read(const meminfo *source, int64_t limit, memory_reading *readin
         if (total >= host_total) continue; /* no limit, and so no need for the costly stat file */
         int64_t headroom = total - level_usage(group, source->names);
         reading->shared_total = MIN(reading->shared_total, total);
+        reading->shared_part = MIN(reading->shared_part, total / group->pool.ranks);
         if (headroom > reading->shared_free) continue;
         reading->shared_free = headroom;
-        reading->pool = group->pool;
+        reading->pool = group->pool.name;
+        reading->pool_ranks = group->pool.ranks;
     }
-    return read_own_limit(source, limit, reading);
+    return read_own_limits(source, limit, reading);
+}
+
+int64_t meminfo_resident(const meminfo *source)
+{
+    int64_t sizes[SIZES];
+    read_sizes(source, sizes);
+    return sizes[SIZE_RESIDENT];
+}
+
+int64_t meminfo_high_water(const meminfo *source)
+{
+    contents file;
+    return field_or(read_file(source->status_file, &file), "VmHWM:", 0) * (int64_t)KIB;
 }
 
 int64_t meminfo_host(const meminfo *source)
 {
-    return source->host;
+    return host_of(source)->name;
 }
 
 unsigned meminfo_cpus(const meminfo *source)
 {
-    return source->cpus;
+    int64_t cpus = INT32_MAX;
+    for (size_t i = 0; i < source->cpu_limit_count; i++)
+        cpus = MIN(cpus, source->cpu_limits[i].cpus / source->cpu_limits[i].owner.ranks);
+    return (unsigned)MAX(cpus, 1);
 }

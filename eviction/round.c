@@ -2,19 +2,27 @@
 
 #include <stdlib.h>
 
+/* With more tables than FEW_TABLES, ID_COUNT's samples are spread over the round's first half. */
+enum { SHARED_SAMPLE_ROWS = 16384, FEW_TABLES = 16 };
+
+/* Memory's cut-offs are not paced, so this bounds the harm of a sample that misleads. */
+static const double MOST_OVER_GOAL = 1.25;
+
 status round_init(eviction_round *sweep, row_shard *shard, const table_policy *policies)
 {
     *sweep = (eviction_round){.shard = shard, .policies = policies};
     TRY(ALLOC(sweep->ranges, shard_table_count(shard)));
+    TRY(ALLOC(sweep->contenders, shard_table_count(shard)));
     return ALLOC(sweep->sweeps, shard_table_count(shard));
 }
 
 void round_free(eviction_round *sweep)
 {
     free(sweep->sweeps);
+    free(sweep->contenders);
     free(sweep->ranges);
-    row_scan_free(&sweep->scan);
-    buffer_free(&sweep->sample);
+    row_scan_free(&sweep->space.scan);
+    buffer_free(&sweep->space.items);
 }
 
 static uint64_t owed(const table_sweep *part, int cut)
@@ -27,14 +35,15 @@ uint64_t round_owed_rows(const eviction_round *sweep, uint32_t table)
     return MIN(owed(&sweep->sweeps[table], CUT_LEAVE), shard_table_usage(sweep->shard, table).rows);
 }
 
-/* A GPU may hold newer usage for the rows in the ranges. Only `min_l2` needs their weights too. */
-static status flush_ranges(const eviction_round *sweep)
+/* A GPU may hold newer usage than the shard. Only `min_l2` needs its weights too. */
+static bool needs_usage_only(const eviction_round *sweep)
 {
-    bool usage_only = true;
     for (uint32_t t = 0; t < shard_table_count(sweep->shard); t++)
-        usage_only &= sweep->policies[t].expire.min_l2 == 0;
-    return shard_flush(sweep->shard, sweep->ranges, usage_only);
+        if (sweep->policies[t].expire.min_l2 > 0) return false;
+    return true;
 }
+
+/* ---- Beginning ---- */
 
 /* A table with a count of its own does not answer to another table's. */
 static bool is_triggered(const table_policy *policy, const round_goal *goal, uint32_t t)
@@ -53,73 +62,149 @@ static row_ranking ranking_for(const table_policy *policy, const round_goal *goa
     return ranking;
 }
 
-static void set_demands(const eviction_round *sweep, const round_goal *goal, uint32_t t,
-                        bool takes_over, demand *demands)
+static void begin_table(eviction_round *sweep, const round_goal *goal, uint32_t t, bool takes_over)
 {
-    eviction_action action = sweep->policies[t].action;
-    demands[CUT_LEAVE] = demands[CUT_DROP] = (demand){0};
-    if (action == ACTION_KEEP) return;
+    const table_policy *policy = &sweep->policies[t];
+    const table_sweep last = takes_over ? sweep->sweeps[t] : (table_sweep){.finished = true};
+    table_sweep *part = &sweep->sweeps[t];
+    *part = (table_sweep){.triggered = is_triggered(policy, goal, t),
+                          .origin = last.origin + last.swept};
+    bool expires = part->triggered || (last.triggered && !last.finished);
+    sweep->contenders[t] = (contender){.takes_part = policy->action != ACTION_KEEP,
+                                       .ranking = ranking_for(policy, goal, expires),
+                                       .floor = goal->floors ? goal->floors[t] : 0};
+    if (policy->action == ACTION_KEEP) return;
+
     uint64_t rows = shard_table_usage(sweep->shard, t).rows;
     uint64_t excess = goal->keep_rows && rows > goal->keep_rows[t] ? rows - goal->keep_rows[t] : 0;
-    for (int cut = 0; cut < CUTS; cut++)
-        demands[cut].rows = MAX(excess, takes_over ? owed(&sweep->sweeps[t], cut) : 0);
-    demands[CUT_LEAVE].byte_share = goal->leave_share;
-    demands[CUT_DROP].byte_share = goal->drop_share;
-    if (action == ACTION_SPILL) {
-        demands[CUT_DROP] = (demand){0};
-    } else if (policy_drops_only_to_target(&sweep->policies[t])) {
-        demands[CUT_DROP].byte_share = 0;
-        if (!is_triggered(&sweep->policies[t], goal, t))
-            demands[CUT_DROP].rows = takes_over ? owed(&sweep->sweeps[t], CUT_DROP) : 0;
-    } else if (goal->drop_is_enough) {
-        demands[CUT_LEAVE].byte_share = goal->drop_share;
-    }
+    bool drops =
+        policy->action == ACTION_DROP && (part->triggered || !policy_drops_only_to_target(policy));
+    part->cuts[CUT_LEAVE].quota = MAX(excess, owed(&last, CUT_LEAVE));
+    part->cuts[CUT_DROP].quota = MAX(drops ? excess : 0, owed(&last, CUT_DROP));
+    part->unsampled = part->cuts[CUT_LEAVE].quota > 0;
+}
+
+static void apply_action(const table_policy *policy, const round_goal *goal, contender *table)
+{
+    if (policy->action != ACTION_DROP || policy_drops_only_to_target(policy))
+        table->drop_below = KEY_EXPIRED;
+    else if (goal->drop_is_enough)
+        table->leave_below = table->drop_below;
+}
+
+static bool has_no_work(const eviction_round *sweep, uint32_t t)
+{
+    const contender *table = &sweep->contenders[t];
+    return !sweep->sweeps[t].cuts[CUT_LEAVE].quota && table->leave_below == KEY_EXPIRED &&
+           !expiry_is_set(&table->ranking.rule.limits);
 }
 
 status round_begin(eviction_round *sweep, const round_goal *goal, bool takes_over)
 {
-    row_shard *shard = sweep->shard;
-    sweep->kind = goal->kind;
+    sweep->goal = *goal;
+    sweep->goal.keep_rows = sweep->goal.floors = NULL;
     sweep->tally = (round_tally){0};
+    sweep->progress = 0;
+    for (uint32_t t = 0; t < shard_table_count(sweep->shard); t++)
+        begin_table(sweep, goal, t, takes_over);
 
-    for (uint32_t t = 0; t < shard_table_count(shard); t++)
-        sweep->ranges[t] = sampled_range(shard, t);
-    status result = flush_ranges(sweep);
-    for (uint32_t t = 0; t < shard_table_count(shard); t++) {
-        demand demands[CUTS];
-        set_demands(sweep, goal, t, takes_over, demands);
-        table_sweep *part = &sweep->sweeps[t];
-        bool triggered = is_triggered(&sweep->policies[t], goal, t);
-        bool expires = triggered || (takes_over && part->triggered && !part->finished);
-        *part = (table_sweep){.ranking = ranking_for(&sweep->policies[t], goal, expires),
-                              .triggered = triggered,
-                              .origin = takes_over ? part->origin + part->swept : 0};
-        if (result == STATUS_OK)
-            result = cutoffs_find(shard, t, &part->ranking, demands, part->cuts, CUTS, &sweep->scan,
-                                  &sweep->sample);
-        part->finished = !part->cuts[CUT_LEAVE].quota && !expiry_is_set(&part->ranking.rule.limits);
+    shared_sample sample = {sweep->shard,
+                            sweep->contenders,
+                            goal->kind == ROUND_AT_ONCE ? 4 * SHARED_SAMPLE_ROWS
+                                                        : SHARED_SAMPLE_ROWS,
+                            goal->at.step,
+                            sweep->ranges,
+                            &sweep->space};
+    status result =
+        shared_cutoffs_find(&sample, goal->leave_bytes, goal->drop_bytes, needs_usage_only(sweep));
+    for (uint32_t t = 0; t < shard_table_count(sweep->shard); t++) {
+        apply_action(&sweep->policies[t], goal, &sweep->contenders[t]);
+        sweep->sweeps[t].finished = has_no_work(sweep, t);
     }
     return result;
 }
 
-/* Leaves in the scan the rows that go, and counts them. */
-static void pick_victims(row_scan *scan, cutoff *cuts, uint64_t hash_scale, uint64_t origin,
-                         round_tally *tally)
+/* Sets ID_COUNT's cut-offs for this slice's part of the tables that lack them. */
+static status sample_tables(eviction_round *sweep, uint64_t done, uint64_t slices)
 {
+    uint32_t table_count = shard_table_count(sweep->shard);
+    uint64_t due = 0;
+    for (uint32_t t = 0; t < table_count; t++) due += sweep->sweeps[t].unsampled;
+    if (!due) return STATUS_OK;
+    if (table_count > FEW_TABLES && done < slices / 2) due = divide_up(due, slices / 2 - done + 1);
+    for (uint32_t t = 0; t < table_count; t++) {
+        bool is_due = due && sweep->sweeps[t].unsampled;
+        sweep->ranges[t] = is_due ? sampled_range(sweep->shard, t) : (sweep_range){0};
+        due -= is_due;
+    }
+    TRY(shard_flush(sweep->shard, sweep->ranges, needs_usage_only(sweep)));
+    for (uint32_t t = 0; t < table_count; t++) {
+        if (!sweep->ranges[t].hash_scale) continue;
+        table_sweep *part = &sweep->sweeps[t];
+        contender *table = &sweep->contenders[t];
+        table_sample drawn;
+        sweep->space.count = 0;
+        TRY(sample_draw(sweep->shard, t, &table->ranking, &sweep->ranges[t], &sweep->space,
+                        &drawn));
+        cutoffs_find(&sweep->space, shard_table_usage(sweep->shard, t).rows, part->cuts, CUTS);
+        table->crowding = drawn.crowding;
+        part->unsampled = false;
+        part->finished = has_no_work(sweep, t);
+    }
+    return STATUS_OK;
+}
+
+/* ---- Sweeping ---- */
+
+typedef enum row_fate { ROW_STAYS, ROW_SPILLS, ROW_DROPS } row_fate;
+
+static row_fate fate_by_count(cutoff *cuts, uint64_t key, double progress)
+{
+    if (!cutoff_take(&cuts[CUT_LEAVE], key, progress)) return ROW_STAYS;
     bool drops_all = cuts[CUT_DROP].quota >= cuts[CUT_LEAVE].quota;
+    return cutoff_take(&cuts[CUT_DROP], key, progress) || drops_all ? ROW_DROPS : ROW_SPILLS;
+}
+
+static row_fate fate_by_memory(const round_goal *goal, const contender *table,
+                               const scanned_row *row, round_tally *tally)
+{
+    if (row->key >= table->leave_below ||
+        (double)tally->left_for_memory >= MOST_OVER_GOAL * goal->leave_bytes)
+        return ROW_STAYS;
+    row_fate fate = ROW_SPILLS;
+    if (row->key < table->drop_below) {
+        if ((double)tally->dropped_for_memory < MOST_OVER_GOAL * goal->drop_bytes)
+            fate = ROW_DROPS;
+        else if (goal->drop_is_enough)
+            return ROW_STAYS;
+    }
+    tally->left_for_memory += row->bytes;
+    if (fate == ROW_DROPS) tally->dropped_for_memory += row->bytes;
+    return fate;
+}
+
+/* Leaves in the scan the rows that go, and counts them. */
+static void pick_victims(eviction_round *sweep, uint32_t t, cutoff *cuts, round_tally *tally)
+{
+    row_scan *scan = &sweep->space.scan;
+    const contender table = sweep->contenders[t];
+    uint64_t hash_scale = shard_hash_scale(sweep->shard), origin = sweep->sweeps[t].origin;
+    uint64_t rows = shard_table_usage(sweep->shard, t).rows;
     size_t count = 0;
     for (size_t i = 0; i < scan->count; i++) {
         scanned_row row = scan->rows[i];
-        double progress = (double)(row.hash * hash_scale - origin) * 0x1p-64;
         if (row.key == KEY_EXPIRED) {
             tally->expired++;
-        } else if (!cutoff_take(&cuts[CUT_LEAVE], row.key, progress)) {
-            continue;
-        } else if (cutoff_take(&cuts[CUT_DROP], row.key, progress) || drops_all) {
-            tally->dropped++;
         } else {
-            tally->spilled++;
-            row.spills = true;
+            double progress = (double)(row.hash * hash_scale - origin) * 0x1p-64;
+            row_fate fate = fate_by_count(cuts, row.key, progress);
+            if (rows - count > table.floor) {
+                row_fate for_memory = fate_by_memory(&sweep->goal, &table, &row, tally);
+                fate = MAX(fate, for_memory);
+            }
+            if (fate == ROW_STAYS) continue;
+            row.spills = fate == ROW_SPILLS;
+            ++*(row.spills ? &tally->spilled : &tally->dropped);
         }
         tally->bytes += row.bytes;
         scan->rows[count++] = row;
@@ -130,14 +215,19 @@ static void pick_victims(row_scan *scan, cutoff *cuts, uint64_t hash_scale, uint
 static status sweep_piece(eviction_round *sweep, uint32_t t, uint64_t first, uint64_t last)
 {
     table_sweep *part = &sweep->sweeps[t];
+    const contender *table = &sweep->contenders[t];
     uint64_t limit = MAX(owed(part, CUT_LEAVE) ? part->cuts[CUT_LEAVE].maybe : 0, KEY_EXPIRED + 1);
-    TRY(shard_scan(sweep->shard, t, &part->ranking, first, last, limit - 1, &sweep->scan));
+    TRY(shard_scan(sweep->shard, t, &table->ranking, first, last,
+                   MAX(limit, table->leave_below) - 1, &sweep->space.scan));
     /* On copies, which only count once the rows have left. */
     cutoff cuts[CUTS] = {part->cuts[CUT_LEAVE], part->cuts[CUT_DROP]};
     round_tally tally = sweep->tally;
-    pick_victims(&sweep->scan, cuts, shard_hash_scale(sweep->shard), part->origin, &tally);
+    pick_victims(sweep, t, cuts, &tally);
+    if (!sweep->space.scan.count) return STATUS_OK;
     /* An emergency has no room for a slab's slack. */
-    TRY(shard_evict(sweep->shard, t, &sweep->scan, sweep->kind == ROUND_EMERGENCY));
+    TRY(shard_evict(sweep->shard, t, &sweep->space.scan, sweep->goal.kind == ROUND_EMERGENCY));
+    if (sweep->goal.kind == ROUND_DISCARD)
+        shard_counters(sweep->shard, t)->spilled += sweep->space.scan.count;
     memcpy(part->cuts, cuts, sizeof cuts);
     sweep->tally = tally;
     return STATUS_OK;
@@ -148,7 +238,7 @@ static status sweep_table(eviction_round *sweep, uint32_t t, uint64_t up_to)
 {
     table_sweep *part = &sweep->sweeps[t];
     /* Fixed up front: the part that is not yet swept stays as dense as the table is now. */
-    uint64_t span = shard_scan_span(sweep->shard, t);
+    uint64_t span = shard_scan_span(sweep->shard, t) / MAX(sweep->contenders[t].crowding, 1);
     while (!part->finished && part->swept <= up_to) {
         uint64_t first = part->origin + part->swept;
         uint64_t length = MIN(MIN(span, up_to - part->swept), UINT64_MAX - first);
@@ -162,34 +252,40 @@ static status sweep_table(eviction_round *sweep, uint32_t t, uint64_t up_to)
 static sweep_range slice_range(const eviction_round *sweep, uint32_t t, uint64_t up_to)
 {
     const table_sweep *part = &sweep->sweeps[t];
-    if (part->finished || part->swept > up_to) return (sweep_range){0};
+    if (part->finished || part->unsampled || part->swept > up_to) return (sweep_range){0};
     return (sweep_range){shard_hash_scale(sweep->shard), part->origin + part->swept,
                          up_to - part->swept, UINT64_MAX};
 }
 
 status round_advance(eviction_round *sweep, uint64_t done, uint64_t slices)
 {
+    TRY(sample_tables(sweep, done, slices));
     uint64_t due = done >= slices ? UINT64_MAX : UINT64_MAX / slices * done;
     for (uint32_t t = 0; t < shard_table_count(sweep->shard); t++)
         sweep->ranges[t] = slice_range(sweep, t, due);
-    TRY(flush_ranges(sweep));
+    TRY(shard_flush(sweep->shard, sweep->ranges, needs_usage_only(sweep)));
     for (uint32_t t = 0; t < shard_table_count(sweep->shard); t++) {
-        if (sweep->sweeps[t].finished) continue;
+        if (!sweep->ranges[t].hash_scale) continue;
         shard_sweep_begin(sweep->shard, t);
         status result = sweep_table(sweep, t, due);
         shard_sweep_end(sweep->shard, t);
         shard_trim(sweep->shard, t, false);
         TRY(result);
     }
+    sweep->progress = (double)due * 0x1p-64;
     return STATUS_OK;
 }
 
 void round_end(eviction_round *sweep)
 {
     row_shard *shard = sweep->shard;
+    sweep->expires_on_disk = false;
     for (uint32_t t = 0; t < shard_table_count(shard); t++) {
-        const expiry_rule *rule = &sweep->sweeps[t].ranking.rule;
-        if (expiry_is_set(&rule->limits)) shard_expire_on_disk(shard, t, rule);
+        const expiry_rule *rule = &sweep->contenders[t].ranking.rule;
+        if (expiry_is_set(&rule->limits)) {
+            shard_expire_on_disk(shard, t, rule);
+            sweep->expires_on_disk |= shard_uses_disk(shard);
+        }
         shard_trim(shard, t, true);
     }
 }

@@ -244,6 +244,15 @@ void shard_trim(row_shard *shard, uint32_t table, bool exactly);
 /* From now on, the rows on disk that the rule expires do not exist. */
 void shard_expire_on_disk(row_shard *shard, uint32_t table, const expiry_rule *rule);
 
+/* ---- Estimates: sample.c ---- */
+
+/* What a row of that shape takes in memory, with its metadata and its share of the index. */
+size_t shard_row_bytes(const row_shape *shape);
+
+/* Lists one in every `rows_apart` rows, by slot. They are not for shard_evict, and have no pins. */
+status shard_sample(const row_shard *shard, uint32_t table, const row_ranking *ranking,
+                    double rows_apart, row_scan *scan);
+
 /* ---- A reader's cache: fill.c. Lookups cannot insert, so shard_fetch queues their rows ---- */
 
 /* Thread-safe. From 0 to 1. */

@@ -1,5 +1,6 @@
 #include "tbe/api/call.h"
 
+#include "kvstore/base/clock.h"
 #include "kvstore/base/log.h"
 
 #include <unistd.h>
@@ -22,6 +23,7 @@ enum { MAX_STRUCT_BYTES = 4096, MAX_NESTING = 8 };
 
 /* The stores that this thread is inside a call of. A callback may call other stores. */
 static _Thread_local const ebb_store *entered[MAX_NESTING];
+static _Thread_local double entered_at[MAX_NESTING]; /* 0: not timed */
 static _Thread_local size_t nesting;
 
 status api_check(const ebb_store *store, const char *call)
@@ -43,8 +45,10 @@ status api_enter(ebb_store *store, const char *call, access_mode mode)
     TRY(api_check(store, call));
     if (mode == ACCESS_WRITER && !store->trainer)
         return FAIL(STATUS_BAD_STATE, "%s is not possible on a readonly store", call);
+    bool shares = mode == ACCESS_SHARED || mode == ACCESS_WATCHER;
+    entered_at[nesting] = mode == ACCESS_WATCHER ? 0 : monotonic_seconds();
     entered[nesting++] = store;
-    (mode == ACCESS_SHARED ? pthread_rwlock_rdlock : pthread_rwlock_wrlock)(&store->lock);
+    (shares ? pthread_rwlock_rdlock : pthread_rwlock_wrlock)(&store->lock);
     if (mode != ACCESS_RECOVERY && store->trainer && store->trainer->emptied) {
         api_leave(store, STATUS_OK);
         return FAIL(
@@ -52,7 +56,7 @@ status api_enter(ebb_store *store, const char *call, access_mode mode)
             "%s is not possible after a restore has failed: restore again, or close the store",
             call);
     }
-    if (mode == ACCESS_SHARED) return STATUS_OK;
+    if (shares) return STATUS_OK;
     store->comm.call = call;
     store->comm.step = store->progress.now.step;
     comm_progress(&store->comm);
@@ -61,8 +65,9 @@ status api_enter(ebb_store *store, const char *call, access_mode mode)
 
 ebb_status api_leave(ebb_store *store, status result)
 {
+    double started = entered_at[--nesting];
+    if (started) store->nanoseconds_in_calls += (uint64_t)((monotonic_seconds() - started) * 1e9);
     pthread_rwlock_unlock(&store->lock);
-    nesting--;
     return (ebb_status)result;
 }
 

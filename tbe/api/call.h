@@ -6,6 +6,7 @@
 
 typedef enum access_mode {
     ACCESS_SHARED,    /* beside other such calls */
+    ACCESS_WATCHER,   /* the same, and its time is not counted */
     ACCESS_EXCLUSIVE, /* alone */
     ACCESS_WRITER,    /* alone, and not on a readonly store */
     ACCESS_RECOVERY   /* alone, and even after a restore has failed */

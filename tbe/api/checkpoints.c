@@ -129,9 +129,7 @@ static status replace_rows(ebb_store *store, const chosen_checkpoint *chosen)
     TRY(collective_agree(&store->group, own, 0, 0));
     store->progress = progress;
     trainer->emptied = false;
-    trainer->forgotten_when_warned = 0;
-    trainer->disk_watch_waited = shard_disk_usage(store->parts.shard).wait_seconds;
-    evictor_start(&trainer->eviction);
+    trainer_start(trainer);
     return STATUS_OK;
 }
 

@@ -1,37 +1,74 @@
 /* Eviction. */
 #include "kvstore/base/clock.h"
+#include "kvstore/base/log.h"
 #include "tbe/api/checkpoints.h"
-#include "tbe/config/overlay.h"
+#include "tbe/batch/restamp.h"
+#include "tbe/config/review.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
+
+static void believe_held_time(ebb_store *store)
+{
+    clock_guard *clock = &store->trainer->clock;
+    bool on_gpu = store->catalog.config.cuda_device >= 0;
+    if (restamp_rows(&store->parts, clock, on_gpu) != STATUS_OK)
+        log_line(LOG_WARNING, "rank %u: some rows of step %u keep the time before its jump: %s",
+                 store->comm.rank, clock->held.step, status_message());
+    clock_release(clock, true);
+}
+
+/* A check has told all ranks, at this same step, that one has a failure to share. */
+static status share_round_failure(evictor *eviction, collective *group)
+{
+    status own = failure_raise(&eviction->failed);
+    eviction->failed.code = STATUS_OK;
+    eviction->failure_is_due = false;
+    collective_enter(group, CALL_STEP);
+    return collective_agree(group, own, 0, 0);
+}
+
+static status end_step(ebb_store *store, bool *round_started)
+{
+    evictor *eviction = &store->trainer->eviction;
+    TRY(trainer_step(store->trainer, round_started));
+    return eviction->failure_is_due ? share_round_failure(eviction, &store->group) : STATUS_OK;
+}
 
 ebb_status ebb_step(ebb_store *store, const double *now, bool *round_started)
 {
     bool started = false;
     API_TRY(api_enter(store, "step", ACCESS_WRITER));
-    /* Rows loaded before the first step say nothing about how fast the store will grow. */
-    if (!store->monitor.steps_seen && !store->engine->last_ticket) monitor_restart(&store->monitor);
-    status result = progress_end_step(&store->progress, now ? *now : seconds_on(CLOCK_REALTIME));
-    if (result == STATUS_OK)
-        result = advance_checkpoint(store, trainer_step(store->trainer, &started));
+    clock_guard *clock = &store->trainer->clock;
+    double seconds = now ? *now : seconds_on(CLOCK_REALTIME);
+    status result = clock_check(clock, seconds);
+    if (result == STATUS_OK) {
+        if (clock_confirms(clock, seconds)) believe_held_time(store);
+        clock_end_step(clock, seconds);
+        result = advance_checkpoint(store, end_step(store, &started));
+    }
     if (round_started) *round_started = started;
     return api_leave(store, result);
 }
 
-static status evict(store_trainer *trainer, collective *group)
+static status evict(ebb_store *store)
 {
+    store_trainer *trainer = store->trainer;
+    collective *group = &store->group;
     collective_enter(group, CALL_EVICT);
     TRY(collective_agree(group, STATUS_OK, 0, 0));
     trainer->changed = true;
+    if (store->progress.guard) believe_held_time(store);
     TRY(collective_agree(group, evictor_finish(&trainer->eviction), 0, 0));
-    return collective_agree(group, evictor_evict(&trainer->eviction), 0, 0);
+    TRY(collective_agree(group, evictor_evict(&trainer->eviction), 0, 0));
+    disk_watch_step(&trainer->disk);
+    return STATUS_OK;
 }
 
 ebb_status ebb_evict(ebb_store *store)
 {
     API_TRY(api_enter(store, "evict", ACCESS_WRITER));
-    return api_leave(store, evict(store->trainer, &store->group));
+    return api_leave(store, evict(store));
 }
 
 /* ---- set_policy: the ranks agree, do all that can fail, agree again, and only then apply ---- */
@@ -86,7 +123,8 @@ static status apply_policy(ebb_store *store, overlay *laid)
     table_catalog *catalog = &store->catalog;
     const settings *config = &catalog->config;
     catalog_take_policy(catalog, laid, store->reader != NULL);
-    monitor_set_limit(&store->monitor, config->memory_limit);
+    monitor_set_policy(&store->monitor, config->memory_limit, store->comm.ranks);
+    review_store(config, &store->monitor.reading, &store->comm, store->trainer != NULL);
     if (store->reader) {
         (void)headroom_fit_cache(&store->room);
         return STATUS_OK;

@@ -1,11 +1,12 @@
 /* Opening and closing. Each stage of opening ends with the ranks agreeing on its result. */
-#include "kvstore/base/clock.h"
 #include "tbe/api/checkpoints.h"
 #include "tbe/checkpoint/choose.h"
 #include "tbe/checkpoint/restore.h"
 #include "tbe/checkpoint/save.h"
+#include "tbe/config/review.h"
 #include "tbe/cpu/engine.h"
 #include "tbe/cuda/host/engine.h"
+#include "tbe/store/machine.h"
 
 #include <stdlib.h>
 #include <unistd.h>
@@ -130,11 +131,10 @@ static status inherit_tables(opening *job)
 static status start_trainer(ebb_store *store, const chosen_checkpoint *chosen)
 {
     store_trainer *trainer = store->trainer;
-    TRY(evictor_init(&trainer->eviction, &store->monitor, &store->comm));
+    TRY(trainer_init(trainer, &store->catalog, &store->progress, &store->monitor, &store->comm));
     TRY(saver_create(&store->parts, &trainer->database, trainer->lock, &store->saver));
     TRY(restore_trainer(&store->parts, store->path, chosen, &trainer->database, &store->progress));
-    evictor_start(&trainer->eviction);
-    trainer->disk_watch_time = monotonic_seconds();
+    trainer_start(trainer);
     return STATUS_OK;
 }
 
@@ -154,7 +154,7 @@ static status start_reader(ebb_store *store, const chosen_checkpoint *chosen)
     return result;
 }
 
-static status build(opening *job, uint32_t host_ranks)
+static status build(opening *job)
 {
     ebb_store *store = job->store;
     const settings *config = &store->catalog.config;
@@ -163,7 +163,7 @@ static status build(opening *job, uint32_t host_ranks)
         return FAIL(STATUS_BAD_CONFIG, "EBBKV_KERNELS names kernels that this CPU cannot run: %s",
                     getenv("EBBKV_KERNELS"));
     if (inherits_tables(job)) TRY(inherit_tables(job));
-    TRY(store_create_tables(store, host_ranks));
+    TRY(store_create_tables(store));
     TRY((config->cuda_device < 0 ? cpu_engine_open : device_engine_open)(&store->parts,
                                                                          &store->engine));
     store->monitor = (memory_monitor){.policy = &config->eviction,
@@ -173,9 +173,9 @@ static status build(opening *job, uint32_t host_ranks)
                                       .now = &store->progress.now,
                                       .engine_bytes = engine_bytes,
                                       .engine = store->engine,
-                                      .source = store->memory,
-                                      .host_ranks = host_ranks};
-    TRY(monitor_init(&store->monitor, config->memory_limit));
+                                      .source = store->memory};
+    TRY(monitor_init(&store->monitor, config->memory_limit, store->comm.ranks));
+    review_store(config, &store->monitor.reading, &store->comm, store->trainer != NULL);
     TRY(headroom_init(&store->room, &store->monitor, store->comm.rank, store->comm.ranks));
     return (store->trainer ? start_trainer : start_reader)(store, &job->chosen);
 }
@@ -187,17 +187,13 @@ static status open_store(opening *job)
     TRY(adopt_comm(store, &job->options));
     TRY(compare_settings(job, read_settings(job)));
 
-    status own = meminfo_open("", &store->memory);
-    uint64_t host = own == STATUS_OK ? (uint64_t)meminfo_host(store->memory) : 0;
-    TRY(collective_agree(group, own, 0, host));
-    uint32_t host_ranks = 0;
-    for (uint32_t r = 0; r < store->comm.ranks; r++)
-        host_ranks += collective_value(group, r) == host;
+    TRY(machine_survey(group, &store->memory));
 
+    status own = STATUS_OK;
     if (store->trainer && store->path && store->comm.rank == 0)
         own = trainer_lock_path(store->trainer, store->path);
     TRY(checkpoint_choose(group, own, job->options.step, job->options.readonly, &job->chosen));
-    return collective_agree(group, build(job, MAX(host_ranks, 1)), 0, 0);
+    return collective_agree(group, build(job), 0, 0);
 }
 
 static void destroy(ebb_store *store)

@@ -1,15 +1,27 @@
-/* ebb_stats_text: the statistics as JSON or as Prometheus text, over the public calls alone. Both
+/* ebb_stats_text: the statistics as JSON or as Prometheus text, from the calls of stats.c. Both
  * formats are driven by the tables below, which have one row for each statistic. */
 #include "eviction/policy.h"
 #include "kvstore/base/json.h"
 #include "tbe/config/units.h"
+#include "tbe/store/store.h"
 
 #include <ebbkv.h>
 #include <stdlib.h>
 
-/* COUNT is a uint64_t, INTEGER an int, REAL a double, FLAG a bool, and TRIGGERS a uint32_t of
- * EBB_TRIGGER_ bits. TABLES and HISTORY mark where the JSON nests the other structs. */
-typedef enum stat_type { COUNT, INTEGER, REAL, FLAG, TRIGGERS, TABLES, HISTORY } stat_type;
+/* COUNT is a uint64_t, INTEGER an int, REAL a double, and FLAG a bool. TRIGGERS is a uint32_t of
+ * EBB_TRIGGER_ bits, BY_TRIGGER a uint64_t for each trigger, and CAUSES a round's table names.
+ * TABLES and HISTORY mark where the JSON nests the other structs. */
+typedef enum stat_type {
+    COUNT,
+    INTEGER,
+    REAL,
+    FLAG,
+    TRIGGERS,
+    BY_TRIGGER,
+    CAUSES,
+    TABLES,
+    HISTORY
+} stat_type;
 
 /* A table of statistics ends with a row that has no name. */
 typedef struct statistic {
@@ -31,6 +43,9 @@ static const statistic store_statistics[] = {
     {STORE(step), COUNT, "", "step", "Steps ended."},
     {STORE(rank), INTEGER, ""},
     {STORE(world_size), INTEGER, "", "world_size", "Ranks."},
+    {STORE(clock), REAL, "", "clock_seconds", "The store's clock."},
+    {STORE(seconds_in_calls), REAL, "", "seconds_in_calls_total",
+     "Time spent in the store's calls."},
     {STORE(open_batches), COUNT, "", "open_batches", "Batches that await a backward or release."},
     {STORE(disk_bytes), COUNT, "", "disk_bytes", "Size of the disk tier."},
     {STORE(disk_wait_seconds), REAL, "", "disk_wait_seconds_total", "Time spent waiting on disk."},
@@ -39,6 +54,10 @@ static const statistic store_statistics[] = {
     {STORE(store_bytes), COUNT, "memory", "store_bytes", "Memory that the store holds."},
     {STORE(free_bytes), COUNT, "memory", "memory_free_bytes", "Free memory, as FREE_MEM sees it."},
     {STORE(total_bytes), COUNT, "memory", "memory_total_bytes", "The smallest memory limit."},
+    {STORE(peak_bytes), COUNT, "memory", "memory_peak_bytes",
+     "The part of free memory that the trainer takes within a step."},
+    {STORE(growth_bytes), COUNT, "memory", "memory_growth_bytes",
+     "Rows that come into memory in a step."},
     {STORE(disk_bytes), COUNT, "disk", .key = "bytes"},
     {STORE(disk_live_bytes), COUNT, "disk", "disk_live_bytes", "Size of the live rows on disk.",
      .key = "live_bytes"},
@@ -52,13 +71,24 @@ static const statistic store_statistics[] = {
      "Bytes of rows sent to disk.", .key = "spilled_bytes"},
     {STORE(disk_forgotten_rows), COUNT, "disk", "disk_forgotten_rows_total",
      "Rows forgotten for disk.limit.", .key = "forgotten_rows"},
+    {STORE(disk_limit_bytes), COUNT, "disk", "disk_limit_bytes", "disk.limit, or 0.",
+     .key = "limit_bytes"},
+    {STORE(disk_growth), REAL, "disk", "disk_growth_bytes_per_second",
+     "Growth of the disk tier over about the last ten minutes.", .key = "growth"},
+    {STORE(disk_seconds_until_full), REAL, "disk", "disk_seconds_until_full",
+     "Time until the scratch disk is full at that rate, or -1 for never.",
+     .key = "seconds_until_full"},
     {.name = "tables", .type = TABLES, ""},
     {STORE(checks), COUNT, "eviction", "checks_total", "Eviction checks."},
     {STORE(rounds), COUNT, "eviction", "rounds_total", "Eviction rounds."},
+    {STORE(rounds_by_trigger), BY_TRIGGER, "eviction", "rounds_by_trigger_total",
+     "Eviction rounds that each trigger had a part in starting."},
     {STORE(emergencies), COUNT, "eviction", "emergencies_total", "Spills between checks."},
     {STORE(round_active), FLAG, "eviction", "round_active", "1 during a round.", .key = "active"},
     {STORE(eviction_seconds), REAL, "eviction", "eviction_seconds_total",
      "Time spent in checks and rounds.", .key = "seconds"},
+    {STORE(emergency_seconds), REAL, "eviction", "emergency_seconds_total",
+     "Time spent in emergencies."},
     {.name = "history", .type = HISTORY, "eviction"},
     {.group = ""}};
 
@@ -70,19 +100,32 @@ static const statistic table_statistics[] = {
     {TABLE(memory_hits), COUNT, "", "hits_total", .tier = "memory"},
     {TABLE(disk_reads), COUNT, "", "hits_total", .tier = "disk"},
     {TABLE(unknown), COUNT, "", "unknown_total", "Ids looked up and not found."},
-    {TABLE(spilled), COUNT, "", "spilled_total", "Rows moved to disk."},
+    {TABLE(spilled), COUNT, "", "spilled_total",
+     "Rows moved to disk, or evicted from a reader's cache."},
     {TABLE(dropped), COUNT, "", "dropped_total", "Rows forgotten from memory."},
     {TABLE(rows_on_disk), COUNT, "", "rows_on_disk", "Rows on disk and not in memory."},
     {TABLE(expired), COUNT, "", "expired_total", "Rows that have expired, in memory or on disk."},
+    {TABLE(added_bytes), COUNT, "", "added_bytes_total",
+     "Rows that came into memory, new or from disk."},
+    {TABLE(rounds_caused), COUNT, "", "rounds_caused_total",
+     "Rounds that the table caused, by its count or by its growth."},
     {.group = ""}};
 
+/* Prometheus gets the latest round. */
 static const statistic round_statistics[] = {
-    {ROUND(triggers), TRIGGERS, ""},
-    {ROUND(start_step), COUNT, ""},
-    {ROUND(end_step), COUNT, ""},
-    {ROUND(rows), COUNT, ""},
-    {ROUND(bytes_freed), COUNT, ""},
-    {ROUND(cause_rank), INTEGER, ""},
+    {ROUND(triggers), TRIGGERS, "", "last_round_trigger",
+     "1 for each trigger of the latest round."},
+    {ROUND(start_step), COUNT, "", "last_round_start_step", "The step at which it started."},
+    {ROUND(end_step), COUNT, "", "last_round_end_step", "The step at which it ends."},
+    {ROUND(rows), COUNT, "", "last_round_rows", "Rows that it has taken out of memory."},
+    {ROUND(bytes_freed), COUNT, "", "last_round_freed_bytes", "Memory that it has freed."},
+    {ROUND(cause_rank), INTEGER, "", "last_round_cause_rank",
+     "The first rank that was short of memory, or -1."},
+    {ROUND(time), REAL, "", "last_round_time_seconds", "Its start, by the wall clock."},
+    {ROUND(duration), REAL, "", "last_round_duration_seconds", "Time from its start to its end."},
+    {ROUND(seconds), REAL, "", "last_round_work_seconds",
+     "The part of that which the round itself took."},
+    {ROUND(tables), CAUSES, "", "last_round_cause_table", "1 for each table that caused it."},
     {.group = ""},
 };
 
@@ -96,6 +139,7 @@ typedef struct report {
     table_report *tables;
     size_t table_count;
     ebb_round_stats *history;
+    size_t round_count;
 } report;
 
 static status gather(ebb_store *store, bool with_history, report *all)
@@ -105,16 +149,16 @@ static status gather(ebb_store *store, bool with_history, report *all)
     all->table_count = ebb_table_count(store);
     TRY(ALLOC(all->tables, all->table_count));
     for (size_t i = 0; i < all->table_count; i++) {
-        ebb_table_info info = {.size = sizeof info};
-        TRY((status)ebb_table_at(store, i, &info));
-        all->tables[i] = (table_report){info.name, {.size = sizeof(ebb_table_stats)}};
-        TRY((status)ebb_stats_table(store, info.name, &all->tables[i].stats));
+        const char *name = store->catalog.table_names[i];
+        all->tables[i] = (table_report){name, {.size = sizeof(ebb_table_stats)}};
+        TRY((status)ebb_stats_table(store, name, &all->tables[i].stats));
     }
-    if (!with_history) return STATUS_OK;
-    TRY(ALLOC(all->history, all->store.history_len));
-    for (size_t i = 0; i < all->store.history_len; i++) {
+    all->round_count = with_history ? all->store.history_len : MIN(all->store.history_len, 1);
+    TRY(ALLOC(all->history, all->round_count));
+    for (size_t i = 0; i < all->round_count; i++) {
         all->history[i].size = sizeof *all->history;
-        TRY((status)ebb_stats_round(store, i, &all->history[i]));
+        TRY((status)ebb_stats_round(store, all->store.history_len - all->round_count + i,
+                                    &all->history[i]));
     }
     return STATUS_OK;
 }
@@ -126,6 +170,36 @@ static double number_of(const statistic *row, const void *stats)
     if (row->type == COUNT) return (double)FIELD(uint64_t, row, stats);
     if (row->type == INTEGER) return FIELD(int, row, stats);
     return row->type == FLAG ? FIELD(bool, row, stats) : FIELD(double, row, stats);
+}
+
+static uint64_t of_trigger(const statistic *row, const void *stats, int bit)
+{
+    if (row->type == TRIGGERS) return FIELD(uint32_t, row, stats) >> bit & 1;
+    return (&FIELD(uint64_t, row, stats))[bit];
+}
+
+/* NULL past the last. */
+static const char *cause_at(const statistic *row, const void *stats, size_t index)
+{
+    return index < EBB_ROUND_TABLES ? ((const char *const *)&FIELD(char, row, stats))[index] : NULL;
+}
+
+static void put_struct(json_writer *json, const report *all, const char *struct_key,
+                       const statistic *rows, const void *stats);
+
+static void put_members(json_writer *json, const report *all, const statistic *row,
+                        const void *stats)
+{
+    for (int bit = 0; row->type == TRIGGERS && bit < TRIGGER_KINDS; bit++)
+        if (of_trigger(row, stats, bit)) json_string(json, NULL, trigger_name(bit));
+    for (int bit = 0; row->type == BY_TRIGGER && bit < TRIGGER_KINDS; bit++)
+        json_count(json, trigger_name(bit), of_trigger(row, stats, bit));
+    for (size_t i = 0; row->type == CAUSES && cause_at(row, stats, i); i++)
+        json_string(json, NULL, cause_at(row, stats, i));
+    for (size_t i = 0; row->type == TABLES && i < all->table_count; i++)
+        put_struct(json, all, all->tables[i].name, table_statistics, &all->tables[i].stats);
+    for (size_t i = 0; row->type == HISTORY && i < all->round_count; i++)
+        put_struct(json, all, NULL, round_statistics, &all->history[i]);
 }
 
 static void put_struct(json_writer *json, const report *all, const char *struct_key,
@@ -143,14 +217,9 @@ static void put_struct(json_writer *json, const report *all, const char *struct_
         } else if (row->type == INTEGER || row->type == REAL) {
             json_literal(json, key, print_number(number_of(row, stats)).chars);
         } else {
-            json_open(json, key, row->type == TABLES ? JSON_OBJECT : JSON_ARRAY);
-            for (int bit = 0; row->type == TRIGGERS && bit < TRIGGER_KINDS; bit++)
-                if (FIELD(uint32_t, row, stats) >> bit & 1)
-                    json_string(json, NULL, trigger_name(bit));
-            for (size_t i = 0; row->type == TABLES && i < all->table_count; i++)
-                put_struct(json, all, all->tables[i].name, table_statistics, &all->tables[i].stats);
-            for (size_t i = 0; row->type == HISTORY && i < all->store.history_len; i++)
-                put_struct(json, all, NULL, round_statistics, &all->history[i]);
+            json_open(json, key,
+                      row->type == TABLES || row->type == BY_TRIGGER ? JSON_OBJECT : JSON_ARRAY);
+            put_members(json, all, row, stats);
             json_close(json);
         }
         if (*row->group && strcmp(row->group, row[1].group) != 0) json_close(json);
@@ -168,11 +237,11 @@ static void put_metric_header(text *out, const char *name, const char *help)
 
 /* Table names hold no control characters, so JSON's escapes are the same as Prometheus's. */
 static void put_sample(text *out, const report *all, const char *name, const char *table,
-                       const char *tier, double value)
+                       const char *label_name, const char *word, double value)
 {
     text_append(out, "ebbkv_%s{rank=\"%d\"%s", name, all->store.rank, table ? ",table=" : "");
     if (table) text_append_json(out, table);
-    if (tier) text_append(out, ",tier=\"%s\"", tier);
+    if (word) text_append(out, ",%s=\"%s\"", label_name, word);
     text_append(out, "} %s\n", print_number(value).chars);
 }
 
@@ -184,20 +253,37 @@ static void put_hit_rates(text *out, const report *all, const table_report *tabl
         if (row->tier) ids += FIELD(uint64_t, row, stats);
     for (const statistic *row = table_statistics; row->name; row++)
         if (row->tier)
-            put_sample(out, all, "hit_rate", table->name, row->tier,
+            put_sample(out, all, "hit_rate", table->name, "tier", row->tier,
                        number_of(row, stats) / (double)MAX(ids, 1));
+}
+
+static void put_struct_metrics(text *out, const report *all, const statistic *rows,
+                               const void *stats)
+{
+    for (const statistic *row = rows; row->name; row++) {
+        if (!row->metric) continue;
+        put_metric_header(out, row->metric, row->help);
+        if (row->type == TRIGGERS || row->type == BY_TRIGGER) {
+            for (int bit = 0; bit < TRIGGER_KINDS; bit++)
+                put_sample(out, all, row->metric, NULL, "trigger", trigger_name(bit),
+                           (double)of_trigger(row, stats, bit));
+        } else if (row->type == CAUSES) {
+            for (size_t i = 0; cause_at(row, stats, i); i++)
+                put_sample(out, all, row->metric, cause_at(row, stats, i), NULL, NULL, 1);
+        } else {
+            put_sample(out, all, row->metric, NULL, NULL, NULL, number_of(row, stats));
+        }
+    }
 }
 
 static void put_metrics(text *out, const report *all)
 {
-    for (const statistic *row = store_statistics; row->name; row++) {
-        if (row->help) put_metric_header(out, row->metric, row->help);
-        if (row->metric) put_sample(out, all, row->metric, NULL, NULL, number_of(row, &all->store));
-    }
+    put_struct_metrics(out, all, store_statistics, &all->store);
+    if (all->round_count) put_struct_metrics(out, all, round_statistics, all->history);
     for (const statistic *row = table_statistics; row->name; row++) {
         if (row->help) put_metric_header(out, row->metric, row->help);
         for (size_t i = 0; row->metric && i < all->table_count; i++)
-            put_sample(out, all, row->metric, all->tables[i].name, row->tier,
+            put_sample(out, all, row->metric, all->tables[i].name, "tier", row->tier,
                        number_of(row, &all->tables[i].stats));
     }
     put_metric_header(out, "hit_rate", "The share of all ids since open found in each tier.");

@@ -20,6 +20,7 @@ ebb_status ebb_forward(ebb_store *store, const ebb_input *input, const ebb_outpu
     ebb_output out;
     status result = import_call(&in, input, &out, output);
     if (result == STATUS_OK) result = require(batch, "batch");
+    headroom_begin_batch(&store->room);
     result = engine_forward(store->engine, result, &in, &out, batch);
     if (result == STATUS_OK) {
         store->monitor.ids += in.num_ids;

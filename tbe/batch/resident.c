@@ -1,5 +1,7 @@
 #include "tbe/batch/resident.h"
 
+#include "tbe/store/clock.h"
+
 static row_batch *batch_at(row_batch *batches, size_t stride, size_t index)
 {
     return (row_batch *)((char *)batches + index * stride);
@@ -24,6 +26,8 @@ status resident_reserve(headroom *room, row_batch *batches, size_t stride, size_
 void resident_commit(const row_parts *parts, row_batch *batch, row_uses uses)
 {
     uses.now = parts->progress->now;
+    if (parts->progress->guard)
+        clock_list_uses(parts->progress->guard, batch->table, batch->hashes, batch->count, &uses);
     shard_count(batch, !uses.no_touch);
     new_rows created = shard_commit(batch, &uses);
     row_view rows = shard_view(parts->shard, batch->table);

@@ -4,7 +4,8 @@
 #include "kvstore/base/json.h"
 
 typedef struct request {
-    const char *subject; /* the config or the path */
+    const char *subject;   /* the config or the path */
+    char *const *subjects; /* that and, for `check`, further configs; then NULL */
     bool json, help;
     uint64_t ranks;
     const uint64_t *step; /* &step_given, or NULL */

@@ -18,7 +18,8 @@ typedef struct command {
 } command;
 
 static const command commands[] = {
-    {"check", "CONFIG", "Validate a config, and show its settings and when each trigger fires", "r",
+    {"check", "CONFIG",
+     "Validate a config of one file or several layers, and show what it comes to", "r",
      "  --ranks N     ranks that share this machine (default: 1)\n", run_check},
     {"info", "PATH", "Show a store's checkpoints and tables", "s",
      "  --step STEP   only this checkpoint (default: all, and the newest's tables)\n", run_info},
@@ -99,7 +100,9 @@ static status read_arguments(const command *chosen, int count, char **words, req
         TRY(take_option(code, asked));
     }
     asked->subject = words[optind];
-    if (asked->help || count - optind == 1) return STATUS_OK;
+    asked->subjects = words + optind;
+    bool layers = chosen->run == run_check && count > optind;
+    if (asked->help || layers || count - optind == 1) return STATUS_OK;
     return FAIL(STATUS_INVALID_ARGUMENT, "expected one %s", chosen->subject);
 }
 

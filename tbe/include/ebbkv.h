@@ -310,7 +310,9 @@ ebb_status ebb_all_reduce(ebb_store *store, int64_t *values, size_t count);
 
 /* Ends a step. Every rank calls it after each batch; it waits for the others only when it needs a
  * check's result. `now` is in seconds, or NULL for the wall clock. `round_started` may be NULL.
- * The step counts even if the call reports that a round could not write to disk. */
+ * A jump in `now` of more than the shortest `ttl` or `half_life` waits for the next step, or
+ * ebb_evict, to confirm it. If a round cannot write to disk on one rank, all ranks get that error
+ * from the step that ends the next check. That step counts even so. */
 ebb_status ebb_step(ebb_store *store, const double *now, bool *round_started);
 
 /* Collective. Runs a whole round: what `expire` names, and down to every trigger's target. */
@@ -407,7 +409,7 @@ ebb_status ebb_checkpoints(ebb_store *store, uint64_t *steps, size_t capacity, s
  * one checkpoint. `step`, which may be NULL, gets the step now served. */
 ebb_status ebb_refresh(ebb_store *store, uint64_t *step);
 
-/* ---- Statistics. All are this rank's, and count from open ---- */
+/* ---- Statistics. All are this rank's, and count from open. They run beside lookups ---- */
 
 typedef struct ebb_store_stats {
     size_t size;
@@ -434,10 +436,20 @@ typedef struct ebb_store_stats {
     uint64_t disk_written_bytes;    /* to new files, by spills, checkpoints and collection */
     uint64_t disk_spilled_bytes;    /* of the rows that spills and checkpoints handed over */
     uint64_t disk_forgotten_rows;   /* for `disk.limit` */
+
+    double clock;            /* the store's, in the terms of ebb_step's `now`; 0 before any step */
+    double seconds_in_calls; /* of this store, summed over threads, but for those of this section */
+    double emergency_seconds;
+    uint64_t peak_bytes;            /* of free_bytes, what the trainer takes within a step */
+    uint64_t growth_bytes;          /* of the rows that come into memory in a step, of late */
+    uint64_t rounds_by_trigger[8];  /* by the place of its EBB_TRIGGER_ bit; a round may have two */
+    uint64_t disk_limit_bytes;      /* 0: none */
+    double disk_growth;             /* in bytes a second, over about the last ten minutes */
+    double disk_seconds_until_full; /* at that rate; -1 for never */
 } ebb_store_stats;
 
 /* A call's distinct ids each count once, in one of the hits, disk_reads, inserts and unknown. A
- * lookup that is not routed counts every occurrence. */
+ * lookup on the CPU that is not routed counts every occurrence instead, in all of them. */
 typedef struct ebb_table_stats {
     size_t size;
     uint64_t rows_in_memory;
@@ -447,11 +459,13 @@ typedef struct ebb_table_stats {
     uint64_t memory_hits;
     uint64_t disk_reads; /* rows that came back from the disk tier */
     uint64_t unknown;
-    uint64_t spilled;
+    uint64_t spilled; /* moved to disk or, for a reader, evicted from its cache */
     uint64_t dropped; /* forgotten from memory, by `expire` or `action: drop` */
 
-    uint64_t rows_on_disk; /* and not in memory. For a reader, all the rows that it serves */
-    uint64_t expired;      /* in memory, and on disk once the collector has found them */
+    uint64_t rows_on_disk;  /* and not in memory. For a reader, all the rows that it serves */
+    uint64_t expired;       /* in memory, and on disk once the collector has found them */
+    uint64_t added_bytes;   /* of the rows that have come into memory, new or from disk */
+    uint64_t rounds_caused; /* see ebb_round_stats.tables */
 } ebb_table_stats;
 
 enum {
@@ -462,6 +476,8 @@ enum {
     EBB_TRIGGER_MANUAL = 16
 };
 
+enum { EBB_ROUND_TABLES = 8 };
+
 typedef struct ebb_round_stats {
     size_t size;
     uint32_t triggers; /* EBB_TRIGGER_ bits */
@@ -470,6 +486,14 @@ typedef struct ebb_round_stats {
     uint64_t end_step; /* planned, while the round is active */
     uint64_t rows;     /* that left memory */
     uint64_t bytes_freed;
+
+    double time;     /* of its start, in seconds since 1970 by the wall clock */
+    double duration; /* in seconds from then to its end, or to its latest step */
+    double seconds;  /* the part of that which the round itself took */
+    /* The tables that caused it: those over their counts, and in a memory round those that grew
+     * fastest. `tables` has the first of them, and then NULL. */
+    size_t table_count;
+    const char *tables[EBB_ROUND_TABLES];
 } ebb_round_stats;
 
 ebb_status ebb_stats(ebb_store *store, ebb_store_stats *stats);

@@ -7,12 +7,10 @@ typedef struct training_progress {
     moment now; /* the step under way, and the store's clock */
     bool clock_started;
     double clock_origin;
-    uint64_t updates;       /* backward calls so far */
-    double *learning_rates; /* by table */
+    uint64_t updates;          /* backward calls so far */
+    double *learning_rates;    /* by table */
+    struct clock_guard *guard; /* while a time is held back, or else NULL: see clock.h */
 } training_progress;
-
-/* Moves on to the next step, at the caller's time. */
-status progress_end_step(training_progress *progress, double seconds);
 
 /* The constants of the update that is about to be applied to a table. */
 update_rule progress_update_rule(const training_progress *progress, const table_catalog *catalog,

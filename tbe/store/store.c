@@ -22,16 +22,7 @@ status store_create(bool readonly, ebb_store **created)
     return STATUS_OK;
 }
 
-static unsigned choose_threads(const meminfo *machine, uint32_t host_ranks)
-{
-    /* A launcher that binds ranks to cores has already given each its share. */
-    long online = sysconf(_SC_NPROCESSORS_ONLN);
-    unsigned allowed = meminfo_cpus(machine);
-    unsigned share = MIN(allowed, (unsigned)MAX(online, 1) / host_ranks);
-    return CLAMP(share, 1, MAX_AUTO_THREADS);
-}
-
-status store_create_tables(ebb_store *store, uint32_t host_ranks)
+status store_create_tables(ebb_store *store)
 {
     const settings *config = &store->catalog.config;
     const communicator *comm = &store->comm;
@@ -48,7 +39,7 @@ status store_create_tables(ebb_store *store, uint32_t host_ranks)
                                table->policy.admit_after));
     }
     return pool_create(config->threads ? config->threads
-                                       : choose_threads(store->memory, host_ranks),
+                                       : MIN(meminfo_cpus(store->memory), MAX_AUTO_THREADS),
                        &parts->pool);
 }
 

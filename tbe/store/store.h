@@ -29,13 +29,14 @@ struct ebb_store {
     collective group;
     memory_monitor monitor;
     headroom room;
+    _Atomic uint64_t nanoseconds_in_calls;
 };
 
 /* Destroy the store even after a failure of any of these. */
 status store_create(bool readonly, ebb_store **created);
 
 /* Creates the empty tables and the threads, once the catalog has its config. */
-status store_create_tables(ebb_store *store, uint32_t host_ranks);
+status store_create_tables(ebb_store *store);
 
 /* Close the saver and the engine first. */
 void store_destroy(ebb_store *store);

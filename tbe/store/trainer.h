@@ -1,23 +1,28 @@
-/* What only a store that trains has: eviction rounds, and files of its own. */
+/* What only a store that trains has: eviction rounds, a clock that runs, and files of its own. */
 #pragma once
 
 #include "eviction/evictor.h"
-#include "kvstore/checkpoint/database.h"
+#include "tbe/store/clock.h"
+#include "tbe/store/disk_watch.h"
 
 typedef struct store_trainer {
     evictor eviction;
+    clock_guard clock;
+    disk_watch disk;
     writer_lock *lock; /* on the path; rank 0's */
     live_database database;
     bool changed; /* since the last checkpoint */
     bool emptied; /* by a restore that then failed: there are no rows and no disk tier */
-
-    /* Where the last look at the share of time spent on disk reads left off. */
-    double disk_watch_time, disk_watch_waited;
-    uint64_t disk_bound_spells, collector_failures, forgotten_when_warned;
 } store_trainer;
 
 /* Makes this the path's one writer. */
 status trainer_lock_path(store_trainer *trainer, const char *path);
+
+status trainer_init(store_trainer *trainer, const table_catalog *catalog,
+                    training_progress *progress, memory_monitor *monitor, communicator *comm);
+
+/* Call it once the store has its rows, after opening or restoring. */
+void trainer_start(store_trainer *trainer);
 
 /* Call it once the store has moved on to the next step. */
 status trainer_step(store_trainer *trainer, bool *round_started);

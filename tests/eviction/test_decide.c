@@ -40,7 +40,7 @@ static job *calm_job(uint32_t ranks)
 
 static decision decide_at(job *self, uint64_t step, uint32_t last_interval)
 {
-    check_context context = {&self->policy, self->policies, step, last_interval, false};
+    check_context context = {&self->policy, self->policies, step, last_interval, false, 0};
     check_records records = {self->ranks, self->rank_count, self->tables, TABLES};
     return decide(&context, &records, self->duties, self->keep_shares);
 }
@@ -143,7 +143,7 @@ static void draw_records(uint64_t *seed, job *self)
         rank->second = draw(seed, 100000);
     }
     for (int t = 0; t < TABLES; t++)
-        self->tables[t] = (table_record){500 + draw(seed, 700), draw(seed, 100), draw(seed, 50)};
+        self->tables[t] = (table_record){500 + draw(seed, 700), draw(seed, 100), draw(seed, 50), 0};
 }
 
 static bool will_be_short(const job *self, uint32_t r, int64_t horizon)

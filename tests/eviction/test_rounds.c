@@ -245,8 +245,8 @@ static size_t warnings_after_waiting(double share_of_the_time)
 {
     logs_capture();
     ebb_store *store = open_counted("action: spill", 1000, 800);
-    store->trainer->disk_watch_time -= 1e6;
-    store->trainer->disk_watch_waited -= 1e6 * share_of_the_time;
+    store->trainer->disk.time -= 1e6;
+    store->trainer->disk.waited -= 1e6 * share_of_the_time;
     for (int step = 0; step < 3; step++) step_at(store, 0);
     close_store(store);
     return logs_count(EBB_LOG_WARNING, "disk reads dominate the step time");
