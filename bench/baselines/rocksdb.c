@@ -284,7 +284,7 @@ status rocksdb_baseline_open(const workload *load, unsigned threads, engine **op
     rocksdb_baseline *baseline;
     TRY(ALLOC(baseline, 1));
     *opened = &baseline->base;
-    baseline->base = (engine){train, lookup, close_baseline};
+    baseline->base = (engine){train, lookup, close_baseline, NULL};
     baseline->load = load;
     baseline->step = workload_fill_steps(load);
     TRY(workers_init(&baseline->team, load, threads));

@@ -1,1 +1,1 @@
-"""Times ebbkv beside FBGEMM, FBGEMM with TorchRec's id remapping, and PyTorch."""
+"""Times ebbkv beside FBGEMM's training and inference operators, and PyTorch."""

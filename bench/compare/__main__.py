@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import itertools
 import json
 import logging
 import os
@@ -12,9 +13,9 @@ from typing import Any
 
 from .workloads import WORKLOADS, Data
 
-BASELINE_NAMES = ["fbgemm", "fbgemm-zch", "pytorch"]
+BASELINE_NAMES = ["fbgemm", "fbgemm-zch", "fbgemm-inference", "fbgemm-inference-fp16", "pytorch"]
 HEADING = (
-    "workload  threads  call    peer        ebbkv M ids/s  peer M ids/s  "
+    "workload  threads  call    peer                   ebbkv M ids/s  peer M ids/s  "
     "ebbkv/peer (least-most)  output difference"
 )
 
@@ -28,7 +29,7 @@ def _positive(word: str) -> int:
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="bench/compare.sh BUILD_DIR",
-        description="Times ebbkv and its peers in turns, on the same ids. Needs 14 GiB of memory.",
+        description="Times ebbkv and its peers in turns, on the same ids. Needs 10 GiB of memory.",
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     add = parser.add_argument
@@ -47,7 +48,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 def _line(row: dict[str, Any]) -> str:
     ratio = "{median:.2f} ({least:.2f}-{most:.2f})".format(**row)
     return (
-        f"{row['workload']:<10}{row['threads']:>7}  {row['call']:<8}{row['peer']:<12}"
+        f"{row['workload']:<10}{row['threads']:>7}  {row['call']:<8}{row['peer']:<23}"
         f"{row['ebbkv_ids_per_second'] / 1e6:>13.1f}{row['peer_ids_per_second'] / 1e6:>14.1f}"
         f"{ratio:>25}{row['output_difference']:>19.1e}"
     )
@@ -65,9 +66,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for name in options.workloads:
         workload = WORKLOADS[name]
         data = Data(dataclasses.replace(workload, rows=options.rows or workload.rows), options.seed)
-        for threads in options.threads:
+        for threads, peer in itertools.product(options.threads, options.peers):
             try:
-                results = compare(data, options.peers, threads, options.turns, options.steps)
+                results = compare(data, peer, threads, options.turns, options.steps)
             except UnfairError as error:
                 sys.exit(f"{name}: {error}")
             for result in results:

@@ -1,47 +1,58 @@
 """ebbkv and its baselines behind one interface. All start from the same rows."""
 
+import itertools
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
+from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
+    IntNBitTableBatchedEmbeddingBagsCodegen,
+)
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     ComputeDevice,
     SplitTableBatchedEmbeddingBagsCodegen,
 )
-from torchrec import JaggedTensor
-from torchrec.modules.mc_modules import LFU_EvictionPolicy, MCHManagedCollisionModule
+from numpy.typing import NDArray
 
 import ebbkv
 
-from .workloads import Batch, Data, Floats, Integers
+from .workloads import Batch, Data, Floats
 
 LEARNING_RATE = 0.01
 EPS = 1e-8
 
+T = TypeVar("T")
+
 
 class Contender(ABC):
-    rowwise_adagrad = True  # if so, its rows stay the same as ebbkv's while it trains
-
-    @abstractmethod
-    def train(self, batch: Batch) -> None: ...
+    dtype = "fp32"
 
     @abstractmethod
     def lookup(self, batch: Batch) -> list[Floats]:
         """The pooled output, in one or more blocks of columns."""
 
 
-class Ebbkv(Contender):
+class Trainer(Contender):
+    rowwise_adagrad = True  # if so, its rows stay the same as ebbkv's while it trains
+
+    @abstractmethod
+    def train(self, batch: Batch) -> None: ...
+
+
+class Ebbkv(Trainer):
     """The store with its default eviction settings, through its NumPy interface."""
 
-    def __init__(self, data: Data, threads: int) -> None:
+    def __init__(self, data: Data, threads: int, dtype: str) -> None:
         self._data = data
         names = [f"t{table}" for table in range(data.workload.tables)]
         self.store = ebbkv.Store(
             {"threads": threads, "optimizer": {"lr": LEARNING_RATE, "eps": EPS}},
-            tables=[{"name": name, "dim": data.workload.dim} for name in names],
+            tables=[{"name": name, "dim": data.workload.dim, "dtype": dtype} for name in names],
         )
         for table, name in enumerate(names):
             self.store.write(name, data.ids[table], data.first_rows(table))
@@ -54,74 +65,151 @@ class Ebbkv(Contender):
         return [self.store.lookup(batch.ids.ravel(), self._data.offsets).output]
 
 
-class Fbgemm(Contender):
+class Shares:
+    """Divides the tables among threads, since FBGEMM's lookups on the CPU use only one."""
+
+    def __init__(self, data: Data, threads: int) -> None:
+        torch.set_num_threads(1)
+        ends = np.linspace(0, data.workload.tables, threads + 1).astype(int).tolist()
+        self.tables = [range(a, b) for a, b in itertools.pairwise(ends) if a < b]
+        self.offsets = [
+            torch.from_numpy(data.offsets[: len(tables) * data.workload.batch + 1])
+            for tables in self.tables
+        ]
+        self._pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
+
+    def part(self, array: NDArray[Any], share: int) -> torch.Tensor:
+        """A share's lines of an array that has one for each table."""
+        return torch.from_numpy(array[self.tables[share].start : self.tables[share].stop])
+
+    def run(self, work: Callable[[int], T]) -> list[T]:
+        others = [self._pool.submit(work, share) for share in range(1, len(self.tables))]
+        return [work(0), *(other.result() for other in others)]
+
+
+class Fbgemm(Trainer):
     """A dense table, in the one setting that gets FBGEMM's tuned backward pass on the CPU."""
 
-    spare_rows = 0
+    rows_per_id = 1
 
-    def __init__(self, data: Data) -> None:
+    def __init__(self, data: Data, threads: int) -> None:
         workload = data.workload
-        size = workload.rows + self.spare_rows
-        self._bags = SplitTableBatchedEmbeddingBagsCodegen(
-            [(size, workload.dim, EmbeddingLocation.HOST, ComputeDevice.CPU)] * workload.tables,
-            optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD,
-            learning_rate=LEARNING_RATE,
-            eps=EPS,
-        )
-        self._offsets = torch.from_numpy(data.offsets)
-        self._gradient = torch.from_numpy(data.gradient)
-        for table, weights in enumerate(self._bags.split_embedding_weights()):
-            weights[self._admit(data.ids[table])] = torch.from_numpy(data.first_rows(table))
+        self._shares = Shares(data, threads)
+        size = workload.rows * self.rows_per_id
+        self._bags = [
+            SplitTableBatchedEmbeddingBagsCodegen(
+                [(size, workload.dim, EmbeddingLocation.HOST, ComputeDevice.CPU)] * len(tables),
+                optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+                learning_rate=LEARNING_RATE,
+                eps=EPS,
+            )
+            for tables in self._shares.tables
+        ]
+        self._gradients = [
+            torch.tensor(data.gradient[:, tables.start * workload.dim : tables.stop * workload.dim])
+            for tables in self._shares.tables
+        ]
+        all_weights = (each for bags in self._bags for each in bags.split_embedding_weights())
+        for table, weights in enumerate(all_weights):
+            rows = self._admit(torch.from_numpy(data.ids[table]))
+            weights[rows] = torch.from_numpy(data.first_rows(table))
 
-    def _admit(self, ids: Integers) -> torch.Tensor:
+    def _admit(self, ids: torch.Tensor) -> torch.Tensor:
         """Takes all of the next table's ids, and gives their rows."""
         return torch.arange(len(ids))
 
-    def _rows(self, batch: Batch) -> torch.Tensor:
-        return torch.from_numpy(batch.rows.ravel())
+    def _rows(self, batch: Batch, share: int) -> torch.Tensor:
+        return self._shares.part(batch.rows, share).ravel()
+
+    def _pool(self, batch: Batch, share: int) -> torch.Tensor:
+        pooled: torch.Tensor = self._bags[share](
+            self._rows(batch, share), self._shares.offsets[share]
+        )
+        return pooled
 
     def train(self, batch: Batch) -> None:
-        self._bags(self._rows(batch), self._offsets).backward(self._gradient)
+        outputs = self._shares.run(lambda share: self._pool(batch, share))
+        self._shares.run(lambda s: torch.autograd.backward(outputs[s], self._gradients[s]))
 
     def lookup(self, batch: Batch) -> list[Floats]:
-        with torch.no_grad():
-            return [self._bags(self._rows(batch), self._offsets).numpy()]
+        return self._shares.run(torch.no_grad()(lambda share: self._pool(batch, share).numpy()))
 
 
 class FbgemmZch(Fbgemm):
-    """The same behind the one id remapping of TorchRec's that trains on the CPU.
+    """The same behind FBGEMM's zero_collision_hash, with half of its slots free.
 
-    Only the remapping is timed: it is spared the counting and evicting that training adds.
+    On the CPU that operator only finds ids, so it is spared the inserts that training adds.
     """
 
-    spare_rows = 1  # for ids that it does not know
+    rows_per_id = 2
+    _MOST_PROBES = 256
 
-    def __init__(self, data: Data) -> None:
-        self._maps: list[Any] = []
-        self._lengths = torch.full((data.workload.batch,), data.workload.bag)
-        super().__init__(data)
+    def __init__(self, data: Data, threads: int) -> None:
+        self._identities: list[torch.Tensor] = []
+        super().__init__(data, threads)
 
-    def _admit(self, ids: Integers) -> torch.Tensor:
-        remapping = MCHManagedCollisionModule(
-            len(ids) + self.spare_rows, torch.device("cpu"), LFU_EvictionPolicy(), 1
-        )
-        self._maps.append(remapping)
-        every_id = JaggedTensor(torch.from_numpy(ids), lengths=torch.tensor([len(ids)]))
-        rows: torch.Tensor = remapping({"ids": every_id})["ids"].values()
+    def _find(self, ids: torch.Tensor, table: int) -> torch.Tensor:
+        rows: torch.Tensor = torch.ops.fbgemm.zero_collision_hash(
+            ids, self._identities[table], self._MOST_PROBES, circular_probe=True, readonly=True
+        )[0]
         return rows
 
-    def _rows(self, batch: Batch) -> torch.Tensor:
-        bags = (JaggedTensor(ids, lengths=self._lengths) for ids in torch.from_numpy(batch.ids))
-        pairs = zip(self._maps, bags, strict=True)
-        return torch.cat([zch.remap({"ids": ids})["ids"].values() for zch, ids in pairs])
+    def _admit(self, ids: torch.Tensor) -> torch.Tensor:
+        slots = torch.full((len(ids) * self.rows_per_id,), -1)
+        self._identities.append(slots.view(-1, 1))
+        # Linear probing, from where the operator starts in an empty table.
+        waiting, places = ids, self._find(ids, -1)
+        while len(waiting):
+            free = slots[places] == -1
+            slots[places[free]] = waiting[free]
+            lost = slots[places] != waiting
+            waiting, places = waiting[lost], (places[lost] + 1) % len(slots)
+        return self._find(ids, -1)
+
+    def _rows(self, batch: Batch, share: int) -> torch.Tensor:
+        lines = zip(self._shares.part(batch.ids, share), self._shares.tables[share], strict=True)
+        return torch.cat([self._find(ids, table) for ids, table in lines])
 
 
-class PyTorch(Contender):
+class FbgemmInference(Contender):
+    """The dense table that FBGEMM serves with."""
+
+    def __init__(self, data: Data, threads: int) -> None:
+        workload = data.workload
+        self._shares = Shares(data, threads)
+        self._offsets = [offsets.int() for offsets in self._shares.offsets]
+        spec = ("", workload.rows, workload.dim, SparseType(self.dtype), EmbeddingLocation.HOST)
+        self._bags = []
+        for tables in self._shares.tables:
+            bags = IntNBitTableBatchedEmbeddingBagsCodegen(
+                [spec] * len(tables), device="cpu", output_dtype=SparseType.FP32
+            )
+            bags.initialize_weights()
+            for table, (weights, _) in zip(tables, bags.split_embedding_weights(), strict=True):
+                rows = data.first_rows(table).astype(self.dtype.replace("fp", "float"))
+                weights.copy_(torch.from_numpy(rows.view(np.uint8)))
+            self._bags.append(bags)
+
+    def _pool(self, batch: Batch, share: int) -> Floats:
+        rows = self._shares.part(batch.short_rows, share).ravel()
+        pooled: Floats = self._bags[share](rows, self._offsets[share]).numpy()
+        return pooled
+
+    def lookup(self, batch: Batch) -> list[Floats]:
+        return self._shares.run(lambda share: self._pool(batch, share))
+
+
+class FbgemmInferenceFp16(FbgemmInference):
+    dtype = "fp16"
+
+
+class PyTorch(Trainer):
     """A sparse EmbeddingBag for each table, with Adagrad. Their outputs are left apart."""
 
     rowwise_adagrad = False
 
-    def __init__(self, data: Data) -> None:
+    def __init__(self, data: Data, threads: int) -> None:
+        torch.set_num_threads(threads)
         tables = data.workload.tables
         self._bags = torch.nn.ModuleList(
             torch.nn.EmbeddingBag.from_pretrained(

@@ -6,15 +6,25 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from . import fbgemm_simd
-from .contenders import Contender, Ebbkv, Fbgemm, FbgemmZch, PyTorch
+from .contenders import (
+    Contender,
+    Ebbkv,
+    Fbgemm,
+    FbgemmInference,
+    FbgemmInferenceFp16,
+    FbgemmZch,
+    PyTorch,
+    Trainer,
+)
 from .workloads import Batch, Data
 
-BASELINES: dict[str, Callable[[Data], Contender]] = {
+BASELINES: dict[str, Callable[[Data, int], Contender]] = {
     "fbgemm": Fbgemm,
     "fbgemm-zch": FbgemmZch,
+    "fbgemm-inference": FbgemmInference,
+    "fbgemm-inference-fp16": FbgemmInferenceFp16,
     "pytorch": PyTorch,
 }
 TOLERANCE = 1e-5
@@ -37,23 +47,21 @@ class Result:
     output_difference: float
 
 
-def _check(ours: Contender, baselines: dict[str, Contender], data: Data) -> dict[str, float]:
-    """Each baseline's largest difference from ebbkv, before and after training on one batch."""
+def _check(ours: Trainer, baseline: Contender, name: str, data: Data) -> float:
+    """The baseline's largest difference from ebbkv, before and after training on one batch."""
     batch = data.draw()
-    differences = dict.fromkeys(baselines, 0.0)
+    largest = 0.0
     for step in range(3):
-        expected = np.hstack(ours.lookup(batch))
-        for name, baseline in baselines.items():
-            if step == 0 or baseline.rowwise_adagrad:
-                difference = float(np.abs(np.hstack(baseline.lookup(batch)) - expected).max())
-                if not difference <= TOLERANCE:
-                    raise UnfairError(
-                        f"after {step} steps, {name}'s output is {difference:g} from ebbkv's"
-                    )
-                differences[name] = max(differences[name], difference)
-            baseline.train(batch)
+        gaps = np.hstack(baseline.lookup(batch)) - np.hstack(ours.lookup(batch))
+        difference = float(np.abs(gaps).max())
+        if not difference <= TOLERANCE:
+            raise UnfairError(f"after {step} steps, {name}'s output is {difference:g} from ebbkv's")
+        largest = max(largest, difference)
+        if not (isinstance(baseline, Trainer) and baseline.rowwise_adagrad):
+            break
+        baseline.train(batch)
         ours.train(batch)
-    return differences
+    return largest
 
 
 def _time_turn(call: Callable[[Batch], object], batches: list[Batch]) -> float:
@@ -65,30 +73,24 @@ def _time_turn(call: Callable[[Batch], object], batches: list[Batch]) -> float:
     return time.perf_counter() - start
 
 
-def compare(
-    data: Data, baseline_names: list[str], threads: int, turns: int, steps: int
-) -> list[Result]:
+def compare(data: Data, name: str, threads: int, turns: int, steps: int) -> list[Result]:
     """Times `turns` turns of `steps` training steps, and then as many of lookups."""
     if not fbgemm_simd.is_on():
         raise UnfairError("FBGEMM has not found the CPU's AVX2, and would run its scalar kernels")
-    torch.set_num_threads(threads)
-    ours = Ebbkv(data, threads)
+    baseline = BASELINES[name](data, threads)
+    ours = Ebbkv(data, threads, baseline.dtype)
     results = []
     with ours.store:
-        baselines = {name: BASELINES[name](data) for name in baseline_names}
-        differences = _check(ours, baselines, data)
+        difference = _check(ours, baseline, name, data)
         turn_ids = steps * int(data.offsets[-1])
-        for call in ("train", "lookup"):
-            seconds: dict[str, list[float]] = {name: [] for name in ("ebbkv", *baselines)}
+        for call in ("train", "lookup") if isinstance(baseline, Trainer) else ("lookup",):
+            seconds: tuple[list[float], list[float]] = ([], [])
             for _ in range(turns):
                 batches = [data.draw() for _ in range(LEAD_IN + steps)]
-                for name, contender in {"ebbkv": ours, **baselines}.items():
-                    seconds[name].append(_time_turn(getattr(contender, call), batches))
-            for name in baselines:
-                ratios = np.divide(seconds[name], seconds["ebbkv"]).tolist()
-                speeds = (turn_ids / statistics.median(seconds[side]) for side in ("ebbkv", name))
-                spread = (statistics.median(ratios), min(ratios), max(ratios))
-                results.append(
-                    Result(call, name, next(speeds), next(speeds), *spread, differences[name])
-                )
+                for taken, contender in zip(seconds, (ours, baseline), strict=True):
+                    taken.append(_time_turn(getattr(contender, call), batches))
+            ratios = np.divide(seconds[1], seconds[0]).tolist()
+            speeds = (turn_ids / statistics.median(taken) for taken in seconds)
+            spread = (statistics.median(ratios), min(ratios), max(ratios))
+            results.append(Result(call, name, next(speeds), next(speeds), *spread, difference))
     return results

@@ -29,10 +29,11 @@ WORKLOADS = {
 
 @dataclass(frozen=True)
 class Batch:
-    """The same ids twice, with a line for each table."""
+    """The same ids in three forms, with a line for each table."""
 
     ids: Integers  # scattered over 64 bits
     rows: Integers  # their places in a dense table
+    short_rows: NDArray[np.int32]  # the same, as FBGEMM serves them
 
 
 class Data:
@@ -65,4 +66,4 @@ class Data:
             rows = self._row_at[np.searchsorted(self._chances, self._random.random(shape))]
         else:
             rows = self._random.integers(self.workload.rows, size=shape)
-        return Batch(np.take_along_axis(self.ids, rows, axis=1), rows)
+        return Batch(np.take_along_axis(self.ids, rows, axis=1), rows, rows.astype(np.int32))

@@ -191,7 +191,7 @@ status dense_gpu_open(const workload *load, unsigned, engine **opened)
     dense_gpu *baseline;
     TRY(create(&baseline));
     *opened = &baseline->base;
-    baseline->base = {train, lookup, close_baseline};
+    baseline->base = {train, lookup, close_baseline, nullptr};
     baseline->load = load;
     baseline->id_count = (uint32_t)workload_batch_ids(load);
     uint32_t dim = (uint32_t)load->dim;

@@ -23,6 +23,7 @@ typedef struct engine {
     status (*train)(struct engine *self, const step_data *data);
     status (*lookup)(struct engine *self, const step_data *data);
     void (*close)(struct engine *self); /* also frees it; NULL for the store */
+    status (*prepare)(struct engine *self, const step_data *data); /* not timed; may be NULL */
 } engine;
 
 /* Sets *opened as soon as there is something to close, and so perhaps before failing. */
@@ -48,7 +49,7 @@ status bench_device_find(const char *name, const bench_device **found);
 /* Makes GPU `ordinal` the current one. */
 status cuda_device_open(int ordinal, const bench_device **found);
 
-baseline_open_fn dense_baseline_open, rocksdb_baseline_open;
+baseline_open_fn dense_baseline_open, traffic_limit_open, rocksdb_baseline_open;
 
 /* The store and the RocksDB baseline both read past the page cache when this is 1. */
 #define DIRECT_READS_VARIABLE "EBBKV_DIRECT_READS"

@@ -86,6 +86,7 @@ status feeder_time(feeder *feed, engine *timed, status (*work)(engine *, const s
                    double *seconds)
 {
     TRY(advance(feed));
+    if (timed->prepare) TRY(timed->prepare(timed, &feed->data));
     double start = monotonic_seconds();
     TRY(work(timed, &feed->data));
     TRY(feed->device->finish());

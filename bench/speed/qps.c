@@ -6,9 +6,9 @@
 
 #include <stdlib.h>
 
-#define BASELINES "auto|none|dense|rocksdb"
+#define BASELINES "auto|none|dense|rocksdb|traffic"
 
-enum { BASELINE_AUTO, BASELINE_NONE, BASELINE_DENSE, BASELINE_ROCKSDB };
+enum { BASELINE_AUTO, BASELINE_NONE, BASELINE_DENSE, BASELINE_ROCKSDB, BASELINE_TRAFFIC };
 enum { STORE, BASELINE, SIDES };
 enum {
     WINDOWS = 10,
@@ -155,15 +155,17 @@ static status open_baseline(qps_run *run, const common_options *common, report *
 {
     const workload *load = &run->options.load;
     const bench_device *device = run->store.feed.device;
-    baseline_open_fn *open =
-        run->options.baseline == BASELINE_DENSE ? device->open_dense : rocksdb_baseline_open;
-    TRY(open(load, (unsigned)common->threads, &run->baseline));
+    baseline_open_fn *const opens[] = {[BASELINE_DENSE] = device->open_dense,
+                                       [BASELINE_ROCKSDB] = rocksdb_baseline_open,
+                                       [BASELINE_TRAFFIC] = traffic_limit_open};
+    TRY(opens[run->options.baseline](load, (unsigned)common->threads, &run->baseline));
     TRY(feeder_init(&run->baseline_feed, load, device, true));
     TRY(feeder_start(&run->baseline_feed, common->seed));
     for (size_t side = 0; side < SIDES; side++) TRY(run_untimed(run, side, true, COMPARED_STEPS));
     /* A baseline learns from its own rank's batches only, and gives a new id the old one's row. */
     double difference = NAN;
-    if (ranks_count() == 1 && load->new_ids == 0) TRY(output_difference(run, &difference));
+    if (ranks_count() == 1 && load->new_ids == 0 && run->options.baseline != BASELINE_TRAFFIC)
+        TRY(output_difference(run, &difference));
     if (isinf(difference)) return FAIL(STATUS_NOT_FINITE, "an output is not finite");
     report_real(results, "output_difference", difference);
     return STATUS_OK;
@@ -245,6 +247,8 @@ static status choose_baseline(qps_options *options, const common_options *common
     if (options->baseline != BASELINE_NONE && limited)
         return FAIL(STATUS_INVALID_ARGUMENT, "a peer's memory would count against the store's "
                                              "limit; give --peer none or --memory-limit auto");
+    if (options->baseline == BASELINE_TRAFFIC && strcmp(options->device, "cpu") != 0)
+        return FAIL(STATUS_INVALID_ARGUMENT, "--peer traffic needs the CPU");
     if (options->baseline == BASELINE_ROCKSDB && !fits_rocksdb)
         return FAIL(STATUS_INVALID_ARGUMENT, "--peer rocksdb needs one rank, the CPU, no new ids, "
                                              "and a --memory-share for its block cache");

@@ -25,6 +25,13 @@ class Qps(BenchCase):
                 self.assertAlmostEqual(ours["ids_per_second"] / ours["qps"], 3 * bag, places=4)
                 self.assertEqual(set(call["speed_over_peer"]), {"median", "least", "most"})
 
+    def test_the_traffic_limit_is_timed_but_not_compared(self):
+        for flags in ("--threads 2", "--pooling none --dim 13 --optimizer adam"):
+            got = self.report(f"qps {TINY} --peer traffic {flags}")
+            self.assertEqual((got["peer"], got["output_difference"]), ("traffic", None))
+            for call in (got["training"], got["lookup"]):
+                self.assertGreater(call["peer"]["ids_per_second"], 0)
+
     def test_a_store_that_learns_otherwise_differs_from_its_baseline(self):
         got = self.report(f"qps {TINY} --set optimizer.lr=0.02")
         self.assertGreater(got["output_difference"], 1e-3)

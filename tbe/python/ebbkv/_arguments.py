@@ -117,5 +117,5 @@ def address(array: NDArray[Any] | None) -> int | None:
     if array is None:
         return None
     if array.flags.writeable:
-        return ctypes.addressof(_Start.from_buffer(array))
+        return ctypes.addressof(_Start.from_buffer(array))  # type: ignore[arg-type]
     return array.ctypes.data

@@ -10,7 +10,7 @@ ROOT = Path(__file__).resolve().parents[3]
 
 
 def test_every_peer_agrees_and_is_timed():
-    flags = "--workloads hot --rows 2000 --threads 1 --turns 1 --steps 1 --json"
+    flags = "--workloads hot --rows 2000 --threads 1 2 --turns 1 --steps 1 --json"
     paths = os.pathsep.join(str(ROOT / folder) for folder in ("bench", "tbe/python"))
     done = subprocess.run(
         [sys.executable, "-m", "compare", *flags.split()],
@@ -19,8 +19,10 @@ def test_every_peer_agrees_and_is_timed():
         check=True,
     )
     rows = json.loads(done.stdout)
-    peers = ["fbgemm", "fbgemm-zch", "pytorch"]
-    assert [(row["call"], row["peer"]) for row in rows] == [
-        (call, peer) for call in ("train", "lookup") for peer in peers
-    ]
+    lookups = ["fbgemm", "fbgemm-zch", "fbgemm-inference", "fbgemm-inference-fp16", "pytorch"]
+    for threads in (1, 2):
+        for call, peers in ("train", ["fbgemm", "fbgemm-zch", "pytorch"]), ("lookup", lookups):
+            assert [
+                r["peer"] for r in rows if (r["threads"], r["call"]) == (threads, call)
+            ] == peers
     assert all(row["output_difference"] <= 1e-5 and row["median"] > 0 for row in rows)
