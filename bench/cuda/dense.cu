@@ -40,7 +40,7 @@ struct dense_gpu {
     device_array<float> chunks;
     host_array<update_rule> host_rules;
     device_array<update_rule> rules;
-    device_array<device_faults> faults;
+    device_array<uint32_t> not_finite; /* never set */
     grouper keys;
     grouping groups;
 };
@@ -99,7 +99,7 @@ static status learn_layout(dense_gpu *baseline, const step_data *data)
 {
     TRY(view_features(baseline, data->output, &baseline->outputs));
     TRY(view_features(baseline, data->gradient, &baseline->gradients));
-    return place_ids(&baseline->kernels, bags_of(baseline, data), 1, &baseline->keys,
+    return place_ids(&baseline->kernels, bags_of(baseline, data), {}, 1, &baseline->keys,
                      baseline->places.data());
 }
 
@@ -107,13 +107,13 @@ static status lookup(engine *self, const step_data *data)
 {
     dense_gpu *baseline = reinterpret_cast<dense_gpu *>(self);
     if (!baseline->outputs.data()) TRY(learn_layout(baseline, data));
-    TRY(launch(nullptr, baseline->id_count, address_ids, baseline->rows, data->rows,
+    TRY(LAUNCH(address_ids, nullptr, baseline->id_count, baseline->rows, data->rows,
                baseline->id_count, baseline->addresses.data(), baseline->keys.sort_keys.data(),
                baseline->keys.hashes.data(), baseline->keys.numbers.data()));
     id_rows rows = {baseline->addresses.data(), baseline->keys.numbers.data()};
-    if (baseline->load->pooling != POOLING_NONE)
-        return pool_bags(&baseline->kernels, bags_of(baseline, data), rows);
-    return gather_rows(&baseline->kernels, bags_of(baseline, data), baseline->places.data(), rows);
+    bag_view bags = bags_of(baseline, data);
+    uint32_t unpooled = baseline->load->pooling == POOLING_NONE ? bags.feature_count : 0;
+    return write_features(&baseline->kernels, bags, unpooled, baseline->places.data(), rows);
 }
 
 static status train(engine *self, const step_data *data)
@@ -130,18 +130,19 @@ static status train(engine *self, const step_data *data)
     TRY(baseline->rules.assign(queue, baseline->host_rules.data(), load->tables));
     TRY(group_by_sort_keys(&baseline->keys, queue, baseline->id_count, load->tables * load->rows,
                            (uint32_t)load->tables, &baseline->groups));
-    TRY(launch(nullptr, baseline->id_count, address_groups, baseline->rows, baseline->groups.view(),
+    TRY(LAUNCH(address_groups, nullptr, baseline->id_count, baseline->rows, baseline->groups.view(),
                baseline->addresses.data()));
-    TRY(make_terms(queue, baseline->gradients.data(), baseline->places.data(), baseline->id_count,
-                   1, baseline->terms.data()));
+    TRY(make_terms(&baseline->kernels, baseline->gradients.data(), baseline->places.data(),
+                   baseline->id_count, 1, {}, baseline->terms.data()));
     return update_rows(&baseline->kernels, &baseline->groups, baseline->terms.data(),
                        baseline->chunks.data(), baseline->addresses.data(), baseline->rules.data(),
-                       baseline->faults.data());
+                       baseline->not_finite.data(), nullptr);
 }
 
 static void close_baseline(engine *self)
 {
     (void)cudaDeviceSynchronize();
+    queue_close(&reinterpret_cast<dense_gpu *>(self)->queue);
     destroy(reinterpret_cast<dense_gpu *>(self));
 }
 
@@ -176,8 +177,8 @@ static status reserve_arrays(dense_gpu *baseline, const row_shape *shape)
     TRY(baseline->tables.assign(queue, tables.data(), table_count));
     baseline->kernels = {queue, baseline->tables.data(), table_count, team_size_for(shape->dim),
                          shape->dim};
-    device_faults none = {};
-    TRY(baseline->faults.assign(queue, &none, 1));
+    uint32_t none = 0;
+    TRY(baseline->not_finite.assign(queue, &none, 1));
     TRY(baseline->host_rules.reserve(table_count));
     TRY(grouper_reserve(&baseline->keys, queue, baseline->id_count));
     TRY(baseline->places.reserve(queue, baseline->id_count));
@@ -199,6 +200,8 @@ status dense_gpu_open(const workload *load, unsigned, engine **opened)
                        optimizer_state_floats((optimizer_type)load->optimizer, dim)};
     baseline->rows = {nullptr, load->rows, device_record_bytes(&shape),
                       (uint32_t)workload_table_ids(load)};
+    TRY(queue_open(&baseline->queue));
+    baseline->queue.stream = nullptr;
     TRY(reserve_arrays(baseline, &shape));
     return write_first_rows(baseline, &shape);
 }

@@ -1,43 +1,113 @@
 #include "kvstore/cuda/cache.cuh"
 
-#include "kvstore/cuda/sort.cuh"
+static constexpr uint32_t HIT = UINT32_MAX;
 
 /* The call under way, by group. */
 struct resolution {
     group_view groups;
     counter now;
+    const row_use *uses;
     char **rows;
     uint32_t *slots;
-    uint32_t *misses_so_far; /* at first 1 for a miss, else 0 */
+    uint32_t *miss_numbers; /* among its table's misses, in no fixed order; or HIT */
 
-    __device__ bool missed(uint64_t group) const
+    __device__ row_use use(uint64_t group) const
     {
-        return misses_so_far[group] != (group ? misses_so_far[group - 1] : 0);
+        return uses ? uses[group] : row_use{groups.starts[group + 1] - groups.starts[group], 0};
     }
 };
 
 static resolution resolution_of(const row_cache *cache)
 {
-    return {cache->groups, cache->clock, cache->rows.data(), cache->slots.data(),
-            cache->misses_so_far.data()};
+    return {cache->groups,      cache->clock,        cache->uses,
+            cache->rows.data(), cache->slots.data(), cache->miss_numbers.data()};
 }
 
-KERNEL probe_sets(cache_view cache, resolution call)
+/* ---- Probing ---- */
+
+static __device__ uint32_t probe_group(const cache_view &cache, const resolution &call,
+                                       uint64_t group)
 {
-    uint64_t group = thread_index();
-    if (group >= call.groups.keys) return;
-    if (group >= call.groups.count()) {
-        call.misses_so_far[group] = 0;
-        return;
-    }
     uint32_t table = call.groups.segments[group];
-    uint32_t slot = cache.find(table, call.groups.hashes[group]);
-    bool hit = slot != NOT_CACHED;
-    if (hit) cache.stamps[slot] = call.now;
-    call.slots[group] = slot;
-    call.rows[group] = hit ? row_of(cache.tables[table].record(slot)) : nullptr;
-    call.misses_so_far[group] = !hit;
+    uint32_t slot = call.slots[group] = cache.find(table, call.groups.hashes[group]);
+    if (slot != NOT_CACHED) cache.stamps[slot] = call.now;
+    call.rows[group] = slot != NOT_CACHED ? row_of(cache.tables[table].record(slot)) : nullptr;
+    return slot;
 }
+
+KERNEL probe_sets(cache_view cache, resolution call, uint32_t *table_starts, uint32_t *table_misses)
+{
+    uint64_t i = thread_index();
+    if (i <= call.groups.segment_count) table_starts[i] = call.groups.segment_starts[i];
+    if (i >= call.groups.count()) return;
+    call.miss_numbers[i] = probe_group(cache, call, i) != NOT_CACHED
+                               ? HIT
+                               : atomicAdd(&table_misses[call.groups.segments[i]], 1U);
+}
+
+KERNEL probe_for_update(cache_view cache, resolution call)
+{
+    if (thread_index() >= call.groups.count()) return;
+    uint32_t slot = probe_group(cache, call, thread_index());
+    if (slot != NOT_CACHED) cache.dirty_flags[slot] |= DIRTY_VALUES;
+}
+
+static status begin_call(row_cache *cache, work_queue *queue, const grouping *groups)
+{
+    cache->groups = groups->view();
+    cache->clock += 2;
+    cache->marked = false;
+    cache->misses = 0;
+    cache->replies = {};
+    TRY(cache->rows.reserve(queue, groups->keys));
+    TRY(cache->slots.reserve(queue, groups->keys));
+    return cache->miss_numbers.reserve(queue, groups->keys);
+}
+
+status cache_probe(row_cache *cache, work_queue *queue, const grouping *groups, row_purpose purpose,
+                   const row_use *uses)
+{
+    uint32_t tables = cache->table_count, census_size = 2 * tables + 1;
+    cache->purpose = purpose;
+    cache->uses = uses;
+    TRY(begin_call(cache, queue, groups));
+    TRY(cache->census.reserve(queue, census_size));
+    uint32_t *census = cache->census.data();
+    TRY(queue_fill(queue, census, 0, census_size * sizeof *census));
+    TRY(LAUNCH(probe_sets, queue->stream, MAX(groups->keys, tables + 1), cache->sets,
+               resolution_of(cache), census, census + tables + 1));
+    TRY(cache->host_census.read(queue, census, census_size));
+    /* A call like the last one that missed will miss too. The host has nothing else to do while the
+     * GPU finishes the step before. */
+    return purpose == cache->victims_purpose ? cache_settle(cache, queue) : STATUS_OK;
+}
+
+status cache_resolve_hits(row_cache *cache, work_queue *queue, const grouping *groups)
+{
+    TRY(begin_call(cache, queue, groups));
+    cache->dirty_flags |= DIRTY_VALUES;
+    return LAUNCH(probe_for_update, queue->stream, groups->keys, cache->sets, resolution_of(cache));
+}
+
+/* ---- Locating ---- */
+
+/* The arrays of row_requests, end to end in one buffer. */
+struct request_arrays {
+    uint64_t *hashes;
+    uint32_t *counts;
+    float *scores;
+    uint8_t *has_slot;
+
+    static constexpr size_t BYTES_EACH = sizeof *hashes + sizeof *counts + sizeof *scores + 1;
+
+    request_arrays(char *start, uint32_t count)
+        : hashes(reinterpret_cast<uint64_t *>(start)),
+          counts(reinterpret_cast<uint32_t *>(hashes + count)),
+          scores(reinterpret_cast<float *>(counts + count)),
+          has_slot(reinterpret_cast<uint8_t *>(scores + count))
+    {
+    }
+};
 
 /* Takes the set's least recently wanted slot that this call does not want. */
 static __device__ uint32_t claim_slot(counter *stamps, uint32_t first_slot, counter now,
@@ -50,62 +120,106 @@ static __device__ uint32_t claim_slot(counter *stamps, uint32_t first_slot, coun
             counter seen = *(volatile counter *)&stamps[slot];
             if (seen < *stamp) *stamp = seen, oldest = slot;
         }
-        if (oldest == NOT_CACHED || atomicCAS(&stamps[oldest], *stamp, now) == *stamp)
+        if (oldest == NOT_CACHED || atomicCAS(&stamps[oldest], *stamp, now + 1) == *stamp)
             return oldest;
     }
 }
 
-/* A victim stays valid until install_rows overwrites its slot, which may never happen. */
-KERNEL choose_victims(cache_view cache, resolution call, writeback_entry *writebacks,
-                      cache_tally *tally)
+KERNEL list_misses(cache_view cache, resolution call, const uint32_t *miss_starts,
+                   missed_row *missed, request_arrays requests, counter *newest_victim)
 {
     uint64_t group = thread_index();
-    if (group == 0) tally->misses = call.misses_so_far[call.groups.keys - 1];
-    if (group >= call.groups.count() || !call.missed(group)) return;
-    uint32_t index = call.groups.segments[group];
-    const cached_table *table = &cache.tables[index];
-    if (table->sets == 0) return;
-
+    if (group >= call.groups.count() || call.miss_numbers[group] == HIT) return;
+    uint32_t table = call.groups.segments[group], slot = NOT_CACHED;
+    uint64_t hash = call.groups.hashes[group];
     counter stamp;
-    uint32_t first_slot = cache.set_of(index, call.groups.hashes[group]).first_slot;
-    uint32_t slot = call.slots[group] = claim_slot(cache.stamps, first_slot, call.now, &stamp);
-    if (slot == NOT_CACHED || cache.tags[slot] == 0) return;
-    atomicMax(&tally->newest_victim, stamp);
-    if (cache.dirty_flags[slot] == 0) return;
-    counter offset = atomicAdd(&tally->writeback_bytes, (counter)table->record_size);
-    writebacks[atomicAdd(&tally->writebacks, 1U)] = {table->record(slot), offset, slot,
-                                                     table->record_size};
-}
+    if (cache.tables[table].sets > 0)
+        slot = claim_slot(cache.stamps, cache.set_of(table, hash).first_slot, call.now, &stamp);
+    if (slot != NOT_CACHED && cache.tags[slot] != 0) atomicMax(newest_victim, stamp);
 
-KERNEL list_misses(resolution call, const row_use *uses, row_request *requests,
-                   uint32_t *miss_groups)
-{
-    uint64_t group = thread_index();
-    if (group >= call.groups.count() || !call.missed(group)) return;
-    uint32_t miss = call.misses_so_far[group] - 1;
-    miss_groups[miss] = (uint32_t)group;
-    requests[miss] = {call.groups.hashes[group], uses ? uses[group] : row_use{},
-                      call.groups.segments[group], call.slots[group] != NOT_CACHED};
+    uint32_t miss = miss_starts[table] + call.miss_numbers[group];
+    row_use use = call.use(group);
+    missed[miss] = {(uint32_t)group, slot};
+    requests.hashes[miss] = hash;
+    requests.counts[miss] = use.count;
+    requests.scores[miss] = use.score;
+    requests.has_slot[miss] = slot != NOT_CACHED;
 }
 
 /* The replies come first in the buffer, padded to keep the records aligned. */
 SHARED_INLINE size_t reply_bytes(uint32_t misses)
 {
-    return round_up(misses * sizeof(row_reply), 32);
+    return round_up(misses * sizeof(row_reply), 2 * SECTOR_BYTES);
 }
 
+static status count_misses(row_cache *cache)
+{
+    TRY(cache->miss_starts.reserve(cache->table_count + 1));
+    uint32_t *starts = cache->miss_starts.data();
+    starts[0] = 0;
+    for (uint32_t i = 0; i < cache->table_count; i++)
+        starts[i + 1] = starts[i] + cache->table_misses()[i];
+    cache->misses = starts[cache->table_count];
+    return STATUS_OK;
+}
+
+/* Reserves all that cache_commit needs too, so that cache_commit cannot run out of memory. */
+static status reserve_for_misses(row_cache *cache, work_queue *queue)
+{
+    size_t bytes = reply_bytes(cache->misses);
+    for (uint32_t i = 0; i < cache->table_count; i++)
+        bytes += (size_t)cache->table_misses()[i] * cache->tables.data()[i].record_size;
+    if (bytes / SECTOR_BYTES > UINT32_MAX)
+        return FAIL(STATUS_NO_MEMORY, "the rows that one call misses must fit in 128 GiB");
+    TRY(cache->missed.reserve(queue, cache->misses));
+    TRY(cache->requests.reserve(queue, cache->misses * request_arrays::BYTES_EACH));
+    TRY(cache->new_rows.reserve(queue, cache->misses));
+    TRY(cache->host_arrivals.reserve(bytes));
+    return cache->arrivals.reserve(queue, bytes);
+}
+
+status cache_locate(row_cache *cache, work_queue *queue)
+{
+    TRY(count_misses(cache));
+    if (cache->misses == 0) return STATUS_OK;
+    TRY(cache_settle(cache, queue));
+    TRY(reserve_for_misses(cache, queue));
+    TRY(cache->device_miss_starts.assign(queue, cache->miss_starts.data(), cache->table_count));
+    TRY(writeback_start(&cache->victims, queue, cache->table_count));
+    TRY(LAUNCH(list_misses, queue->stream, cache->table_starts()[cache->table_count], cache->sets,
+               resolution_of(cache), cache->device_miss_starts.data(), cache->missed.data(),
+               request_arrays(cache->requests.data(), cache->misses), cache->victims.tally.data()));
+    TRY(cache->host_requests.read(queue, cache->requests.data(),
+                                  cache->misses * request_arrays::BYTES_EACH));
+    TRY(cache_count_victims(cache, queue));
+    TRY(queue_wait(queue));
+    TRY(cache_send_victims(cache, queue));
+
+    request_arrays arrays(cache->host_requests.data(), cache->misses);
+    row_requests requests = {cache->purpose, cache->miss_starts.data(),
+                             arrays.hashes,  arrays.counts,
+                             arrays.scores,  arrays.has_slot};
+    cache->locating = true;
+    status result = profiled("host: locate", queue->stream,
+                             [&] { return cache->host->locate(cache->context, &requests); });
+    cache->locating = false;
+    return result;
+}
+
+/* ---- Committing ---- */
+
 KERNEL install_rows(cache_view cache, resolution call, uint32_t team_size, uint32_t misses,
-                    const uint32_t *miss_groups, char *arrivals, char **new_rows)
+                    const missed_row *missed, char *arrivals, char **new_rows)
 {
     team us(team_size);
     if (us.index >= misses) return;
     row_reply reply = reinterpret_cast<const row_reply *>(arrivals)[us.index];
-    uint32_t group = miss_groups[us.index], slot = call.slots[group];
+    uint32_t group = missed[us.index].group, slot = missed[us.index].slot;
     uint32_t index = call.groups.segments[group];
     const cached_table *table = &cache.tables[index];
 
-    record_header *record =
-        reinterpret_cast<record_header *>(arrivals + reply_bytes(misses) + reply.offset);
+    record_header *record = reinterpret_cast<record_header *>(
+        arrivals + reply_bytes(misses) + (uint64_t)reply.sector * SECTOR_BYTES);
     bool stays = reply.kind == REPLY_RECORD || reply.kind == REPLY_NEW;
     if (stays) {
         us.copy(table->record(slot), record,
@@ -115,149 +229,82 @@ KERNEL install_rows(cache_view cache, resolution call, uint32_t team_size, uint3
     if (us.lane != 0) return;
     call.rows[group] = reply.kind == REPLY_NONE ? nullptr : row_of(record);
     new_rows[us.index] = reply.kind == REPLY_NEW ? row_of(record) : nullptr;
-    if (stays) cache.tags[slot] = cache.set_of(index, call.groups.hashes[group]).tag;
     if (slot != NOT_CACHED) cache.stamps[slot] = stays ? call.now : 0;
+    if (!stays) return;
+    cache.tags[slot] = cache.set_of(index, call.groups.hashes[group]).tag;
+    call.slots[group] = slot;
 }
 
-/* Counts the uses of the hits. The host has counted those of the misses. */
-KERNEL count_hits(cache_view cache, resolution call, const row_use *uses, moment now)
+/* Marks the rows that an update is to change. If `touches`, it also counts the uses of the hits.
+ * The host has counted those of the misses. */
+KERNEL mark_used(cache_view cache, resolution call, bool touches, moment now, uint8_t *has_row)
 {
     uint64_t group = thread_index();
-    if (group >= call.groups.count() || call.missed(group)) return;
+    if (group >= call.groups.count()) return;
+    if (has_row) has_row[group] = call.rows[group] != nullptr;
+    if (call.slots[group] == NOT_CACHED) return;
+    touches &= call.miss_numbers[group] == HIT;
+    cache.dirty_flags[call.slots[group]] |=
+        touches ? DIRTY_USAGE | DIRTY_VALUES : (int)DIRTY_VALUES;
+    if (!touches) return;
+    row_use use = call.use(group);
     usage_touch(&header_of(call.rows[group])->usage,
-                &cache.tables[call.groups.segments[group]].decay, now, (float)uses[group].count,
-                uses[group].score);
-    cache.dirty_flags[call.slots[group]] |= DIRTY_USAGE;
+                &cache.tables[call.groups.segments[group]].decay, now, (float)use.count, use.score);
 }
 
-KERNEL mark_updated(cache_view cache, resolution call)
+static size_t arrival_bytes(const row_cache *cache)
 {
-    uint64_t group = thread_index();
-    if (group >= call.groups.count() || call.slots[group] == NOT_CACHED) return;
-    uint32_t slot = call.slots[group];
-    if (call.rows[group] == row_of(cache.tables[call.groups.segments[group]].record(slot)))
-        cache.dirty_flags[slot] |= DIRTY_VALUES;
-}
-
-static status find_hits(row_cache *cache, work_queue *queue, const grouping *groups)
-{
-    uint32_t keys = groups->keys;
-    cache->groups = groups->view();
-    cache->clock++;
-    cache->misses = cache->uncached = cache->absent = 0;
-    TRY(cache->rows.reserve(queue, keys));
-    TRY(cache->slots.reserve(queue, keys));
-    TRY(cache->misses_so_far.reserve(queue, keys));
-    return launch(queue->stream, keys, probe_sets, cache->sets, resolution_of(cache));
-}
-
-status cache_probe(row_cache *cache, work_queue *queue, const grouping *groups, row_purpose purpose,
-                   const row_use *uses)
-{
-    uint32_t keys = groups->keys;
-    cache->purpose = purpose;
-    cache->uses = uses;
-    TRY(find_hits(cache, queue, groups));
-    TRY(running_sums(queue, &cache->scratch, cache->misses_so_far.data(), keys));
-    TRY(cache->writebacks.reserve(queue, keys));
-    TRY(queue_fill(queue, cache->tally.data(), 0, sizeof(cache_tally)));
-    TRY(launch(queue->stream, keys, choose_victims, cache->sets, resolution_of(cache),
-               cache->writebacks.data(), cache->tally.data()));
-    TRY(cache->table_starts.read(queue, cache->groups.segment_starts, cache->table_count + 1));
-    return cache->host_tally.read(queue, cache->tally.data(), 1);
-}
-
-/* Reserves all that cache_commit needs, so that cache_commit cannot run out of memory. */
-static status reserve_arrivals(row_cache *cache, work_queue *queue)
-{
-    size_t bytes = reply_bytes(cache->misses);
-    for (uint32_t i = 0; i < cache->misses; i++)
-        bytes += cache->tables.data()[cache->host_requests.data()[i].table].record_size;
-    TRY(cache->new_rows.reserve(queue, cache->misses));
-    TRY(cache->host_arrivals.reserve(bytes));
-    return cache->arrivals.reserve(queue, bytes);
-}
-
-status cache_locate(row_cache *cache, work_queue *queue)
-{
-    cache_tally tally = *cache->host_tally.data();
-    cache->misses = tally.misses;
-    cache->last_loss = MAX(cache->last_loss, tally.newest_victim);
-    if (tally.misses == 0) return STATUS_OK;
-
-    TRY(cache->requests.reserve(queue, tally.misses));
-    TRY(cache->miss_groups.reserve(queue, tally.misses));
-    TRY(cache->host_requests.reserve(tally.misses));
-    TRY(launch(queue->stream, cache->groups.keys, list_misses, resolution_of(cache), cache->uses,
-               cache->requests.data(), cache->miss_groups.data()));
-    TRY(queue_transfer(queue, cache->host_requests.data(), cache->requests.data(),
-                       tally.misses * sizeof(row_request), cudaMemcpyDeviceToHost));
-    TRY(cache_write_back(cache, queue, 0, tally.writebacks, tally.writeback_bytes, false));
-    TRY(reserve_arrivals(cache, queue));
-    return cache->host->locate(cache->context, cache->purpose, cache->host_requests.data(),
-                               tally.misses);
+    return reply_bytes(cache->misses) + cache->replies.bytes;
 }
 
 static status bring_in_misses(row_cache *cache, work_queue *queue)
 {
     char *staged = cache->host_arrivals.data();
-    row_reply *replies = reinterpret_cast<row_reply *>(staged);
-    size_t first_record = reply_bytes(cache->misses);
-    cache->arrival_bytes =
-        first_record + cache->host->check_out(cache->context, replies, staged + first_record);
-    for (uint32_t i = 0; i < cache->misses; i++) {
-        cache->uncached += replies[i].kind == REPLY_UNCACHED;
-        cache->absent += replies[i].kind == REPLY_NONE;
-    }
-    TRY(queue_transfer(queue, cache->arrivals.data(), staged, cache->arrival_bytes,
-                       cudaMemcpyHostToDevice));
-    return launch(queue->stream, (uint64_t)cache->misses * cache->team_size, install_rows,
+    cache->holds_rows = true;
+    cache->replies = profiled("host: check out", queue->stream, [&] {
+        return cache->host->check_out(cache->context, reinterpret_cast<row_reply *>(staged),
+                                      staged + reply_bytes(cache->misses));
+    });
+    TRY(profiled("copy misses to the GPU", queue->stream, [&] {
+        return queue_send(queue, cache->arrivals.data(), staged, arrival_bytes(cache));
+    }));
+    return LAUNCH(install_rows, queue->stream, (uint64_t)cache->misses * cache->team_size,
                   cache->sets, resolution_of(cache), cache->team_size, cache->misses,
-                  cache->miss_groups.data(), cache->arrivals.data(), cache->new_rows.data());
+                  cache->missed.data(), cache->arrivals.data(), cache->new_rows.data());
 }
 
-static status note_update(row_cache *cache, work_queue *queue)
+status cache_commit(row_cache *cache, work_queue *queue, const moment *now, uint8_t *has_row)
 {
-    cache->dirty_flags |= DIRTY_VALUES;
-    return launch(queue->stream, cache->groups.keys, mark_updated, cache->sets,
-                  resolution_of(cache));
-}
-
-status cache_commit(row_cache *cache, work_queue *queue, moment now)
-{
-    if (cache->purpose == FOR_TRAINING) {
-        cache->dirty_flags |= DIRTY_USAGE;
-        TRY(launch(queue->stream, cache->groups.keys, count_hits, cache->sets, resolution_of(cache),
-                   cache->uses, now));
-    }
     if (cache->misses > 0) TRY(bring_in_misses(cache, queue));
-    return cache->purpose == FOR_UPDATE ? note_update(cache, queue) : STATUS_OK;
-}
-
-status cache_resolve_hits(row_cache *cache, work_queue *queue, const grouping *groups)
-{
-    TRY(find_hits(cache, queue, groups));
-    return note_update(cache, queue);
+    if (cache->purpose != FOR_TRAINING && cache->purpose != FOR_UPDATE) return STATUS_OK;
+    cache->dirty_flags |= now ? DIRTY_USAGE | DIRTY_VALUES : (int)DIRTY_VALUES;
+    cache->marked = true;
+    return LAUNCH(mark_used, queue->stream, cache->table_starts()[cache->table_count], cache->sets,
+                  resolution_of(cache), now != nullptr, now ? *now : moment{}, has_row);
 }
 
 status cache_return_uncached(row_cache *cache, work_queue *queue)
 {
-    if (cache->uncached == 0) return STATUS_OK;
+    if (cache->replies.uncached == 0) return STATUS_OK;
     char *staged = cache->host_arrivals.data();
-    TRY(queue_transfer(queue, staged, cache->arrivals.data(), cache->arrival_bytes,
-                       cudaMemcpyDeviceToHost));
+    TRY(queue_read(queue, staged, cache->arrivals.data(), arrival_bytes(cache)));
     TRY(queue_wait(queue));
 
-    /* Moves the uncached records together, for one check-in. */
+    /* Moves each table's uncached records together. The requests have served their purpose. */
     const row_reply *replies = reinterpret_cast<const row_reply *>(staged);
     char *records = staged + reply_bytes(cache->misses);
-    size_t bytes = 0;
-    for (uint32_t i = 0; i < cache->misses; i++) {
-        if (replies[i].kind != REPLY_UNCACHED) continue;
-        size_t size = cache->tables.data()[cache->host_requests.data()[i].table].record_size;
-        memmove(records + bytes, records + replies[i].offset, size);
-        bytes += size;
+    request_arrays room(cache->host_requests.data(), cache->misses);
+    for (uint32_t table = 0; table < cache->table_count; table++) {
+        record_span span = {0, 0, 0, table, cache->tables.data()[table].record_size};
+        const uint32_t *starts = cache->miss_starts.data();
+        for (uint32_t i = starts[table]; i < starts[table + 1]; i++) {
+            if (replies[i].kind != REPLY_UNCACHED) continue;
+            memmove(records + (size_t)span.count * span.record_bytes,
+                    records + (size_t)replies[i].sector * SECTOR_BYTES, span.record_bytes);
+            room.hashes[span.count++] = room.hashes[i];
+        }
+        returned_rows rows = {&span, 1, span.count, room.hashes, records, room.counts, false};
+        cache->host->check_in(cache->context, &rows);
     }
-    cache->host->check_in(cache->context, records, bytes, false);
     return STATUS_OK;
 }

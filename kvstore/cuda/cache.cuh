@@ -1,28 +1,21 @@
 /* The cache of rows in GPU memory. A call resolves its distinct rows in three steps:
  *
- *     cache_probe    finds the hits, and picks a victim for each miss. Then the caller waits
- *     cache_locate   writes dirty victims back, and has the host find the misses. May fail
+ *     cache_probe    finds the hits. Then the caller waits
+ *     cache_locate   picks a victim for each miss, and has the host find the misses. May fail
  *     cache_commit   brings the misses in, and counts the uses
  *
  * Only cache_commit changes anything that a user can see. A miss whose whole set is wanted by the
- * same call is an uncached row: it stays in the transfer buffer until the next probe. */
+ * same call is an uncached row: it stays in the transfer buffer until the next probe.
+ *
+ * Dirty victims leave on a stream of their own, and the call does not wait for them. The host takes
+ * them in while a later call waits for the GPU, and in any case before it next looks at a row. */
 #pragma once
 
 #include "kvstore/cuda/grouping.cuh"
-#include "kvstore/cuda/sets.cuh"
-#include "kvstore/row/sweep_range.h"
+#include "kvstore/cuda/writeback.cuh"
 
-/* A record on its way to the host. */
-struct writeback_entry {
-    const record_header *record;
-    uint64_t offset;
-    uint32_t slot, bytes;
-};
-
-struct cache_tally {
-    uint32_t misses, writebacks;
-    counter writeback_bytes;
-    counter newest_victim; /* the latest stamp among the victims */
+struct missed_row {
+    uint32_t group, slot;
 };
 
 struct row_cache {
@@ -32,48 +25,80 @@ struct row_cache {
     uint32_t team_size; /* suits the widest row */
     host_array<cached_table> tables;
     device_array<cached_table> device_tables;
+    device_array<uint32_t> pools;
     device_block memory;
     cache_view sets;
     uint64_t slot_count;
 
-    counter clock;       /* the stamp of the latest probe */
+    counter clock;       /* the stamp of the latest probe's hits. Its victims have the next one */
     counter last_loss;   /* no row with a later stamp has left */
     uint8_t dirty_flags; /* every dirty flag that some slot may have set */
+    bool holds_rows;     /* perhaps */
+    bool marked;         /* `rows` is still right, and its cached rows are still marked dirty */
 
     /* The call under way. */
     group_view groups;
     row_purpose purpose;
     const row_use *uses;
-    uint32_t misses, uncached, absent;
+    bool locating;
+    uint32_t misses;
+    reply_totals replies;
     device_array<char *> rows; /* by group, after cache_commit. Null: no vector */
-    device_array<uint32_t> slots, misses_so_far, miss_groups;
-    device_array<row_request> requests;
-    device_array<char> arrivals;   /* the replies, and then their records */
-    device_array<char *> new_rows; /* by miss: a row to initialize, or null */
-    size_t arrival_bytes;
-    pinned_array<row_request> host_requests;
+    device_array<uint32_t> slots, miss_numbers;
+    device_array<uint32_t> census; /* see table_starts and table_misses */
+    pinned_array<uint32_t> host_census;
+    host_array<uint32_t> miss_starts; /* by table */
+    device_array<uint32_t> device_miss_starts;
+    device_array<missed_row> missed;
+    device_array<char> requests;
+    pinned_array<char> host_requests;
+    device_array<char> arrivals; /* the replies, and then their records */
     pinned_array<char> host_arrivals;
-    pinned_array<uint32_t> table_starts; /* the first group of each table */
-    device_block scratch;
+    device_array<char *> new_rows; /* by miss: a row to initialize, or null */
 
-    /* Write-back, which may also happen in the middle of cache_locate. */
-    device_array<cache_tally> tally;
-    pinned_array<cache_tally> host_tally;
-    device_array<writeback_entry> writebacks;
-    device_array<char> writeback_records;
-    pinned_array<char> host_writeback_records;
+    /* The last victims. */
+    writeback victims;
+    cudaStream_t outbound;
+    cudaEvent_t victims_arrived;
+    bool victims_pending; /* the host has not taken them in */
+    row_purpose victims_purpose;
+
+    /* Flushing, which may also happen in the middle of cache_locate. */
+    writeback flushed;
     device_array<uint64_t> named;
-    device_array<sweep_range> ranges;
+    host_array<sweep_slice> slices;
+    device_array<sweep_slice> device_slices;
+
+    /* After the probe's wait: each table's first group, and last the number of groups. */
+    const uint32_t *table_starts() const
+    {
+        return host_census.data();
+    }
+    const uint32_t *table_misses() const
+    {
+        return host_census.data() + table_count + 1;
+    }
 };
 
-/* The caller has set `host`, and each of `table_count` tables' shape and decay. */
-status cache_open(row_cache *cache, work_queue *queue, double budget, bool is_fraction);
+/* ---- layout.cu ---- */
 
-/* The segments of `groups` are tables. `uses` is by group, FOR_TRAINING. */
+/* The caller has set `host`, and each of `table_count` tables' shape and decay. Close the cache
+ * even after a failure. */
+status cache_open(row_cache *cache, work_queue *queue, double budget, bool is_fraction);
+void cache_close(row_cache *cache);
+
+/* Forgets every row, dirty or not. */
+status cache_clear(row_cache *cache, work_queue *queue);
+
+/* ---- cache.cu ---- */
+
+/* The segments of `groups` are tables. `uses` is by group. If it is null, each key is one use. */
 status cache_probe(row_cache *cache, work_queue *queue, const grouping *groups, row_purpose purpose,
                    const row_use *uses);
 status cache_locate(row_cache *cache, work_queue *queue);
-status cache_commit(row_cache *cache, work_queue *queue, moment now);
+
+/* FOR_TRAINING, the hits are used at *now unless that is null, and `has_row` is filled by group. */
+status cache_commit(row_cache *cache, work_queue *queue, const moment *now, uint8_t *has_row);
 
 /* Resolves rows FOR_UPDATE without the host, and so with no wait. Misses get no row. */
 status cache_resolve_hits(row_cache *cache, work_queue *queue, const grouping *groups);
@@ -83,17 +108,24 @@ status cache_return_uncached(row_cache *cache, work_queue *queue);
 
 /* ---- Bringing the host's copies up to date: flush.cu ---- */
 
-/* Writes back the dirty rows in each table's sweep range. `ranges` is host memory; null is all. */
-status cache_flush(row_cache *cache, work_queue *queue, const sweep_range *ranges, bool usage_only);
+/* These two send the dirty victims of the `missed` rows on their way. A wait lies between them. */
+status cache_count_victims(row_cache *cache, work_queue *queue);
+status cache_send_victims(row_cache *cache, work_queue *queue);
 
-/* Writes back the named rows that are cached. Unless `only_to_read`, they leave the cache.
- * `hashes` is host memory. */
+/* Has the host take in the last victims, if it has not yet. */
+status cache_settle(row_cache *cache, work_queue *queue);
+
+/* The calls below take arrays in host memory, and move at most `transfer_bytes` at a time. */
+
+/* Writes back the dirty rows in each table's range. Null ranges are all rows. */
+status cache_flush(row_cache *cache, work_queue *queue, const sweep_range *ranges, bool usage_only,
+                   size_t transfer_bytes);
+
+/* Writes back all that a sweep of each table's slice will look at. The rows that it may evict
+ * leave the cache, except the hits of the call under way. */
+status cache_recall(row_cache *cache, work_queue *queue, const sweep_slice *slices,
+                    size_t transfer_bytes);
+
+/* Writes back the named rows that are cached. Unless `only_to_read`, they leave the cache. */
 status cache_take_back(row_cache *cache, work_queue *queue, uint32_t table, const uint64_t *hashes,
-                       size_t count, bool only_to_read);
-
-/* Forgets every row, dirty or not. */
-status cache_clear(row_cache *cache, work_queue *queue);
-
-/* Checks in `count` writeback entries from `first` on, whose records take `bytes`. Waits. */
-status cache_write_back(row_cache *cache, work_queue *queue, uint32_t first, uint32_t count,
-                        size_t bytes, bool usage_only);
+                       size_t count, bool only_to_read, size_t transfer_bytes);

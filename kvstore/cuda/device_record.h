@@ -2,12 +2,13 @@
  *
  *     | header | weights | h or m | v |
  *       32 B     each part padded to 16 bytes, and the whole to 32: one sector of GPU memory
- *
- * A record names its row, so a buffer of records needs no index. */
+ */
 #pragma once
 
 #include "kvstore/base/status.h"
 #include "kvstore/row/row.h"
+
+enum { SECTOR_BYTES = 32 };
 
 typedef struct record_header {
     row_usage usage;
@@ -40,7 +41,7 @@ SHARED_INLINE uint32_t record_state_offset(const row_shape *shape, uint32_t part
 SHARED_INLINE uint32_t device_record_bytes(const row_shape *shape)
 {
     uint32_t body = record_state_offset(shape, record_state_parts(shape));
-    return (uint32_t)round_up(sizeof(record_header) + body, 32);
+    return (uint32_t)round_up(sizeof(record_header) + body, SECTOR_BYTES);
 }
 
 typedef enum row_purpose { FOR_TRAINING, FOR_READING, FOR_UPDATE, FOR_PREFETCH } row_purpose;
@@ -51,13 +52,15 @@ typedef struct row_use {
     float score;
 } row_use;
 
-/* A row that the cache lacks. */
-typedef struct row_request {
-    uint64_t hash;
-    row_use use; /* FOR_TRAINING only */
-    uint32_t table;
-    uint32_t has_slot; /* the cache has made room for it */
-} row_request;
+/* The rows that the cache lacks. They are distinct, and in table order. */
+typedef struct row_requests {
+    row_purpose purpose;
+    const uint32_t *table_starts; /* and last the number of rows */
+    const uint64_t *hashes;
+    const uint32_t *counts; /* these two FOR_TRAINING */
+    const float *scores;
+    const uint8_t *has_slot; /* the cache has made room for it */
+} row_requests;
 
 typedef enum reply_kind {
     REPLY_NONE,     /* unknown, or not admitted */
@@ -67,6 +70,28 @@ typedef enum reply_kind {
 } reply_kind;
 
 typedef struct row_reply {
-    uint64_t offset;
+    uint32_t sector; /* at which its record starts */
     reply_kind kind;
 } row_reply;
+
+typedef struct reply_totals {
+    size_t bytes; /* of the records */
+    uint32_t uncached, absent;
+} reply_totals;
+
+/* Records of one table and one size, end to end. Bare headers carry only the rows' usage. */
+typedef struct record_span {
+    uint64_t offset;
+    uint32_t first, count; /* among all the spans' rows */
+    uint32_t table, record_bytes;
+} record_span;
+
+/* Rows that come back from the cache. */
+typedef struct returned_rows {
+    const record_span *spans; /* in order. Some may be empty */
+    uint32_t span_count, count;
+    const uint64_t *hashes;
+    const char *records;
+    uint32_t *slots; /* room for the host to work, by row */
+    bool may_repeat;
+} returned_rows;

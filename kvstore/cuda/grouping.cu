@@ -42,33 +42,31 @@ KERNEL make_sort_keys(key_set set, uint32_t count, uint32_t *numbers, uint64_t *
     numbers[position] = (uint32_t)position;
 }
 
-KERNEL mark_group_heads(const uint64_t *sorted_keys, uint32_t count, uint32_t *heads)
+/* Segments from `first` to `last` start at `group`: all but the last are empty. */
+static __device__ void start_segments(const group_view &groups, uint32_t first, uint32_t last,
+                                      uint32_t group)
 {
-    uint64_t i = thread_index();
-    if (i < count) heads[i] = i == 0 || sorted_keys[i] != sorted_keys[i - 1];
+    for (uint32_t segment = first; segment <= last; segment++)
+        groups.segment_starts[segment] = group;
 }
 
 KERNEL describe_groups(const uint64_t *hashes, const uint32_t *segments,
-                       const uint32_t *heads_so_far, group_view groups)
+                       const uint32_t *groups_so_far, group_view groups)
 {
     uint64_t i = thread_index();
     if (i >= groups.keys) return;
-    uint32_t group = heads_so_far[i] - 1, position = groups.order[i];
+    uint32_t group = groups_so_far[i] - 1, position = groups.order[i];
     groups.group_of[position] = group;
-    if (i + 1 == groups.keys) groups.starts[group + 1] = groups.keys;
-    if (i > 0 && heads_so_far[i - 1] == heads_so_far[i]) return;
+    if (i + 1 == groups.keys) {
+        groups.starts[group + 1] = groups.keys;
+        start_segments(groups, segments[position] + 1, groups.segment_count, group + 1);
+    }
+    if (i > 0 && groups_so_far[i - 1] == groups_so_far[i]) return;
     groups.starts[group] = (uint32_t)i;
     groups.hashes[group] = hashes[position];
     groups.segments[group] = segments[position];
-}
-
-KERNEL find_segment_starts(const uint32_t *heads_so_far, group_view groups)
-{
-    uint64_t segment = thread_index();
-    if (segment > groups.segment_count) return;
-    uint32_t count = groups.keys ? heads_so_far[groups.keys - 1] : 0;
-    groups.segment_starts[segment] =
-        count_while(count, [&](uint32_t group) { return groups.segments[group] < segment; });
+    start_segments(groups, i > 0 ? segments[groups.order[i - 1]] + 1 : 0, segments[position],
+                   group);
 }
 
 status grouper_reserve(grouper *work, work_queue *queue, uint64_t count)
@@ -104,8 +102,8 @@ status group_keys(grouper *work, work_queue *queue, uint32_t count, uint32_t seg
     key_set set = {work->hashes.data(), work->segments.data(), work->seen.data(), 2 * count};
     uint32_t *numbers = work->numbers.data();
     TRY(queue_fill(queue, set.entries, 0xff, set.size * sizeof *set.entries));
-    TRY(launch(queue->stream, count, insert_keys, set, count, numbers));
-    TRY(launch(queue->stream, count, make_sort_keys, set, count, numbers, work->sort_keys.data()));
+    TRY(LAUNCH(insert_keys, queue->stream, count, set, count, numbers));
+    TRY(LAUNCH(make_sort_keys, queue->stream, count, set, count, numbers, work->sort_keys.data()));
     return group_by_sort_keys(work, queue, count, (uint64_t)segment_count * count, segment_count,
                               groups);
 }
@@ -114,13 +112,13 @@ status group_by_sort_keys(grouper *work, work_queue *queue, uint32_t count, uint
                           uint32_t segment_count, grouping *groups)
 {
     TRY(grouping_reserve(groups, queue, count, segment_count));
+    if (count == 0)
+        return queue_fill(queue, groups->segment_starts, 0, (segment_count + 1) * sizeof(uint32_t));
     uint32_t *numbers = work->numbers.data();
     int bits = 64 - __builtin_clzll(key_limit | 1);
     TRY(sort_pairs(queue, &work->scratch, work->sort_keys.data(), numbers, count, bits,
                    work->sorted_keys.data(), groups->order));
-    TRY(launch(queue->stream, count, mark_group_heads, work->sorted_keys.data(), count, numbers));
-    TRY(running_sums(queue, &work->scratch, numbers, count));
-    TRY(launch(queue->stream, count, describe_groups, work->hashes.data(), work->segments.data(),
-               numbers, groups->view()));
-    return launch(queue->stream, segment_count + 1, find_segment_starts, numbers, groups->view());
+    TRY(count_distinct_so_far(queue, &work->scratch, work->sorted_keys.data(), count, numbers));
+    return LAUNCH(describe_groups, queue->stream, count, work->hashes.data(), work->segments.data(),
+                  numbers, groups->view());
 }

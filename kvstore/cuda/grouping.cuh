@@ -3,7 +3,7 @@
  * and a group's keys stay in input order, so nothing here depends on timing. */
 #pragma once
 
-#include "kvstore/cuda/queue.cuh"
+#include "kvstore/cuda/launch.cuh"
 
 /* CUB counts in int, and the set of seen keys is twice the input. */
 enum { MAX_DEVICE_KEYS = 1 << 30 };

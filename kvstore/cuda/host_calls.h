@@ -13,17 +13,15 @@ typedef struct host_calls {
     status (*buffer_reserve)(buffer *array, size_t bytes);
     void (*buffer_free)(buffer *array);
 
-    /* Finds the rows, which are distinct and in table order. To make room it may flush and
-     * invalidate cached rows, except the call's own. It changes nothing else. */
-    status (*locate)(void *context, row_purpose purpose, const row_request *requests, size_t count);
+    /* Finds the rows. To make room it may flush and recall cached rows, except the call's own. It
+     * changes nothing else. The requests' arrays stay valid until the call ends. */
+    status (*locate)(void *context, const row_requests *requests);
 
-    /* Answers the located requests, and creates and counts their rows FOR_TRAINING. Returns the
-     * bytes of `records`. */
-    size_t (*check_out)(void *context, row_reply *replies, char *records);
+    /* Answers the located requests, and creates and counts their rows FOR_TRAINING. */
+    reply_totals (*check_out)(void *context, row_reply *replies, char *records);
 
-    /* Every cached row is also in host memory, where it may be stale. Overwrites those copies from
-     * records, or only their usage from bare headers. */
-    void (*check_in)(void *context, const char *records, size_t bytes, bool headers_only);
+    /* Every cached row is also in host memory, where it may be stale. Overwrites those copies. */
+    void (*check_in)(void *context, const returned_rows *rows);
 
     /* Asked over and over while the host waits for the GPU. */
     status (*keep_waiting)(void *context, double seconds);

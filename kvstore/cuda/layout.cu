@@ -72,19 +72,43 @@ static status allocate_budget(row_cache *cache, double budget, bool is_fraction)
                 budget / MIB, (double)free_bytes / MIB, (double)total_bytes / MIB);
 }
 
+static status list_pools(row_cache *cache, work_queue *queue)
+{
+    cached_table *tables = cache->tables.data();
+    host_array<uint32_t> founders;
+    TRY(founders.reserve(cache->table_count));
+    for (uint32_t i = 0; i < cache->table_count; i++)
+        if (pool_founder(tables, &tables[i]) == &tables[i])
+            founders.data()[cache->sets.pool_count++] = i;
+    TRY(cache->pools.assign(queue, founders.data(), cache->sets.pool_count));
+    cache->sets.pools = cache->pools.data();
+    return STATUS_OK;
+}
+
 status cache_open(row_cache *cache, work_queue *queue, double budget, bool is_fraction)
 {
     TRY(allocate_budget(cache, budget, is_fraction));
     place_pools(cache);
     TRY(cache->device_tables.assign(queue, cache->tables.data(), cache->table_count));
     cache->sets.tables = cache->device_tables.data();
-    TRY(cache->tally.reserve(queue, 1));
+    TRY(list_pools(cache, queue));
+    CUDA_TRY(cudaStreamCreateWithFlags(&cache->outbound, cudaStreamNonBlocking));
+    CUDA_TRY(cudaEventCreateWithFlags(&cache->victims_arrived, cudaEventDisableTiming));
     return cache_clear(cache, queue);
+}
+
+void cache_close(row_cache *cache)
+{
+    if (cache->outbound) (void)cudaStreamSynchronize(cache->outbound);
+    if (cache->outbound) (void)cudaStreamDestroy(cache->outbound);
+    if (cache->victims_arrived) (void)cudaEventDestroy(cache->victims_arrived);
 }
 
 status cache_clear(row_cache *cache, work_queue *queue)
 {
+    if (cache->victims_pending) TRY(queue_wait_for(queue, cache->victims_arrived));
     cache->last_loss = cache->clock;
     cache->dirty_flags = 0;
+    cache->holds_rows = cache->marked = cache->victims_pending = false;
     return queue_fill(queue, cache->memory.start, 0, SLOT_OVERHEAD * cache->slot_count);
 }

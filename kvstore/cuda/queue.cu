@@ -2,6 +2,9 @@
 
 #include <sched.h>
 
+/* Enough for a step on thousands of features. */
+enum { WRITE_ROOM = 400 << 10 };
+
 status cuda_status(cudaError_t result, const char *call)
 {
     if (result == cudaSuccess) return STATUS_OK;
@@ -49,7 +52,7 @@ status queue_open(work_queue *queue)
     CUDA_TRY(cudaStreamCreateWithFlags(&queue->side, cudaStreamNonBlocking));
     CUDA_TRY(cudaEventCreateWithFlags(&queue->marker, cudaEventDisableTiming));
     queue->stream = queue->side;
-    return STATUS_OK;
+    return queue->written.reserve_bytes(WRITE_ROOM);
 }
 
 void queue_close(work_queue *queue)
@@ -66,50 +69,44 @@ status stream_follow(cudaStream_t later, cudaStream_t earlier, cudaEvent_t marke
     return STATUS_OK;
 }
 
-status queue_wait(work_queue *queue)
+status queue_wait_for(work_queue *queue, cudaEvent_t event)
 {
-    CUDA_TRY(cudaEventRecord(queue->marker, queue->stream));
     double start = monotonic_seconds();
     cudaError_t result;
-    while ((result = cudaEventQuery(queue->marker)) == cudaErrorNotReady) {
+    while ((result = cudaEventQuery(event)) == cudaErrorNotReady) {
         (void)cudaGetLastError();
-        TRY(queue->keep_waiting(queue->context, monotonic_seconds() - start));
+        if (queue->keep_waiting)
+            TRY(queue->keep_waiting(queue->context, monotonic_seconds() - start));
         sched_yield();
     }
     return cuda_status(result, "work on the stream");
 }
 
-/* A launch copies its parameters at once, so they carry small arrays with no staging buffer to
- * wait for. 4 KiB is the limit for all of a kernel's parameters. */
-struct parcel {
-    uint32_t words[1000];
-};
-
-KERNEL unpack_parcel(const __grid_constant__ parcel sent, uint32_t count, uint32_t *to)
+status queue_wait(work_queue *queue)
 {
-    if (thread_index() < count) to[thread_index()] = sent.words[thread_index()];
+    CUDA_TRY(cudaEventRecord(queue->marker, queue->stream));
+    TRY(queue_wait_for(queue, queue->marker));
+    queue->written_bytes = 0;
+    return STATUS_OK;
 }
 
 status queue_write(work_queue *queue, void *to, const void *from, size_t bytes)
 {
-    parcel sent = {};
-    for (size_t done = 0; done < bytes; done += sizeof sent) {
-        size_t part = MIN(bytes - done, sizeof sent);
-        memcpy(&sent, static_cast<const char *>(from) + done, part);
-        uint32_t count = (uint32_t)divide_up(part, sizeof(uint32_t));
-        TRY(launch(queue->stream, count, unpack_parcel, sent, count,
-                   static_cast<uint32_t *>(to) + done / sizeof(uint32_t)));
+    if (bytes == 0) return STATUS_OK;
+    if (!queue->written.start || queue->written_bytes + bytes > queue->written.capacity) {
+        TRY(queue_wait(queue));
+        TRY(queue->written.reserve_bytes(MAX(bytes, (size_t)WRITE_ROOM)));
     }
-    return STATUS_OK;
+    char *staged = static_cast<char *>(queue->written.start) + queue->written_bytes;
+    queue->written_bytes += round_up(bytes, 16);
+    return queue_send(queue, to, memcpy(staged, from, bytes), bytes);
 }
 
-status queue_transfer(work_queue *queue, void *to, const void *from, size_t bytes,
-                      cudaMemcpyKind kind)
+status queue_send(work_queue *queue, void *to, const void *from, size_t bytes)
 {
-    if (bytes == 0) return STATUS_OK;
-    TRY(stream_follow(queue->side, queue->stream, queue->marker));
-    CUDA_TRY(cudaMemcpyAsync(to, from, bytes, kind, queue->side));
-    return stream_follow(queue->stream, queue->side, queue->marker);
+    if (bytes > 0)
+        CUDA_TRY(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, queue->stream));
+    return STATUS_OK;
 }
 
 status queue_read(work_queue *queue, void *to, const void *from, size_t bytes)

@@ -1,4 +1,4 @@
-/* Work on the GPU: launches, copies, waits and the arrays that they use. */
+/* Work on the GPU: streams, copies, waits and the arrays that they use. */
 #pragma once
 
 #include <cuda_runtime.h>
@@ -30,10 +30,24 @@ struct device_scope {
     ~device_scope();
 };
 
+struct pinned_block {
+    void *start = nullptr;
+    size_t capacity = 0;
+    status reserve_bytes(size_t bytes);
+    void release(); /* waits for the whole device */
+    pinned_block() = default;
+    pinned_block(const pinned_block &) = delete;
+    ~pinned_block();
+};
+
 struct work_queue {
     cudaStream_t stream; /* of the call under way */
-    cudaStream_t side;   /* for rows that cross the bus */
+    cudaStream_t side;   /* for prefetches, and the calls that come with no stream */
     cudaEvent_t marker;
+
+    /* What queue_write has been given since the last wait. */
+    pinned_block written;
+    size_t written_bytes;
 
     /* A stream can be stuck behind a rank that has died, so the host has a say in every wait. */
     status (*keep_waiting)(void *context, double seconds);
@@ -49,15 +63,16 @@ status stream_follow(cudaStream_t later, cudaStream_t earlier, cudaEvent_t marke
 /* The host sync: waits for all work so far. */
 status queue_wait(work_queue *queue);
 
-/* Copies a small array from any host memory, which is free again on return. It writes whole
- * 4-byte words, for which a device_array always has room. */
+/* Waits for an event that has been recorded. */
+status queue_wait_for(work_queue *queue, cudaEvent_t event);
+
+/* Copies a small array from any host memory, which is free again on return. */
 status queue_write(work_queue *queue, void *to, const void *from, size_t bytes);
 
-/* Copies between pinned and device memory on the side stream, in order with the queue. */
-status queue_transfer(work_queue *queue, void *to, const void *from, size_t bytes,
-                      cudaMemcpyKind kind);
+/* Copies from pinned memory, which is free again after the next queue_wait. */
+status queue_send(work_queue *queue, void *to, const void *from, size_t bytes);
 
-/* Copies a small result into pinned memory. It is there after the next queue_wait. */
+/* Copies into pinned memory. It is there after the next queue_wait. */
 status queue_read(work_queue *queue, void *to, const void *from, size_t bytes);
 
 status queue_fill(work_queue *queue, void *to, int byte, size_t bytes);
@@ -71,16 +86,6 @@ struct device_block {
     device_block() = default;
     device_block(const device_block &) = delete;
     ~device_block();
-};
-
-struct pinned_block {
-    void *start = nullptr;
-    size_t capacity = 0;
-    status reserve_bytes(size_t bytes);
-    void release(); /* waits for the whole device */
-    pinned_block() = default;
-    pinned_block(const pinned_block &) = delete;
-    ~pinned_block();
 };
 
 struct host_block : buffer {
@@ -154,87 +159,4 @@ void destroy(T *object)
 {
     object->~T();
     free(object);
-}
-
-/* ---- Kernels ---- */
-
-enum { BLOCK_THREADS = 256, WARP_THREADS = 32 };
-
-#define KERNEL static __global__ __launch_bounds__(BLOCK_THREADS) void
-
-/* Runs at least `threads` threads. */
-template <typename... Params, typename... Args>
-status launch(cudaStream_t stream, uint64_t threads, void (*kernel)(Params...), Args... args)
-{
-    if (threads == 0) return STATUS_OK;
-    cudaLaunchConfig_t config = {};
-    config.gridDim = dim3((unsigned)divide_up(threads, BLOCK_THREADS));
-    config.blockDim = dim3(BLOCK_THREADS);
-    config.stream = stream;
-    return cuda_status(cudaLaunchKernelEx(&config, kernel, args...), "a kernel launch");
-}
-
-static inline __device__ uint64_t thread_index()
-{
-    return (uint64_t)blockIdx.x * BLOCK_THREADS + threadIdx.x;
-}
-
-/* Neighbouring threads of a warp that share one row, 16 bytes each. Its size is a power of two. */
-struct team {
-    uint32_t size, lane;
-    uint64_t index;
-
-    __device__ explicit team(uint32_t team_size)
-    {
-        size = team_size;
-        lane = threadIdx.x & (size - 1);
-        index = thread_index() >> (__ffs((int)size) - 1);
-    }
-
-    /* Writes zeros if `from` is null. */
-    __device__ void copy(void *to, const void *from, uint32_t bytes) const
-    {
-        for (uint32_t i = lane; i < bytes / sizeof(uint4); i += size)
-            static_cast<uint4 *>(to)[i] = from ? static_cast<const uint4 *>(from)[i] : uint4{};
-    }
-
-    __device__ unsigned members() const
-    {
-        return UINT32_MAX >> (WARP_THREADS - size) << (threadIdx.x % WARP_THREADS - lane);
-    }
-
-    /* Every member of the team makes the calls below, and gets the same bits. */
-    __device__ float sum(float value) const
-    {
-        for (int distance = (int)size / 2; distance > 0; distance /= 2)
-            value += __shfl_xor_sync(members(), value, distance);
-        return value;
-    }
-
-    __device__ float from_leader(float value) const
-    {
-        return __shfl_xor_sync(members(), value, (int)lane);
-    }
-};
-
-static inline uint32_t team_size_for(uint32_t dim)
-{
-    uint32_t size = 1;
-    while (size < WARP_THREADS && size * sizeof(uint4) < dim * sizeof(float)) size *= 2;
-    return size;
-}
-
-/* How many of the first `count` indices satisfy `holds`, which is true and then false. */
-template <typename Predicate>
-__device__ uint32_t count_while(uint32_t count, Predicate holds)
-{
-    uint32_t low = 0;
-    while (low < count) {
-        uint32_t middle = low + (count - low) / 2;
-        if (holds(middle))
-            low = middle + 1;
-        else
-            count = middle;
-    }
-    return low;
 }

@@ -3,11 +3,11 @@
  *
  *     tag          1 byte of the hash, or 0 if vacant. A set's tags are one 32-byte read
  *     dirty_flags  1 byte: what the host's copy lacks
- *     stamp        8 bytes: the number of the last call that wanted the slot, or 0
+ *     stamp        8 bytes: the cache's clock when a call last wanted the slot, or 0
  *     record       see device_record.h */
 #pragma once
 
-#include "kvstore/cuda/queue.cuh"
+#include "kvstore/cuda/launch.cuh"
 #include "kvstore/row/hash.h"
 
 enum { SET_WAYS = 32 };
@@ -46,8 +46,16 @@ struct set_address {
 
 struct cache_view {
     const cached_table *tables;
+    const uint32_t *pools; /* the first table of each, in the order of their slots */
+    uint32_t pool_count;
     uint8_t *tags, *dirty_flags;
     counter *stamps;
+
+    __device__ record_header *record_at(uint32_t slot) const
+    {
+        auto starts_before = [&](uint32_t pool) { return tables[pools[pool]].first_slot <= slot; };
+        return tables[pools[count_while(pool_count, starts_before) - 1]].record(slot);
+    }
 
     /* Mixed again, because a rank owns one narrow range of hashes. */
     __device__ set_address set_of(uint32_t table, uint64_t hash) const

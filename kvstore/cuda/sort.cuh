@@ -8,5 +8,9 @@ status sort_pairs(work_queue *queue, device_block *scratch, const uint64_t *keys
                   const uint32_t *values, uint32_t count, int bits, uint64_t *sorted_keys,
                   uint32_t *sorted_values);
 
-/* Replaces each value by the sum up to and including it. */
-status running_sums(work_queue *queue, device_block *scratch, uint32_t *values, uint32_t count);
+/* Gives each sorted key the number of distinct keys up to and including it. */
+status count_distinct_so_far(work_queue *queue, device_block *scratch, const uint64_t *sorted_keys,
+                             uint32_t count, uint32_t *numbers);
+
+/* As kernels_load, for CUB's kernels. */
+status sort_load(work_queue *queue);

@@ -5,15 +5,13 @@
  * trainer's stream, and the trainer's stream follows it. */
 #include "tbe/comm/nccl.cuh"
 
-#include <nccl.h>
+#include "tbe/comm/nccl_library.cuh"
+
 #include <sched.h>
 #include <stdio.h>
 
 enum { CHANNELS = 2 };
 static_assert(CHANNELS * sizeof(ncclUniqueId) == EBB_NCCL_ID_BYTES, "an id for each channel");
-
-/* NCCL enqueues from a thread of its own. Once connected, a launch takes microseconds. */
-static constexpr double LAUNCH_PATIENCE_SECONDS = 0.05;
 
 enum phase { IDLE, LAUNCHING, RUNNING };
 
@@ -53,7 +51,7 @@ struct nccl_comm {
 static status nccl_status(ncclResult_t result, const char *call)
 {
     if (result == ncclSuccess || result == ncclInProgress) return STATUS_OK;
-    return FAIL(STATUS_COMM_ERROR, "NCCL error in %s: %s", call, ncclGetErrorString(result));
+    return FAIL(STATUS_COMM_ERROR, "NCCL error in %s: %s", call, nccl.GetErrorString(result));
 }
 
 /* Waits at most `seconds` for NCCL's own threads to finish the last call. */
@@ -61,7 +59,7 @@ static status await_nccl(ncclComm_t comm, double seconds, bool *ready)
 {
     for (double start = monotonic_seconds();; sched_yield()) {
         ncclResult_t state;
-        TRY(nccl_status(ncclCommGetAsyncError(comm, &state), "ncclCommGetAsyncError"));
+        TRY(nccl_status(nccl.CommGetAsyncError(comm, &state), "ncclCommGetAsyncError"));
         *ready = state == ncclSuccess;
         if (state != ncclInProgress || monotonic_seconds() - start >= seconds)
             return nccl_status(state, "an operation under way");
@@ -69,15 +67,6 @@ static status await_nccl(ncclComm_t comm, double seconds, bool *ready)
 }
 
 /* ---- Operations ---- */
-
-static status begin(nccl_comm *self, nccl_channel *channel, cudaStream_t stream)
-{
-    if (!channel->comm) return FAIL(STATUS_COMM_ERROR, "the NCCL communicator was aborted");
-    channel->state = LAUNCHING;
-    channel->stream = stream;
-    channel->result_bytes = 0;
-    return stream_follow(stream, self->trainer, channel->marker);
-}
 
 /* Puts `sent` at the start of the device's staging. The result is to appear at `result_at`. */
 static status stage(nccl_channel *channel, const void *sent, size_t sent_bytes, void *result,
@@ -131,29 +120,57 @@ static status advance(nccl_comm *self, nccl_channel *channel, double patience)
     return STATUS_OK;
 }
 
+/* NCCL launches from a thread of its own: in microseconds, unless it first has to connect. Until
+ * then, nothing can be made to follow the operation. */
+static status await_launch(nccl_comm *self, nccl_channel *channel)
+{
+    if (channel->state == LAUNCHING) TRY(advance(self, channel, self->timeout_seconds));
+    if (channel->state != LAUNCHING) return STATUS_OK;
+    return FAIL(STATUS_TIMEOUT, "NCCL did not start an operation within %g s",
+                self->timeout_seconds);
+}
+
+static status begin(nccl_comm *self, nccl_channel *channel, cudaStream_t stream)
+{
+    if (!channel->comm) return FAIL(STATUS_COMM_ERROR, "the NCCL communicator was aborted");
+    for (nccl_channel &earlier : self->channels) TRY(await_launch(self, &earlier));
+    channel->state = LAUNCHING;
+    channel->stream = stream;
+    channel->result_bytes = 0;
+    return stream_follow(stream, self->trainer, channel->marker);
+}
+
+/* The store polls a call's operation to its end. During a check it returns to the trainer, whose
+ * next collective must come after the check on every rank. */
+static status end(nccl_comm *self, nccl_channel *channel)
+{
+    return channel == &self->channels[EBB_CHANNEL_CHECK] ? await_launch(self, channel)
+                                                         : advance(self, channel, 0);
+}
+
 /* ncclAlltoAll takes only equal parts. */
 static status send_and_receive(nccl_comm *self, nccl_channel *channel, const char *send,
                                const uint64_t *send_bytes, char *receive,
                                const uint64_t *receive_bytes)
 {
-    TRY(nccl_status(ncclGroupStart(), "ncclGroupStart"));
+    TRY(nccl_status(nccl.GroupStart(), "ncclGroupStart"));
     status result = STATUS_OK;
     for (int peer = 0; peer < self->table.world_size && result == STATUS_OK; peer++) {
         if (send_bytes[peer] > 0)
             result = nccl_status(
-                ncclSend(send, send_bytes[peer], ncclUint8, peer, channel->comm, channel->stream),
+                nccl.Send(send, send_bytes[peer], ncclUint8, peer, channel->comm, channel->stream),
                 "ncclSend");
         if (receive_bytes[peer] > 0 && result == STATUS_OK)
-            result = nccl_status(ncclRecv(receive, receive_bytes[peer], ncclUint8, peer,
-                                          channel->comm, channel->stream),
+            result = nccl_status(nccl.Recv(receive, receive_bytes[peer], ncclUint8, peer,
+                                           channel->comm, channel->stream),
                                  "ncclRecv");
         send += send_bytes[peer];
         receive += receive_bytes[peer];
     }
-    ncclResult_t ended = ncclGroupEnd();
+    ncclResult_t ended = nccl.GroupEnd();
     TRY(result);
     TRY(nccl_status(ended, "ncclGroupEnd"));
-    return advance(self, channel, LAUNCH_PATIENCE_SECONDS);
+    return end(self, channel);
 }
 
 static status start_all_reduce(nccl_comm *self, nccl_channel *channel, int64_t *values,
@@ -163,9 +180,9 @@ static status start_all_reduce(nccl_comm *self, nccl_channel *channel, int64_t *
     TRY(stage(channel, values, count * sizeof *values, values, 0, count * sizeof *values));
     char *staged = channel->device_staging.data();
     TRY(nccl_status(
-        ncclAllReduce(staged, staged, count, ncclInt64, ncclSum, channel->comm, channel->stream),
+        nccl.AllReduce(staged, staged, count, ncclInt64, ncclSum, channel->comm, channel->stream),
         "ncclAllReduce"));
-    return advance(self, channel, LAUNCH_PATIENCE_SECONDS);
+    return end(self, channel);
 }
 
 static size_t total(const nccl_comm *self, const uint64_t *bytes)
@@ -239,17 +256,20 @@ static int poll_channel(void *context, int index)
     return self->host.all_reduce ? self->host.poll(self->host.context, index) : EBB_COMM_FAILED;
 }
 
-/* Ends the kernels that wait for other ranks, and so frees the trainer's stream. */
+/* Ends the kernels that wait for other ranks, and so frees the trainer's stream. In one group,
+ * because an abort by itself waits for the device, and so for the other channel's kernel. */
 static void abort_nccl(nccl_comm *self)
 {
+    if (!self->channels[EBB_CHANNEL_CALLS].comm) return;
     device_scope scope;
     (void)scope.enter(self->device);
-    for (int i = CHANNELS; i-- > 0;) {
-        nccl_channel *channel = &self->channels[i];
-        if (channel->comm) (void)ncclCommAbort(channel->comm);
-        channel->comm = nullptr;
-        channel->state = IDLE;
+    (void)nccl.GroupStart();
+    for (nccl_channel &channel : self->channels) {
+        if (channel.comm) (void)nccl.CommAbort(channel.comm);
+        channel.comm = nullptr;
+        channel.state = IDLE;
     }
+    (void)nccl.GroupEnd();
 }
 
 static void abort_all(void *context)
@@ -292,7 +312,7 @@ static status share_id(nccl_comm *self, status so_far, ncclUniqueId *id)
     int64_t *values; /* on the heap, as an abandoned operation may write to it at any time */
     TRY(ALLOC(values, WORDS + 1));
     if (so_far == STATUS_OK && self->table.rank == 0) {
-        so_far = nccl_status(ncclGetUniqueId(id), "ncclGetUniqueId");
+        so_far = nccl_status(nccl.GetUniqueId(id), "ncclGetUniqueId");
         memcpy(values, id, sizeof *id);
     }
     values[WORDS] = so_far != STATUS_OK;
@@ -312,8 +332,8 @@ static status join(nccl_comm *self, int index, const ncclUniqueId *id)
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
     if (index == EBB_CHANNEL_CHECK) config.minCTAs = config.maxCTAs = 1;
-    TRY(nccl_status(ncclCommInitRankConfig(&channel->comm, self->table.world_size, *id,
-                                           self->table.rank, &config),
+    TRY(nccl_status(nccl.CommInitRankConfig(&channel->comm, self->table.world_size, *id,
+                                            self->table.rank, &config),
                     "ncclCommInitRankConfig"));
     bool ready;
     TRY(await_nccl(channel->comm, self->timeout_seconds, &ready));
@@ -324,6 +344,7 @@ static status connect_ranks(nccl_comm *self, const void *given_id)
 {
     device_scope scope;
     status entered = device_exists(self->device);
+    if (entered == STATUS_OK) entered = nccl_load();
     if (entered == STATUS_OK) entered = scope.enter(self->device);
     ncclUniqueId ids[CHANNELS] = {};
     if (self->host.all_reduce) {
@@ -341,7 +362,8 @@ static status connect_ranks(nccl_comm *self, const void *given_id)
 status nccl_make_id(void *id)
 {
     ncclUniqueId ids[CHANNELS];
-    for (ncclUniqueId &each : ids) TRY(nccl_status(ncclGetUniqueId(&each), "ncclGetUniqueId"));
+    TRY(nccl_load());
+    for (ncclUniqueId &each : ids) TRY(nccl_status(nccl.GetUniqueId(&each), "ncclGetUniqueId"));
     memcpy(id, ids, sizeof ids);
     return STATUS_OK;
 }
@@ -374,6 +396,8 @@ status nccl_create(const ebb_nccl_options *options, ebb_comm **comm)
     self->table.all_to_all_device = all_to_all_device;
     self->device = options->device;
     self->trainer = static_cast<cudaStream_t>(options->stream);
+    /* That handle names another stream on each thread. The legacy one is in order with them all. */
+    if (self->trainer == cudaStreamPerThread) self->trainer = cudaStreamLegacy;
     self->timeout_seconds = options->timeout_seconds;
     status result = connect_ranks(self, options->id);
     if (result == STATUS_OK) {
@@ -388,12 +412,12 @@ status nccl_create(const ebb_nccl_options *options, ebb_comm **comm)
 }
 
 /* Lets what this rank has sent reach the others first. */
-static void leave(nccl_comm *self, nccl_channel *channel)
+static bool finalize(nccl_comm *self, nccl_channel *channel)
 {
     bool ready = false;
-    if (nccl_status(ncclCommFinalize(channel->comm), "ncclCommFinalize") == STATUS_OK)
+    if (nccl_status(nccl.CommFinalize(channel->comm), "ncclCommFinalize") == STATUS_OK)
         (void)await_nccl(channel->comm, self->timeout_seconds, &ready);
-    (void)(ready ? ncclCommDestroy(channel->comm) : ncclCommAbort(channel->comm));
+    return ready;
 }
 
 void nccl_destroy(ebb_comm *comm)
@@ -401,9 +425,12 @@ void nccl_destroy(ebb_comm *comm)
     nccl_comm *self = static_cast<nccl_comm *>(comm->context);
     device_scope scope;
     (void)scope.enter(self->device);
+    bool clean = !self->failed;
+    for (nccl_channel &channel : self->channels) clean &= channel.state == IDLE;
     for (nccl_channel &channel : self->channels)
-        if (channel.state != IDLE || self->failed) abort_nccl(self);
+        if (clean && channel.comm) clean = finalize(self, &channel);
+    if (!clean) abort_nccl(self);
     for (nccl_channel &channel : self->channels)
-        if (channel.comm) leave(self, &channel);
+        if (channel.comm) (void)nccl.CommDestroy(channel.comm);
     free_comm(self);
 }

@@ -11,19 +11,43 @@ static __device__ const float *gradient_of(const feature_view *feature, placemen
     return feature->values + (uint64_t)place.line * feature->stride;
 }
 
-KERNEL list_terms(const feature_view *features, const placement *places, uint32_t count,
-                  float scale, gradient_term *terms)
+static __device__ void check_quad(quad values, uint32_t *not_finite)
 {
-    if (thread_index() >= count) return;
-    placement place = places[thread_index()];
-    terms[thread_index()] = {gradient_of(&features[place.feature], place),
-                             place.weight * place.share * scale};
+    bool finite = true;
+    FOR_QUAD(i) finite &= is_finite(values.at[i]);
+    if (!finite) atomicMax(not_finite, 1U);
 }
 
-status make_terms(work_queue *queue, const feature_view *features, const placement *places,
-                  uint32_t count, float scale, gradient_term *terms)
+/* Thread i checks the ith quad of the pooled gradient. Team i takes id i. */
+KERNEL list_terms(const feature_view *features, const placement *places, uint32_t count,
+                  uint32_t team_size, float scale, gradient_checks checks, gradient_term *terms)
 {
-    return launch(queue->stream, count, list_terms, features, places, count, scale, terms);
+    uint64_t first = QUAD * thread_index();
+    if (first < checks.pooled_len)
+        check_quad(load_floats(checks.pooled + first, 0,
+                               (uint32_t)MIN(checks.pooled_len - first, (uint64_t)QUAD)),
+                   checks.not_finite);
+    team us(team_size);
+    if (us.index >= count) return;
+    placement place = places[us.index];
+    const feature_view *feature = &features[place.feature];
+    const float *values = gradient_of(feature, place);
+    if (us.lane == 0) terms[us.index] = {values, place.weight * place.share * scale};
+    if (!checks.has_unpooled || feature->pool != POOLING_NONE) return;
+    FOR_COLUMNS(column, us, feature->dim)
+    {
+        check_quad(load_floats(values, column, feature->dim), checks.not_finite);
+    }
+}
+
+status make_terms(const kernel_context *context, const feature_view *features,
+                  const placement *places, uint32_t count, float scale, gradient_checks checks,
+                  gradient_term *terms)
+{
+    uint32_t team_size = checks.has_unpooled ? context->team_size : 1;
+    uint64_t threads = MAX((uint64_t)count * team_size, divide_up(checks.pooled_len, QUAD));
+    return LAUNCH(list_terms, context->queue->stream, threads, features, places, count, team_size,
+                  scale, checks, terms);
 }
 
 KERNEL list_whole_terms(char *const *gradients, uint32_t count, float factor, gradient_term *terms)
@@ -35,15 +59,15 @@ KERNEL list_whole_terms(char *const *gradients, uint32_t count, float factor, gr
 status make_whole_terms(work_queue *queue, char *const *gradients, uint32_t count, float factor,
                         gradient_term *terms)
 {
-    return launch(queue->stream, count, list_whole_terms, gradients, count, factor, terms);
+    return LAUNCH(list_whole_terms, queue->stream, count, gradients, count, factor, terms);
 }
 
 KERNEL dot_with_rows(const feature_view *features, const placement *places, uint32_t count,
                      id_rows rows, uint32_t team_size, float scale, float *out,
-                     const device_faults *faults)
+                     const uint32_t *not_finite)
 {
     team us(team_size);
-    if (us.index >= count || (faults && faults->found)) return;
+    if (us.index >= count || (not_finite && *not_finite)) return;
     placement place = places[us.index];
     feature_view feature = features[place.feature];
     float sum = 0;
@@ -59,10 +83,10 @@ KERNEL dot_with_rows(const feature_view *features, const placement *places, uint
 
 status weight_gradients(const kernel_context *context, const feature_view *features,
                         const placement *places, uint32_t count, id_rows rows, float scale,
-                        float *out, const device_faults *faults)
+                        float *out, const uint32_t *not_finite)
 {
-    return launch(context->queue->stream, (uint64_t)count * context->team_size, dot_with_rows,
-                  features, places, count, rows, context->team_size, scale, out, faults);
+    return LAUNCH(dot_with_rows, context->queue->stream, (uint64_t)count * context->team_size,
+                  features, places, count, rows, context->team_size, scale, out, not_finite);
 }
 
 struct gradient_sums {
@@ -136,16 +160,17 @@ status reserve_chunks(const kernel_context *context, uint32_t count, device_arra
     return chunks->reserve(context->queue, divide_up(count, CHUNK_TERMS) * chunk_stride(context));
 }
 
-/* Runs a kernel with a team for each group, once the chunks are summed. */
-template <typename Kernel, typename... Args>
-static status launch_on_sums(const kernel_context *context, const grouping *groups,
-                             const gradient_term *terms, float *chunks, Kernel kernel, Args... args)
+/* Sums the chunks. A kernel with a team for each group comes next. */
+static status begin_sums(const kernel_context *context, const grouping *groups,
+                         const gradient_term *terms, float *chunks, gradient_sums *sums)
 {
-    gradient_sums sums = {groups->view(), terms, chunks, chunk_stride(context)};
-    cudaStream_t stream = context->queue->stream;
-    TRY(launch(stream, groups->keys, sum_chunks, *context, sums));
-    return launch(stream, MAX((uint64_t)groups->keys * context->team_size, 1), kernel, *context,
-                  sums, args...);
+    *sums = {groups->view(), terms, chunks, chunk_stride(context)};
+    return LAUNCH(sum_chunks, context->queue->stream, groups->keys, *context, *sums);
+}
+
+static uint64_t group_threads(const kernel_context *context, const grouping *groups)
+{
+    return MAX((uint64_t)groups->keys * context->team_size, 1);
 }
 
 KERNEL reduce(kernel_context context, gradient_sums sums, char *const *out)
@@ -163,7 +188,47 @@ KERNEL reduce(kernel_context context, gradient_sums sums, char *const *out)
 status reduce_gradients(const kernel_context *context, const grouping *groups,
                         const gradient_term *terms, float *chunks, char *const *out)
 {
-    return launch_on_sums(context, groups, terms, chunks, reduce, out);
+    gradient_sums sums;
+    TRY(begin_sums(context, groups, terms, chunks, &sums));
+    return LAUNCH(reduce, context->queue->stream, group_threads(context, groups), *context, sums,
+                  out);
+}
+
+KERNEL square_sums(kernel_context context, gradient_sums sums, float *squares)
+{
+    team us(context.team_size);
+    if (us.index >= sums.groups.count()) return;
+    uint32_t dim = context.tables[sums.groups.segments[us.index]].shape.dim;
+    float total = 0;
+    FOR_COLUMNS(column, us, dim)
+    {
+        quad sum = sum_of_group(sums, us.index, column, dim);
+        FOR_QUAD(i) total = fmaf(sum.at[i], sum.at[i], total);
+    }
+    total = us.sum(total);
+    if (us.lane == 0) squares[us.index] = total;
+}
+
+KERNEL add_up_squares(group_view groups, const float *squares, double *partial_sums)
+{
+    uint64_t first = thread_index() * GROUPS_PER_PARTIAL_SUM;
+    if (first >= groups.keys) return;
+    uint64_t end = MIN(first + GROUPS_PER_PARTIAL_SUM, groups.count());
+    double total = 0;
+    for (uint64_t group = first; group < end; group++) total += squares[group];
+    partial_sums[thread_index()] = total;
+}
+
+status square_gradients(const kernel_context *context, const grouping *groups,
+                        const gradient_term *terms, float *chunks, float *squares,
+                        double *partial_sums)
+{
+    cudaStream_t stream = context->queue->stream;
+    gradient_sums sums;
+    TRY(begin_sums(context, groups, terms, chunks, &sums));
+    TRY(LAUNCH(square_sums, stream, group_threads(context, groups), *context, sums, squares));
+    return LAUNCH(add_up_squares, stream, divide_up(groups->keys, GROUPS_PER_PARTIAL_SUM),
+                  groups->view(), squares, partial_sums);
 }
 
 static __device__ void update_quad(char *row, const row_shape *shape, const update_rule *rule,
@@ -188,14 +253,14 @@ static __device__ void update_quad(char *row, const row_shape *shape, const upda
 }
 
 /* Left to itself, ptxas spills registers to fit a fourth block on each multiprocessor. */
-static __global__ __launch_bounds__(BLOCK_THREADS,
-                                    3) void update(kernel_context context, gradient_sums sums,
-                                                   char *const *rows, const update_rule *rules,
-                                                   device_faults *faults)
+static __global__
+__launch_bounds__(BLOCK_THREADS, 3) void update(kernel_context context, gradient_sums sums,
+                                                char *const *rows, const update_rule *rules,
+                                                const uint32_t *not_finite, device_verdict *verdict)
 {
     team us(context.team_size);
-    if (thread_index() == 0 && faults->found) faults->skipped_update = 1;
-    if (us.index >= sums.groups.count() || faults->found || !rows[us.index]) return;
+    if (thread_index() == 0 && *not_finite) verdict->skipped_update = 1;
+    if (us.index >= sums.groups.count() || *not_finite || !rows[us.index]) return;
     char *row = rows[us.index];
     uint32_t table = sums.groups.segments[us.index];
     row_shape shape = context.tables[table].shape;
@@ -230,7 +295,10 @@ static __global__ __launch_bounds__(BLOCK_THREADS,
 
 status update_rows(const kernel_context *context, const grouping *groups,
                    const gradient_term *terms, float *chunks, char *const *rows,
-                   const update_rule *rules, device_faults *faults)
+                   const update_rule *rules, const uint32_t *not_finite, device_verdict *verdict)
 {
-    return launch_on_sums(context, groups, terms, chunks, update, rows, rules, faults);
+    gradient_sums sums;
+    TRY(begin_sums(context, groups, terms, chunks, &sums));
+    return LAUNCH(update, context->queue->stream, group_threads(context, groups), *context, sums,
+                  rows, rules, not_finite, verdict);
 }

@@ -1,4 +1,4 @@
-# libebbkv_cuda, where nvcc and NCCL are found. The tests build the same sources without them.
+# libebbkv_cuda, where nvcc and NCCL's header are found. The tests build the same sources without them.
 
 option(EBBKV_CUDA "Build libebbkv_cuda, if the CUDA Toolkit and NCCL are found" ON)
 
@@ -6,13 +6,14 @@ option(EBBKV_CUDA "Build libebbkv_cuda, if the CUDA Toolkit and NCCL are found" 
 function(add_cuda_library name language)
   file(GLOB parts CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/kvstore/cuda/*.cu
                                     ${PROJECT_SOURCE_DIR}/tbe/cuda/*.cu)
-  set(entry ${PROJECT_SOURCE_DIR}/tbe/cuda/library.cu ${PROJECT_SOURCE_DIR}/tbe/comm/nccl.cu)
+  set(entry ${PROJECT_SOURCE_DIR}/tbe/cuda/library.cu ${PROJECT_SOURCE_DIR}/tbe/comm/nccl.cu
+            ${PROJECT_SOURCE_DIR}/tbe/comm/nccl_library.cu)
   set(exports ${PROJECT_SOURCE_DIR}/tbe/cuda/exports.map)
   list(REMOVE_ITEM parts ${entry})
   set_source_files_properties(${parts} ${entry} PROPERTIES LANGUAGE ${language})
   add_library(${name}_parts STATIC ${parts})
   add_library(${name} SHARED ${entry})
-  target_link_libraries(${name} PRIVATE ${name}_parts)
+  target_link_libraries(${name} PRIVATE ${name}_parts ${CMAKE_DL_LIBS})
   target_link_options(${name} PRIVATE LINKER:--version-script=${exports})
   set_target_properties(${name} PROPERTIES OUTPUT_NAME ebbkv_cuda LINK_DEPENDS ${exports})
 endfunction()
@@ -25,10 +26,9 @@ check_language(CUDA)
 if(CMAKE_CUDA_COMPILER)
   find_package(CUDAToolkit 11.8 QUIET)
   find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} $ENV{NCCL_ROOT}/include)
-  find_library(NCCL_LIBRARY nccl HINTS ${CUDAToolkit_LIBRARY_DIR} $ENV{NCCL_ROOT}/lib)
 endif()
-if(NOT CUDAToolkit_FOUND OR NOT NCCL_INCLUDE_DIR OR NOT NCCL_LIBRARY)
-  message(STATUS "libebbkv_cuda is left out: it needs the CUDA Toolkit and NCCL")
+if(NOT CUDAToolkit_FOUND OR NOT NCCL_INCLUDE_DIR)
+  message(STATUS "libebbkv_cuda is left out: it needs the CUDA Toolkit and nccl.h")
   return()
 endif()
 
@@ -39,7 +39,7 @@ endif()
 enable_language(CUDA)
 
 # Without contraction, new rows and counts have the CPU's bits.
-set(nvcc_options -fmad=false -Xptxas=-warn-spills -Xcompiler=-Wall,-Wextra,-Wshadow)
+set(nvcc_options -fmad=false -lineinfo -Xptxas=-warn-spills -Xcompiler=-Wall,-Wextra,-Wshadow)
 if(EBBKV_WERROR)
   list(APPEND nvcc_options -Werror=all-warnings)
 endif()
@@ -48,4 +48,3 @@ set(CMAKE_CUDA_STANDARD 17)
 
 add_cuda_library(ebbkv_cuda CUDA)
 target_include_directories(ebbkv_cuda SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
-target_link_libraries(ebbkv_cuda PRIVATE ${NCCL_LIBRARY})

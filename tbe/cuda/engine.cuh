@@ -8,12 +8,20 @@ extern "C" {
 #include "tbe/cuda/host/library.h"
 }
 
+/* Where the items of one rank and table lie. */
+struct span {
+    uint64_t offset;
+    uint32_t first, item_bytes;
+};
+
 /* Items that lie by rank and then by table, each table's being of one size. */
 struct packing {
     uint64_t bytes;
+    uint32_t count;
     host_array<uint64_t> rank_bytes;
+    device_array<span> spans;
     device_array<char> buffer;
-    device_array<char *> items; /* the address of each */
+    device_array<char *> items; /* the address of each, after list_items or copy_weights */
 };
 
 /* Both ends of an all-to-all. */
@@ -25,8 +33,7 @@ struct gpu_batch {
     gpu_batch *next_spare;
 
     host_array<device_feature> features;
-    uint32_t feature_count, samples, id_count;
-    host_array<int64_t> feature_starts;
+    uint32_t feature_count, unpooled, samples, id_count;
     device_array<feature_view> views;
     device_array<placement> places;
     grouping groups; /* of this rank's ids */
@@ -66,13 +73,14 @@ struct gpu_engine {
     grouper keys;
     grouping merged;
     host_array<feature_view> views;
-    device_array<int64_t> feature_starts;
-    pinned_array<int64_t> host_feature_starts;
-    device_array<device_faults> faults;
-    pinned_array<device_faults> host_faults;
+    counter calls;
+    pinned_array<device_verdict> verdict;
+    pinned_array<int64_t> feature_starts;
+    device_array<uint32_t> not_finite;
     device_array<row_use> uses;
     device_array<gradient_term> terms;
-    device_array<float> chunks;
+    device_array<float> chunks, squares;
+    pinned_array<double> partial_sums;
     device_array<update_rule> rules;
     pinned_array<char> listed;
 
@@ -80,8 +88,7 @@ struct gpu_engine {
     exchange key_exchange;
     pinned_array<uint32_t> segment_starts;
     host_array<uint32_t> counts;
-    host_array<struct span> spans;
-    device_array<struct span> device_spans;
+    host_array<span> spans;
     pinned_array<char> staged_send, staged_receive;
 };
 
@@ -126,18 +133,14 @@ status engine_weight_grads(gpu_engine *engine, const device_gradient *gradient);
 
 /* ---- route.cu ---- */
 
-/* Where the items of one rank and table lie. */
-struct span {
-    uint64_t offset;
-    uint32_t first, item_bytes;
-};
-
 enum item_kind { ITEM_KEY, ITEM_WEIGHTS, ITEM_GRADIENT };
 
 /* Makes room for items, given the first of each rank and table. */
 status pack_items(gpu_engine *engine, packing *packed, item_kind kind, const uint32_t *starts);
 
-/* Waits until `received` is filled. */
+status list_items(gpu_engine *engine, packing *packed);
+
+/* The engine's later work finds `received` filled. */
 status run_exchange(gpu_engine *engine, exchange *both);
 
 /* Fails on all ranks if `mine` is a failure on any. */
@@ -150,4 +153,4 @@ status send_keys(gpu_engine *engine, gpu_batch *batch, status mine, status *grou
 
 /* Copies the weights of rows[group_of[i]], or of rows[i] if group_of is null, to item i. */
 status copy_weights(gpu_engine *engine, const grouping *groups, const uint32_t *group_of,
-                    uint32_t count, packing *packed);
+                    packing *packed);

@@ -26,13 +26,12 @@ KERNEL initialize(const cached_table *tables, const row_recipe *recipes, uint32_
 status initialize_rows(const kernel_context *context, const row_recipe *recipes, char *const *rows,
                        uint32_t count)
 {
-    return launch(context->queue->stream, (uint64_t)count * context->team_size, initialize,
+    return LAUNCH(initialize, context->queue->stream, (uint64_t)count * context->team_size,
                   context->tables, recipes, context->team_size, rows, count);
 }
 
-KERNEL pool(bag_view bags, id_rows rows, uint32_t team_size)
+static __device__ void pool(const team &us, const bag_view &bags, id_rows rows)
 {
-    team us(team_size);
     if (us.index >= (uint64_t)bags.feature_count * bags.samples) return;
     uint32_t bag = (uint32_t)us.index;
     feature_view feature = bags.features[bag / bags.samples];
@@ -51,16 +50,9 @@ KERNEL pool(bag_view bags, id_rows rows, uint32_t team_size)
     }
 }
 
-status pool_bags(const kernel_context *context, bag_view bags, id_rows rows)
+static __device__ void gather(const team &us, const bag_view &bags, const placement *places,
+                              id_rows rows)
 {
-    return launch(context->queue->stream,
-                  (uint64_t)bags.feature_count * bags.samples * context->team_size, pool, bags,
-                  rows, context->team_size);
-}
-
-KERNEL gather(bag_view bags, const placement *places, id_rows rows, uint32_t team_size)
-{
-    team us(team_size);
     if (us.index >= bags.id_count) return;
     placement place = places[us.index];
     feature_view feature = bags.features[place.feature];
@@ -74,9 +66,31 @@ KERNEL gather(bag_view bags, const placement *places, id_rows rows, uint32_t tea
     }
 }
 
-status gather_rows(const kernel_context *context, bag_view bags, const placement *places,
-                   id_rows rows)
+enum { POOLS = 1, GATHERS = 2 };
+
+/* The first teams take a bag each, and the rest an id each. A call with one kind of feature does
+ * not pay for the other's registers. */
+template <int work>
+KERNEL write_output(bag_view bags, const placement *places, id_rows rows, uint32_t team_size)
 {
-    return launch(context->queue->stream, (uint64_t)bags.id_count * context->team_size, gather,
-                  bags, places, rows, context->team_size);
+    team us(team_size);
+    uint64_t bag_count = work & POOLS ? (uint64_t)bags.feature_count * bags.samples : 0;
+    if (work == POOLS || us.index < bag_count) return pool(us, bags, rows);
+    us.index -= bag_count;
+    gather(us, bags, places, rows);
+}
+
+status write_features(const kernel_context *context, bag_view bags, uint32_t unpooled,
+                      const placement *places, id_rows rows)
+{
+    cudaStream_t stream = context->queue->stream;
+    uint32_t size = context->team_size;
+    uint64_t for_bags = (uint64_t)bags.feature_count * bags.samples * size;
+    uint64_t for_ids = (uint64_t)bags.id_count * size;
+    if (unpooled == 0)
+        return LAUNCH(write_output<POOLS>, stream, for_bags, bags, places, rows, size);
+    if (unpooled == bags.feature_count)
+        return LAUNCH(write_output<GATHERS>, stream, for_ids, bags, places, rows, size);
+    return LAUNCH(write_output<POOLS | GATHERS>, stream, for_bags + for_ids, bags, places, rows,
+                  size);
 }

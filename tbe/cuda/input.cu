@@ -2,49 +2,29 @@
 #include "tbe/cuda/kernels.cuh"
 #include "tbe/cuda/quad.cuh"
 
-status forget_call_faults(work_queue *queue, device_faults *faults)
+/* Thread i checks offset i, and the values of id i. */
+static __device__ void check_input(const bag_view &bags, const input_checks &checks, uint64_t i)
 {
-    return queue_fill(queue, faults, 0, offsetof(device_faults, skipped_update));
+    uint64_t last = (uint64_t)bags.feature_count * bags.samples;
+    if (i <= bags.feature_count) checks.feature_starts[i] = bags.offsets[i * bags.samples];
+    bool fits = true;
+    if (i <= last) {
+        int64_t offset = bags.offsets[i];
+        fits = i == 0 ? offset == 0 : offset >= bags.offsets[i - 1];
+        fits &= i < last || offset == bags.id_count;
+    }
+    if (i < bags.id_count && checks.weights) fits &= is_finite(checks.weights[i]);
+    if (i < bags.id_count && checks.scores) fits &= is_finite(checks.scores[i]);
+    if (!fits) checks.verdict->faulty_call = checks.call;
 }
 
-KERNEL find_bad_offsets(bag_view bags, int64_t *feature_starts, device_faults *faults)
+KERNEL make_keys(bag_view bags, input_checks checks, uint32_t table_count, uint32_t ranks,
+                 uint64_t *hashes, uint32_t *segments, placement *places)
 {
-    uint64_t i = thread_index(), last = (uint64_t)bags.feature_count * bags.samples;
-    if (i <= bags.feature_count) feature_starts[i] = bags.offsets[i * bags.samples];
-    if (i > last) return;
-    int64_t offset = bags.offsets[i];
-    bool fits = i == 0 ? offset == 0 : offset >= bags.offsets[i - 1];
-    if (!fits || (i == last && offset != bags.id_count)) atomicMax(&faults->found, 1U);
-}
-
-status check_offsets(work_queue *queue, bag_view bags, int64_t *feature_starts,
-                     device_faults *faults)
-{
-    uint64_t threads = (uint64_t)bags.feature_count * MAX(bags.samples, 1) + 1;
-    return launch(queue->stream, threads, find_bad_offsets, bags, feature_starts, faults);
-}
-
-KERNEL find_not_finite(const float *values, uint64_t count, device_faults *faults)
-{
-    uint64_t first = QUAD * thread_index();
-    if (first >= count) return;
-    quad part = load_floats(values + first, 0, (uint32_t)MIN(count - first, (uint64_t)QUAD));
-    bool finite = true;
-    FOR_QUAD(i) finite &= (bits_of_float(part.at[i]) & BITS_INFINITY) != BITS_INFINITY;
-    if (!finite) atomicMax(&faults->found, 1U);
-}
-
-status check_finite(work_queue *queue, const float *values, uint64_t count, device_faults *faults)
-{
-    if (!values) return STATUS_OK;
-    return launch(queue->stream, divide_up(count, QUAD), find_not_finite, values, count, faults);
-}
-
-KERNEL make_keys(bag_view bags, uint32_t table_count, uint32_t ranks, uint64_t *hashes,
-                 uint32_t *segments, placement *places)
-{
+    if (checks.verdict) check_input(bags, checks, thread_index());
     int64_t position = (int64_t)thread_index();
-    if (position >= bags.id_count) return;
+    /* Ids without bags are a fault of the offsets. */
+    if (position >= bags.id_count || bags.samples == 0) return;
     uint32_t bag = count_while(bags.feature_count * bags.samples - 1,
                                [&](uint32_t i) { return bags.offsets[i + 1] <= position; });
     placement place = {bag / bags.samples, bag % bags.samples, 1,
@@ -60,11 +40,12 @@ KERNEL make_keys(bag_view bags, uint32_t table_count, uint32_t ranks, uint64_t *
     segments[position] = hash_owner(hash, ranks) * table_count + feature->table;
 }
 
-status place_ids(const kernel_context *context, bag_view bags, uint32_t ranks, grouper *keys,
-                 placement *places)
+status place_ids(const kernel_context *context, bag_view bags, input_checks checks, uint32_t ranks,
+                 grouper *keys, placement *places)
 {
-    return launch(context->queue->stream, bags.id_count, make_keys, bags, context->table_count,
-                  ranks, keys->hashes.data(), keys->segments.data(), places);
+    uint64_t offsets = (uint64_t)bags.feature_count * MAX(bags.samples, 1) + 1;
+    return LAUNCH(make_keys, context->queue->stream, MAX(offsets, bags.id_count), bags, checks,
+                  context->table_count, ranks, keys->hashes.data(), keys->segments.data(), places);
 }
 
 /* Up to this many scores add up in input order. Beyond it, the team shares the work. */
@@ -87,19 +68,8 @@ KERNEL sum_uses(group_view groups, uint32_t team_size, const float *scores, row_
 status count_uses(work_queue *queue, const grouping *groups, const float *scores, row_use *uses)
 {
     uint32_t team_size = scores ? WARP_THREADS : 1;
-    return launch(queue->stream, (uint64_t)groups->keys * team_size, sum_uses, groups->view(),
+    return LAUNCH(sum_uses, queue->stream, (uint64_t)groups->keys * team_size, groups->view(),
                   team_size, scores, uses);
-}
-
-KERNEL find_updatable(group_view groups, char *const *rows, uint8_t *updatable)
-{
-    if (thread_index() < groups.count())
-        updatable[thread_index()] = rows[thread_index()] != nullptr;
-}
-
-status note_updatable(work_queue *queue, group_view groups, char *const *rows, uint8_t *updatable)
-{
-    return launch(queue->stream, groups.keys, find_updatable, groups, rows, updatable);
 }
 
 KERNEL copy_keys(group_view groups, const uint8_t *updatable, uint64_t *hashes, uint32_t *segments)
@@ -114,6 +84,6 @@ KERNEL copy_keys(group_view groups, const uint8_t *updatable, uint64_t *hashes, 
 status restore_keys(work_queue *queue, const grouping *groups, const uint8_t *updatable,
                     grouper *keys, uint32_t first)
 {
-    return launch(queue->stream, groups->keys, copy_keys, groups->view(), updatable,
+    return LAUNCH(copy_keys, queue->stream, groups->keys, groups->view(), updatable,
                   keys->hashes.data() + first, keys->segments.data() + first);
 }

@@ -1,6 +1,7 @@
 /* The GPU kernels of the embedding bags. Each launch covers every table, and none uses
  * floating-point atomics. They know a row by the address of its weights, so cached rows,
- * uncached rows and rows from other ranks are all alike. Every pointer here is to device memory. */
+ * uncached rows and rows from other ranks are all alike. Pointers are to device memory, unless
+ * they are said to be pinned. */
 #pragma once
 
 #include "kvstore/cuda/grouping.cuh"
@@ -38,32 +39,29 @@ struct alignas(16) placement {
     float weight;
 };
 
-/* Faults in the input that only a kernel can see. Zero it to start. */
-struct device_faults {
-    uint32_t found;          /* bad offsets, or a value that is not finite, in the call under way */
+/* What only kernels can see. They write it straight to pinned memory, which spares a copy. */
+struct device_verdict {
+    counter faulty_call;     /* the last that had bad offsets, or a value that is not finite */
     uint32_t skipped_update; /* stays set until a later call reports it */
+    uint32_t not_finite;     /* a copy of the flag, for an update that waits for it */
 };
 
 /* ---- input.cu ---- */
 
-status forget_call_faults(work_queue *queue, device_faults *faults);
+struct input_checks {
+    device_verdict *verdict; /* pinned. Null: no checks */
+    counter call;
+    int64_t *feature_starts;       /* pinned. Gets each feature's first id, and last their number */
+    const float *weights, *scores; /* must be finite, unless null */
+};
 
-/* Checks the offsets, and notes where each feature's ids start, and where the last one's end. */
-status check_offsets(work_queue *queue, bag_view bags, int64_t *feature_starts,
-                     device_faults *faults);
-
-status check_finite(work_queue *queue, const float *values, uint64_t count, device_faults *faults);
-
-/* Gives each id its key and placement. Safe even if the offsets are bad. The segment is the table
- * plus `table_count` times the id's owner among `ranks`. */
-status place_ids(const kernel_context *context, bag_view bags, uint32_t ranks, grouper *keys,
-                 placement *places);
+/* Checks the input, and gives each id its key and placement. Safe even if the offsets are bad. The
+ * segment is the table plus `table_count` times the id's owner among `ranks`. */
+status place_ids(const kernel_context *context, bag_view bags, input_checks checks, uint32_t ranks,
+                 grouper *keys, placement *places);
 
 /* `scores` may be null. */
 status count_uses(work_queue *queue, const grouping *groups, const float *scores, row_use *uses);
-
-/* Notes which groups have a row. */
-status note_updatable(work_queue *queue, group_view groups, char *const *rows, uint8_t *updatable);
 
 /* Writes the keys that were grouped into `keys` again, from `first` on. Those that are not
  * updatable get the segment after the last. */
@@ -92,11 +90,9 @@ struct id_rows {
     }
 };
 
-status pool_bags(const kernel_context *context, bag_view bags, id_rows rows);
-
-/* For the features with `pooling: none`. */
-status gather_rows(const kernel_context *context, bag_view bags, const placement *places,
-                   id_rows rows);
+/* Writes the output. `unpooled` is the number of features with `pooling: none`. */
+status write_features(const kernel_context *context, bag_view bags, uint32_t unpooled,
+                      const placement *places, id_rows rows);
 
 /* ---- backward.cu ---- */
 
@@ -106,12 +102,22 @@ struct alignas(16) gradient_term {
     float factor;
 };
 
-status make_terms(work_queue *queue, const feature_view *features, const placement *places,
-                  uint32_t count, float scale, gradient_term *terms);
+struct gradient_checks {
+    uint32_t *not_finite; /* a flag to set. Null: no checks */
+    const float *pooled;
+    uint64_t pooled_len;
+    bool has_unpooled;
+};
 
+/* Checks a gradient, and makes each id's term. */
+status make_terms(const kernel_context *context, const feature_view *features,
+                  const placement *places, uint32_t count, float scale, gradient_checks checks,
+                  gradient_term *terms);
+
+/* Does nothing if `not_finite` is a flag that is set. */
 status weight_gradients(const kernel_context *context, const feature_view *features,
                         const placement *places, uint32_t count, id_rows rows, float scale,
-                        float *out, const device_faults *faults);
+                        float *out, const uint32_t *not_finite);
 
 /* Makes each of `gradients` a term. */
 status make_whole_terms(work_queue *queue, char *const *gradients, uint32_t count, float factor,
@@ -124,7 +130,16 @@ status reserve_chunks(const kernel_context *context, uint32_t count, device_arra
 status reduce_gradients(const kernel_context *context, const grouping *groups,
                         const gradient_term *terms, float *chunks, char *const *out);
 
-/* Applies the sum of group g's terms to rows[g], unless that is null or a fault was found. */
+enum { GROUPS_PER_PARTIAL_SUM = 256 };
+
+/* Writes the squared norm of each group's sum to `squares`. Each of the pinned `partial_sums` then
+ * gets the total of GROUPS_PER_PARTIAL_SUM of those. Both arrays are sized by the groups' keys. */
+status square_gradients(const kernel_context *context, const grouping *groups,
+                        const gradient_term *terms, float *chunks, float *squares,
+                        double *partial_sums);
+
+/* Applies the sum of group g's terms to rows[g], unless that is null. If the flag `not_finite` is
+ * set, it only notes that in the pinned `verdict`. */
 status update_rows(const kernel_context *context, const grouping *groups,
                    const gradient_term *terms, float *chunks, char *const *rows,
-                   const update_rule *rules, device_faults *faults);
+                   const update_rule *rules, const uint32_t *not_finite, device_verdict *verdict);

@@ -1,4 +1,5 @@
 /* What libebbkv sees of libebbkv_cuda: opening and closing an engine, and its smaller calls. */
+#include "kvstore/cuda/sort.cuh"
 #include "tbe/comm/nccl.cuh"
 #include "tbe/cuda/engine.cuh"
 
@@ -70,14 +71,16 @@ static status start_engine(gpu_engine *engine, const device_setup *setup)
     queue->keep_waiting = host->keep_waiting;
     TRY(queue_open(queue));
     CUDA_TRY(cudaEventCreateWithFlags(&engine->last_call, cudaEventDisableTiming));
+    TRY(kernels_load());
+    TRY(sort_load(queue));
     TRY(describe_tables(engine, setup));
     TRY(cache_open(&engine->cache, queue, setup->budget.value, setup->budget.is_fraction));
     engine->kernels.queue = queue;
     engine->kernels.tables = engine->cache.sets.tables;
     engine->kernels.team_size = engine->cache.team_size;
-    TRY(engine->faults.reserve(queue, 1));
-    TRY(engine->host_faults.reserve(1));
-    TRY(queue_fill(queue, engine->faults.data(), 0, sizeof(device_faults)));
+    TRY(engine->not_finite.reserve(queue, 1));
+    TRY(engine->verdict.reserve(1));
+    *engine->verdict.data() = {};
     return queue_wait(queue);
 }
 
@@ -96,6 +99,7 @@ static void free_engine(gpu_engine *engine)
         destroy(spare);
     }
     if (engine->last_call) (void)cudaEventDestroy(engine->last_call);
+    cache_close(&engine->cache);
     queue_close(&engine->queue);
     destroy(engine);
 }
@@ -119,24 +123,27 @@ static bool close_engine(gpu_engine *engine)
 {
     device_scope scope;
     (void)scope.enter(engine->device);
-    status result = on_side_stream(engine, [&] {
-        TRY(engine->host_faults.read(&engine->queue, engine->faults.data(), 1));
-        return queue_wait(&engine->queue);
-    });
-    bool skipped = result == STATUS_OK && engine->host_faults.data()->skipped_update;
+    status result = on_side_stream(engine, [&] { return queue_wait(&engine->queue); });
+    bool skipped = result == STATUS_OK && engine->verdict.data()->skipped_update;
     free_engine(engine);
+    profile_report();
     return skipped;
 }
 
 static size_t pinned_bytes(gpu_engine *engine, bool freeing)
 {
     row_cache *cache = &engine->cache;
-    pinned_block *blocks[] = {&cache->host_requests,          &cache->host_arrivals,
-                              &cache->host_writeback_records, &engine->listed,
-                              &engine->staged_send,           &engine->staged_receive};
+    pinned_block *blocks[] = {&cache->host_requests,       &cache->host_arrivals,
+                              &cache->victims.host_buffer, &cache->flushed.host_buffer,
+                              &engine->queue.written,      &engine->listed,
+                              &engine->staged_send,        &engine->staged_receive};
+    auto finish_using = [&] {
+        TRY(cache_settle(cache, &engine->queue));
+        return queue_wait(&engine->queue);
+    };
     device_scope scope;
     freeing = freeing && !engine->in_call && scope.enter(engine->device) == STATUS_OK &&
-              on_side_stream(engine, [&] { return queue_wait(&engine->queue); }) == STATUS_OK;
+              on_side_stream(engine, finish_using) == STATUS_OK;
     size_t bytes = 0;
     for (pinned_block *block : blocks) {
         if (freeing) block->release();
@@ -178,17 +185,27 @@ static status set_updatable(gpu_engine *engine, gpu_batch *batch, const uint8_t 
     });
 }
 
-static status flush(gpu_engine *engine, const sweep_range *ranges, bool usage_only)
+static status flush(gpu_engine *engine, const sweep_range *ranges, bool usage_only,
+                    size_t transfer_bytes)
 {
-    return on_side_stream(
-        engine, [&] { return cache_flush(&engine->cache, &engine->queue, ranges, usage_only); });
+    return on_side_stream(engine, [&] {
+        return cache_flush(&engine->cache, &engine->queue, ranges, usage_only, transfer_bytes);
+    });
+}
+
+static status recall(gpu_engine *engine, const sweep_slice *slices, size_t transfer_bytes)
+{
+    return on_side_stream(engine, [&] {
+        return cache_recall(&engine->cache, &engine->queue, slices, transfer_bytes);
+    });
 }
 
 static status take_back(gpu_engine *engine, uint32_t table, const uint64_t *hashes, size_t count,
-                        bool only_to_read)
+                        bool only_to_read, size_t transfer_bytes)
 {
     return on_side_stream(engine, [&] {
-        return cache_take_back(&engine->cache, &engine->queue, table, hashes, count, only_to_read);
+        return cache_take_back(&engine->cache, &engine->queue, table, hashes, count, only_to_read,
+                               transfer_bytes);
     });
 }
 
@@ -210,11 +227,12 @@ static status set_decay(gpu_engine *engine, const table_policy *policies)
 
 const device_library *ebb_cuda_library(const host_calls *calls)
 {
-    static const device_library library = {
-        EBB_VERSION,     open_engine,         close_engine,   pinned_bytes, engine_resolve,
-        engine_backward, engine_weight_grads, engine_release, list_rows,    set_updatable,
-        flush,           take_back,           clear,          set_decay,    nccl_make_id,
-        nccl_create,     nccl_destroy};
+    static const device_library library = {EBB_VERSION,         open_engine,    close_engine,
+                                           pinned_bytes,        engine_resolve, engine_backward,
+                                           engine_weight_grads, engine_release, list_rows,
+                                           set_updatable,       flush,          recall,
+                                           take_back,           clear,          set_decay,
+                                           nccl_make_id,        nccl_create,    nccl_destroy};
     host = calls;
     return &library;
 }

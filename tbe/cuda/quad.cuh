@@ -1,7 +1,7 @@
 /* Four neighbouring elements of a row: what one thread loads, works on and stores. */
 #pragma once
 
-#include "kvstore/cuda/queue.cuh"
+#include "kvstore/cuda/launch.cuh"
 #include "tbe/kernels/optim.h"
 
 enum { QUAD = 4 };
@@ -74,6 +74,11 @@ __device__ void store_weights(char *row, dtype type, uint32_t column, quad value
 static inline __device__ void add_scaled(quad *sum, quad values, float scale)
 {
     FOR_QUAD(i) sum->at[i] = fmaf(values.at[i], scale, sum->at[i]);
+}
+
+static inline __device__ bool is_finite(float value)
+{
+    return (bits_of_float(value) & BITS_INFINITY) != BITS_INFINITY;
 }
 
 static inline __device__ quad scaled(quad values, float scale)

@@ -24,29 +24,23 @@ static status describe_batch(gpu_engine *engine, const device_input *input, gpu_
     }
     TRY(grouper_reserve(&engine->keys, &engine->queue, arrays->num_ids));
     TRY(batch->features.reserve(input->feature_count));
-    TRY(batch->feature_starts.reserve(input->feature_count + 1));
+    TRY(engine->feature_starts.reserve(input->feature_count + 1));
     memcpy(batch->features.data(), input->features, input->feature_count * sizeof(device_feature));
     batch->feature_count = input->feature_count;
+    batch->unpooled = 0;
+    for (uint32_t i = 0; i < input->feature_count; i++)
+        batch->unpooled += input->features[i].pool == POOLING_NONE;
     batch->samples = input->samples;
     batch->id_count = (uint32_t)arrays->num_ids;
     if (!input->output) return view_features(engine, batch, nullptr, nullptr);
     return view_features(engine, batch, input->output->pooled, input->output->rows);
 }
 
-static status start_checks(gpu_engine *engine, const device_input *input, const gpu_batch *batch)
+static input_checks checks_of(gpu_engine *engine, const device_input *input)
 {
-    work_queue *queue = &engine->queue;
-    device_faults *faults = engine->faults.data();
-    TRY(engine->feature_starts.reserve(queue, batch->feature_count + 1));
-    TRY(forget_call_faults(queue, faults));
-    TRY(check_offsets(queue, bags_of(input, batch), engine->feature_starts.data(), faults));
-    if (input->purpose == FOR_TRAINING) {
-        TRY(check_finite(queue, input->arrays->weights, batch->id_count, faults));
-        TRY(check_finite(queue, input->arrays->scores, batch->id_count, faults));
-    }
-    TRY(engine->host_faults.read(queue, faults, 1));
-    return engine->host_feature_starts.read(queue, engine->feature_starts.data(),
-                                            batch->feature_count + 1);
+    bool trains = input->purpose == FOR_TRAINING;
+    return {engine->verdict.data(), ++engine->calls, engine->feature_starts.data(),
+            trains ? input->arrays->weights : nullptr, trains ? input->arrays->scores : nullptr};
 }
 
 static status explain_fault(gpu_engine *engine, const ebb_input *arrays)
@@ -61,25 +55,17 @@ static status explain_fault(gpu_engine *engine, const ebb_input *arrays)
                                        scores.data());
 }
 
-static status read_verdict(gpu_engine *engine, const device_input *input, gpu_batch *batch)
+static status read_verdict(gpu_engine *engine, const device_input *input)
 {
-    device_faults faults = *engine->host_faults.data();
-    if (faults.skipped_update && input->purpose != FOR_PREFETCH) {
-        TRY(queue_fill(&engine->queue, engine->faults.data(), 0, sizeof faults));
+    device_verdict *verdict = engine->verdict.data();
+    if (verdict->skipped_update && input->purpose != FOR_PREFETCH) {
+        verdict->skipped_update = 0;
         return FAIL(STATUS_NOT_FINITE,
                     "an earlier backward had a gradient that is not finite, and its update was "
                     "skipped. This call changed nothing, and can be repeated");
     }
-    if (faults.found) return explain_fault(engine, input->arrays);
-    memcpy(batch->feature_starts.data(), engine->host_feature_starts.data(),
-           (batch->feature_count + 1) * sizeof(int64_t));
-    return engine->host->check_input(engine->context, batch->feature_starts.data());
-}
-
-static status probe(gpu_engine *engine, const device_input *input, const grouping *groups)
-{
-    return cache_probe(&engine->cache, &engine->queue, groups, input->purpose,
-                       input->purpose == FOR_TRAINING ? engine->uses.data() : nullptr);
+    if (verdict->faulty_call == engine->calls) return explain_fault(engine, input->arrays);
+    return engine->host->check_input(engine->context, engine->feature_starts.data());
 }
 
 /* Checks and groups this rank's ids, and probes for them unless they are routed. */
@@ -89,23 +75,21 @@ static status take_input(gpu_engine *engine, const device_input *input, gpu_batc
     uint32_t ranks = is_routed(engine, input) ? engine->ranks : 1;
     uint32_t segments = ranks * engine->kernels.table_count;
     TRY(describe_batch(engine, input, batch));
-    TRY(start_checks(engine, input, batch));
-    /* Ids without bags are a fault of the offsets, which the check will find. */
     uint32_t count = batch->samples > 0 ? batch->id_count : 0;
     TRY(batch->places.reserve(queue, count));
-    TRY(engine->uses.reserve(queue, count));
-    if (count > 0)
-        TRY(place_ids(&engine->kernels, bags_of(input, batch), ranks, &engine->keys,
-                      batch->places.data()));
+    input_checks checks = checks_of(engine, input);
+    TRY(place_ids(&engine->kernels, bags_of(input, batch), checks, ranks, &engine->keys,
+                  batch->places.data()));
     TRY(group_keys(&engine->keys, queue, count, segments, &batch->groups));
-    if (input->purpose == FOR_TRAINING || ranks > 1)
-        TRY(count_uses(queue, &batch->groups,
-                       input->purpose == FOR_TRAINING ? input->arrays->scores : nullptr,
-                       engine->uses.data()));
+    row_use *uses = nullptr;
+    if (checks.scores || ranks > 1) {
+        TRY(engine->uses.reserve(queue, count));
+        TRY(count_uses(queue, &batch->groups, checks.scores, uses = engine->uses.data()));
+    }
     TRY(ranks > 1 ? engine->segment_starts.read(queue, batch->groups.segment_starts, segments + 1)
-                  : probe(engine, input, &batch->groups));
+                  : cache_probe(&engine->cache, queue, &batch->groups, input->purpose, uses));
     TRY(queue_wait(queue));
-    return read_verdict(engine, input, batch);
+    return read_verdict(engine, input);
 }
 
 static bool keeps_rows(const gpu_engine *engine, const device_input *input)
@@ -117,13 +101,14 @@ static bool keeps_rows(const gpu_engine *engine, const device_input *input)
 static status locate(gpu_engine *engine, const device_input *input, gpu_batch *batch)
 {
     if (is_routed(engine, input)) {
-        TRY(probe(engine, input, &batch->asked));
+        TRY(cache_probe(&engine->cache, &engine->queue, &batch->asked, input->purpose,
+                        engine->uses.data()));
         TRY(pack_items(engine, &batch->rows.sent, ITEM_WEIGHTS, batch->received_starts.data()));
         TRY(pack_items(engine, &batch->rows.received, ITEM_WEIGHTS, batch->sent_starts.data()));
+        TRY(list_items(engine, &batch->rows.received));
         TRY(queue_wait(&engine->queue));
     } else if (keeps_rows(engine, input)) {
-        TRY(pack_items(engine, &batch->rows.received, ITEM_WEIGHTS,
-                       engine->cache.table_starts.data()));
+        TRY(pack_items(engine, &batch->rows.received, ITEM_WEIGHTS, engine->cache.table_starts()));
     }
     TRY(batch->updatable.reserve(&engine->queue, engine->cache.groups.keys));
     return cache_locate(&engine->cache, &engine->queue);
@@ -132,49 +117,39 @@ static status locate(gpu_engine *engine, const device_input *input, gpu_batch *b
 static void add_up_hits(gpu_engine *engine)
 {
     const row_cache *cache = &engine->cache;
-    const uint32_t *starts = cache->table_starts.data();
-    for (uint32_t table = 0, miss = 0; table < cache->table_count; table++) {
-        uint64_t hits = starts[table + 1] - starts[table];
-        for (; miss < cache->misses && cache->host_requests.data()[miss].table == table; miss++)
-            hits--;
-        __atomic_fetch_add(engine->hit_counters.data()[table], hits, __ATOMIC_RELAXED);
-    }
+    const uint32_t *starts = cache->table_starts();
+    for (uint32_t table = 0; table < cache->table_count; table++)
+        __atomic_fetch_add(engine->hit_counters.data()[table],
+                           starts[table + 1] - starts[table] - cache->table_misses()[table],
+                           __ATOMIC_RELAXED);
 }
 
 static status commit(gpu_engine *engine, const device_input *input, gpu_batch *batch)
 {
     row_cache *cache = &engine->cache;
-    TRY(cache_commit(cache, &engine->queue, input->now));
+    TRY(cache_commit(cache, &engine->queue, input->arrays->no_touch ? nullptr : &input->now,
+                     batch->updatable.data()));
     if (input->purpose != FOR_PREFETCH) add_up_hits(engine);
     if (input->purpose != FOR_TRAINING) return STATUS_OK;
     batch->stamp = cache->clock;
-    batch->all_cached = cache->uncached == 0;
-    batch->all_updatable = cache->absent == 0;
-    TRY(initialize_rows(&engine->kernels, engine->recipes.data(), cache->new_rows.data(),
-                        cache->misses));
-    return note_updatable(&engine->queue, cache->groups, cache->rows.data(),
-                          batch->updatable.data());
+    batch->all_cached = cache->replies.uncached == 0;
+    batch->all_updatable = cache->replies.absent == 0;
+    return initialize_rows(&engine->kernels, engine->recipes.data(), cache->new_rows.data(),
+                           cache->misses);
 }
 
 static status write_output(gpu_engine *engine, const device_input *input, gpu_batch *batch)
 {
     id_rows rows = {engine->cache.rows.data(), batch->groups.group_of};
     if (is_routed(engine, input)) {
-        TRY(copy_weights(engine, &batch->asked, batch->asked.group_of, batch->asked.keys,
-                         &batch->rows.sent));
+        TRY(copy_weights(engine, &batch->asked, batch->asked.group_of, &batch->rows.sent));
         TRY(run_exchange(engine, &batch->rows));
         rows.rows = batch->rows.received.items.data();
     } else if (keeps_rows(engine, input)) {
-        TRY(copy_weights(engine, &batch->groups, nullptr,
-                         engine->cache.table_starts.data()[engine->cache.table_count],
-                         &batch->rows.received));
+        TRY(copy_weights(engine, &batch->groups, nullptr, &batch->rows.received));
     }
-    uint32_t unpooled = 0;
-    for (uint32_t i = 0; i < batch->feature_count; i++)
-        unpooled += input->features[i].pool == POOLING_NONE;
-    bag_view bags = bags_of(input, batch);
-    if (unpooled < batch->feature_count) TRY(pool_bags(&engine->kernels, bags, rows));
-    return unpooled ? gather_rows(&engine->kernels, bags, batch->places.data(), rows) : STATUS_OK;
+    return write_features(&engine->kernels, bags_of(input, batch), batch->unpooled,
+                          batch->places.data(), rows);
 }
 
 static status resolve(gpu_engine *engine, const device_input *input, gpu_batch *batch,

@@ -12,13 +12,23 @@ static __device__ uint32_t span_of(const span *spans, uint32_t span_count, uint6
     return count_while(span_count, [&](uint32_t i) { return spans[i].first <= item; }) - 1;
 }
 
-KERNEL address_items(const span *spans, uint32_t span_count, uint32_t count, char *start,
-                     char **items)
+struct packing_view {
+    const span *spans;
+    uint32_t span_count, count;
+    char *start;
+    char **items;
+
+    __device__ char *address(uint64_t item) const
+    {
+        span within = spans[span_of(spans, span_count, item)];
+        return start + within.offset + (item - within.first) * within.item_bytes;
+    }
+};
+
+KERNEL address_items(packing_view packed)
 {
     uint64_t item = thread_index();
-    if (item >= count) return;
-    span within = spans[span_of(spans, span_count, item)];
-    items[item] = start + within.offset + (item - within.first) * within.item_bytes;
+    if (item < packed.count) packed.items[item] = packed.address(item);
 }
 
 static uint32_t item_bytes(item_kind kind, const row_shape *shape)
@@ -56,20 +66,28 @@ status pack_items(gpu_engine *engine, packing *packed, item_kind kind, const uin
         TRY(engine->staged_receive.reserve(bytes));
     }
     work_queue *queue = &engine->queue;
-    uint32_t count = starts[segments];
-    TRY(packed->buffer.reserve(queue, bytes));
-    TRY(packed->items.reserve(queue, count));
-    TRY(engine->device_spans.assign(queue, engine->spans.data(), segments));
+    packed->count = starts[segments];
     packed->bytes = bytes;
-    return launch(queue->stream, count, address_items, engine->device_spans.data(), segments, count,
-                  packed->buffer.data(), packed->items.data());
+    TRY(packed->buffer.reserve(queue, bytes));
+    if (kind != ITEM_KEY) TRY(packed->items.reserve(queue, packed->count));
+    return packed->spans.assign(queue, engine->spans.data(), segments);
+}
+
+static packing_view view_of(const gpu_engine *engine, const packing *packed)
+{
+    return {packed->spans.data(), segment_count(engine), packed->count, packed->buffer.data(),
+            packed->items.data()};
+}
+
+status list_items(gpu_engine *engine, packing *packed)
+{
+    return LAUNCH(address_items, engine->queue.stream, packed->count, view_of(engine, packed));
 }
 
 static status exchange_through_host(gpu_engine *engine, exchange *both)
 {
     work_queue *queue = &engine->queue;
-    TRY(queue_transfer(queue, engine->staged_send.data(), both->sent.buffer.data(),
-                       both->sent.bytes, cudaMemcpyDeviceToHost));
+    TRY(queue_read(queue, engine->staged_send.data(), both->sent.buffer.data(), both->sent.bytes));
     TRY(queue_wait(queue));
     status result = engine->host->exchange(
         engine->context, engine->staged_send.data(), both->sent.rank_bytes.data(),
@@ -79,8 +97,8 @@ static status exchange_through_host(gpu_engine *engine, exchange *both)
         engine->staged_send.start = engine->staged_receive.start = nullptr;
         return result;
     }
-    return queue_transfer(queue, both->received.buffer.data(), engine->staged_receive.data(),
-                          both->received.bytes, cudaMemcpyHostToDevice);
+    return queue_send(queue, both->received.buffer.data(), engine->staged_receive.data(),
+                      both->received.bytes);
 }
 
 status run_exchange(gpu_engine *engine, exchange *both)
@@ -148,9 +166,8 @@ static status prepare_keys(gpu_engine *engine, gpu_batch *batch)
     TRY(grouper_reserve(&engine->keys, &engine->queue, total));
     exchange *both = &engine->key_exchange;
     TRY(pack_items(engine, &both->sent, ITEM_KEY, batch->sent_starts.data()));
-    /* `received` is packed last, because group_received reads the spans that this leaves. */
     TRY(pack_items(engine, &both->received, ITEM_KEY, starts));
-    return launch(engine->queue.stream, batch->groups.keys, pack_keys, batch->groups.view(),
+    return LAUNCH(pack_keys, engine->queue.stream, batch->groups.keys, batch->groups.view(),
                   engine->uses.data(), reinterpret_cast<sent_key *>(both->sent.buffer.data()));
 }
 
@@ -161,11 +178,12 @@ static status group_received(gpu_engine *engine, gpu_batch *batch)
     uint32_t count = batch->received_starts.data()[segments];
     const sent_key *keys =
         reinterpret_cast<sent_key *>(engine->key_exchange.received.buffer.data());
-    TRY(launch(queue->stream, count, unpack_keys, keys, count, engine->device_spans.data(),
-               segments, tables, engine->keys.hashes.data(), engine->keys.segments.data()));
+    TRY(LAUNCH(unpack_keys, queue->stream, count, keys, count,
+               engine->key_exchange.received.spans.data(), segments, tables,
+               engine->keys.hashes.data(), engine->keys.segments.data()));
     TRY(group_keys(&engine->keys, queue, count, tables, &batch->asked));
     TRY(engine->uses.reserve(queue, count));
-    return launch(queue->stream, count, add_up_uses, batch->asked.view(), keys,
+    return LAUNCH(add_up_uses, queue->stream, count, batch->asked.view(), keys,
                   engine->uses.data());
 }
 
@@ -184,19 +202,20 @@ status send_keys(gpu_engine *engine, gpu_batch *batch, status mine, status *grou
 /* ---- Rows ---- */
 
 KERNEL copy_rows(kernel_context context, const uint32_t *tables, const uint32_t *group_of,
-                 char *const *rows, uint32_t count, char *const *items)
+                 char *const *rows, packing_view packed)
 {
     team us(context.team_size);
-    if (us.index >= count) return;
+    if (us.index >= packed.count) return;
     uint64_t group = group_of ? group_of[us.index] : us.index;
-    us.copy(items[us.index], rows[group],
-            padded_weight_bytes(&context.tables[tables[group]].shape));
+    char *item = packed.address(us.index);
+    us.copy(item, rows[group], padded_weight_bytes(&context.tables[tables[group]].shape));
+    if (us.lane == 0) packed.items[us.index] = item;
 }
 
 status copy_weights(gpu_engine *engine, const grouping *groups, const uint32_t *group_of,
-                    uint32_t count, packing *packed)
+                    packing *packed)
 {
-    return launch(engine->queue.stream, (uint64_t)count * engine->kernels.team_size, copy_rows,
-                  engine->kernels, groups->segments, group_of, engine->cache.rows.data(), count,
-                  packed->items.data());
+    return LAUNCH(copy_rows, engine->queue.stream,
+                  (uint64_t)packed->count * engine->kernels.team_size, engine->kernels,
+                  groups->segments, group_of, engine->cache.rows.data(), view_of(engine, packed));
 }

@@ -9,29 +9,30 @@ static status view_gradient(gpu_engine *engine, const device_gradient *gradient)
     return view_features(engine, gradient->batch, arrays->pooled, arrays->rows);
 }
 
-static status check_gradient(gpu_engine *engine, const device_gradient *gradient)
+/* Checks a gradient, and lists its terms from `first` on. */
+static status read_gradient(gpu_engine *engine, const device_gradient *gradient, float scale,
+                            uint64_t first)
 {
     const gpu_batch *batch = gradient->batch;
-    const int64_t *starts = batch->feature_starts.data();
-    for (uint32_t i = 0; i < batch->feature_count; i++) {
-        const feature_view *view = &engine->views.data()[i];
-        if (view->pool != POOLING_NONE) continue;
-        TRY(check_finite(&engine->queue, view->values, (starts[i + 1] - starts[i]) * view->dim,
-                         engine->faults.data()));
-    }
-    return check_finite(&engine->queue, gradient->arrays.pooled, gradient->arrays.pooled_len,
-                        engine->faults.data());
+    const ebb_gradient *arrays = &gradient->arrays;
+    work_queue *queue = &engine->queue;
+    TRY(stream_follow(queue->stream, static_cast<cudaStream_t>(arrays->stream), queue->marker));
+    TRY(view_gradient(engine, gradient));
+    gradient_checks checks = {engine->not_finite.data(), arrays->pooled, arrays->pooled_len,
+                              batch->unpooled > 0};
+    return make_terms(&engine->kernels, batch->views.data(), batch->places.data(), batch->id_count,
+                      scale, checks, engine->terms.data() + first);
 }
 
 static status fill_weight_grads(gpu_engine *engine, const device_gradient *gradient, float scale,
-                                const device_faults *faults)
+                                const uint32_t *not_finite)
 {
     const gpu_batch *batch = gradient->batch;
     if (!gradient->arrays.weight_grads) return STATUS_OK;
     return weight_gradients(&engine->kernels, batch->views.data(), batch->places.data(),
                             batch->id_count,
                             {batch->rows.received.items.data(), batch->groups.group_of}, scale,
-                            gradient->arrays.weight_grads, faults);
+                            gradient->arrays.weight_grads, not_finite);
 }
 
 status engine_weight_grads(gpu_engine *engine, const device_gradient *gradient)
@@ -42,47 +43,63 @@ status engine_weight_grads(gpu_engine *engine, const device_gradient *gradient)
     });
 }
 
-/* Sums the batch's gradients by distinct row, ready to go to the rows' owners. */
-static status reduce_for_owners(gpu_engine *engine, gpu_batch *batch, float scale)
+/* Sums the batch's terms by distinct row, ready to go to the rows' owners. */
+static status reduce_for_owners(gpu_engine *engine, gpu_batch *batch)
 {
     exchange *both = &batch->gradients;
     TRY(pack_items(engine, &both->sent, ITEM_GRADIENT, batch->sent_starts.data()));
     TRY(pack_items(engine, &both->received, ITEM_GRADIENT, batch->received_starts.data()));
-    TRY(engine->terms.reserve(&engine->queue, batch->id_count));
-    TRY(reserve_chunks(&engine->kernels, batch->id_count, &engine->chunks));
-    TRY(make_terms(&engine->queue, batch->views.data(), batch->places.data(), batch->id_count,
-                   scale, engine->terms.data()));
+    TRY(list_items(engine, &both->sent));
+    TRY(list_items(engine, &both->received));
     return reduce_gradients(&engine->kernels, &batch->groups, engine->terms.data(),
                             engine->chunks.data(), both->sent.items.data());
 }
 
-/* Lists the terms of all the batches end to end, and groups them by this rank's rows. */
-static status gather_terms(gpu_engine *engine, const device_update *update, const grouping **groups)
+/* Lists the terms of this rank's rows, for all the batches end to end. */
+static status list_terms(gpu_engine *engine, const device_update *update)
 {
     work_queue *queue = &engine->queue;
-    uint64_t total = 0;
-    for (size_t i = 0; i < update->count; i++)
+    uint64_t total = 0, most = 0;
+    for (size_t i = 0; i < update->count; i++) {
         total += own_groups(engine, update->gradients[i].batch)->keys;
+        most = MAX(MAX(most, total), update->gradients[i].batch->id_count);
+    }
     TRY(grouper_reserve(&engine->keys, queue, total));
-    TRY(engine->terms.reserve(queue, total));
-    TRY(reserve_chunks(&engine->kernels, (uint32_t)total, &engine->chunks));
+    TRY(engine->terms.reserve(queue, most));
+    TRY(reserve_chunks(&engine->kernels, (uint32_t)most, &engine->chunks));
+    TRY(queue_fill(queue, engine->not_finite.data(), 0, sizeof(uint32_t)));
 
-    bool regroups = update->count > 1 || !update->gradients[0].batch->all_updatable;
-    uint32_t first = 0;
+    for (size_t i = 0; engine->ranks > 1 && i < update->count; i++) {
+        TRY(read_gradient(engine, &update->gradients[i], update->scale, 0));
+        TRY(reduce_for_owners(engine, update->gradients[i].batch));
+    }
+    for (size_t i = 0, first = 0; i < update->count; i++) {
+        const gpu_batch *batch = update->gradients[i].batch;
+        uint32_t count = own_groups(engine, batch)->keys;
+        TRY(engine->ranks > 1
+                ? make_whole_terms(queue, batch->gradients.received.items.data(), count,
+                                   update->rank_share, engine->terms.data() + first)
+                : read_gradient(engine, &update->gradients[i], update->scale, first));
+        first += count;
+    }
+    return STATUS_OK;
+}
+
+/* Groups the terms by row. One batch whose rows all get an update is grouped already. */
+static status group_terms(gpu_engine *engine, const device_update *update, const grouping **groups)
+{
+    *groups = own_groups(engine, update->gradients[0].batch);
+    if (update->count == 1 && update->gradients[0].batch->all_updatable) return STATUS_OK;
+    uint32_t count = 0;
     for (size_t i = 0; i < update->count; i++) {
         const gpu_batch *batch = update->gradients[i].batch;
-        const grouping *own = *groups = own_groups(engine, batch);
-        gradient_term *terms = engine->terms.data() + first;
-        TRY(engine->ranks > 1 ? make_whole_terms(queue, batch->gradients.received.items.data(),
-                                                 own->keys, update->rank_share, terms)
-                              : make_terms(queue, batch->views.data(), batch->places.data(),
-                                           own->keys, update->scale, terms));
-        if (regroups) TRY(restore_keys(queue, own, batch->updatable.data(), &engine->keys, first));
-        first += own->keys;
+        const grouping *own = own_groups(engine, batch);
+        TRY(restore_keys(&engine->queue, own, batch->updatable.data(), &engine->keys, count));
+        count += own->keys;
     }
-    if (!regroups) return STATUS_OK;
     /* Keys that get no update are in one more segment, which is then cut off. */
-    TRY(group_keys(&engine->keys, queue, first, engine->kernels.table_count + 1, &engine->merged));
+    TRY(group_keys(&engine->keys, &engine->queue, count, engine->kernels.table_count + 1,
+                   &engine->merged));
     engine->merged.segment_count--;
     *groups = &engine->merged;
     return STATUS_OK;
@@ -96,49 +113,63 @@ static status find_rows(gpu_engine *engine, const device_update *update, const g
         const gpu_batch *batch = update->gradients[i].batch;
         all_cached &= batch->all_cached && batch->stamp > cache->last_loss;
     }
+    bool follows_its_forward = groups != &engine->merged && cache->marked &&
+                               update->gradients[0].batch->stamp == cache->clock;
+    if (all_cached && follows_its_forward) return STATUS_OK;
     if (all_cached) return cache_resolve_hits(cache, &engine->queue, groups);
     TRY(cache_probe(cache, &engine->queue, groups, FOR_UPDATE, nullptr));
     TRY(queue_wait(&engine->queue));
     TRY(cache_locate(cache, &engine->queue));
-    return cache_commit(cache, &engine->queue, moment{});
+    return cache_commit(cache, &engine->queue, nullptr, nullptr);
 }
 
-/* Ranks have to agree on an update, so they cannot leave its verdict to a later call. */
 static status await_verdict(gpu_engine *engine)
 {
-    TRY(engine->host_faults.read(&engine->queue, engine->faults.data(), 1));
+    uint32_t *not_finite = &engine->verdict.data()->not_finite;
+    TRY(queue_read(&engine->queue, not_finite, engine->not_finite.data(), sizeof *not_finite));
     TRY(queue_wait(&engine->queue));
-    if (!engine->host_faults.data()->found) return STATUS_OK;
-    return FAIL(STATUS_NOT_FINITE, "a gradient is not finite");
+    return *not_finite ? FAIL(STATUS_NOT_FINITE, "a gradient is not finite") : STATUS_OK;
 }
 
-/* Does all of an update that can fail for lack of memory or disk, and changes no row. */
+static size_t partial_sum_count(const grouping *groups)
+{
+    return divide_up(groups->keys, GROUPS_PER_PARTIAL_SUM);
+}
+
+/* Does all that can fail for lack of memory or disk, and changes no row. */
 static status prepare(gpu_engine *engine, const device_update *update, const grouping **groups)
 {
-    work_queue *queue = &engine->queue;
-    TRY(forget_call_faults(queue, engine->faults.data()));
-    for (size_t i = 0; i < update->count; i++) {
-        const device_gradient *gradient = &update->gradients[i];
-        TRY(stream_follow(queue->stream, static_cast<cudaStream_t>(gradient->arrays.stream),
-                          queue->marker));
-        TRY(view_gradient(engine, gradient));
-        TRY(check_gradient(engine, gradient));
-        if (engine->ranks > 1) TRY(reduce_for_owners(engine, gradient->batch, update->scale));
+    TRY(list_terms(engine, update));
+    TRY(group_terms(engine, update, groups));
+    if (update->squares) {
+        TRY(engine->squares.reserve(&engine->queue, (*groups)->keys));
+        TRY(engine->partial_sums.reserve(partial_sum_count(*groups)));
+    } else {
+        TRY(engine->rules.assign(&engine->queue, update->rules, engine->kernels.table_count));
+        TRY(find_rows(engine, update, *groups));
     }
-    TRY(engine->rules.assign(queue, update->rules, engine->kernels.table_count));
-    TRY(gather_terms(engine, update, groups));
-    TRY(find_rows(engine, update, *groups));
+    /* Ranks have to agree on an update, so they cannot leave its verdict to a later call. */
     return engine->ranks > 1 ? await_verdict(engine) : STATUS_OK;
+}
+
+static status measure(gpu_engine *engine, const device_update *update, const grouping *groups)
+{
+    TRY(square_gradients(&engine->kernels, groups, engine->terms.data(), engine->chunks.data(),
+                         engine->squares.data(), engine->partial_sums.data()));
+    TRY(await_verdict(engine));
+    for (size_t i = 0; i < partial_sum_count(groups); i++)
+        *update->squares += engine->partial_sums.data()[i];
+    return STATUS_OK;
 }
 
 static status apply(gpu_engine *engine, const device_update *update, const grouping *groups)
 {
-    for (size_t i = 0; i < update->count; i++) {
-        if (engine->ranks > 1) TRY(run_exchange(engine, &update->gradients[i].batch->gradients));
-        TRY(fill_weight_grads(engine, &update->gradients[i], update->scale, engine->faults.data()));
-    }
+    const uint32_t *not_finite = engine->not_finite.data();
+    for (size_t i = 0; i < update->count; i++)
+        TRY(fill_weight_grads(engine, &update->gradients[i], update->scale, not_finite));
     TRY(update_rows(&engine->kernels, groups, engine->terms.data(), engine->chunks.data(),
-                    engine->cache.rows.data(), engine->rules.data(), engine->faults.data()));
+                    engine->cache.rows.data(), engine->rules.data(), not_finite,
+                    engine->verdict.data()));
     /* From here on, each gradient's own stream may reuse the gradient's memory. */
     for (size_t i = 0; i < update->count; i++)
         TRY(stream_follow(static_cast<cudaStream_t>(update->gradients[i].arrays.stream),
@@ -152,6 +183,8 @@ status engine_backward(gpu_engine *engine, const device_update *update)
         const grouping *groups = nullptr;
         status prepared = prepare(engine, update, &groups);
         TRY(engine->ranks > 1 ? agree(engine, prepared) : prepared);
-        return apply(engine, update, groups);
+        for (size_t i = 0; engine->ranks > 1 && i < update->count; i++)
+            TRY(run_exchange(engine, &update->gradients[i].batch->gradients));
+        return update->squares ? measure(engine, update, groups) : apply(engine, update, groups);
     });
 }

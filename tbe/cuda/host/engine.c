@@ -1,7 +1,7 @@
 #include "tbe/cuda/host/engine.h"
 
 #include "kvstore/base/log.h"
-#include "tbe/cuda/host/misses.h"
+#include "kvstore/cuda/transfer.h"
 #include "tbe/cuda/host/pins.h"
 
 #include <stdlib.h>
@@ -12,6 +12,22 @@ static device_engine *device_of(void *base)
 }
 
 /* ---- What libebbkv_cuda asks of the host in a call ---- */
+
+static status locate(void *context, const row_requests *requests)
+{
+    return misses_locate(&device_of(context)->misses, requests);
+}
+
+static reply_totals check_out(void *context, row_reply *replies, char *records)
+{
+    return misses_check_out(&device_of(context)->misses, replies, records);
+}
+
+static void check_in(void *context, const returned_rows *rows)
+{
+    const row_parts *parts = &device_of(context)->base.parts;
+    shard_check_in(parts->shard, parts->pool, rows);
+}
 
 static status keep_waiting(void *context, double seconds)
 {
@@ -79,9 +95,9 @@ const host_calls device_host_calls = {status_set_message,
                                       alloc_zeroed,
                                       buffer_reserve,
                                       buffer_free,
-                                      misses_locate,
-                                      misses_check_out,
-                                      misses_check_in,
+                                      locate,
+                                      check_out,
+                                      check_in,
                                       keep_waiting,
                                       check_input,
                                       explain_fault,
@@ -103,7 +119,8 @@ static status describe_input(device_engine *self)
     self->input.features = features;
     self->input.feature_count = plan->feature_count;
     self->input.samples = (uint32_t)plan->samples;
-    self->signature = plan->signature;
+    self->misses.no_touch = self->input.purpose == FOR_TRAINING && self->input.arrays->no_touch;
+    self->signature = hash_combine(plan->signature, self->misses.no_touch);
     return STATUS_OK;
 }
 
@@ -120,7 +137,7 @@ static status resolve(device_engine *self, const ebb_input *input, const ebb_out
     gpu_batch *on_gpu = NULL;
     result = self->library->resolve(self->gpu, &self->input, &on_gpu);
     self->spare->on_gpu = on_gpu;
-    misses_release(self);
+    misses_release(&self->misses);
     pins_release(self->spare);
     if (result == STATUS_OK && purpose != FOR_PREFETCH && parts->group->routed)
         router_read_hints(&self->base.routes, &self->spare->base.traffic);
@@ -137,9 +154,6 @@ static status forward(engine *base, const ebb_input *input, const ebb_output *ou
         pthread_mutex_unlock(&self->lookups);
         return result;
     }
-    if (input->no_touch)
-        return engine_refuse(
-            base, FAIL(STATUS_INVALID_ARGUMENT, "no_touch (touch=False) needs `device: cpu`"));
     TRY(resolve(self, input, output, FOR_TRAINING));
     *opened = &self->spare->base;
     (*opened)->weighted = input->weights != NULL;
@@ -174,17 +188,13 @@ static status describe_update(device_engine *self, const backward_call *call)
 
 static status backward(engine *base, const backward_call *call)
 {
-    if (call->squares)
-        return engine_refuse(
-            base, FAIL(STATUS_INVALID_ARGUMENT,
-                       "grad_norm needs `device: cpu`: on a GPU, clip the gradient of the output"));
     device_engine *self = device_of(base);
     status result = describe_update(self, call);
     if (result != STATUS_OK) return engine_refuse(base, result);
-    device_update update = {self->gradients.data, call->count, call->scale, call->rank_share,
-                            self->rules.data};
+    device_update update = {self->gradients.data, call->count,      call->scale,
+                            call->rank_share,     self->rules.data, call->squares};
     result = self->library->backward(self->gpu, &update);
-    misses_release(self);
+    misses_release(&self->misses);
     return result;
 }
 
@@ -215,10 +225,7 @@ static size_t buffer_bytes(engine *base, bool freeing)
 {
     device_engine *self = device_of(base);
     pthread_mutex_lock(&self->lookups);
-    size_t bytes = self->library->pinned_bytes(self->gpu, freeing) + self->hashes.capacity +
-                   self->counts.capacity + self->scores.capacity;
-    for (uint32_t table = 0; table < shard_table_count(base->parts.shard); table++)
-        bytes += row_batch_bytes(&self->misses[table]);
+    size_t bytes = self->library->pinned_bytes(self->gpu, freeing) + misses_bytes(&self->misses);
     pthread_mutex_unlock(&self->lookups);
     return bytes;
 }
@@ -232,11 +239,8 @@ static void destroy(engine *base)
                  "not finite, and its update was skipped",
                  base->parts.group->comm->rank);
     free_spare(self);
-    for (uint32_t table = 0; self->misses && table < shard_table_count(base->parts.shard); table++)
-        row_batch_free(&self->misses[table]);
-    free(self->misses);
-    buffer *all[] = {&self->features, &self->gradients, &self->rules,
-                     &self->hashes,   &self->counts,    &self->scores};
+    misses_free(&self->misses);
+    buffer *all[] = {&self->features, &self->gradients, &self->rules, &self->updatable};
     buffers_bytes(all, COUNT_OF(all), true);
     pthread_mutex_destroy(&self->lookups);
 }
@@ -249,11 +253,24 @@ static status set_decay(engine *base)
 
 /* ---- The shard's upper cache ---- */
 
+/* The most host memory that a flush may take. The share is below the floor of free memory. */
+static size_t transfer_bytes(const device_engine *self)
+{
+    return MIN((size_t)monitor_budget(self->base.parts.room->monitor) / 64, 256 * MIB);
+}
+
 static status flush(void *context, const sweep_range *ranges, bool usage_only)
 {
     device_engine *self = context;
     if (ranges) TRY(pins_take(self));
-    return self->library->flush(self->gpu, ranges, usage_only);
+    return self->library->flush(self->gpu, ranges, usage_only, transfer_bytes(self));
+}
+
+static status recall(void *context, const sweep_slice *slices)
+{
+    device_engine *self = context;
+    TRY(pins_take(self));
+    return self->library->recall(self->gpu, slices, transfer_bytes(self));
 }
 
 static status take_back(void *context, uint32_t table, const uint64_t *hashes, size_t count,
@@ -261,7 +278,8 @@ static status take_back(void *context, uint32_t table, const uint64_t *hashes, s
 {
     device_engine *self = context;
     if (!only_to_read) TRY(pins_take(self));
-    return self->library->take_back(self->gpu, table, hashes, count, only_to_read);
+    return self->library->take_back(self->gpu, table, hashes, count, only_to_read,
+                                    transfer_bytes(self));
 }
 
 /* It only fails with the CUDA context, and then so does every lookup. */
@@ -274,15 +292,16 @@ static void clear(void *context)
 
 status device_engine_open(const row_parts *parts, engine **opened)
 {
-    static const engine_calls calls = {forward,  prefetch,     backward, weight_grads,
-                                       release,  buffer_bytes, destroy,  {flush, take_back, clear},
-                                       set_decay};
+    static const engine_calls calls = {
+        forward,  prefetch,     backward, weight_grads,
+        release,  buffer_bytes, destroy,  {flush, recall, take_back, clear},
+        set_decay};
     const settings *config = &parts->catalog->config;
     const communicator *comm = parts->group->comm;
     TRY(engine_create(&calls, parts, sizeof(device_engine), opened));
     device_engine *self = device_of(*opened);
     pthread_mutex_init(&self->lookups, NULL);
-    TRY(ALLOC(self->misses, config->table_count));
+    TRY(misses_init(&self->misses, &self->base.parts, &self->base.routes));
     TRY(buffer_reserve(&self->rules, config->table_count * sizeof(update_rule)));
     TRY(device_library_load(&device_host_calls, &self->library));
 

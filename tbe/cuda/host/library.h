@@ -4,7 +4,7 @@
 
 #include "eviction/policy.h"
 #include "kvstore/cuda/host_calls.h"
-#include "kvstore/row/sweep_range.h"
+#include "kvstore/row/ranking.h"
 #include "tbe/kernels/model.h"
 
 #include <ebbkv.h>
@@ -57,6 +57,7 @@ typedef struct device_update {
     float scale;
     float rank_share;         /* of each rank's gradient, in its owner's sum */
     const update_rule *rules; /* by table */
+    double *squares;          /* see backward_call */
 } device_update;
 
 /* The distinct rows of this rank that a batch uses, in host memory until the engine's next call. */
@@ -88,9 +89,12 @@ typedef struct device_library {
     status (*list_rows)(gpu_engine *engine, gpu_batch *batch, batch_rows *rows);
     status (*set_updatable)(gpu_engine *engine, gpu_batch *batch, const uint8_t *updatable,
                             size_t count);
-    status (*flush)(gpu_engine *engine, const sweep_range *ranges, bool usage_only);
+    /* As in cache.cuh. */
+    status (*flush)(gpu_engine *engine, const sweep_range *ranges, bool usage_only,
+                    size_t transfer_bytes);
+    status (*recall)(gpu_engine *engine, const sweep_slice *slices, size_t transfer_bytes);
     status (*take_back)(gpu_engine *engine, uint32_t table, const uint64_t *hashes, size_t count,
-                        bool only_to_read);
+                        bool only_to_read, size_t transfer_bytes);
     status (*clear)(gpu_engine *engine);
     status (*set_decay)(gpu_engine *engine, const table_policy *policies);
 

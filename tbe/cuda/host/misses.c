@@ -2,170 +2,202 @@
 
 #include "kvstore/base/log.h"
 #include "kvstore/cuda/transfer.h"
+#include "tbe/batch/batch.h"
 #include "tbe/batch/resident.h"
 
-static uint32_t table_count(const device_engine *self)
+#include <stdlib.h>
+
+enum { PIECE = 1024 };
+
+typedef struct table_misses {
+    row_batch rows;
+    reply_totals totals;
+    uint32_t first_sector; /* of its records */
+    uint32_t without_slot;
+} table_misses;
+
+static uint32_t table_count(const miss_server *self)
 {
-    return self->base.parts.catalog->config.table_count;
+    return self->parts->catalog->config.table_count;
 }
 
-static size_t first_request(const device_engine *self, const row_batch *rows)
+status misses_init(miss_server *self, const row_parts *parts, router *routes)
 {
-    return (size_t)(rows->hashes - (const uint64_t *)self->hashes.data);
+    *self = (miss_server){.parts = parts, .routes = routes};
+    return ALLOC(self->tables, table_count(self));
 }
 
-static status for_each_table(device_engine *self, pool_task task, void *context)
+void misses_free(miss_server *self)
 {
-    work_split split = split_work(self->base.parts.pool, table_count(self), self->request_count);
+    for (uint32_t t = 0; self->tables && t < table_count(self); t++)
+        row_batch_free(&self->tables[t].rows);
+    free(self->tables);
+}
+
+size_t misses_bytes(const miss_server *self)
+{
+    size_t bytes = 0;
+    for (uint32_t t = 0; t < table_count(self); t++)
+        bytes += row_batch_bytes(&self->tables[t].rows);
+    return bytes;
+}
+
+static size_t request_count(const miss_server *self)
+{
+    return self->requests.table_starts[table_count(self)];
+}
+
+static status for_each_table(const miss_server *self, pool_task task, void *context)
+{
+    work_split split = split_work(self->parts->pool, table_count(self), request_count(self));
     return pool_run(split.any, table_count(self), task, context);
 }
 
 /* ---- Locating ---- */
 
-static status split_requests(device_engine *self)
+static status locate_table(void *context, size_t table, unsigned worker)
 {
-    TRY(buffer_reserve(&self->hashes, self->request_count * sizeof(uint64_t)));
-    TRY(buffer_reserve(&self->counts, self->request_count * sizeof(uint32_t)));
-    TRY(buffer_reserve(&self->scores, self->request_count * sizeof(float)));
-    uint64_t *hashes = self->hashes.data;
-    size_t i = 0;
-    for (uint32_t table = 0; table < table_count(self); table++) {
-        size_t first = i;
-        for (; i < self->request_count && self->requests[i].table == table; i++) {
-            hashes[i] = self->requests[i].hash;
-            ((uint32_t *)self->counts.data)[i] = self->requests[i].use.count;
-            ((float *)self->scores.data)[i] = self->requests[i].use.score;
-        }
-        self->misses[table].hashes = hashes + first;
-        self->misses[table].count = i - first;
+    (void)worker;
+    miss_server *self = context;
+    const uint32_t *starts = self->requests.table_starts;
+    row_batch *rows = &self->tables[table].rows;
+    TRY(shard_find(self->parts->shard, (uint32_t)table, self->requests.hashes + starts[table],
+                   starts[table + 1] - starts[table], rows));
+    return self->requests.purpose == FOR_PREFETCH ? STATUS_OK : shard_fetch(rows);
+}
+
+static status prefetch_misses(miss_server *self)
+{
+    for (uint32_t t = 0; router_may_prefetch(self->routes) && t < table_count(self); t++) {
+        const row_batch *rows = &self->tables[t].rows;
+        if (rows->count) TRY(router_prefetch(self->routes, t, rows->hashes, rows->count));
     }
     return STATUS_OK;
 }
 
-static status locate_table(void *context, size_t table, unsigned worker)
+status misses_locate(miss_server *self, const row_requests *requests)
 {
-    (void)worker;
-    device_engine *self = context;
-    row_batch *rows = &self->misses[table];
-    TRY(shard_find(self->base.parts.shard, (uint32_t)table, rows->hashes, rows->count, rows));
-    return self->purpose == FOR_PREFETCH ? STATUS_OK : shard_fetch(rows);
-}
-
-static status prefetch_misses(device_engine *self)
-{
-    router *routes = &self->base.routes;
-    if (!router_may_prefetch(routes)) return STATUS_OK;
-    for (const row_batch *rows = self->misses; rows < self->misses + table_count(self); rows++)
-        if (rows->count) TRY(router_prefetch(routes, rows->table, rows->hashes, rows->count));
-    return STATUS_OK;
-}
-
-status misses_locate(void *context, row_purpose purpose, const row_request *requests, size_t count)
-{
-    device_engine *self = context;
-    self->purpose = purpose;
-    self->requests = requests;
-    self->request_count = count;
-    TRY(split_requests(self));
+    self->requests = *requests;
     TRY(for_each_table(self, locate_table, self));
-    if (purpose == FOR_PREFETCH) return prefetch_misses(self);
-    if (purpose != FOR_TRAINING) return STATUS_OK;
+    if (requests->purpose == FOR_PREFETCH) return prefetch_misses(self);
+    if (requests->purpose != FOR_TRAINING) return STATUS_OK;
     self->reserving = true;
-    status result = resident_reserve(self->base.parts.room, self->misses, sizeof *self->misses,
+    status result = resident_reserve(self->parts->room, &self->tables->rows, sizeof *self->tables,
                                      table_count(self), false);
     self->reserving = false;
     return result;
 }
 
-void misses_release(device_engine *self)
+void misses_release(miss_server *self)
 {
-    for (uint32_t table = 0; self->requests && table < table_count(self); table++)
-        shard_unpin(&self->misses[table]);
-    self->requests = NULL;
+    for (uint32_t t = 0; self->requests.hashes && t < table_count(self); t++)
+        shard_unpin(&self->tables[t].rows);
+    self->requests.hashes = NULL;
 }
 
-/* ---- Checking out and in ---- */
+/* ---- Checking out: each table's replies are settled, and then pieces of all are copied ---- */
 
 typedef struct checkout {
-    device_engine *self;
+    miss_server *self;
     row_reply *replies;
     char *records;
-    size_t bytes;
-    size_t without_slot;
 } checkout;
 
-static status commit_table(void *context, size_t table, unsigned worker)
+static bool has_vector(const row_batch *rows, size_t place)
 {
-    (void)worker;
-    const checkout *job = context;
-    const device_engine *self = job->self;
-    row_batch *rows = &self->misses[table];
-    size_t first = first_request(self, rows);
     row_contents row;
-    for (size_t i = 0; i < rows->count; i++)
-        if (rows->slots[i] == NO_SLOT &&
-            !(rows->fetched && shard_get(rows, i, &row) && row.weights))
-            job->replies[first + i].kind = REPLY_NEW;
-    resident_commit(&self->base.parts, rows,
-                    (row_uses){.counts = (const uint32_t *)self->counts.data + first,
-                               .scores = (const float *)self->scores.data + first});
-    return STATUS_OK;
+    return rows->slots[place] != NO_SLOT ||
+           (rows->fetched && shard_get(rows, place, &row) && row.weights);
 }
 
-static reply_kind reply_for(const device_engine *self, const row_request *asked, bool in_memory,
-                            bool is_new)
+static reply_kind reply_for(const miss_server *self, bool has_slot, bool in_memory, bool is_new)
 {
-    if (!in_memory && self->purpose != FOR_READING) return REPLY_NONE;
-    if (!asked->has_slot) return self->purpose == FOR_PREFETCH ? REPLY_NONE : REPLY_UNCACHED;
+    row_purpose purpose = self->requests.purpose;
+    if (!in_memory && purpose != FOR_READING) return REPLY_NONE;
+    if (!has_slot) return purpose == FOR_PREFETCH ? REPLY_NONE : REPLY_UNCACHED;
     /* A lookup leaves rows on disk. Only a reader, which changes none, may cache them even so. */
-    if (!in_memory && !shard_is_cache(self->base.parts.shard)) return REPLY_UNCACHED;
+    if (!in_memory && !shard_is_cache(self->parts->shard)) return REPLY_UNCACHED;
     return is_new ? REPLY_NEW : REPLY_RECORD;
 }
 
-static void send_table(checkout *job, const row_batch *rows)
+/* The replies' sectors count from the table's first, for now. */
+static status answer_table(void *context, size_t table, unsigned worker)
 {
-    const device_engine *self = job->self;
-    row_shape shape = shard_view(rows->shard, rows->table).shape;
-    for (size_t i = 0, request = first_request(self, rows); i < rows->count; i++, request++) {
-        const row_request *asked = &self->requests[request];
-        row_reply *reply = &job->replies[request];
-        row_contents row;
-        reply->kind =
-            shard_get(rows, i, &row) && row.weights
-                ? reply_for(self, asked, rows->slots[i] != NO_SLOT, reply->kind == REPLY_NEW)
-                : REPLY_NONE;
-        if (reply->kind == REPLY_NONE) continue;
-        job->without_slot += !asked->has_slot;
-        reply->offset = job->bytes;
-        size_t size =
-            reply->kind == REPLY_NEW ? sizeof(record_header) : device_record_bytes(&shape);
-        record_header *record = memset(job->records + job->bytes, 0, size);
-        *record = (record_header){row.usage, asked->hash, asked->table, row.rowwise};
-        if (reply->kind != REPLY_NEW) device_record_fill(record, &shape, &row);
-        job->bytes += size;
+    (void)worker;
+    const checkout *job = context;
+    const miss_server *self = job->self;
+    table_misses *part = &self->tables[table];
+    row_batch *rows = &part->rows;
+    size_t first = self->requests.table_starts[table];
+    row_reply *replies = job->replies + first;
+    for (size_t i = 0; i < rows->count; i++)
+        replies[i].kind = has_vector(rows, i) ? REPLY_RECORD : REPLY_NEW;
+    if (self->requests.purpose == FOR_READING) shard_count(rows, false);
+    if (self->requests.purpose == FOR_TRAINING)
+        resident_commit(self->parts, rows,
+                        (row_uses){.counts = self->requests.counts + first,
+                                   .scores = self->requests.scores + first,
+                                   .no_touch = self->no_touch});
+
+    size_t record_bytes = device_record_bytes(&self->parts->catalog->config.tables[table].shape);
+    const uint8_t *has_slot = self->requests.has_slot + first;
+    reply_totals totals = {0};
+    uint32_t without_slot = 0;
+    for (size_t i = 0; i < rows->count; i++) {
+        bool in_memory = rows->slots[i] != NO_SLOT, is_new = replies[i].kind == REPLY_NEW;
+        reply_kind kind =
+            in_memory || !is_new ? reply_for(self, has_slot[i], in_memory, is_new) : REPLY_NONE;
+        replies[i] = (row_reply){(uint32_t)(totals.bytes / SECTOR_BYTES), kind};
+        totals.absent += kind == REPLY_NONE;
+        if (kind == REPLY_NONE) continue;
+        totals.uncached += kind == REPLY_UNCACHED;
+        totals.bytes += kind == REPLY_NEW ? sizeof(record_header) : record_bytes;
+        without_slot += !has_slot[i];
     }
+    part->totals = totals;
+    part->without_slot = without_slot;
+    return STATUS_OK;
 }
 
-size_t misses_check_out(void *context, row_reply *replies, char *records)
+static status copy_piece(void *context, size_t piece, unsigned worker)
 {
-    device_engine *self = context;
-    memset(replies, 0, self->request_count * sizeof *replies);
-    checkout job = {self, replies, records, 0, 0};
-    if (self->purpose == FOR_TRAINING) (void)for_each_table(self, commit_table, &job);
-    for (uint32_t table = 0; table < table_count(self); table++) {
-        send_table(&job, &self->misses[table]);
-        if (self->purpose == FOR_READING) shard_count(&self->misses[table], false);
+    (void)worker;
+    const checkout *job = context;
+    const miss_server *self = job->self;
+    const uint32_t *starts = self->requests.table_starts;
+    size_t first = piece * PIECE, end = MIN(first + PIECE, request_count(self)), table = 0;
+    for (size_t left = table_count(self); left > 1; left -= left / 2)
+        if (starts[table + left / 2] <= first) table += left / 2;
+    for (; first < end; table++) {
+        const table_misses *part = &self->tables[table];
+        size_t start = starts[table], stop = MIN(end, starts[table + 1]);
+        for (size_t i = first; i < stop; i++) job->replies[i].sector += part->first_sector;
+        shard_check_out(&part->rows, first - start, stop - start, job->replies + start,
+                        job->records);
+        first = stop;
     }
-    const row_parts *parts = &self->base.parts;
-    if (job.without_slot && self->purpose != FOR_UPDATE && log_is_due(&self->crowded_calls))
+    return STATUS_OK;
+}
+
+reply_totals misses_check_out(miss_server *self, row_reply *replies, char *records)
+{
+    const row_parts *parts = self->parts;
+    checkout job = {self, replies, records};
+    (void)for_each_table(self, answer_table, &job);
+    reply_totals totals = {0};
+    size_t without_slot = 0;
+    for (table_misses *part = self->tables; part < self->tables + table_count(self); part++) {
+        part->first_sector = (uint32_t)(totals.bytes / SECTOR_BYTES);
+        totals.bytes += part->totals.bytes;
+        totals.uncached += part->totals.uncached;
+        totals.absent += part->totals.absent;
+        without_slot += part->without_slot;
+    }
+    (void)pool_run(parts->pool, divide_up(request_count(self), PIECE), copy_piece, &job);
+    if (without_slot && self->requests.purpose != FOR_UPDATE && log_is_due(&self->crowded_calls))
         log_line(LOG_WARNING,
                  "rank %u, step %u: %zu rows of a batch found no room in the GPU's cache, so they "
                  "cross the bus at every use. Raise memory.device, or use smaller batches",
-                 parts->group->comm->rank, parts->progress->now.step, job.without_slot);
-    return job.bytes;
-}
-
-void misses_check_in(void *context, const char *records, size_t bytes, bool headers_only)
-{
-    shard_check_in(((device_engine *)context)->base.parts.shard, records, bytes, headers_only);
+                 parts->group->comm->rank, parts->progress->now.step, without_slot);
+    return totals;
 }

@@ -1,11 +1,29 @@
 /* Serves the rows that the GPU's cache lacks, from the shard. host_calls describes these calls. */
 #pragma once
 
-#include "tbe/cuda/host/state.h"
+#include "kvstore/cuda/device_record.h"
+#include "tbe/batch/router.h"
+#include "tbe/store/parts.h"
 
-status misses_locate(void *context, row_purpose purpose, const row_request *requests, size_t count);
-size_t misses_check_out(void *context, row_reply *replies, char *records);
-void misses_check_in(void *context, const char *records, size_t bytes, bool headers_only);
+typedef struct miss_server {
+    const row_parts *parts;
+    router *routes;
+    struct table_misses *tables;
+    uint64_t crowded_calls;
+
+    /* The call under way. */
+    row_requests requests; /* `hashes` is NULL between calls */
+    bool no_touch;
+    bool reserving; /* it is making room for the call's new rows */
+} miss_server;
+
+/* Free it even after a failure. */
+status misses_init(miss_server *self, const row_parts *parts, router *routes);
+void misses_free(miss_server *self);
+size_t misses_bytes(const miss_server *self);
+
+status misses_locate(miss_server *self, const row_requests *requests);
+reply_totals misses_check_out(miss_server *self, row_reply *replies, char *records);
 
 /* Ends a call: unpins the rows that it located. */
-void misses_release(device_engine *self);
+void misses_release(miss_server *self);

@@ -39,7 +39,7 @@ status pins_take(device_engine *self)
     for (open_batch *batch = self->base.open; batch; batch = batch->next)
         TRY(pin_batch(self, (device_batch *)batch));
     /* An emergency must not take the hits of the very call that it makes room for. */
-    return self->reserving ? pin_batch(self, self->spare) : STATUS_OK;
+    return self->misses.reserving ? pin_batch(self, self->spare) : STATUS_OK;
 }
 
 void pins_release(device_batch *batch)
@@ -54,16 +54,16 @@ status pins_report_erasures(device_engine *self, device_batch *batch)
     const call_plan *plan = &batch->base.plan;
     size_t count = 0, updatable = 0;
     for (uint32_t t = 0; t < plan->table_count; t++) count += batch->base.tables[t].rows.count;
-    TRY(buffer_reserve(&self->counts, count));
+    TRY(buffer_reserve(&self->updatable, count));
     for (uint32_t t = 0; t < plan->table_count; t++) {
         const row_batch *found = &batch->base.tables[t].rows;
-        uint8_t *flags =
-            (uint8_t *)self->counts.data + (found->hashes - (const uint64_t *)batch->hashes.data);
+        uint8_t *flags = (uint8_t *)self->updatable.data +
+                         (found->hashes - (const uint64_t *)batch->hashes.data);
         for (size_t i = 0; i < found->count; i++)
             updatable += flags[i] = found->slots[i] != NO_SLOT;
     }
     if (updatable == batch->updatable) return STATUS_OK;
-    TRY(self->library->set_updatable(self->gpu, batch->on_gpu, self->counts.data, count));
+    TRY(self->library->set_updatable(self->gpu, batch->on_gpu, self->updatable.data, count));
     batch->updatable = updatable;
     return STATUS_OK;
 }

@@ -3,6 +3,7 @@
 
 #include "tbe/batch/engine.h"
 #include "tbe/cuda/host/library.h"
+#include "tbe/cuda/host/misses.h"
 
 /* Only the GPU knows a batch's rows, until the host is about to remove some. Then the host pins
  * them, which protects them and notices erasures just as it does on the CPU. */
@@ -20,18 +21,10 @@ typedef struct device_engine {
     gpu_engine *gpu;
     pthread_mutex_t lookups; /* they share the store's lock, but change the cache */
     device_batch *spare;     /* takes the next call's plan */
-    uint64_t crowded_calls;
+    miss_server misses;
 
     /* The call under way. */
     device_input input;
-    buffer features, gradients, rules;
+    buffer features, gradients, rules, updatable;
     uint64_t signature;
-
-    /* The rows that the GPU's cache lacks for it. The buffers go by request. */
-    row_purpose purpose;
-    const row_request *requests;
-    size_t request_count;
-    row_batch *misses; /* by table */
-    buffer hashes, counts, scores;
-    bool reserving;
 } device_engine;

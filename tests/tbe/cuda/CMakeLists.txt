@@ -7,19 +7,21 @@ endif()
 list(REMOVE_ITEM c_options -Wstrict-prototypes)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${c_options};-O1;-Wno-unknown-pragmas>")
 
-file(GLOB emulation_sources CONFIGURE_DEPENDS emulation/*.cpp)
-add_library(cuda_emulation SHARED ${emulation_sources})
+add_library(cuda_emulation SHARED emulation/memory.cpp emulation/streams.cpp emulation/threads.cpp)
 target_include_directories(cuda_emulation PUBLIC emulation)
 
-# libebbkv takes the libebbkv_cuda that a process has already loaded.
+# libebbkv takes the libebbkv_cuda that a process has already loaded, and that takes its NCCL.
+add_library(nccl_emulation SHARED emulation/nccl.cpp)
+target_link_libraries(nccl_emulation PUBLIC cuda_emulation)
+set_target_properties(nccl_emulation PROPERTIES OUTPUT_NAME nccl SOVERSION 2)
 add_cuda_library(ebbkv_cuda_emulated CXX)
 target_link_libraries(ebbkv_cuda_emulated_parts PUBLIC cuda_emulation)
-set_target_properties(ebbkv_cuda_emulated PROPERTIES
+set_target_properties(cuda_emulation nccl_emulation ebbkv_cuda_emulated PROPERTIES
                       LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/emulated)
 
 add_library(on_emulated INTERFACE)
 target_link_libraries(on_emulated INTERFACE cuda_emulation
-  -Wl,--push-state,--no-as-needed ebbkv_cuda_emulated -Wl,--pop-state)
+  -Wl,--push-state,--no-as-needed ebbkv_cuda_emulated nccl_emulation -Wl,--pop-state)
 set(variants emulated)
 if(TARGET ebbkv_cuda)
   add_library(on_gpu INTERFACE)
@@ -37,7 +39,7 @@ endfunction()
 foreach(variant ${variants})
   add_library(trainer_${variant} STATIC trainer.c)
   target_link_libraries(trainer_${variant} PUBLIC test_support on_${variant})
-  foreach(topic kernels tiers calls ranks)
+  foreach(topic small kernels tiers calls large ranks)
     set(name test_${topic}_${variant})
     add_executable(${name} test_${topic}.c)
     target_link_libraries(${name} PRIVATE trainer_${variant})
@@ -45,6 +47,9 @@ foreach(variant ${variants})
     list(APPEND tests_${variant} ${name})
   endforeach()
 endforeach()
+add_executable(test_costs_emulated test_costs.c)
+target_link_libraries(test_costs_emulated PRIVATE trainer_emulated)
+add_cuda_test(test_costs_emulated test_costs_emulated)
 mark_slow(15 test_tiers_emulated)
 mark_slow(10 test_ranks_emulated)
 

@@ -1,4 +1,4 @@
-/* What calls on a GPU cost, and how they fail. */
+/* How calls on a GPU fail. */
 #include "tests/tbe/cuda/trainer.h"
 
 #include <math.h>
@@ -6,14 +6,6 @@
 
 static const char CONFIG[] = "tables: [{name: a, dim: 64}, {name: b, dim: 64, pooling: none}]";
 static const batch_recipe USUAL = {.samples = 50, .longest_bag = 6, .id_count = 200};
-
-enum { ROW_BYTES = 64 * sizeof(float) };
-
-static void finish(trainer *self)
-{
-    trainer_close(self, false);
-    trace_free(&self->results);
-}
 
 static trace rows_of(trainer *self)
 {
@@ -47,19 +39,21 @@ static ebb_status forward(trainer *self, drawn_batch *batch)
     return ebb_forward(self->store, &batch->input, &batch->output, &batch->gradient.batch);
 }
 
-static void what_only_the_cpu_does_is_refused(void **state)
+static void a_norm_reports_at_once_that_it_is_not_finite(void **state)
 {
     (void)state;
     trainer self;
     trainer_open(&self, CONFIG, "1MiB");
     drawn_batch batch;
     trainer_forward(&self, &USUAL, &batch);
+    poke(batch.row_grads[1] + 5, &(float){NAN}, sizeof(float));
     double norm;
-    assert_refused(ebb_grad_norm(self.store, &batch.gradient, 1, &norm), EBB_INVALID_ARGUMENT,
-                   "`device: cpu`");
-    batch.input.no_touch = true;
-    assert_refused(forward(&self, &batch), EBB_INVALID_ARGUMENT, "`device: cpu`");
-    finish(&self);
+    assert_refused(ebb_grad_norm(self.store, &batch.gradient, 1, &norm), EBB_NOT_FINITE,
+                   "not finite");
+    trainer_draw_gradient(&self, 0, &batch);
+    assert_ok(ebb_backward(self.store, &batch.gradient, 1, 1));
+    trainer_run(&self, &USUAL, 1);
+    trainer_discard(&self);
 }
 
 static void a_restore_replaces_the_cached_rows(void **state)
@@ -75,7 +69,7 @@ static void a_restore_replaces_the_cached_rows(void **state)
     assert_ok(ebb_restore(self.store, NULL, folder, NULL));
     assert_rows_unchanged(&self, &saved);
     trainer_run(&self, &USUAL, 2);
-    finish(&self);
+    trainer_discard(&self);
     temp_folder_remove(folder);
 }
 
@@ -107,7 +101,7 @@ static void bad_offsets_are_refused_by_position(void **state)
         assert_refused(forward(&self, &batch), EBB_INVALID_ARGUMENT, "offsets[0]");
     }
     assert_rows_unchanged(&self, &before);
-    finish(&self);
+    trainer_discard(&self);
 }
 
 static void bad_arrays_are_refused(void **state)
@@ -134,7 +128,7 @@ static void bad_arrays_are_refused(void **state)
     poke(batch.input.scores + 9, &(float){INFINITY}, sizeof(float));
     assert_refused(forward(&self, &batch), EBB_INVALID_ARGUMENT, "scores[9]");
     assert_rows_unchanged(&self, &before);
-    finish(&self);
+    trainer_discard(&self);
 }
 
 static void a_gradient_that_is_not_finite_is_skipped_and_reported_later(void **state)
@@ -157,7 +151,7 @@ static void a_gradient_that_is_not_finite_is_skipped_and_reported_later(void **s
         trainer_forward(&self, &USUAL, &batch);
         poke(batch.gradient.pooled, &(float){-INFINITY}, sizeof(float));
         assert_ok(ebb_backward(self.store, &batch.gradient, 1, 1));
-        finish(&self);
+        trainer_discard(&self);
         assert_non_null(strstr(last_warning, "its update was skipped"));
     }
 }
@@ -172,7 +166,7 @@ static void more_than_the_gpu_has_is_refused(void **state)
                    "cuda:99 does not exist");
     trainer_open(&self, CONFIG, "0.1%");
     trainer_run(&self, &USUAL, 1);
-    finish(&self);
+    trainer_discard(&self);
 }
 
 static void a_batch_larger_than_the_cache_warns(void **state)
@@ -184,7 +178,7 @@ static void a_batch_larger_than_the_cache_warns(void **state)
         last_warning[0] = '\0';
         trainer_run(&self, &USUAL, 1);
         assert_true((strstr(last_warning, "memory.device") == NULL) == fits);
-        finish(&self);
+        trainer_discard(&self);
     }
 }
 
@@ -206,116 +200,6 @@ static void a_cache_of_ten_gibibytes(void **state)
 }
 
 #ifdef CUDA_EMULATION
-typedef struct traffic {
-    uint64_t to_device, to_host, syncs;
-} traffic;
-
-static traffic traffic_since(emulation_counters start)
-{
-    return (traffic){emulation_seen.bytes_to_device - start.bytes_to_device,
-                     emulation_seen.bytes_to_host - start.bytes_to_host,
-                     emulation_seen.host_syncs - start.host_syncs};
-}
-
-static traffic step_on(trainer *self, drawn_batch *batch)
-{
-    emulation_counters start = emulation_seen;
-    assert_ok(forward(self, batch));
-    assert_ok(ebb_backward(self->store, &batch->gradient, 1, 1));
-    assert_ok(ebb_step(self->store, NULL, NULL));
-    return traffic_since(start);
-}
-
-static void draw(trainer *self, const batch_recipe *recipe, drawn_batch *batch)
-{
-    trainer_draw(self, recipe, 0, batch);
-    trainer_draw_gradient(self, 0, batch);
-}
-
-static void a_batch_that_hits_moves_no_row_and_waits_once(void **state)
-{
-    (void)state;
-    trainer self;
-    trainer_open(&self, CONFIG, "1MiB");
-    batch_recipe recipe = USUAL;
-    recipe.weights = recipe.scores = true;
-    drawn_batch batch;
-    draw(&self, &recipe, &batch);
-    traffic first = step_on(&self, &batch);
-    uint64_t rows = trainer_table_stats(&self, "a").inserts;
-    uint64_t all_rows = rows + trainer_table_stats(&self, "b").inserts;
-    /* New rows are made on the GPU. */
-    assert_in_range(first.to_device, 1, all_rows * ROW_BYTES / 4);
-
-    for (int step = 1; step <= 150; step++) {
-        traffic hit = step_on(&self, &batch);
-        assert_int_equal(hit.to_device, 0);
-        assert_in_range(hit.to_host, 0, ROW_BYTES / 2);
-        assert_int_equal(hit.syncs, 1);
-    }
-    ebb_table_stats stats = trainer_table_stats(&self, "a");
-    assert_int_equal(stats.device_hits, 150 * rows);
-    assert_int_equal(stats.memory_hits + stats.inserts, rows);
-
-    emulation_counters start = emulation_seen;
-    ebb_gradient both[2];
-    for (int i = 0; i < 2; i++) {
-        assert_ok(forward(&self, &batch));
-        both[i] = batch.gradient;
-    }
-    assert_ok(ebb_backward(self.store, both, 2, 1));
-    assert_ok(ebb_lookup(self.store, &batch.input, &batch.output));
-    assert_int_equal(traffic_since(start).syncs, 3);
-    assert_int_equal(traffic_since(start).to_device, 0);
-    finish(&self);
-}
-
-static void prefetch_takes_the_misses_off_the_step(void **state)
-{
-    (void)state;
-    trainer self;
-    trainer_open(&self, "tables: [{name: a, dim: 64}]", "160KiB");
-    drawn_batch batch;
-    for (int prefetches = 0; prefetches < 2; prefetches++) {
-        draw(&self, &USUAL, &batch);
-        step_on(&self, &batch);
-        drawn_batch others;
-        draw(&self, &(batch_recipe){500, 6, .first_id = 1000, .id_count = 100000}, &others);
-        step_on(&self, &others);
-
-        uint64_t hits = trainer_table_stats(&self, "a").memory_hits;
-        if (prefetches) assert_ok(ebb_prefetch(self.store, &batch.input));
-        traffic step = step_on(&self, &batch);
-        uint64_t misses = trainer_table_stats(&self, "a").memory_hits - hits;
-        assert_true((misses == 0) == prefetches);
-        /* A miss and its victim each cost one record, and a few bytes to name it. */
-        assert_in_range(step.to_device, misses * ROW_BYTES, misses * (ROW_BYTES + 64));
-        assert_in_range(step.to_host, 0, misses * (ROW_BYTES + 64) + ROW_BYTES / 2);
-        assert_int_equal(step.syncs, prefetches ? 1 : 2);
-    }
-    finish(&self);
-}
-
-/* A round's step writes back the rows that leave and others' usage, but not the whole cache. */
-static void a_round_moves_only_the_rows_that_leave(void **state)
-{
-    (void)state;
-    trainer self;
-    trainer_open(&self,
-                 "tables: [{name: a, dim: 256}]\n"
-                 "eviction: {check_interval: 5, check_lag: 0, spread: 4,\n"
-                 "           triggers: {ID_COUNT: {above: 2000, target: 1900}}}",
-                 "8MiB");
-    trainer_run(&self, &(batch_recipe){.samples = 190, .longest_bag = 6, .id_count = 1000000}, 4);
-    emulation_counters start = emulation_seen;
-    for (int step = 0; step < 4; step++) assert_ok(ebb_step(self.store, NULL, NULL));
-    ebb_table_stats stats = trainer_table_stats(&self, "a");
-    assert_in_range(stats.spilled, 100, stats.inserts / 4);
-    assert_in_range(traffic_since(start).to_host, stats.spilled * 1024,
-                    stats.spilled * 1056 + stats.inserts * 64);
-    finish(&self);
-}
-
 /* Repeats a call if it runs out of memory. */
 #define UNTIL_DONE(call, countdown)                                                                \
     do {                                                                                           \
@@ -335,9 +219,11 @@ static trace train_with_a_failure(int *countdown)
     batch_recipe recipe = {.longest_bag = 4, .id_count = 100, .weights = true};
     for (recipe.samples = 5; recipe.samples <= 45; recipe.samples += 20) {
         drawn_batch batch;
-        draw(&self, &recipe, &batch);
+        trainer_draw(&self, &recipe, 0, &batch);
+        trainer_draw_gradient(&self, 0, &batch);
         UNTIL_DONE(forward(&self, &batch), *countdown);
         UNTIL_DONE(ebb_erase(self.store, "a", (const uint64_t[]){1, 2, 3}, 3), *countdown);
+        UNTIL_DONE(ebb_grad_norm(self.store, &batch.gradient, 1, &(double){0}), *countdown);
         UNTIL_DONE(ebb_backward(self.store, &batch.gradient, 1, 1), *countdown);
     }
     trainer_note_rows(&self, 0, recipe.id_count);
@@ -365,19 +251,16 @@ static void any_allocation_may_fail(void **state)
 
 int main(void)
 {
-    require_gpus(1);
+    require_gpu();
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(bad_offsets_are_refused_by_position),
         cmocka_unit_test(bad_arrays_are_refused),
-        cmocka_unit_test(what_only_the_cpu_does_is_refused),
+        cmocka_unit_test(a_norm_reports_at_once_that_it_is_not_finite),
         cmocka_unit_test(a_restore_replaces_the_cached_rows),
         cmocka_unit_test(a_gradient_that_is_not_finite_is_skipped_and_reported_later),
         cmocka_unit_test(more_than_the_gpu_has_is_refused),
         cmocka_unit_test(a_batch_larger_than_the_cache_warns),
 #ifdef CUDA_EMULATION
-        cmocka_unit_test(a_batch_that_hits_moves_no_row_and_waits_once),
-        cmocka_unit_test(prefetch_takes_the_misses_off_the_step),
-        cmocka_unit_test(a_round_moves_only_the_rows_that_leave),
         cmocka_unit_test(any_allocation_may_fail),
 #endif
         cmocka_unit_test(a_cache_of_ten_gibibytes),

@@ -167,7 +167,7 @@ static void planted_faults_fail_a_test(void **state)
 
 int main(void)
 {
-    require_gpus(1);
+    require_gpu();
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(new_rows_have_the_bits_of_the_cpu),
         cmocka_unit_test(empty_batches_and_bags),

@@ -1,8 +1,10 @@
-/* Routing between GPUs, and the NCCL communicator. Each rank is a process with a GPU of its own. */
+/* Routing between GPUs, and the NCCL communicator. Each rank is a process. Two ranks share a GPU if
+ * there is only one, and a third joins only if there are three. */
 #include "kvstore/base/clock.h"
 #include "tests/tbe/cuda/trainer.h"
 
 #include <math.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -15,7 +17,7 @@
 #include <nccl.h>
 enum { TIMEOUT_SECONDS = 2 };
 #else
-enum { TIMEOUT_SECONDS = 30 }; /* NCCL takes seconds to connect */
+enum { TIMEOUT_SECONDS = 10 }; /* NCCL takes seconds to connect */
 #endif
 
 /* Memory that the ranks share. */
@@ -24,7 +26,12 @@ static struct meeting {
     atomic_int arrivals;
 } * meeting;
 
-static int rank, ranks;
+static int rank, ranks, gpus;
+
+static int own_gpu(void)
+{
+    return rank % gpus;
+}
 
 static void wait_for_all(void)
 {
@@ -33,21 +40,29 @@ static void wait_for_all(void)
     for (met += ranks; meeting->arrivals < met;) sleep_seconds(1e-4);
 }
 
+/* NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts. */
+static void start_rank(void)
+{
+    char host[] = {'h', (char)('0' + rank), '\0'};
+    if (ranks > gpus) setenv("NCCL_HOSTID", host, 1);
+    setenv("NCCL_SOCKET_IFNAME", "lo", 1);
+    setenv("CMOCKA_TEST_ABORT", "1", 1);
+    (void)signal(SIGSEGV, SIG_DFL);
+    assert_cuda(cudaSetDevice(own_gpu()));
+}
+
 static void run_ranks(int count, void (*job)(void))
 {
-    if (!has_gpus(count)) skip();
     meeting =
         mmap(NULL, sizeof *meeting, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     assert_true(meeting != MAP_FAILED);
-    ranks = count;
+    ranks = gpus < count ? 2 : count;
     pid_t children[3];
     for (rank = 0; rank < ranks; rank++) {
         children[rank] = fork();
         assert_true(children[rank] >= 0);
         if (children[rank] > 0) continue;
-        setenv("CMOCKA_TEST_ABORT", "1", 1);
-        (void)signal(SIGSEGV, SIG_DFL);
-        assert_cuda(cudaSetDevice(rank));
+        start_rank();
         job();
         _exit(0);
     }
@@ -69,7 +84,7 @@ static ebb_nccl_options meet(void)
     if (rank == 0) assert_ok(ebb_nccl_id(meeting->id));
     wait_for_all();
     return (ebb_nccl_options){.size = sizeof(ebb_nccl_options),
-                              .device = rank,
+                              .device = own_gpu(),
                               .rank = rank,
                               .world_size = ranks,
                               .id = meeting->id};
@@ -86,7 +101,7 @@ static void open_rank(trainer *self, const char *config, const char *cache, cons
 {
     *self = (trainer){.seed = (uint64_t)rank};
     ebb_open_options options = {.size = sizeof options, .comm = comm};
-    assert_ok(trainer_try_open(self, config, cache, rank, &options));
+    assert_ok(trainer_try_open(self, config, cache, own_gpu(), &options));
 }
 
 static void await(const ebb_comm *comm, int channel, int state)
@@ -123,18 +138,28 @@ static void exchange_words(const ebb_comm *comm, size_t scale)
     free(received);
 }
 
-static void assert_check_follows_the_trainer(const ebb_comm *comm)
+static void *check_on_this_thread(void *comm)
+{
+    const ebb_comm *own = comm;
+    int64_t value = 0;
+    await(own, EBB_CHANNEL_CHECK, own->all_reduce(own->context, EBB_CHANNEL_CHECK, &value, 1));
+    return NULL;
+}
+
+/* The check is made on another thread than the trainer's. */
+static void assert_check_follows(ebb_comm *comm, cudaStream_t trainer_stream)
 {
     void *device, *host;
     assert_cuda(cudaMalloc(&device, 1));
     assert_cuda(cudaMallocHost(&host, 1));
     *(char *)host = 0;
-    assert_cuda(cudaMemsetAsync(device, 7, 1, NULL));
-    assert_cuda(cudaMemcpyAsync(host, device, 1, cudaMemcpyDeviceToHost, NULL));
-    int64_t value = 0;
+    assert_cuda(cudaMemsetAsync(device, 7, 1, trainer_stream));
+    assert_cuda(cudaMemcpyAsync(host, device, 1, cudaMemcpyDeviceToHost, trainer_stream));
     /* Late, so that the last rank's check runs at once: one that waits lets all streams run. */
     if (rank == ranks - 1) sleep_seconds(0.2);
-    await(comm, EBB_CHANNEL_CHECK, comm->all_reduce(comm->context, EBB_CHANNEL_CHECK, &value, 1));
+    pthread_t checker;
+    assert_int_equal(pthread_create(&checker, NULL, check_on_this_thread, comm), 0);
+    pthread_join(checker, NULL);
     assert_int_equal(*(char *)host, 7);
     assert_cuda(cudaFree(device));
     assert_cuda(cudaFreeHost(host));
@@ -151,7 +176,7 @@ static void use_both_channels(void)
         assert_int_equal(values[0], ranks * (ranks + 1) / 2);
         assert_int_equal(values[1], -(INT64_C(1) << 40) * ranks);
     }
-    assert_check_follows_the_trainer(comm);
+    assert_check_follows(comm, NULL);
     ebb_nccl_comm_destroy(comm);
 #ifdef CUDA_EMULATION
     assert_int_equal(nccl_seen.aborts, 0);
@@ -163,7 +188,45 @@ static void sums_and_uneven_exchanges(void **state)
 {
     (void)state;
     run_ranks(2, use_both_channels);
-    run_ranks(3, use_both_channels);
+    if (gpus >= 3) run_ranks(3, use_both_channels);
+}
+
+static void train_on_a_threads_own_stream(void)
+{
+    ebb_nccl_options options = meet();
+    options.stream = cudaStreamPerThread;
+    ebb_comm *comm = create_comm(options);
+    assert_check_follows(comm, cudaStreamPerThread);
+    ebb_nccl_comm_destroy(comm);
+}
+
+static void the_per_thread_stream_is_followed_from_any_thread(void **state)
+{
+    (void)state;
+    run_ranks(2, train_on_a_threads_own_stream);
+}
+
+/* Only rank 0 starts anything, so both of its kernels wait for ever. */
+static void abort_with_both_channels_busy(void)
+{
+    ebb_comm *comm = create_comm(meet());
+    int64_t values[2] = {0};
+    await(comm, EBB_CHANNEL_CALLS, comm->all_reduce(comm->context, EBB_CHANNEL_CALLS, values, 1));
+    if (rank == 0) {
+        for (int channel = EBB_CHANNEL_CALLS; channel <= EBB_CHANNEL_CHECK; channel++)
+            assert_int_equal(comm->all_reduce(comm->context, channel, &values[channel], 1),
+                             EBB_COMM_PENDING);
+        comm->abort(comm->context);
+        assert_cuda(cudaDeviceSynchronize());
+        ebb_nccl_comm_destroy(comm);
+    }
+    wait_for_all();
+}
+
+static void an_abort_ends_both_channels(void **state)
+{
+    (void)state;
+    run_ranks(2, abort_with_both_channels_busy);
 }
 
 /* ---- Stores ---- */
@@ -186,11 +249,15 @@ static trace train_rank(const char *cache, const ebb_comm *comm)
         batch_recipe recipe = USUAL;
         if (step % 4 == rank) recipe.samples = 0;
         drawn_batch batches[3];
-        for (int i = 0; i < 2; i++) trainer_forward(&self, &recipe, &batches[i]);
+        for (int i = 0; i < 2; i++) {
+            recipe.no_touch = i == 1 && step % 4 == 3;
+            trainer_forward(&self, &recipe, &batches[i]);
+        }
         trainer_draw(&self, &recipe, 0, &batches[2]);
         assert_ok(ebb_lookup(self.store, &batches[2].input, &batches[2].output));
         if (step % 3 == 0) assert_ok(ebb_erase(self.store, "a", (const uint64_t[]){1, 2, 3, 4}, 4));
         ebb_gradient gradients[] = {batches[0].gradient, batches[1].gradient};
+        if (step % 3 == 0) trainer_note_norm(&self, gradients, 1 + step % 2);
         assert_ok(ebb_backward(self.store, gradients, 1 + step % 2, 2));
         if (step % 2 == 0) assert_ok(ebb_release(self.store, gradients[1].batch));
         bool started;
@@ -213,8 +280,8 @@ static void train_every_way(void)
     trace staged = train_rank("8KiB", &host_only);
     assert_true(traces_are_identical(&gpu, &staged));
 
-    ebb_comm *mixed = create_comm(
-        (ebb_nccl_options){.size = sizeof(ebb_nccl_options), .device = rank, .host = &host_only});
+    ebb_comm *mixed = create_comm((ebb_nccl_options){
+        .size = sizeof(ebb_nccl_options), .device = own_gpu(), .host = &host_only});
     trace over_host = train_rank("16KiB", mixed);
     assert_true(traces_are_identical(&gpu, &over_host));
     ebb_nccl_comm_destroy(mixed);
@@ -225,7 +292,7 @@ static void routed_training_matches_the_cpu(void **state)
 {
     (void)state;
     run_ranks(2, train_every_way);
-    run_ranks(3, train_every_way);
+    if (gpus >= 3) run_ranks(3, train_every_way);
 }
 
 static trace train_over_disk(const ebb_comm *comm, bool prefetches)
@@ -293,6 +360,11 @@ static void err_on_one_rank(void)
                    EBB_INVALID_ARGUMENT, "offsets[90]");
     assert_int_equal(trainer_table_stats(&self, "a").rows_in_memory, 0);
 
+    batch.input.num_ids += rank == 1;
+    batch.input.no_touch = rank == 0;
+    assert_refused(ebb_forward(self.store, &batch.input, &batch.output, &batch.gradient.batch),
+                   EBB_RANK_MISMATCH, "");
+
     trainer_forward(&self, &USUAL, &batch);
     assert_cuda(cudaDeviceSynchronize());
     if (rank == 0)
@@ -309,10 +381,12 @@ static void err_on_one_rank(void)
     trainer_close(&self, false);
 
     ebb_open_options options = {.size = sizeof options, .comm = comm};
-    assert_refused(trainer_try_open(&self, CONFIG, rank == 0 ? ON_CPU : "1MiB", rank, &options),
-                   EBB_RANK_MISMATCH, "GPU");
-    assert_refused(trainer_try_open(&self, CONFIG, rank == 0 ? "4000GiB" : "1MiB", rank, &options),
-                   EBB_NO_MEMORY, "memory.device");
+    assert_refused(
+        trainer_try_open(&self, CONFIG, rank == 0 ? ON_CPU : "1MiB", own_gpu(), &options),
+        EBB_RANK_MISMATCH, "GPU");
+    assert_refused(
+        trainer_try_open(&self, CONFIG, rank == 0 ? "4000GiB" : "1MiB", own_gpu(), &options),
+        EBB_NO_MEMORY, "memory.device");
     ebb_nccl_comm_destroy(comm);
 }
 
@@ -417,6 +491,27 @@ static void watch_nccl(void)
     ebb_nccl_comm_destroy(comm);
 }
 
+static void launch_slowly(void)
+{
+    ebb_comm *comm = create_comm(meet());
+    nccl_planted_launch_seconds = 0.1;
+    int64_t values[2] = {1, 2};
+    int call = comm->all_reduce(comm->context, EBB_CHANNEL_CALLS, &values[0], 1);
+    int check = comm->all_reduce(comm->context, EBB_CHANNEL_CHECK, &values[1], 1);
+    /* The trainer may now start a collective of its own. */
+    assert_int_equal(nccl_seen.unlaunched, 0);
+    await(comm, EBB_CHANNEL_CALLS, call);
+    await(comm, EBB_CHANNEL_CHECK, check);
+    assert_true(values[0] == ranks && values[1] == 2 * ranks);
+    ebb_nccl_comm_destroy(comm);
+}
+
+static void nothing_overtakes_a_slow_launch(void **state)
+{
+    (void)state;
+    run_ranks(2, launch_slowly);
+}
+
 static void what_nccl_carries_and_its_errors(void **state)
 {
     (void)state;
@@ -426,15 +521,19 @@ static void what_nccl_carries_and_its_errors(void **state)
 
 int main(void)
 {
-    require_gpus(2);
+    require_gpu();
+    gpus = gpu_count();
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(sums_and_uneven_exchanges),
+        cmocka_unit_test(the_per_thread_stream_is_followed_from_any_thread),
+        cmocka_unit_test(an_abort_ends_both_channels),
         cmocka_unit_test(creation_fails_cleanly),
         cmocka_unit_test(routed_training_matches_the_cpu),
         cmocka_unit_test(prefetched_ids_reach_their_owners),
         cmocka_unit_test(one_ranks_fault_is_an_error_on_all),
         cmocka_unit_test(a_stuck_rank_gives_the_others_a_timeout),
 #ifdef CUDA_EMULATION
+        cmocka_unit_test(nothing_overtakes_a_slow_launch),
         cmocka_unit_test(what_nccl_carries_and_its_errors),
 #endif
     };

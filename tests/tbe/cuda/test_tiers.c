@@ -219,8 +219,9 @@ static void note_items(trainer *self)
 static void act_at_random(trainer *self, const batch_recipe *recipe)
 {
     uint64_t first_id = random_below(&self->seed, recipe->id_count), ids[40];
+    batch_recipe untouched = *recipe;
     drawn_batch batch;
-    switch (random_below(&self->seed, 8)) {
+    switch (random_below(&self->seed, 9)) {
     case 0:
         for (size_t i = 0; i < COUNT_OF(ids); i++) ids[i] = first_id + i;
         assert_ok(ebb_erase(self->store, first_id % 2 ? "a" : "b", ids, COUNT_OF(ids)));
@@ -246,6 +247,11 @@ static void act_at_random(trainer *self, const batch_recipe *recipe)
         trainer_forward(self, recipe, &batch);
         assert_ok(ebb_backward(self->store, &batch.gradient, 1, 1));
         break;
+    case 7:
+        untouched.no_touch = true;
+        trainer_forward(self, &untouched, &batch);
+        assert_ok(ebb_backward(self->store, &batch.gradient, 1, 1));
+        break;
     default:
         trainer_forward(self, recipe, &batch);
         assert_ok(ebb_release(self->store, batch.gradient.batch));
@@ -260,7 +266,9 @@ static void interleave_calls(trainer *self)
         ebb_gradient gradients[3];
         size_t count = 1 + random_below(&self->seed, 3);
         for (size_t i = 0; i < count; i++) {
+            recipe.no_touch = random_below(&self->seed, 4) == 0;
             trainer_forward(self, &recipe, &batches[i]);
+            recipe.no_touch = false;
             gradients[i] = batches[i].gradient;
             act_at_random(self, &recipe);
         }
@@ -268,6 +276,7 @@ static void interleave_calls(trainer *self)
             trainer_draw_gradient(self, 0, &batches[0]);
             assert_ok(ebb_weight_grads(self->store, &batches[0].gradient));
         }
+        if (step % 2 == 0) trainer_note_norm(self, gradients, count);
         assert_ok(ebb_backward(self->store, gradients, count, 0.5F));
         assert_ok(ebb_step(self->store, NULL, NULL));
         trainer_settle(self);
@@ -394,7 +403,7 @@ static void a_reader_forgets_its_cache_at_a_refresh(void **state)
 
 int main(void)
 {
-    require_gpus(1);
+    require_gpu();
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(any_order_of_calls_matches_the_cpu),
         cmocka_unit_test(rounds_take_the_rows_that_they_take_on_the_cpu),

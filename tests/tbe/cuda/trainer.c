@@ -6,22 +6,22 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-bool has_gpus(int count)
+int gpu_count(void)
 {
     pid_t child = fork();
     if (child == 0) {
         int found = 0;
-        _exit(cudaGetDeviceCount(&found) == cudaSuccess && found >= count ? 0 : 1);
+        _exit(cudaGetDeviceCount(&found) == cudaSuccess ? found : 0);
     }
-    int result = 1;
+    int result = 0;
     waitpid(child, &result, 0);
-    return result == 0;
+    return WEXITSTATUS(result);
 }
 
-void require_gpus(int count)
+void require_gpu(void)
 {
-    if (has_gpus(count)) return;
-    printf("Skipped: this test needs %d GPU%s.\n", count, count == 1 ? "" : "s");
+    if (gpu_count() > 0) return;
+    printf("Skipped: this test needs a GPU.\n");
     exit(SKIPPED);
 }
 
@@ -106,6 +106,12 @@ void trainer_close(trainer *self, bool checkpoint)
     trainer_settle(self);
     for (size_t i = 0; i < COUNT_OF(self->streams) && self->gpu >= 0; i++)
         assert_cuda(cudaStreamDestroy(self->streams[i]));
+}
+
+void trainer_discard(trainer *self)
+{
+    trainer_close(self, false);
+    trace_free(&self->results);
 }
 
 void *trainer_lend(trainer *self, const void *values, size_t bytes, cudaStream_t stream)
@@ -198,7 +204,8 @@ void trainer_draw(trainer *self, const batch_recipe *recipe, int stream, drawn_b
                                .num_ids = (size_t)offsets[bags],
                                .offsets = trainer_lend(self, offsets, (bags + 1) * 8, on),
                                .num_offsets = bags + 1,
-                               .stream = on};
+                               .stream = on,
+                               .no_touch = recipe->no_touch};
     draw_ids(self, recipe, &batch->input);
     batch->output = (ebb_output){.size = sizeof(ebb_output), .rows = batch->rows};
     for (size_t i = 0; i < features; i++) {
@@ -251,6 +258,13 @@ void trainer_run(trainer *self, const batch_recipe *recipe, int steps)
         assert_ok(ebb_step(self->store, NULL, NULL));
         trainer_settle(self);
     }
+}
+
+void trainer_note_norm(trainer *self, const ebb_gradient *gradients, size_t count)
+{
+    double norm;
+    assert_ok(ebb_grad_norm(self->store, gradients, count, &norm));
+    trace_add(&self->results, &(float){(float)norm}, 1);
 }
 
 static void note_row(trainer *self, const ebb_table_info *table, const ebb_rows *rows, size_t i)

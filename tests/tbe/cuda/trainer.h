@@ -10,10 +10,10 @@
 #define assert_cuda(call) assert_int_equal(call, cudaSuccess)
 
 /* Leaves CUDA unstarted in this process, which may therefore still fork. */
-bool has_gpus(int count);
+int gpu_count(void);
 
-/* Ends the process with the status that skips a test, unless there are this many. */
-void require_gpus(int count);
+/* Ends the process with the status that skips a test, unless there is one. */
+void require_gpu(void);
 
 /* A log callback. */
 void keep_last_warning(void *context, int level, const char *message);
@@ -31,7 +31,7 @@ bool traces_are_identical(const trace *a, const trace *b);
 /* Within fp32's rounding. With `has_halves`, a few values may differ by 16-bit rounding. */
 bool traces_agree(const trace *a, const trace *b, bool has_halves);
 
-enum { MOST_FEATURES = 64, MOST_ARRAYS = 256 };
+enum { MOST_FEATURES = 1000, MOST_ARRAYS = 2048 };
 
 typedef struct trainer {
     ebb_store *store;
@@ -59,6 +59,9 @@ void trainer_open(trainer *self, const char *config, const char *cache);
 /* Keeps the trace. */
 void trainer_close(trainer *self, bool checkpoint);
 
+/* Closes it with no checkpoint, and frees the trace. */
+void trainer_discard(trainer *self);
+
 /* A copy for the store, made on `stream`. It is valid until trainer_settle. */
 void *trainer_lend(trainer *self, const void *values, size_t bytes, cudaStream_t stream);
 
@@ -71,7 +74,7 @@ typedef struct batch_recipe {
     uint64_t first_id, id_count;
     uint32_t hot_percent;   /* of ids that are `first_id` */
     uint64_t late_id_shift; /* added to the second half of the ids */
-    bool weights, scores;
+    bool weights, scores, no_touch;
     bool misaligned; /* outputs and gradients start 4 bytes into their arrays */
 } batch_recipe;
 
@@ -95,6 +98,9 @@ void trainer_forward(trainer *self, const batch_recipe *recipe, drawn_batch *bat
 
 /* Whole steps on fresh batches. */
 void trainer_run(trainer *self, const batch_recipe *recipe, int steps);
+
+/* Adds the norm of the gradients to the trace. */
+void trainer_note_norm(trainer *self, const ebb_gradient *gradients, size_t count);
 
 /* Adds all that ebb_read gives for these ids of every table to the trace. */
 void trainer_note_rows(trainer *self, uint64_t first_id, size_t count);

@@ -43,6 +43,8 @@ namespace emulation
 {
 /* `work` returns false if it is waiting for another process, and is then tried again. */
 void enqueue(cudaStream_t stream, std::function<bool()> work);
+/* `kernel` names what has to be loaded, and `count` is the launches that the work stands for. */
+void launch(cudaStream_t stream, const void *kernel, int count, std::function<void()> work);
 void run_grid(unsigned blocks, unsigned threads, const std::function<void()> &kernel);
 void maybe_give_way();
 bool is_device_memory(const void *pointer, size_t bytes);
@@ -55,10 +57,8 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config, void (*kernel)(
 {
     unsigned blocks = config->gridDim.x, threads = config->blockDim.x;
     if (blocks == 0 || threads == 0 || threads > 1024) return cudaErrorInvalidConfiguration;
-    emulation::enqueue(config->stream, [=] {
-        emulation::run_grid(blocks, threads, [&] { kernel(args...); });
-        return true;
-    });
+    emulation::launch(config->stream, reinterpret_cast<const void *>(kernel), 1,
+                      [=] { emulation::run_grid(blocks, threads, [&] { kernel(args...); }); });
     return cudaSuccess;
 }
 

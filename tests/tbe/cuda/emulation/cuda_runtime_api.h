@@ -3,7 +3,12 @@
  *
  *  - work on a stream runs only when the host waits for something that depends on it;
  *  - the host faults if it touches device memory, which starts out as garbage;
- *  - asynchronous copies must use pinned memory. */
+ *  - asynchronous copies must use pinned memory;
+ *  - cudaStreamPerThread is another stream on each thread;
+ *  - a kernel loads at its first launch, which is fatal while NCCL has work on any stream.
+ *
+ * With EBBKV_EMULATION_EAGER=1, the GPU instead reaches all host memory and works at once. That
+ * lets PyTorch's CPU tensors stand in for CUDA ones. */
 #pragma once
 
 #include <stddef.h>
@@ -42,16 +47,26 @@ struct cudaPointerAttributes {
     int device;
 };
 
-enum { cudaStreamNonBlocking = 1, cudaEventDisableTiming = 2 };
+struct cudaFuncAttributes {
+    int numRegs;
+};
+
+enum { cudaStreamNonBlocking = 1, cudaEventDefault = 0, cudaEventDisableTiming = 2 };
 
 typedef struct CUstream_st *cudaStream_t;
 typedef struct CUevent_st *cudaEvent_t;
+
+// NOLINTBEGIN(performance-no-int-to-ptr)
+#define cudaStreamLegacy ((cudaStream_t)1)
+#define cudaStreamPerThread ((cudaStream_t)2)
+// NOLINTEND(performance-no-int-to-ptr)
 
 const char *cudaGetErrorString(cudaError_t error);
 cudaError_t cudaGetLastError(void);
 cudaError_t cudaGetDeviceCount(int *count);
 cudaError_t cudaGetDevice(int *device);
 cudaError_t cudaSetDevice(int device);
+cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attributes, const void *kernel);
 
 cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes);
 cudaError_t cudaMalloc(void **pointer, size_t bytes);
@@ -76,12 +91,16 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags);
 cudaError_t cudaEventDestroy(cudaEvent_t event);
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream);
 cudaError_t cudaEventQuery(cudaEvent_t event);
+cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end);
 
 /* ---- What tests can see and set ---- */
 
 typedef struct emulation_counters {
     uint64_t bytes_to_device, bytes_to_host;
     uint64_t host_syncs;  /* waits by the host, whether blocking or polled */
+    uint64_t launches;    /* of kernels, with as many for a call of CUB as it makes at most */
+    uint64_t copies;      /* and memsets, other than CUB's own */
+    uint64_t lazy_loads;  /* launches of kernels that were not loaded */
     uint64_t allocations; /* device and pinned blocks that are live */
 } emulation_counters;
 

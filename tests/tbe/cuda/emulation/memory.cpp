@@ -77,9 +77,10 @@ void release(void *pointer)
 
 cudaError_t copy(void *to, const void *from, size_t bytes, cudaMemcpyKind kind, cudaStream_t stream)
 {
-    if (emulation::is_device_memory(to, bytes) == (kind == cudaMemcpyDeviceToHost) ||
-        emulation::is_device_memory(from, bytes) == (kind == cudaMemcpyHostToDevice))
-        return cudaErrorInvalidValue;
+    bool mistaken = emulation::is_device_memory(to, bytes) == (kind == cudaMemcpyDeviceToHost) ||
+                    emulation::is_device_memory(from, bytes) == (kind == cudaMemcpyHostToDevice);
+    if (mistaken && !emulation::is_eager()) return cudaErrorInvalidValue;
+    emulation_seen.copies++;
     if (kind == cudaMemcpyHostToDevice) emulation_seen.bytes_to_device += bytes;
     if (kind == cudaMemcpyDeviceToHost) emulation_seen.bytes_to_host += bytes;
     emulation::enqueue(stream, [=] {
@@ -98,7 +99,8 @@ void emulation::expose_memory(bool exposed)
         auto &[start, last] = *device_blocks.rbegin();
         exposed_bytes = (start + last.bytes + GUARD - arena()) / HUGE_PAGE * HUGE_PAGE + HUGE_PAGE;
     }
-    mprotect(arena(), exposed_bytes, exposed ? PROT_READ | PROT_WRITE : PROT_NONE);
+    if (exposed || !is_eager())
+        mprotect(arena(), exposed_bytes, exposed ? PROT_READ | PROT_WRITE : PROT_NONE);
 }
 
 bool emulation::is_device_memory(const void *pointer, size_t bytes)
@@ -188,7 +190,8 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes *attributes, const vo
     else if (block_holding(pinned_blocks, pointer, 1))
         *attributes = {cudaMemoryTypeHost, 0};
     else
-        *attributes = {cudaMemoryTypeUnregistered, -2};
+        *attributes = {emulation::is_eager() ? cudaMemoryTypeManaged : cudaMemoryTypeUnregistered,
+                       -2};
     return cudaSuccess;
 }
 
@@ -212,6 +215,7 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpy
 cudaError_t cudaMemsetAsync(void *pointer, int byte, size_t bytes, cudaStream_t stream)
 {
     if (!emulation::is_device_memory(pointer, bytes)) return cudaErrorInvalidValue;
+    emulation_seen.copies++;
     emulation::enqueue(stream, [=] {
         memset(pointer, byte, bytes);
         return true;

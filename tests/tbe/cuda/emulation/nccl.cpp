@@ -1,10 +1,14 @@
 /* A stand-in for NCCL's non-blocking communicators. A unique id names a file, which the ranks map;
  * it holds a small ring for each pair of ranks. As in NCCL, a call returns ncclInProgress and its
- * work reaches the stream only later, where it blocks the stream until the peers take part. */
+ * work reaches the stream only later, where it blocks the stream until the peers take part.
+ *
+ * What could deadlock in NCCL is fatal here: a call while another communicator has yet to launch,
+ * and an abort outside a group while another communicator's kernel runs. */
 #include "nccl.h"
 #include "device.h"
 
 #include <atomic>
+#include <chrono>
 #include <fcntl.h>
 #include <memory>
 #include <stdio.h>
@@ -16,6 +20,7 @@
 
 nccl_counters nccl_seen;
 ncclResult_t nccl_planted_error;
+double nccl_planted_launch_seconds;
 
 namespace
 {
@@ -67,15 +72,28 @@ struct operation {
 
 thread_local bool grouping;
 thread_local operation group;
+
+/* It outlives its communicator. */
+struct kernel_state {
+    bool aborted;
+    int unfinished;
+};
+
+double seconds_now()
+{
+    return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch())
+        .count();
+}
 } // namespace
 
 struct ncclComm {
     ncclUniqueId id;
     meeting *place;
     int rank, ranks, most_ctas;
-    std::shared_ptr<bool> aborted;
-    operation unlaunched;
-    int polls_to_launch;
+    std::shared_ptr<kernel_state> kernels = std::make_shared<kernel_state>();
+    operation unlaunched = {};
+    int polls_to_launch = 0;
+    double launch_time = 0;
 
     bool busy() const
     {
@@ -99,14 +117,26 @@ static ncclResult_t join_group(ncclComm_t comm, cudaStream_t stream, const void 
     return ncclSuccess;
 }
 
+static void stop_launching(ncclComm_t comm)
+{
+    nccl_seen.unlaunched--;
+    emulation::reserve_stream(comm->unlaunched.stream, false);
+}
+
 static void launch(ncclComm_t comm)
 {
+    auto held = emulation::hold_device();
+    stop_launching(comm);
+    comm->kernels->unfinished++;
+    emulation::nccl_kernels++;
     emulation::enqueue(comm->unlaunched.stream,
-                       [work = comm->unlaunched, aborted = comm->aborted]() mutable {
-                           if (*aborted) return true;
+                       [work = comm->unlaunched, kernels = comm->kernels]() mutable {
+                           if (kernels->aborted) return true;
                            bool done = true;
                            for (transfer &each : work.transfers) done &= each.advance();
                            if (done && work.finish) work.finish();
+                           kernels->unfinished -= done;
+                           emulation::nccl_kernels -= done;
                            return done;
                        });
 }
@@ -138,21 +168,16 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int ranks, ncclUniqueId id
     void *mapped = mmap(nullptr, sizeof(meeting), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     close(file);
     if (mapped == MAP_FAILED) return ncclSystemError;
-    *comm = new ncclComm{id,
-                         static_cast<meeting *>(mapped),
-                         rank,
-                         ranks,
-                         config->maxCTAs,
-                         std::make_shared<bool>(),
-                         {},
-                         0};
+    *comm = new ncclComm{id, static_cast<meeting *>(mapped), rank, ranks, config->maxCTAs};
     if (++(*comm)->place->arrived == ranks) unlink(id.internal);
     return ncclInProgress;
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state)
 {
-    if (comm->polls_to_launch > 0 && --comm->polls_to_launch == 0) launch(comm);
+    if (comm->polls_to_launch > 0 && seconds_now() >= comm->launch_time &&
+        --comm->polls_to_launch == 0)
+        launch(comm);
     *state = nccl_planted_error ? nccl_planted_error : comm->busy() ? ncclInProgress : ncclSuccess;
     return ncclSuccess;
 }
@@ -165,7 +190,9 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm)
 ncclResult_t ncclCommDestroy(ncclComm_t comm)
 {
     auto held = emulation::hold_device();
-    *comm->aborted = true;
+    if (comm->polls_to_launch > 0) stop_launching(comm);
+    comm->kernels->aborted = true;
+    emulation::nccl_kernels -= comm->kernels->unfinished;
     if (comm->place->arrived < comm->ranks) unlink(comm->id.internal);
     munmap(comm->place, sizeof(meeting));
     delete comm;
@@ -175,6 +202,8 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm)
 ncclResult_t ncclCommAbort(ncclComm_t comm)
 {
     nccl_seen.aborts++;
+    if (!grouping && emulation::nccl_kernels > comm->kernels->unfinished)
+        emulation::die("an abort would wait for another communicator's kernel");
     return ncclCommDestroy(comm);
 }
 
@@ -189,7 +218,10 @@ ncclResult_t ncclGroupEnd()
 {
     grouping = false;
     if (!group.comm) return ncclSuccess;
+    if (nccl_seen.unlaunched++ > 0) emulation::die("two communicators could launch in any order");
+    emulation::reserve_stream(group.stream, true);
     group.comm->unlaunched = group;
+    group.comm->launch_time = seconds_now() + nccl_planted_launch_seconds;
     group.comm->polls_to_launch = 3;
     return ncclInProgress;
 }

@@ -55,12 +55,16 @@ ncclResult_t ncclAllReduce(const void *in, void *out, size_t count, ncclDataType
 
 typedef struct nccl_counters {
     uint64_t all_reduces, one_cta_all_reduces, bytes_sent, aborts;
+    uint64_t unlaunched; /* operations that NCCL has accepted, and not yet put on their streams */
 } nccl_counters;
 
 extern nccl_counters nccl_seen;
 
 /* If set, every communicator reports it as its asynchronous error. */
 extern ncclResult_t nccl_planted_error;
+
+/* How long an operation takes to reach its stream, as when NCCL first has to connect. */
+extern double nccl_planted_launch_seconds;
 
 #ifdef __cplusplus
 }

@@ -1,19 +1,23 @@
 /* Streams and events. Work is put off for as long as the rules allow. Every stream is treated as
- * non-blocking, the default one too. */
+ * non-blocking, except that the legacy stream and the threads' own streams wait for each other. */
 #include "device.h"
 
+#include <chrono>
 #include <deque>
 #include <list>
 #include <sched.h>
+#include <set>
 #include <stdio.h>
 #include <stdlib.h>
 
 emulation_counters emulation_seen;
 emulation_faults emulation_planted;
+int emulation::nccl_kernels;
 
 struct CUstream_st {
     std::deque<std::function<bool()>> waiting;
     uint64_t done = 0;
+    bool reserved = false;
 };
 
 /* A point in a stream: reached once `position` pieces of its work are done. */
@@ -21,6 +25,7 @@ struct CUevent_st {
     CUstream_st *stream;
     uint64_t position;
     bool queried;
+    std::chrono::steady_clock::time_point *time = nullptr; /* if it is for timing */
 };
 
 namespace
@@ -31,9 +36,20 @@ thread_local int current_device;
 /* The first is the default stream. None is removed, since events outlive their streams. */
 std::list<CUstream_st> streams(1);
 
-CUevent_st end_of(cudaStream_t handle)
+std::list<CUstream_st *> thread_streams;
+std::set<std::pair<int, const void *>> loaded_kernels; /* by device */
+
+CUstream_st *stream_of(cudaStream_t handle)
 {
-    CUstream_st *stream = handle ? handle : &streams.front();
+    thread_local CUstream_st *own;
+    if (!handle || handle == cudaStreamLegacy) return &streams.front();
+    if (handle != cudaStreamPerThread) return handle;
+    if (!own) own = thread_streams.emplace_back(&streams.emplace_back());
+    return own;
+}
+
+CUevent_st end_of(CUstream_st *stream)
+{
     return {stream, stream->done + stream->waiting.size(), false};
 }
 
@@ -44,6 +60,20 @@ bool advance(CUevent_st point)
         stream->waiting.pop_front();
     }
     return true;
+}
+
+/* The stream, ready for something to be added. */
+CUstream_st *join(cudaStream_t handle)
+{
+    CUstream_st *stream = stream_of(handle), *legacy = &streams.front();
+    if (stream->reserved) emulation::die("a stream was used before NCCL had launched on it");
+    auto follow = [&](CUstream_st *other) {
+        stream->waiting.push_back([point = end_of(other)] { return advance(point); });
+    };
+    if (handle == cudaStreamPerThread) follow(legacy);
+    if (stream == legacy)
+        for (CUstream_st *other : thread_streams) follow(other);
+    return stream;
 }
 
 bool try_to_reach(CUevent_st point)
@@ -79,7 +109,43 @@ void emulation::die(const char *why)
 void emulation::enqueue(cudaStream_t stream, std::function<bool()> work)
 {
     auto held = hold_device();
-    end_of(stream).stream->waiting.push_back(std::move(work));
+    join(stream)->waiting.push_back(std::move(work));
+    if (is_eager()) try_to_reach(end_of(stream_of(stream)));
+}
+
+bool emulation::is_eager()
+{
+    static const char *const setting = getenv("EBBKV_EMULATION_EAGER");
+    return setting && *setting == '1';
+}
+
+void emulation::reserve_stream(cudaStream_t stream, bool reserved)
+{
+    auto held = hold_device();
+    stream_of(stream)->reserved = reserved;
+}
+
+void emulation::launch(cudaStream_t stream, const void *kernel, int count,
+                       std::function<void()> work)
+{
+    auto held = hold_device();
+    emulation_seen.launches += count;
+    if (loaded_kernels.emplace(current_device, kernel).second) {
+        if (nccl_kernels > 0) die("loading a kernel would wait for NCCL, and so for other ranks");
+        emulation_seen.lazy_loads++;
+    }
+    enqueue(stream, [work = std::move(work)] {
+        work();
+        return true;
+    });
+}
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, const void *kernel)
+{
+    auto held = emulation::hold_device();
+    loaded_kernels.emplace(current_device, kernel);
+    *attributes = {};
+    return cudaSuccess;
 }
 
 const char *cudaGetErrorString(cudaError_t error)
@@ -127,7 +193,7 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream)
 {
     auto held = emulation::hold_device();
     emulation_seen.host_syncs++;
-    reach(end_of(stream));
+    reach(end_of(join(stream)));
     return cudaSuccess;
 }
 
@@ -146,14 +212,19 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
     return cudaSuccess;
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned)
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags)
 {
     *event = new CUevent_st{&streams.front(), 0, true};
+    if (!(flags & cudaEventDisableTiming))
+        (*event)->time = new std::chrono::steady_clock::time_point;
     return cudaSuccess;
 }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event)
 {
+    auto held = emulation::hold_device();
+    if (event->time) reach(*event);
+    delete event->time;
     delete event;
     return cudaSuccess;
 }
@@ -161,7 +232,23 @@ cudaError_t cudaEventDestroy(cudaEvent_t event)
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream)
 {
     auto held = emulation::hold_device();
-    *event = end_of(stream);
+    auto *time = event->time;
+    if (time)
+        emulation::enqueue(stream, [=] {
+            *time = std::chrono::steady_clock::now();
+            return true;
+        });
+    *event = end_of(join(stream));
+    event->time = time;
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end)
+{
+    auto held = emulation::hold_device();
+    if (!start->time || !end->time) return cudaErrorInvalidValue;
+    if (end->stream->done < end->position) return cudaErrorNotReady;
+    *milliseconds = std::chrono::duration<float, std::milli>(*end->time - *start->time).count();
     return cudaSuccess;
 }
 

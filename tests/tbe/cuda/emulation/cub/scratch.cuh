@@ -6,7 +6,8 @@
 #include <string.h>
 
 template <typename Work>
-cudaError_t with_scratch(void *scratch, size_t &bytes, size_t count, cudaStream_t stream, Work work)
+cudaError_t with_scratch(void *scratch, size_t &bytes, size_t count, cudaStream_t stream,
+                         const void *kernel, int launches, Work work)
 {
     size_t needed = 256 + count;
     if (!scratch) {
@@ -15,10 +16,9 @@ cudaError_t with_scratch(void *scratch, size_t &bytes, size_t count, cudaStream_
     }
     if (bytes < needed || !emulation::is_device_memory(scratch, bytes))
         return cudaErrorInvalidValue;
-    emulation::enqueue(stream, [=] {
+    emulation::launch(stream, kernel, launches, [=] {
         memset(scratch, 0xff, needed);
         work();
-        return true;
     });
     return cudaSuccess;
 }

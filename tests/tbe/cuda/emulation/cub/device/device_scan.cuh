@@ -1,19 +1,19 @@
-/* The standard library stands in for CUB's device-wide scan. */
+/* A loop stands in for CUB's device-wide scan. */
 #pragma once
 
 #include "cub/scratch.cuh"
 
-#include <numeric>
-
 namespace cub
 {
 struct DeviceScan {
-    template <typename T, typename Add>
-    static cudaError_t InclusiveScan(void *scratch, size_t &scratch_bytes, T *values, T *sums,
+    template <typename Input, typename T, typename Add>
+    static cudaError_t InclusiveScan(void *scratch, size_t &scratch_bytes, Input values, T *sums,
                                      Add add, size_t count, cudaStream_t stream)
     {
-        return with_scratch(scratch, scratch_bytes, count, stream,
-                            [=] { std::partial_sum(values, values + count, sums, add); });
+        static const char kernel = 0;
+        return with_scratch(scratch, scratch_bytes, count, stream, &kernel, 2, [=] {
+            for (size_t i = 0; i < count; i++) sums[i] = i ? add(sums[i - 1], values[i]) : *values;
+        });
     }
 };
 } // namespace cub
