@@ -13,6 +13,7 @@ status round_init(eviction_round *sweep, row_shard *shard, const table_policy *p
     *sweep = (eviction_round){.shard = shard, .policies = policies};
     TRY(ALLOC(sweep->ranges, shard_table_count(shard)));
     TRY(ALLOC(sweep->contenders, shard_table_count(shard)));
+    TRY(ALLOC(sweep->slices, shard_table_count(shard)));
     return ALLOC(sweep->sweeps, shard_table_count(shard));
 }
 
@@ -21,6 +22,7 @@ void round_free(eviction_round *sweep)
     free(sweep->sweeps);
     free(sweep->contenders);
     free(sweep->ranges);
+    free(sweep->slices);
     row_scan_free(&sweep->space.scan);
     buffer_free(&sweep->space.items);
 }
@@ -212,13 +214,19 @@ static void pick_victims(eviction_round *sweep, uint32_t t, cutoff *cuts, round_
     scan->count = count;
 }
 
+/* Of the rows that may still leave. It only falls while a sweep goes on. */
+static uint64_t highest_key(const eviction_round *sweep, uint32_t t)
+{
+    const table_sweep *part = &sweep->sweeps[t];
+    uint64_t limit = MAX(owed(part, CUT_LEAVE) ? part->cuts[CUT_LEAVE].maybe : 0, KEY_EXPIRED + 1);
+    return MAX(limit, sweep->contenders[t].leave_below) - 1;
+}
+
 static status sweep_piece(eviction_round *sweep, uint32_t t, uint64_t first, uint64_t last)
 {
     table_sweep *part = &sweep->sweeps[t];
-    const contender *table = &sweep->contenders[t];
-    uint64_t limit = MAX(owed(part, CUT_LEAVE) ? part->cuts[CUT_LEAVE].maybe : 0, KEY_EXPIRED + 1);
-    TRY(shard_scan(sweep->shard, t, &table->ranking, first, last,
-                   MAX(limit, table->leave_below) - 1, &sweep->space.scan));
+    TRY(shard_scan(sweep->shard, t, &sweep->contenders[t].ranking, first, last,
+                   highest_key(sweep, t), &sweep->space.scan));
     /* On copies, which only count once the rows have left. */
     cutoff cuts[CUTS] = {part->cuts[CUT_LEAVE], part->cuts[CUT_DROP]};
     round_tally tally = sweep->tally;
@@ -262,10 +270,11 @@ status round_advance(eviction_round *sweep, uint64_t done, uint64_t slices)
     TRY(sample_tables(sweep, done, slices));
     uint64_t due = done >= slices ? UINT64_MAX : UINT64_MAX / slices * done;
     for (uint32_t t = 0; t < shard_table_count(sweep->shard); t++)
-        sweep->ranges[t] = slice_range(sweep, t, due);
-    TRY(shard_flush(sweep->shard, sweep->ranges, needs_usage_only(sweep)));
+        sweep->slices[t] = (sweep_slice){slice_range(sweep, t, due), sweep->contenders[t].ranking,
+                                         highest_key(sweep, t)};
+    TRY(shard_recall(sweep->shard, sweep->slices));
     for (uint32_t t = 0; t < shard_table_count(sweep->shard); t++) {
-        if (!sweep->ranges[t].hash_scale) continue;
+        if (!sweep->slices[t].range.hash_scale) continue;
         shard_sweep_begin(sweep->shard, t);
         status result = sweep_table(sweep, t, due);
         shard_sweep_end(sweep->shard, t);

@@ -55,6 +55,7 @@ typedef struct eviction_round {
     bool expires_on_disk; /* it has ended, and left a rule for the rows there */
 
     sweep_range *ranges;
+    sweep_slice *slices;
     sample_space space; /* whose scan the sweep uses too */
 } eviction_round;
 

@@ -146,10 +146,18 @@ KERNEL list_misses(cache_view cache, resolution call, const uint32_t *miss_start
     requests.has_slot[miss] = slot != NOT_CACHED;
 }
 
-/* The replies come first in the buffer, padded to keep the records aligned. */
-SHARED_INLINE size_t reply_bytes(uint32_t misses)
+/* The arrays of the host's answer lie end to end, with the records on a cache line of the host. */
+static size_t reply_bytes(const row_cache *cache)
 {
-    return round_up(misses * sizeof(row_reply), 2 * SECTOR_BYTES);
+    return round_up(cache->misses * sizeof(row_reply) + cache->table_count * sizeof(uint32_t),
+                    2 * SECTOR_BYTES);
+}
+
+static reply_arrays replies_in(const row_cache *cache, char *start)
+{
+    row_reply *replies = reinterpret_cast<row_reply *>(start);
+    return {replies, reinterpret_cast<uint32_t *>(replies + cache->misses),
+            start + reply_bytes(cache)};
 }
 
 static status count_misses(row_cache *cache)
@@ -166,7 +174,7 @@ static status count_misses(row_cache *cache)
 /* Reserves all that cache_commit needs too, so that cache_commit cannot run out of memory. */
 static status reserve_for_misses(row_cache *cache, work_queue *queue)
 {
-    size_t bytes = reply_bytes(cache->misses);
+    size_t bytes = reply_bytes(cache);
     for (uint32_t i = 0; i < cache->table_count; i++)
         bytes += (size_t)cache->table_misses()[i] * cache->tables.data()[i].record_size;
     if (bytes / SECTOR_BYTES > UINT32_MAX)
@@ -209,17 +217,18 @@ status cache_locate(row_cache *cache, work_queue *queue)
 /* ---- Committing ---- */
 
 KERNEL install_rows(cache_view cache, resolution call, uint32_t team_size, uint32_t misses,
-                    const missed_row *missed, char *arrivals, char **new_rows)
+                    const missed_row *missed, reply_arrays arrivals, char **new_rows)
 {
     team us(team_size);
     if (us.index >= misses) return;
-    row_reply reply = reinterpret_cast<const row_reply *>(arrivals)[us.index];
+    row_reply reply = arrivals.replies[us.index];
     uint32_t group = missed[us.index].group, slot = missed[us.index].slot;
     uint32_t index = call.groups.segments[group];
     const cached_table *table = &cache.tables[index];
 
-    record_header *record = reinterpret_cast<record_header *>(
-        arrivals + reply_bytes(misses) + (uint64_t)reply.sector * SECTOR_BYTES);
+    uint64_t sector = arrivals.table_sectors[index] + reply.sector;
+    record_header *record =
+        reinterpret_cast<record_header *>(arrivals.records + sector * SECTOR_BYTES);
     bool stays = reply.kind == REPLY_RECORD || reply.kind == REPLY_NEW;
     if (stays) {
         us.copy(table->record(slot), record,
@@ -254,7 +263,7 @@ KERNEL mark_used(cache_view cache, resolution call, bool touches, moment now, ui
 
 static size_t arrival_bytes(const row_cache *cache)
 {
-    return reply_bytes(cache->misses) + cache->replies.bytes;
+    return reply_bytes(cache) + cache->replies.bytes;
 }
 
 static status bring_in_misses(row_cache *cache, work_queue *queue)
@@ -262,15 +271,15 @@ static status bring_in_misses(row_cache *cache, work_queue *queue)
     char *staged = cache->host_arrivals.data();
     cache->holds_rows = true;
     cache->replies = profiled("host: check out", queue->stream, [&] {
-        return cache->host->check_out(cache->context, reinterpret_cast<row_reply *>(staged),
-                                      staged + reply_bytes(cache->misses));
+        return cache->host->check_out(cache->context, replies_in(cache, staged));
     });
     TRY(profiled("copy misses to the GPU", queue->stream, [&] {
         return queue_send(queue, cache->arrivals.data(), staged, arrival_bytes(cache));
     }));
     return LAUNCH(install_rows, queue->stream, (uint64_t)cache->misses * cache->team_size,
                   cache->sets, resolution_of(cache), cache->team_size, cache->misses,
-                  cache->missed.data(), cache->arrivals.data(), cache->new_rows.data());
+                  cache->missed.data(), replies_in(cache, cache->arrivals.data()),
+                  cache->new_rows.data());
 }
 
 status cache_commit(row_cache *cache, work_queue *queue, const moment *now, uint8_t *has_row)
@@ -290,19 +299,20 @@ status cache_return_uncached(row_cache *cache, work_queue *queue)
     TRY(queue_read(queue, staged, cache->arrivals.data(), arrival_bytes(cache)));
     TRY(queue_wait(queue));
 
-    /* Moves each table's uncached records together. The requests have served their purpose. */
-    const row_reply *replies = reinterpret_cast<const row_reply *>(staged);
-    char *records = staged + reply_bytes(cache->misses);
+    /* All records go back. Those of cached rows are as the host sent them, and so do no harm. The
+     * requests have served their purpose, and their counts and scores become the host's scratch. */
+    reply_arrays returned = replies_in(cache, staged);
     request_arrays room(cache->host_requests.data(), cache->misses);
+    const uint32_t *starts = cache->miss_starts.data();
     for (uint32_t table = 0; table < cache->table_count; table++) {
+        const char *records =
+            returned.records + (size_t)returned.table_sectors[table] * SECTOR_BYTES;
         record_span span = {0, 0, 0, table, cache->tables.data()[table].record_size};
-        const uint32_t *starts = cache->miss_starts.data();
-        for (uint32_t i = starts[table]; i < starts[table + 1]; i++) {
-            if (replies[i].kind != REPLY_UNCACHED) continue;
-            memmove(records + (size_t)span.count * span.record_bytes,
-                    records + (size_t)replies[i].sector * SECTOR_BYTES, span.record_bytes);
-            room.hashes[span.count++] = room.hashes[i];
-        }
+        for (uint32_t i = starts[table]; i < starts[table + 1]; i++)
+            span.count += returned.replies[i].kind != REPLY_NONE;
+        for (size_t i = 0; i < span.count; i++)
+            room.hashes[i] =
+                reinterpret_cast<const record_header *>(records + i * span.record_bytes)->hash;
         returned_rows rows = {&span, 1, span.count, room.hashes, records, room.counts, false};
         cache->host->check_in(cache->context, &rows);
     }

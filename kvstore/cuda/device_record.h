@@ -70,9 +70,15 @@ typedef enum reply_kind {
 } reply_kind;
 
 typedef struct row_reply {
-    uint32_t sector; /* at which its record starts */
+    uint32_t sector; /* at which its record starts, from its table's first */
     reply_kind kind;
 } row_reply;
+
+typedef struct reply_arrays {
+    row_reply *replies;      /* by request */
+    uint32_t *table_sectors; /* at which each table's records start */
+    char *records;
+} reply_arrays;
 
 typedef struct reply_totals {
     size_t bytes; /* of the records */
@@ -92,6 +98,6 @@ typedef struct returned_rows {
     uint32_t span_count, count;
     const uint64_t *hashes;
     const char *records;
-    uint32_t *slots; /* room for the host to work, by row */
+    uint32_t *scratch; /* for the host: two for each row */
     bool may_repeat;
 } returned_rows;

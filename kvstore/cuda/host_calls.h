@@ -18,7 +18,7 @@ typedef struct host_calls {
     status (*locate)(void *context, const row_requests *requests);
 
     /* Answers the located requests, and creates and counts their rows FOR_TRAINING. */
-    reply_totals (*check_out)(void *context, row_reply *replies, char *records);
+    reply_totals (*check_out)(void *context, reply_arrays out);
 
     /* Every cached row is also in host memory, where it may be stale. Overwrites those copies. */
     void (*check_in)(void *context, const returned_rows *rows);

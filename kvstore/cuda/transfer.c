@@ -1,92 +1,124 @@
 /* Both directions are bound by memory: the rows lie anywhere, and the records pass only once. So
- * rows are found in batches and prefetched, and what is written goes past the CPU's caches. */
+ * rows are found in batches, visited in the order of their slots, and prefetched. What is written
+ * goes past the CPU's caches, which spares reading it first. */
 #include "kvstore/cuda/transfer.h"
 
-#include "kvstore/memory/table.h"
+#include "kvstore/base/cache_line.h"
+#include "kvstore/memory/capture.h"
 
-#ifdef __SSE2__
-#include <emmintrin.h>
-#endif
+enum { AHEAD = 8, MOST_PREFETCHED = 16 * CACHE_LINE, DIGIT_BITS = 12, FEWEST_SORTED = 512 };
 
-enum { AHEAD = 12, UNIT = 16, PIECE = 1024, MOST_PREFETCHED = 16 * CACHE_LINE };
+#ifdef __x86_64__
+#include <immintrin.h>
 
-/* `to` and `bytes` are multiples of UNIT. Other threads see the bytes after finish_streams. */
-static inline void stream_bytes(void *to, const void *from, size_t bytes)
+/* Narrower streaming stores are slower than ordinary ones. */
+__attribute__((target("avx"))) static void stream_bytes(void *to, const void *from, size_t bytes)
 {
-#ifdef __SSE2__
 #pragma GCC unroll 4
-    for (size_t i = 0; i < bytes / UNIT; i++)
-        _mm_stream_si128((__m128i *)to + i, _mm_loadu_si128((const __m128i *)from + i));
-#else
-    memcpy(to, from, bytes);
-#endif
+    for (size_t i = 0; i < bytes / sizeof(__m256i); i++)
+        _mm256_stream_si256((__m256i *)to + i, _mm256_loadu_si256((const __m256i *)from + i));
 }
 
-static void finish_streams(void)
-{
-#ifdef __SSE2__
-    _mm_sfence();
+#define CAN_STREAM() __builtin_cpu_supports("avx")
+#define FINISH_STREAMS() _mm_sfence()
+#else
+#define stream_bytes memcpy
+#define CAN_STREAM() false
+#define FINISH_STREAMS() ((void)0)
 #endif
+
+/* How one table's rows are copied. */
+typedef struct copier {
+    row_set set; /* a copy, which no store can change */
+    size_t weight_bytes, part_bytes;
+    uint32_t parts;
+    bool streams; /* only whole lines are worth it */
+} copier;
+
+static copier copier_for(const row_shard *shard, uint32_t table)
+{
+    const row_set *set = &shard->tables[table].sets[SET_ADMITTED];
+    size_t weight_bytes = set->shape.dim * dtype_size(set->shape.type);
+    return (copier){*set, weight_bytes, set->shape.dim * sizeof(float),
+                    record_state_parts(&set->shape),
+                    weight_bytes % CACHE_LINE == 0 && CAN_STREAM()};
+}
+
+static inline void copy_bytes(const copier *how, void *to, const void *from, size_t bytes)
+{
+    if (how->streams)
+        stream_bytes(to, from, bytes);
+    else
+        memcpy(to, from, bytes);
 }
 
 static inline void prefetch_bytes(const void *start, size_t bytes)
 {
     for (size_t at = 0; at < MIN(bytes, MOST_PREFETCHED); at += CACHE_LINE)
-        __builtin_prefetch((const char *)start + at, 0, 2);
+        prefetch_line((const char *)start + at);
+}
+
+static inline void prefetch_row(const copier *how, uint32_t slot, bool with_values)
+{
+    prefetch_line(&row_set_meta(&how->set)[slot]);
+    if (!with_values) return;
+    prefetch_bytes(row_set_weights(&how->set, slot), how->weight_bytes);
+    prefetch_bytes(row_set_state(&how->set, slot), how->parts * how->part_bytes);
+}
+
+/* Rows that lie near each other share their walks of the page tables. */
+void order_by_slot(const uint32_t *slots, size_t count, uint32_t *order)
+{
+    if (count < FEWEST_SORTED) {
+        for (uint32_t i = 0; i < count; i++) order[i] = i;
+        return;
+    }
+    uint32_t all = 1U << (DIGIT_BITS - 1), next[1 << DIGIT_BITS] = {0};
+    for (size_t i = 0; i < count; i++) all |= slots[i];
+    int shift = 32 - __builtin_clz(all) - DIGIT_BITS;
+    for (size_t i = 0; i < count; i++) next[slots[i] >> shift]++;
+    for (uint32_t digit = 0, start = 0; digit < COUNT_OF(next); digit++) {
+        uint32_t size = next[digit];
+        next[digit] = start;
+        start += size;
+    }
+    for (uint32_t i = 0; i < count; i++) order[next[slots[i] >> shift]++] = i;
 }
 
 /* ---- Checking out ---- */
 
-/* Pads the bytes with zeros to a whole UNIT, and returns their end. */
-static inline char *append(char *to, const void *from, size_t bytes)
+static inline void write_values(const copier *how, char *values, const row_contents *row)
 {
-    size_t whole = bytes / UNIT * UNIT;
-    stream_bytes(to, from, whole);
-    if (whole == bytes) return to + bytes;
-    char last[UNIT] = {0};
-    memcpy(last, (const char *)from + whole, bytes - whole);
-    stream_bytes(to + whole, last, UNIT);
-    return to + whole + UNIT;
+    const row_shape *shape = &how->set.shape;
+    if (how->weight_bytes % SECTOR_BYTES)
+        memset(values, 0, device_record_bytes(shape) - sizeof(record_header));
+    copy_bytes(how, values, row->weights, how->weight_bytes);
+    for (uint32_t part = 0; part < how->parts; part++)
+        copy_bytes(how, values + record_state_offset(shape, part),
+                   row->state + (size_t)part * shape->dim, how->part_bytes);
 }
 
-static inline void append_values(char *to, const row_shape *shape, const row_contents *row)
+void shard_check_out(const row_batch *batch, const uint32_t *places, size_t count,
+                     const row_reply *replies, char *records)
 {
-    static const char zeros[UNIT];
-    to = append(to, row->weights, shape->dim * dtype_size(shape->type));
-    for (size_t part = 0; part < record_state_parts(shape); part++)
-        to = append(to, row->state + part * shape->dim, shape->dim * sizeof(float));
-    /* A line that is streamed only in part is slow to write. */
-    if ((uintptr_t)to % SECTOR_BYTES) stream_bytes(to, zeros, UNIT);
-}
-
-static inline void prefetch_row(const row_set *set, uint32_t slot, bool with_values)
-{
-    __builtin_prefetch(&row_set_meta(set)[slot]);
-    if (!with_values) return;
-    prefetch_bytes(row_set_weights(set, slot), shape_weight_bytes(&set->shape));
-    prefetch_bytes(row_set_state(set, slot), shape_state_bytes(&set->shape));
-}
-
-void shard_check_out(const row_batch *batch, size_t first, size_t end, const row_reply *replies,
-                     char *records)
-{
-    /* A copy, which the stores cannot change, stays in registers. */
-    const row_set set = batch->shard->tables[batch->table].sets[SET_ADMITTED];
+    const copier how = copier_for(batch->shard, batch->table);
     const uint32_t *slots = batch->slots;
-    for (size_t i = first, ahead = first; i < end; i++) {
-        for (; ahead < MIN(i + AHEAD, end); ahead++)
-            prefetch_row(&set, slots[ahead], replies[ahead].kind != REPLY_NEW);
-        if (replies[i].kind == REPLY_NONE) continue;
-        const row_meta *meta = &row_set_meta(&set)[slots[i]];
-        row_contents row = {meta->usage, meta->rowwise, row_set_weights(&set, slots[i]),
-                            row_set_state(&set, slots[i])};
-        if (slots[i] == NO_SLOT) shard_get(batch, i, &row);
-        record_header header = {row.usage, batch->hashes[i], batch->table, row.rowwise};
-        char *values =
-            append(records + (size_t)replies[i].sector * SECTOR_BYTES, &header, sizeof header);
-        if (replies[i].kind != REPLY_NEW) append_values(values, &set.shape, &row);
+    for (size_t i = 0, ahead = 0; i < count; i++) {
+        for (; ahead < MIN(i + AHEAD, count); ahead++)
+            prefetch_row(&how, slots[places[ahead]], replies[places[ahead]].kind != REPLY_NEW);
+        uint32_t place = places[i], slot = slots[place];
+        row_reply reply = replies[place];
+        if (reply.kind == REPLY_NONE) continue;
+        const row_meta *meta = &row_set_meta(&how.set)[slot];
+        row_contents row = {meta->usage, meta->rowwise, row_set_weights(&how.set, slot),
+                            row_set_state(&how.set, slot)};
+        if (slot == NO_SLOT) shard_get(batch, place, &row);
+        char *record = records + (size_t)reply.sector * SECTOR_BYTES;
+        record_header header = {row.usage, batch->hashes[place], batch->table, row.rowwise};
+        copy_bytes(&how, record, &header, sizeof header);
+        if (reply.kind != REPLY_NEW) write_values(&how, record + sizeof header, &row);
     }
-    finish_streams();
+    FINISH_STREAMS();
 }
 
 /* ---- Checking in ---- */
@@ -94,77 +126,64 @@ void shard_check_out(const row_batch *batch, size_t first, size_t end, const row
 typedef struct check_in_job {
     const row_shard *shard;
     const returned_rows *rows;
-    /* Takes the rows from `first` to `end`, which lie in the span. */
-    void (*step)(const row_set *set, const returned_rows *rows, const record_span *span,
-                 size_t first, size_t end);
+    uint32_t *slots, *order; /* by row. The order counts from the start of the row's span */
 } check_in_job;
 
-static void find_rows(const row_set *set, const returned_rows *rows, const record_span *span,
-                      size_t first, size_t end)
+static status find_span(void *context, size_t index, unsigned worker)
 {
-    (void)span;
-    size_t absent = row_set_find(set, rows->hashes + first, end - first, rows->slots + first);
+    (void)worker;
+    const check_in_job *job = context;
+    const record_span *span = &job->rows->spans[index];
+    if (!span->count) return STATUS_OK;
+    uint32_t *slots = job->slots + span->first;
+    size_t absent = row_set_find(&job->shard->tables[span->table].sets[SET_ADMITTED],
+                                 job->rows->hashes + span->first, span->count, slots);
     ASSERT(absent == 0);
+    order_by_slot(slots, span->count, job->order + span->first);
+    return STATUS_OK;
 }
 
-/* Whole lines are streamed, which spares reading them first. */
-static inline bool fills_lines(const row_shape *shape)
+static void overwrite_rows(const check_in_job *job, const record_span *span, const uint32_t *places,
+                           size_t count)
 {
-    return shape->dim * dtype_size(shape->type) % CACHE_LINE == 0;
-}
-
-static inline void overwrite(void *to, const void *from, size_t bytes, bool streams)
-{
-    if (streams)
-        stream_bytes(to, from, bytes);
-    else
-        memcpy(to, from, bytes);
-}
-
-static void overwrite_rows(const row_set *shared, const returned_rows *rows,
-                           const record_span *span, size_t first, size_t end)
-{
-    const row_set set = *shared;
-    const row_shape *shape = &set.shape;
-    const uint32_t *slots = rows->slots;
+    const copier how = copier_for(job->shard, span->table);
+    const row_shape *shape = &how.set.shape;
+    const uint32_t *slots = job->slots + span->first;
+    const char *records = job->rows->records + span->offset;
     size_t size = span->record_bytes;
-    bool has_values = size > sizeof(record_header), streams = fills_lines(shape);
-    const char *records = rows->records + span->offset;
-    for (size_t i = first, ahead = first; i < end; i++) {
-        for (; ahead < MIN(i + AHEAD, end); ahead++) {
-            prefetch_row(&set, slots[ahead], has_values && !streams);
-            prefetch_bytes(records + (ahead - span->first) * size, size);
+    bool has_values = size > sizeof(record_header);
+    for (size_t i = 0, ahead = 0; i < count; i++) {
+        for (; ahead < MIN(i + AHEAD, count); ahead++) {
+            prefetch_row(&how, slots[places[ahead]], has_values && !how.streams);
+            prefetch_bytes(records + places[ahead] * size, size);
         }
-        const record_header *record = (const record_header *)(records + (i - span->first) * size);
-        row_meta *meta = &row_set_meta(&set)[slots[i]];
+        const record_header *record = (const record_header *)(records + places[i] * size);
+        uint32_t slot = slots[places[i]];
+        row_meta *meta = &row_set_meta(&how.set)[slot];
         meta->usage = record->usage;
         meta->dirty = true;
         if (!has_values) continue;
         meta->rowwise = record->rowwise;
         const char *values = (const char *)(record + 1);
-        overwrite(row_set_weights(&set, slots[i]), values, shape->dim * dtype_size(shape->type),
-                  streams);
-        for (uint32_t part = 0; part < record_state_parts(shape); part++)
-            overwrite(row_set_state(&set, slots[i]) + (size_t)part * shape->dim,
-                      values + record_state_offset(shape, part), shape->dim * sizeof(float),
-                      streams);
+        copy_bytes(&how, row_set_weights(&how.set, slot), values, how.weight_bytes);
+        for (uint32_t part = 0; part < how.parts; part++)
+            copy_bytes(&how, row_set_state(&how.set, slot) + (size_t)part * shape->dim,
+                       values + record_state_offset(shape, part), how.part_bytes);
     }
-    finish_streams();
+    FINISH_STREAMS();
 }
 
-static status run_piece(void *context, size_t piece, unsigned worker)
+static status overwrite_piece(void *context, size_t piece, unsigned worker)
 {
     (void)worker;
     const check_in_job *job = context;
-    const returned_rows *rows = job->rows;
-    size_t first = piece * PIECE, end = MIN(first + PIECE, rows->count);
-    const record_span *span = rows->spans;
-    for (size_t left = rows->span_count; left > 1; left -= left / 2)
+    size_t first = piece * ROWS_PER_TASK, end = MIN(first + ROWS_PER_TASK, job->rows->count);
+    const record_span *span = job->rows->spans;
+    for (size_t left = job->rows->span_count; left > 1; left -= left / 2)
         if (span[left / 2].first <= first) span += left / 2;
     for (; first < end; span++) {
         size_t stop = MIN(end, span->first + span->count);
-        if (stop > first)
-            job->step(&job->shard->tables[span->table].sets[SET_ADMITTED], rows, span, first, stop);
+        if (stop > first) overwrite_rows(job, span, job->order + first, stop - first);
         first = stop;
     }
     return STATUS_OK;
@@ -172,9 +191,12 @@ static status run_piece(void *context, size_t piece, unsigned worker)
 
 void shard_check_in(row_shard *shard, thread_pool *pool, const returned_rows *rows)
 {
-    size_t pieces = divide_up(rows->count, PIECE);
-    if (rows->may_repeat) pool = NULL;
-    /* All are found first, as the index reads the metadata that the second step writes. */
-    (void)pool_run(pool, pieces, run_piece, &(check_in_job){shard, rows, find_rows});
-    (void)pool_run(pool, pieces, run_piece, &(check_in_job){shard, rows, overwrite_rows});
+    check_in_job job = {shard, rows, rows->scratch, rows->scratch + rows->count};
+    if (rows->may_repeat || rows->count <= ROWS_PER_TASK) pool = NULL;
+    /* All are found first, as the index reads the metadata that is written next. */
+    (void)pool_run(pool, rows->span_count, find_span, &job);
+    for (const record_span *span = rows->spans; span < rows->spans + rows->span_count; span++)
+        if (shard->capture && span->count)
+            capture_slots(shard, span->table, job.slots + span->first, span->count);
+    (void)pool_run(pool, divide_up(rows->count, ROWS_PER_TASK), overwrite_piece, &job);
 }

@@ -237,7 +237,6 @@ status shard_evict(row_shard *shard, uint32_t table, row_scan *victims, bool exa
     TRY(buffer_reserve(&victims->scratch, victims->count * sizeof(uint64_t)));
     uint64_t *hashes = victims->scratch.data;
     for (size_t i = 0; i < victims->count; i++) hashes[i] = victims->rows[i].hash;
-    TRY(shard_take_back(shard, table, hashes, victims->count, false));
     if (shard->capture) capture_leaving(shard, table, hashes, victims->count);
     if (!shard_is_cache(shard))
         TRY(write_victims(rows, shard->cold, victims->rows, victims->count));

@@ -32,6 +32,9 @@ typedef struct upper_cache {
     /* Updates the shard's rows in each table's range, and pins the rows of open batches. With NULL
      * ranges it updates all rows, and pins none. */
     status (*flush)(void *context, const sweep_range *ranges, bool usage_only);
+    /* As flush, for a sweep of each table's slice. It also drops the copies of the rows that the
+     * sweep may evict. */
+    status (*recall)(void *context, const sweep_slice *slices);
     /* Updates the shard's rows and, unless they are only to be read, drops the copies. */
     status (*take_back)(void *context, uint32_t table, const uint64_t *hashes, size_t count,
                         bool only_to_read);
@@ -223,6 +226,9 @@ status shard_list(row_shard *shard, uint32_t table, hash_range *range, size_t wa
 
 /* Comes before scans of each table's range: takes in the upper cache's changes. */
 status shard_flush(row_shard *shard, const sweep_range *ranges, bool usage_only);
+
+/* Takes its place if rows are to be evicted. Only those that the slices allow may be. */
+status shard_recall(row_shard *shard, const sweep_slice *slices);
 
 /* Scans and evictions go between these two, and nothing else does. */
 void shard_sweep_begin(row_shard *shard, uint32_t table);

@@ -53,6 +53,12 @@ status shard_flush(row_shard *shard, const sweep_range *ranges, bool usage_only)
     return shard->upper->flush(shard->upper_context, ranges, usage_only);
 }
 
+status shard_recall(row_shard *shard, const sweep_slice *slices)
+{
+    if (!shard->upper || shard_is_cache(shard)) return STATUS_OK;
+    return shard->upper->recall(shard->upper_context, slices);
+}
+
 status shard_take_back(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count,
                        bool only_to_read)
 {

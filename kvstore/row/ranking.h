@@ -1,8 +1,10 @@
-/* The order in which a table's rows leave memory, as a key for each row. */
+/* The order in which a table's rows leave memory, as a key for each row. Host and device share
+ * this. */
 #pragma once
 
 #include "kvstore/row/half.h"
 #include "kvstore/row/record.h"
+#include "kvstore/row/sweep_range.h"
 
 /* Lower keys leave first. */
 #define KEY_EXPIRED UINT64_C(0)
@@ -14,15 +16,22 @@ typedef struct row_ranking {
     uint32_t last_step; /* a row that was used after this step stays */
 } row_ranking;
 
+/* What a sweep visits next in one table. It evicts no row there whose key is above the highest. */
+typedef struct sweep_slice {
+    sweep_range range;
+    row_ranking ranking;
+    uint64_t highest_key;
+} sweep_slice;
+
 /* Maps floats to integers of the same order. */
-static inline uint32_t ordered_bits(float value)
+SHARED_INLINE uint32_t ordered_bits(float value)
 {
     uint32_t bits = bits_of_float(value + 0.0F);
     return bits >> 31 ? ~bits : bits | 0x80000000U;
 }
 
 /* `weights` may be NULL. */
-static inline uint64_t ranking_key(const row_ranking *ranking, const row_shape *shape,
+SHARED_INLINE uint64_t ranking_key(const row_ranking *ranking, const row_shape *shape,
                                    uint64_t hash, const row_usage *usage, const void *weights)
 {
     const expiry_rule *rule = &ranking->rule;

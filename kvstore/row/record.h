@@ -6,7 +6,7 @@
  * The weights are padded to 4 bytes. A row without a vector ends after the header. */
 #pragma once
 
-#include "kvstore/row/row.h"
+#include "kvstore/row/half.h"
 
 enum {
     RECORD_HAS_VECTOR = 1,
@@ -43,9 +43,29 @@ typedef struct expiry_rule {
     moment at;
 } expiry_rule;
 
+SHARED_INLINE bool norm_is_below(const row_shape *shape, const void *weights, double limit)
+{
+    double remaining = limit * limit;
+    for (size_t i = 0; weights && i < shape->dim && remaining > 0; i++) {
+        double weight = weight_at(weights, shape->type, i);
+        remaining -= weight * weight;
+    }
+    return remaining > 0;
+}
+
 /* `weights` may be NULL. */
-bool rule_expires(const expiry_rule *rule, const row_shape *shape, const row_usage *usage,
-                  const void *weights);
+SHARED_INLINE bool rule_expires(const expiry_rule *rule, const row_shape *shape,
+                                const row_usage *usage, const void *weights)
+{
+    const expiry *limits = &rule->limits;
+    if (!expiry_is_set(limits)) return false;
+    if (limits->ttl > 0 && usage_age(usage, rule->decay.unit, rule->at) <= limits->ttl)
+        return false;
+    if (limits->min_count > 0 &&
+        usage->count * usage_decay(usage, &rule->decay, rule->at) >= limits->min_count)
+        return false;
+    return limits->min_l2 == 0 || norm_is_below(shape, weights, limits->min_l2);
+}
 
 /* A row that was used after the round began is not the round's to judge. */
 static inline bool record_has_expired(const expiry_rule *rule, const row_shape *shape,

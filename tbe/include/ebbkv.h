@@ -242,8 +242,8 @@ typedef struct ebb_input {
     const char *const *features; /* NULL: all, in config order */
     size_t num_features;
     void *stream; /* with a CUDA device, the cudaStream_t to work on */
-    /* For ebb_forward, on the CPU: rows that exist are read and trained, but none is created,
-     * counted, scored or made recent. An unknown id reads as zeros. The same on all ranks. */
+    /* For ebb_forward: rows that exist are read and trained, but none is created, counted,
+     * scored or made recent. An unknown id reads as zeros. The same on all ranks. */
     bool no_touch;
 } ebb_input;
 
@@ -287,7 +287,7 @@ typedef struct ebb_gradient {
 ebb_status ebb_backward(ebb_store *store, const ebb_gradient *gradients, size_t count,
                         float grad_scale);
 
-/* Collective, on the CPU; all ranks name the same batches. Gives the L2 norm, over all ranks' rows,
+/* Collective; all ranks name the same batches. Gives the L2 norm, over all ranks' rows,
  * of the summed gradients that ebb_backward would apply at a scale of 1. The batches stay open. */
 ebb_status ebb_grad_norm(ebb_store *store, const ebb_gradient *gradients, size_t count,
                          double *norm);

@@ -18,9 +18,9 @@ static status locate(void *context, const row_requests *requests)
     return misses_locate(&device_of(context)->misses, requests);
 }
 
-static reply_totals check_out(void *context, row_reply *replies, char *records)
+static reply_totals check_out(void *context, reply_arrays out)
 {
-    return misses_check_out(&device_of(context)->misses, replies, records);
+    return misses_check_out(&device_of(context)->misses, out);
 }
 
 static void check_in(void *context, const returned_rows *rows)

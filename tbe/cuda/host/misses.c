@@ -7,12 +7,9 @@
 
 #include <stdlib.h>
 
-enum { PIECE = 1024 };
-
 typedef struct table_misses {
     row_batch rows;
     reply_totals totals;
-    uint32_t first_sector; /* of its records */
     uint32_t without_slot;
 } table_misses;
 
@@ -32,11 +29,12 @@ void misses_free(miss_server *self)
     for (uint32_t t = 0; self->tables && t < table_count(self); t++)
         row_batch_free(&self->tables[t].rows);
     free(self->tables);
+    buffer_free(&self->order);
 }
 
 size_t misses_bytes(const miss_server *self)
 {
-    size_t bytes = 0;
+    size_t bytes = self->order.capacity;
     for (uint32_t t = 0; t < table_count(self); t++)
         bytes += row_batch_bytes(&self->tables[t].rows);
     return bytes;
@@ -78,6 +76,7 @@ static status prefetch_misses(miss_server *self)
 status misses_locate(miss_server *self, const row_requests *requests)
 {
     self->requests = *requests;
+    TRY(buffer_reserve(&self->order, request_count(self) * sizeof(uint32_t)));
     TRY(for_each_table(self, locate_table, self));
     if (requests->purpose == FOR_PREFETCH) return prefetch_misses(self);
     if (requests->purpose != FOR_TRAINING) return STATUS_OK;
@@ -99,8 +98,7 @@ void misses_release(miss_server *self)
 
 typedef struct checkout {
     miss_server *self;
-    row_reply *replies;
-    char *records;
+    reply_arrays out;
 } checkout;
 
 static bool has_vector(const row_batch *rows, size_t place)
@@ -120,7 +118,6 @@ static reply_kind reply_for(const miss_server *self, bool has_slot, bool in_memo
     return is_new ? REPLY_NEW : REPLY_RECORD;
 }
 
-/* The replies' sectors count from the table's first, for now. */
 static status answer_table(void *context, size_t table, unsigned worker)
 {
     (void)worker;
@@ -129,7 +126,7 @@ static status answer_table(void *context, size_t table, unsigned worker)
     table_misses *part = &self->tables[table];
     row_batch *rows = &part->rows;
     size_t first = self->requests.table_starts[table];
-    row_reply *replies = job->replies + first;
+    row_reply *replies = job->out.replies + first;
     for (size_t i = 0; i < rows->count; i++)
         replies[i].kind = has_vector(rows, i) ? REPLY_RECORD : REPLY_NEW;
     if (self->requests.purpose == FOR_READING) shard_count(rows, false);
@@ -139,11 +136,15 @@ static status answer_table(void *context, size_t table, unsigned worker)
                                    .scores = self->requests.scores + first,
                                    .no_touch = self->no_touch});
 
-    size_t record_bytes = device_record_bytes(&self->parts->catalog->config.tables[table].shape);
+    row_shape shape = shard_view(rows->shard, rows->table).shape;
+    size_t record_bytes = device_record_bytes(&shape);
     const uint8_t *has_slot = self->requests.has_slot + first;
     reply_totals totals = {0};
     uint32_t without_slot = 0;
-    for (size_t i = 0; i < rows->count; i++) {
+    uint32_t *order = (uint32_t *)self->order.data + first;
+    order_by_slot(rows->slots, rows->count, order);
+    for (size_t at = 0; at < rows->count; at++) {
+        uint32_t i = order[at];
         bool in_memory = rows->slots[i] != NO_SLOT, is_new = replies[i].kind == REPLY_NEW;
         reply_kind kind =
             in_memory || !is_new ? reply_for(self, has_slot[i], in_memory, is_new) : REPLY_NONE;
@@ -165,35 +166,36 @@ static status copy_piece(void *context, size_t piece, unsigned worker)
     const checkout *job = context;
     const miss_server *self = job->self;
     const uint32_t *starts = self->requests.table_starts;
-    size_t first = piece * PIECE, end = MIN(first + PIECE, request_count(self)), table = 0;
+    size_t first = piece * ROWS_PER_TASK, end = MIN(first + ROWS_PER_TASK, request_count(self)),
+           table = 0;
     for (size_t left = table_count(self); left > 1; left -= left / 2)
         if (starts[table + left / 2] <= first) table += left / 2;
     for (; first < end; table++) {
-        const table_misses *part = &self->tables[table];
-        size_t start = starts[table], stop = MIN(end, starts[table + 1]);
-        for (size_t i = first; i < stop; i++) job->replies[i].sector += part->first_sector;
-        shard_check_out(&part->rows, first - start, stop - start, job->replies + start,
-                        job->records);
+        size_t stop = MIN(end, starts[table + 1]);
+        shard_check_out(&self->tables[table].rows, (const uint32_t *)self->order.data + first,
+                        stop - first, job->out.replies + starts[table],
+                        job->out.records + (size_t)job->out.table_sectors[table] * SECTOR_BYTES);
         first = stop;
     }
     return STATUS_OK;
 }
 
-reply_totals misses_check_out(miss_server *self, row_reply *replies, char *records)
+reply_totals misses_check_out(miss_server *self, reply_arrays out)
 {
     const row_parts *parts = self->parts;
-    checkout job = {self, replies, records};
+    checkout job = {self, out};
     (void)for_each_table(self, answer_table, &job);
     reply_totals totals = {0};
     size_t without_slot = 0;
-    for (table_misses *part = self->tables; part < self->tables + table_count(self); part++) {
-        part->first_sector = (uint32_t)(totals.bytes / SECTOR_BYTES);
+    for (uint32_t t = 0; t < table_count(self); t++) {
+        const table_misses *part = &self->tables[t];
+        out.table_sectors[t] = (uint32_t)(totals.bytes / SECTOR_BYTES);
         totals.bytes += part->totals.bytes;
         totals.uncached += part->totals.uncached;
         totals.absent += part->totals.absent;
         without_slot += part->without_slot;
     }
-    (void)pool_run(parts->pool, divide_up(request_count(self), PIECE), copy_piece, &job);
+    (void)pool_run(parts->pool, divide_up(request_count(self), ROWS_PER_TASK), copy_piece, &job);
     if (without_slot && self->requests.purpose != FOR_UPDATE && log_is_due(&self->crowded_calls))
         log_line(LOG_WARNING,
                  "rank %u, step %u: %zu rows of a batch found no room in the GPU's cache, so they "

@@ -9,6 +9,7 @@ typedef struct miss_server {
     const row_parts *parts;
     router *routes;
     struct table_misses *tables;
+    buffer order; /* uint32_t, by request: each table's places, in the order of their records */
     uint64_t crowded_calls;
 
     /* The call under way. */
@@ -23,7 +24,7 @@ void misses_free(miss_server *self);
 size_t misses_bytes(const miss_server *self);
 
 status misses_locate(miss_server *self, const row_requests *requests);
-reply_totals misses_check_out(miss_server *self, row_reply *replies, char *records);
+reply_totals misses_check_out(miss_server *self, reply_arrays out);
 
 /* Ends a call: unpins the rows that it located. */
 void misses_release(miss_server *self);
