@@ -1,6 +1,8 @@
-/* The checkpoint mode: a full checkpoint, those after a few rows changed, and a resume. */
+/* The checkpoint mode: a full checkpoint, those after a few rows changed, one in the background,
+ * and a resume. */
+#include "bench/base/measure.h"
 #include "bench/base/ranks.h"
-#include "bench/base/zipf.h"
+#include "bench/filling.h"
 #include "bench/modes.h"
 #include "kvstore/base/clock.h"
 #include "kvstore/base/files.h"
@@ -10,26 +12,32 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { CHUNK_ROWS = 4096 };
+enum { WARM_UP_STEPS = 10, USUAL_STEPS = 100 };
 
 typedef struct checkpoint_run {
-    uint64_t rows, dim, repeats;
-    double changed;
+    uint64_t rows, dim, repeats, batch;
+    double changed, exponent;
     const char *parent;
 
     file_path path;
     text layer;
     bench_store opened;
-    float *values;
+    zipf law;
+    uint64_t random;
+    single_ids call;
+    float *gradient;
 } checkpoint_run;
 
 #define AT(field) offsetof(checkpoint_run, field)
 
 static const flag checkpoint_flags[] = {
-    {"rows", FLAG_COUNT, AT(rows), "N", "over all ranks (8M)", 1, 1e12},
+    {"rows", FLAG_COUNT, AT(rows), "N", "over all ranks (8M)", 1, UINT32_MAX},
     {"dim", FLAG_COUNT, AT(dim), "N", "of a row (64)", 1, ROW_MAX_DIM},
     {"changed", FLAG_REAL, AT(changed), "SHARE", "of the rows, between checkpoints (1%)", 0, 1},
     {"repeats", FLAG_COUNT, AT(repeats), "N", "checkpoints after the first (3)", 1, 1000},
+    {"batch", FLAG_COUNT, AT(batch), "N", "ids in a step, beside a background checkpoint (64k)", 1,
+     1e8},
+    {"zipf", FLAG_REAL, AT(exponent), "S", "the exponent of those ids' law (1.05)", 0, 10},
     {"folder", FLAG_STRING, AT(parent), "DIR", "where to make the store, then remove it (TMPDIR)",
      0, 0},
     {0}};
@@ -46,22 +54,9 @@ static status bytes_written(uint64_t *bytes)
     return result;
 }
 
-/* Overwrites a random share of the rows, and ends a step. */
 static status change_rows(checkpoint_run *run, double share, uint64_t seed)
 {
-    ebb_store *store = run->opened.store;
-    ebb_rows rows = {.size = sizeof rows, .values = run->values};
-    uint64_t ids[CHUNK_ROWS];
-    size_t count = 0;
-    for (uint64_t id = 0; id < run->rows; id++) {
-        ids[count] = id;
-        count += fraction_of_bits(hash_combine(seed, id)) < share &&
-                 hash_owner(hash_of_id(id), ranks_count()) == ranks_self();
-        if (count < CHUNK_ROWS && id + 1 < run->rows) continue;
-        TRY_EBB(ebb_write(store, "rows", ids, count, &rows));
-        count = 0;
-    }
-    return from_library(ebb_step(store, NULL, NULL));
+    return overwrite_rows(run->opened.store, run->rows, (uint32_t)run->dim, share, seed);
 }
 
 typedef struct cost {
@@ -83,6 +78,80 @@ static status time_checkpoint(checkpoint_run *run, cost *taken)
     return STATUS_OK;
 }
 
+/* ---- In the background ---- */
+
+typedef struct step_times {
+    uint64_t count;
+    double total, longest;
+} step_times;
+
+static status train_step(checkpoint_run *run, step_times *times)
+{
+    ebb_store *store = run->opened.store;
+    single_ids_draw(&run->call, &run->law, &run->random);
+    ebb_gradient gradient = {.size = sizeof gradient,
+                             .pooled = run->gradient,
+                             .pooled_len = run->call.output.pooled_len};
+    double started = monotonic_seconds();
+    TRY_EBB(ebb_forward(store, &run->call.input, &run->call.output, &gradient.batch));
+    TRY_EBB(ebb_backward(store, &gradient, 1, 1));
+    TRY_EBB(ebb_step(store, NULL, NULL));
+    double took = ranks_max(monotonic_seconds() - started);
+    *times = (step_times){times->count + 1, times->total + took, fmax(times->longest, took)};
+    return STATUS_OK;
+}
+
+static status train_until_listed(checkpoint_run *run, uint64_t step, step_times *times)
+{
+    for (bool listed = false; !listed;) {
+        TRY(train_step(run, times));
+        uint64_t steps[1024];
+        size_t count;
+        TRY_EBB(ebb_checkpoints(run->opened.store, steps, COUNT_OF(steps), &count));
+        listed = ranks_count_up(count && steps[MIN(count, COUNT_OF(steps)) - 1] == step);
+    }
+    return STATUS_OK;
+}
+
+static status time_background(checkpoint_run *run, double blocking_seconds, uint64_t seed,
+                              report *results)
+{
+    TRY(zipf_init(&run->law, (uint32_t)run->rows, run->exponent));
+    TRY(single_ids_init(&run->call, run->batch, (uint32_t)run->dim));
+    TRY(ALLOC(run->gradient, run->call.output.pooled_len));
+    for (size_t i = 0; i < run->call.output.pooled_len; i++) run->gradient[i] = 1e-3F;
+    run->random = hash_combine(seed, ranks_self());
+    TRY(change_rows(run, 1, seed));
+    step_times usual = {0}, during = {0};
+    for (int step = 0; step < WARM_UP_STEPS; step++) TRY(train_step(run, &(step_times){0}));
+    for (int step = 0; step < USUAL_STEPS; step++) TRY(train_step(run, &usual));
+
+    uint64_t step;
+    ebb_checkpoint_options options = {.size = sizeof options, .no_wait = true};
+    double started = monotonic_seconds();
+    TRY_EBB(ebb_checkpoint_with(run->opened.store, &options, &step));
+    double call_seconds = ranks_max(monotonic_seconds() - started);
+    TRY(train_until_listed(run, step, &during));
+    double seconds = monotonic_seconds() - started;
+    TRY_EBB(ebb_wait_checkpoint(run->opened.store, NULL));
+
+    double mean = usual.total / (double)usual.count;
+    double pause = fmax(call_seconds, during.longest - mean);
+    report_section(results, "background");
+    report_real(results, "seconds", seconds);
+    report_count(results, "steps", during.count);
+    report_real(results, "usual_step_ms", 1e3 * mean);
+    report_real(results, "call_ms", 1e3 * call_seconds);
+    report_real(results, "longest_pause_ms", 1e3 * pause);
+    report_real(results, "pause_over_first", pause / blocking_seconds);
+    report_real(results, "qps_kept", mean * (double)during.count / (during.total + call_seconds));
+    report_bytes(results, "peak_resident_bytes", peak_resident_bytes());
+    report_end(results);
+    return STATUS_OK;
+}
+
+/* ---- The run ---- */
+
 static status open_store(checkpoint_run *run, const common_options *options)
 {
     static const text no_defaults;
@@ -93,11 +162,7 @@ static status open_store(checkpoint_run *run, const common_options *options)
 static status measure(checkpoint_run *run, invocation *call)
 {
     report *results = &call->results;
-    text_append(&run->layer, "tables: [{name: rows, dim: %u}]\npath: ", (unsigned)run->dim);
-    text_append_json(&run->layer, run->path.chars);
-    TRY(ALLOC(run->values, CHUNK_ROWS * run->dim));
-    for (size_t i = 0; i < CHUNK_ROWS * run->dim; i++)
-        run->values[i] = (float)(hash_of_id(i) >> 40) * 0x1p-24F;
+    describe_table(&run->layer, (uint32_t)run->dim, run->path.chars);
     TRY(open_store(run, &call->options));
     report_count(results, "rows", run->rows);
     report_real(results, "changed", run->changed);
@@ -118,6 +183,8 @@ static status measure(checkpoint_run *run, invocation *call)
     }
     report_end(results);
 
+    TRY(time_background(run, first.seconds, call->options.seed + 1, results));
+
     TRY(bench_store_close(&run->opened, STATUS_OK));
     double started = monotonic_seconds();
     TRY(open_store(run, &call->options));
@@ -127,12 +194,12 @@ static status measure(checkpoint_run *run, invocation *call)
 
 status checkpoint_mode(invocation *call)
 {
-    checkpoint_run run = {8000000, 64, 3, 0.01, .parent = temporary_folder()};
+    checkpoint_run run = {8000000, 64, 3, 65536, 0.01, 1.05, .parent = temporary_folder()};
     flag_group groups[] = {{checkpoint_flags, &run}, {common_flags, &call->options}};
     command line = {
         "Usage: ebbkv-bench checkpoint [FLAG...]\n\n"
         "Fills a table, and times its first checkpoint, those after a share of the rows "
-        "changed, and a resume.",
+        "changed, one in the background after all did, and a resume.",
         groups, COUNT_OF(groups), NULL};
     TRY(invocation_parse(call, &line));
     if (call->wants_help) return STATUS_OK;
@@ -144,6 +211,8 @@ status checkpoint_mode(invocation *call)
     if (result == STATUS_OK) ranks_count_up(0);
     if (ranks_self() == 0) (void)folder_remove(run.path.chars);
     buffer_free(&run.layer.bytes);
-    free(run.values);
+    zipf_free(&run.law);
+    single_ids_free(&run.call);
+    free(run.gradient);
     return result;
 }

@@ -18,6 +18,7 @@ static const struct {
     {"train", train_mode, "a click model on a log, or on a generated stream"},
     {"grow", grow_mode, "step times and bytes per row while a table grows from empty"},
     {"checkpoint", checkpoint_mode, "time and bytes of a full checkpoint, and of the next ones"},
+    {"serve", serve_mode, "a reader's open and refreshes, and its lookups beside them"},
     {"overfill", overfill_mode, "inserts and memory while a hundred times the limit goes to disk"},
 };
 

@@ -21,4 +21,5 @@ status grow_mode(invocation *call);
 status evict_mode(invocation *call);
 status train_mode(invocation *call);
 status checkpoint_mode(invocation *call);
+status serve_mode(invocation *call);
 status overfill_mode(invocation *call);

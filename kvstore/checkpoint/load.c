@@ -1,6 +1,6 @@
 #include "kvstore/checkpoint/load.h"
 
-#include "kvstore/memory/table.h"
+#include "kvstore/memory/fill.h"
 
 #include <stdlib.h>
 
@@ -111,36 +111,33 @@ static status divide_room(row_load *load)
 
 /* Leaves *resident set only if the row went into memory. The hash's low half picks the rows that
  * fit, so that they spread evenly over the index. */
-static status load_row(void *context, uint32_t number, uint64_t hash, const row_record *record,
-                       bool *resident)
+static status load_row(void *context, const streamed_row *row, bool *resident)
 {
     row_load *load = context;
-    uint32_t t = load->table_of_number[number], slot;
+    uint32_t t = load->table_of_number[row->table];
     *resident = *resident && t != UINT32_MAX && load->room > 0 &&
-                (double)(uint32_t)hash < load->tables[t].share * 0x1p32;
+                (double)(uint32_t)row->hash < load->tables[t].share * 0x1p32;
     if (!*resident) return STATUS_OK;
     row_table *table = &load->shard->tables[t];
-    /* Ranks that routed their own ids can each have held the row. */
-    for (int which = 0; !load->chosen->stored.by_owner && which < SETS; which++)
-        if (!row_set_find(&table->sets[which], &hash, 1, &slot)) return STATUS_OK;
     row_meta *meta;
-    TRY(table_load(table, hash, record, &meta));
-    if (!load->database) meta->usage.last.step = load->shard->fills;
-    load->room -= (int64_t)row_set_row_bytes(table_set_of(table, record));
+    TRY(table_load(table, row->hash, row->record, &meta));
+    if (!load->database) fill_label(meta, row->address, load->shard->cache_clock);
+    load->room -= (int64_t)row_set_row_bytes(table_set_of(table, row->record));
     return STATUS_OK;
 }
 
 /* ---- Streaming ---- */
 
-static status rewrite_row(void *context, uint32_t number, uint64_t hash, const row_record *record,
-                          bool *resident)
+static status rewrite_row(void *context, const streamed_row *row, bool *resident)
 {
+    const row_record *record = row->record;
     row_load *load = context;
     cold_tier *cold = load->shard->cold;
-    TRY(load_row(load, number, hash, record, resident));
-    size_t size = record_size(&load->chosen->stored.tables[number].shape, record_weights(record));
+    TRY(load_row(load, row, resident));
+    size_t size =
+        record_size(&load->chosen->stored.tables[row->table].shape, record_weights(record));
     TRY(tier_write_begin(cold, 1, size));
-    row_record *copy = memcpy(tier_put(cold, number, hash, size, *resident), record, size);
+    row_record *copy = memcpy(tier_put(cold, row->table, row->hash, size, *resident), record, size);
     copy->flags = (record->flags & RECORD_HAS_VECTOR) | (*resident ? RECORD_RESIDENT : 0);
     tier_write_end(cold);
     return ++load->rewritten % BOUND_EVERY_ROWS ? STATUS_OK : tier_bound_memory(cold);
@@ -151,7 +148,7 @@ static status rewrite_shard(row_load *load, uint32_t rank)
     checkpoint_view view = {.only_streamed = true};
     status result = view_open(load->chosen, rank, rank, &load->settings, NULL, &view);
     if (result == STATUS_OK)
-        result = tier_stream(view.cold, load->shard->owned, false, rewrite_row, load);
+        result = tier_stream(view.cold, load->shard->owned, STREAM_ALL, rewrite_row, load);
     view_close(&view);
     return result;
 }
@@ -164,7 +161,8 @@ static status stream_rows(row_load *load)
     memset(load->table_of_number, 0xff, numbers * sizeof *load->table_of_number);
     for (uint32_t t = 0; t < shard->table_count; t++)
         load->table_of_number[shard->tables[t].number] = t;
-    if (!load->rewriting) return tier_stream(shard->cold, shard->owned, true, load_row, load);
+    if (!load->rewriting)
+        return tier_stream(shard->cold, shard->owned, STREAM_RESIDENT, load_row, load);
     for (uint32_t rank = load->first_rank; rank <= load->last_rank; rank++)
         TRY(rewrite_shard(load, rank));
     return STATUS_OK;

@@ -4,20 +4,33 @@
 
 #include <stdlib.h>
 
+/* `context` has the two shards' manifests. */
+static bool is_same_file(const void *context, const char *name)
+{
+    const shard_manifest *const *shards = context;
+    const stored_file *one = shard_manifest_find(shards[0], name),
+                      *other = shard_manifest_find(shards[1], name);
+    return one && other && one->digest.size == other->digest.size &&
+           one->digest.crc == other->digest.crc;
+}
+
 static status open_view_shard(const chosen_checkpoint *chosen, uint32_t rank,
                               const checkpoint_view *known, checkpoint_view *view)
 {
     const char *path = chosen->path;
     shard_manifest *shard = &view->shards[rank - view->first_rank];
-    bool was_open = known && rank - known->first_rank < known->shard_count;
+    bool was_open = known && known->first_rank == view->first_rank &&
+                    rank - known->first_rank < known->shard_count;
+    const shard_manifest *old = was_open ? &known->shards[rank - known->first_rank] : NULL;
     TRY(checkpoint_read_shard(path, chosen->id, &chosen->stored, rank, shard));
-    TRY(checkpoint_verify_shard(path, chosen->id, rank, shard,
-                                was_open ? &known->shards[rank - known->first_rank] : NULL));
+    TRY(checkpoint_verify_shard(path, chosen->id, rank, shard, old));
     file_path folder;
     TRY(checkpoint_shard_folder(path, chosen->id, rank, &folder));
     return tier_attach(view->cold,
                        &(stored_shard){folder.chars, manifest_range(&chosen->stored, rank),
-                                       shard->file_count, shard->rules, view->only_streamed});
+                                       shard->file_count, shard->rules, view->only_streamed,
+                                       old ? known->cold : NULL, is_same_file,
+                                       (const shard_manifest *[]){old, shard}});
 }
 
 /* A run that starts over on the same path repeats serials and steps, but not its files. */
@@ -65,7 +78,7 @@ void view_close(checkpoint_view *view)
 void view_serve(const checkpoint_view *view, row_shard *shard, const uint32_t *numbers,
                 size_t budget)
 {
-    fill_start_over(shard, view->cold, numbers, budget);
+    fill_serve(shard, view->cold, numbers, budget);
 }
 
 void view_end_loading(const checkpoint_view *view)

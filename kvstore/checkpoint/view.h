@@ -17,14 +17,15 @@ typedef struct checkpoint_view {
 
 uint64_t checkpoint_identity(const chosen_checkpoint *chosen);
 
-/* Files that `known`, which may be NULL, has verified are not read again. Close the view even after
+/* Files that `known`, which may be NULL, has read are not read again. Close the view even after
  * a failure. */
 status view_open(const chosen_checkpoint *chosen, uint32_t first_rank, uint32_t last_rank,
                  const disk_settings *settings, const checkpoint_view *known,
                  checkpoint_view *view);
 void view_close(checkpoint_view *view);
 
-/* Makes the shard an empty cache over the view. `numbers` are its tables' in the checkpoint. */
+/* Makes the shard a cache over the view. `numbers` are its tables' in the checkpoint. Any rows that
+ * it has must have been renewed for the view. */
 void view_serve(const checkpoint_view *view, row_shard *shard, const uint32_t *numbers,
                 size_t budget);
 

@@ -134,18 +134,28 @@ static status read_root(run_set *set, directory *listed, buffer *bytes)
     return result == STATUS_CORRUPT ? blob_damaged(root, "its directory is malformed") : result;
 }
 
-static status load_segment(run_set *set, uint32_t number)
+static const segment *known_segment(const run_set *previous, const blob *file)
+{
+    for (uint32_t i = 0; previous && blob_is_inherited(file) && i < previous->index->count; i++)
+        if (blob_number(previous->index->items[i]->file) == blob_number(file))
+            return previous->index->items[i];
+    return NULL;
+}
+
+static status load_segment(run_set *set, uint32_t number, const run_set *previous)
 {
     blob *file;
     segment *opened = NULL;
     TRY(blob_attach(set->blobs, number, &file));
-    status result = segment_open(file, set->table_count, &opened);
+    const segment *known = known_segment(previous, file);
+    status result =
+        known ? segment_copy(file, known, &opened) : segment_open(file, set->table_count, &opened);
     if (result != STATUS_OK) segment_free(opened);
     TRY(result);
     return index_replace(set, set->index->count, 0, opened);
 }
 
-static status take_over(run_set *set, directory *listed, bool with_index)
+static status take_over(run_set *set, directory *listed, bool with_index, const run_set *previous)
 {
     for (uint32_t i = 0; i < listed->run_count; i++) {
         run *rows = listed->runs[i].rows;
@@ -157,7 +167,7 @@ static status take_over(run_set *set, directory *listed, bool with_index)
         listed->runs[i].rows = NULL;
     }
     for (uint32_t i = 0; with_index && i < listed->segment_count; i++)
-        TRY(load_segment(set, listed->segments[i]));
+        TRY(load_segment(set, listed->segments[i], previous));
     rules_free(&set->rules);
     set->rules = listed->rules;
     listed->rules = (expiry_rules){0};
@@ -166,14 +176,13 @@ static status take_over(run_set *set, directory *listed, bool with_index)
     return locator_init(&set->recent, set->table_count, set->next_address);
 }
 
-status directory_load(run_set *set, bool with_index)
+status directory_load(run_set *set, bool with_index, const run_set *previous)
 {
-    TRY(blobs_start(set->blobs));
     directory listed = {0};
     buffer bytes = {0};
     status result = read_root(set, &listed, &bytes);
     buffer_free(&bytes);
-    if (result == STATUS_OK) result = take_over(set, &listed, with_index);
+    if (result == STATUS_OK) result = take_over(set, &listed, with_index, previous);
     directory_free(&listed);
     TRY(result);
     blobs_discard_unattached(set->blobs);

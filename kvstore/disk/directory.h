@@ -18,9 +18,9 @@ status directory_decode(const void *bytes, size_t size, const row_shape *shapes,
                         uint32_t table_count, directory *decoded);
 void directory_free(directory *self);
 
-/* Fills a new set from the database in its folder. `with_index` may be false for a set that is only
- * to be streamed. */
-status directory_load(run_set *set, bool with_index);
+/* Fills a new set from its database, whose blobs have been started. `with_index` may be false for a
+ * set that is only to be streamed. `previous` is the set whose blobs were inherited, or NULL. */
+status directory_load(run_set *set, bool with_index, const run_set *previous);
 
 /* Makes `folder` a database of hard links, with a directory, that has the rows as of the open cut.
  * The writes before the cut must all be applied. It closes the cut, even if it fails. */

@@ -79,14 +79,20 @@ bool rules_apply(const expiry_rules *self, uint32_t table, uint64_t address)
     return any;
 }
 
+bool rules_expire_row(const expiry_rules *self, uint32_t table, const row_shape *shape,
+                      uint64_t address, const row_usage *usage, const void *weights)
+{
+    bool expired = row_has_expired(&self->current[table], shape, usage, weights);
+    for (uint32_t i = 0; i < self->retired_count && !expired; i++)
+        expired = self->retired[i].table == table && address < self->retired[i].end_address &&
+                  row_has_expired(&self->retired[i].rule, shape, usage, weights);
+    return expired;
+}
+
 bool rules_expire(const expiry_rules *self, uint32_t table, const row_shape *shape,
                   uint64_t address, const row_record *record)
 {
-    bool expired = record_has_expired(&self->current[table], shape, record);
-    for (uint32_t i = 0; i < self->retired_count && !expired; i++)
-        expired = self->retired[i].table == table && address < self->retired[i].end_address &&
-                  record_has_expired(&self->retired[i].rule, shape, record);
-    return expired;
+    return rules_expire_row(self, table, shape, address, &record->usage, record_weights(record));
 }
 
 void code_rule(codec *io, expiry_rule *rule)

@@ -37,4 +37,8 @@ bool rules_apply(const expiry_rules *self, uint32_t table, uint64_t address);
 bool rules_expire(const expiry_rules *self, uint32_t table, const row_shape *shape,
                   uint64_t address, const row_record *record);
 
+/* As rules_expire, for a row that is not in a record. `weights` may be NULL. */
+bool rules_expire_row(const expiry_rules *self, uint32_t table, const row_shape *shape,
+                      uint64_t address, const row_usage *usage, const void *weights);
+
 void code_rule(codec *io, expiry_rule *rule);

@@ -3,6 +3,7 @@
 #include "kvstore/base/crc32c.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 _Static_assert(sizeof(index_block) == 2048, "blocks are stored as they lie in memory");
 
@@ -100,6 +101,21 @@ status segment_open(blob *file, uint32_t table_count, segment **opened)
         TRY(cursor_next_block(&cursor));
     }
     return last.table < table_count ? STATUS_OK : blob_damaged(file, "it names an unknown table");
+}
+
+status segment_copy(blob *file, const segment *known, segment **opened)
+{
+    TRY(ALLOC(*opened, 1));
+    segment *self = *opened;
+    *self = (segment){file, known->entry_count, known->block_count, .filter = known->filter};
+    self->filter.memory = (slab){0};
+    TRY(ALLOC(self->fences, self->block_count));
+    memcpy(self->fences, known->fences, self->block_count * sizeof *self->fences);
+    size_t filter_bytes = known->filter.lines * FILTER_LINE_BYTES;
+    if (!filter_bytes) return STATUS_OK;
+    TRY(slab_grow(&self->filter.memory, filter_bytes));
+    memcpy(self->filter.memory.base, known->filter.memory.base, filter_bytes);
+    return STATUS_OK;
 }
 
 void segment_free(segment *self)

@@ -48,6 +48,9 @@ typedef struct segment {
 
 /* Reads the whole blob, and checks its order. Free the segment even after a failure. */
 status segment_open(blob *file, uint32_t table_count, segment **opened);
+
+/* As segment_open, for the same bytes as `known`'s. It reads nothing, and takes the filter too. */
+status segment_copy(blob *file, const segment *known, segment **opened);
 void segment_free(segment *self);
 size_t segment_memory_bytes(const segment *self);
 

@@ -16,6 +16,8 @@ typedef struct tier_options {
     disk_settings settings;
 } tier_options;
 
+typedef bool (*same_file_test)(const void *context, const char *name);
+
 /* One of a checkpoint's databases. */
 typedef struct stored_shard {
     const char *folder;
@@ -23,6 +25,11 @@ typedef struct stored_shard {
     uint32_t file_count;
     const expiry_rule *format1_rules; /* by table; NULL for format 2 */
     bool only_streamed;               /* so it needs no index */
+
+    /* Optional: the tier that a reader is leaving, and which files are the same as that one's. */
+    const struct cold_tier *previous;
+    same_file_test is_same_file;
+    const void *context;
 } stored_shard;
 
 typedef struct disk_usage {

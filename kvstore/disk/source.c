@@ -7,7 +7,8 @@
 /* Rows of format 1 have no addresses, but a row that exists needs one. */
 enum { FORMAT1_ADDRESS = 1 };
 
-status source_open(row_source *self, const stored_shard *stored, const tier_options *options)
+status source_open(row_source *self, const stored_shard *stored, const tier_options *options,
+                   const row_source *previous)
 {
     const disk_settings *settings = &options->settings;
     *self = (row_source){.held = stored->held, .shapes = options->shapes};
@@ -22,11 +23,16 @@ status source_open(row_source *self, const stored_shard *stored, const tier_opti
     blob_options files = {settings->budget / 16, settings->direct_reads, true, stored->file_count};
     TRY(run_set_create(stored->folder, options->shapes, options->table_count, settings->budget,
                        &files, &self->runs));
-    return directory_load(self->runs, !stored->only_streamed);
+    TRY(blobs_start(self->runs->blobs));
+    const run_set *old = previous ? previous->runs : NULL;
+    if (old) blobs_inherit(self->runs->blobs, old->blobs, stored->is_same_file, stored->context);
+    TRY(directory_load(self->runs, !stored->only_streamed, old));
+    return old ? delta_create(old, self->runs, &self->delta) : STATUS_OK;
 }
 
 void source_close(row_source *self)
 {
+    delta_free(&self->delta);
     run_set_destroy(self->runs);
     format1_close(self->format1);
     rules_free(&self->format1_rules);
@@ -94,7 +100,7 @@ status source_list(const row_source *self, uint32_t table, hash_range *range, si
 typedef struct stream {
     const row_source *source;
     hash_range range;
-    bool only_resident;
+    stream_kind kind;
     stream_visitor visit;
     void *context;
     uint32_t table; /* under way, in format 1 */
@@ -105,22 +111,25 @@ static status stream_format1_row(void *context, uint64_t hash, const row_record 
 {
     const stream *job = context;
     bool resident = record->flags & RECORD_RESIDENT;
-    if ((job->only_resident && !resident) ||
+    if ((job->kind == STREAM_RESIDENT && !resident) ||
         rules_expire(source_rules(job->source), job->table, &job->source->shapes[job->table],
                      FORMAT1_ADDRESS, record))
         return STATUS_OK;
-    return job->visit(job->context, job->table, hash, record, &resident);
+    return job->visit(job->context, &(streamed_row){job->table, hash, FORMAT1_ADDRESS, record},
+                      &resident);
 }
 
 static status stream_row(void *context, uint32_t place, const stored_row *row)
 {
     const stream *job = context;
     run_set *set = job->source->runs;
+    streamed_row found = {row->table, row->hash, job->rows->first_address + place,
+                          stored_record(row)};
     bool wanted = row->hash >= job->range.first && row->hash <= job->range.last &&
-                  !rules_expire(&set->rules, row->table, &set->shapes[row->table],
-                                job->rows->first_address + place, stored_record(row));
+                  !rules_expire(&set->rules, row->table, &set->shapes[row->table], found.address,
+                                found.record);
     bool resident = wanted && bit_at(job->rows->resident, place);
-    if (wanted) TRY(job->visit(job->context, row->table, row->hash, stored_record(row), &resident));
+    if (wanted) TRY(job->visit(job->context, &found, &resident));
     if (!resident && !set->readonly) row_leave_memory(set, job->rows, place, set->epoch);
     return STATUS_OK;
 }
@@ -133,21 +142,18 @@ static status stream_runs(stream *job, sort_item *order, buffer *scratch)
     sort_items(order, set->run_count);
     for (size_t i = 0; i < set->run_count; i++) {
         const run *rows = job->rows = run_at(set, order[i].value);
-        const uint64_t *chosen = job->only_resident ? rows->resident : rows->live;
+        if (job->kind == STREAM_NEW && blob_is_inherited(rows->file)) continue;
+        const uint64_t *chosen = job->kind == STREAM_RESIDENT ? rows->resident : rows->live;
         for (uint32_t s = 0; chosen && s < rows->section_count; s++)
             TRY(run_scan(rows, &rows->sections[s], chosen, set->shapes, scratch, stream_row, job));
     }
     return STATUS_OK;
 }
 
-status source_stream(const row_source *self, hash_range range, bool only_resident,
+status source_stream(const row_source *self, hash_range range, stream_kind kind,
                      stream_visitor visit, void *context)
 {
-    stream job = {.source = self,
-                  .range = range,
-                  .only_resident = only_resident,
-                  .visit = visit,
-                  .context = context};
+    stream job = {.source = self, .range = range, .kind = kind, .visit = visit, .context = context};
     for (; !self->runs && job.table < self->format1_rules.table_count; job.table++)
         TRY(format1_scan(self->format1, job.table, range, SIZE_MAX, stream_format1_row, &job));
     if (!self->runs) return STATUS_OK;
@@ -160,8 +166,18 @@ status source_stream(const row_source *self, hash_range range, bool only_residen
     return result;
 }
 
-void source_end_loading(const row_source *self)
+uint64_t source_count_new(const row_source *self)
 {
+    if (!self->runs) return format1_file_bytes(self->format1) / sizeof(row_record);
+    uint64_t count = 0;
+    for (size_t i = 0; i < self->runs->run_count; i++)
+        if (!blob_is_inherited(run_at(self->runs, i)->file)) count += run_at(self->runs, i)->rows;
+    return count;
+}
+
+void source_end_loading(row_source *self)
+{
+    delta_free(&self->delta);
     run_set *set = self->runs;
     for (size_t i = 0; set && set->readonly && i < set->run_count; i++) {
         run *rows = run_at(set, i);

@@ -134,7 +134,8 @@ status tier_create(const char *folder, const tier_options *options, cold_tier **
 status tier_adopt(cold_tier *tier)
 {
     tier->used = true;
-    TRY(directory_load(tier->own, true));
+    TRY(blobs_start(tier->own->blobs));
+    TRY(directory_load(tier->own, true, NULL));
     /* The policy may have changed. */
     return rules_retire(&tier->own->rules, tier->own->next_address);
 }
@@ -144,9 +145,21 @@ status tier_create_readonly(const tier_options *options, uint32_t shard_count, c
     return create(options, shard_count, NULL, created);
 }
 
+/* Shards whose ranks routed their own ids may each have a row, and only the first one's counts. */
+static bool sources_overlap(const cold_tier *tier)
+{
+    return tier->source_count > 1 && tier->sources[0].held.last >= tier->sources[1].held.first;
+}
+
 status tier_attach(cold_tier *tier, const stored_shard *stored)
 {
-    return source_open(&tier->sources[tier->source_count++], stored, &tier->options);
+    const cold_tier *old = stored->previous;
+    const row_source *previous =
+        old && tier->source_count < old->source_count ? &old->sources[tier->source_count] : NULL;
+    if (previous && sources_overlap(old)) previous = NULL;
+    if (previous && memcmp(&previous->held, &stored->held, sizeof stored->held) != 0)
+        previous = NULL;
+    return source_open(&tier->sources[tier->source_count++], stored, &tier->options, previous);
 }
 
 bool tier_holds_files(const cold_tier *tier)
@@ -293,12 +306,35 @@ disk_rows tier_count(cold_tier *tier, uint32_t table)
 
 /* ---- Loading ---- */
 
-status tier_stream(cold_tier *tier, hash_range range, bool only_resident, stream_visitor visit,
+status tier_stream(cold_tier *tier, hash_range range, stream_kind kind, stream_visitor visit,
                    void *context)
 {
-    for (uint32_t i = 0; i < tier->source_count; i++)
-        TRY(source_stream(&tier->sources[i], range, only_resident, visit, context));
+    uint32_t count = sources_overlap(tier) ? 1 : tier->source_count;
+    for (uint32_t i = 0; i < count; i++)
+        TRY(source_stream(&tier->sources[i], range, kind, visit, context));
     return STATUS_OK;
+}
+
+uint64_t tier_count_new(const cold_tier *tier)
+{
+    uint64_t count = 0;
+    for (uint32_t i = 0; i < tier->source_count; i++) count += source_count_new(&tier->sources[i]);
+    return count;
+}
+
+row_change tier_compare(const cold_tier *tier, uint32_t table, const known_row *row)
+{
+    const row_source *source = tier->sources;
+    for (size_t left = tier->source_count; left > 1; left -= left / 2)
+        source += source[left / 2].held.first <= row->hash ? left / 2 : 0;
+    if (sources_overlap(tier) || row->hash < source->held.first || row->hash > source->held.last)
+        return ROW_MAY_DIFFER;
+    uint64_t address = delta_find(&source->delta, row->address_half);
+    if (address == NO_ADDRESS) return ROW_MAY_DIFFER;
+    return rules_expire_row(source_rules(source), table, &source->shapes[table], address,
+                            &row->usage, row->weights)
+               ? ROW_EXPIRED
+               : ROW_SAME;
 }
 
 void tier_end_loading(cold_tier *tier)

@@ -50,10 +50,28 @@ disk_rows tier_count(cold_tier *tier, uint32_t table);
 
 /* ---- Loading. These and all that follow exclude other calls ---- */
 
-/* Visits the rows in a range of hashes: all, or only those that were in memory. A tier can be
- * streamed only between its opening and tier_end_loading. */
-status tier_stream(cold_tier *tier, hash_range range, bool only_resident, stream_visitor visit,
+/* Visits the rows in a range of hashes; of shards that may overlap, only the first one's. A tier
+ * can be streamed only between its opening and tier_end_loading, and the next two calls work only
+ * then too. */
+status tier_stream(cold_tier *tier, hash_range range, stream_kind kind, stream_visitor visit,
                    void *context);
+
+/* The rows that STREAM_NEW gives, or more. */
+uint64_t tier_count_new(const cold_tier *tier);
+
+/* A row as a reader had it from stored_shard.previous. */
+typedef struct known_row {
+    uint64_t hash;
+    uint32_t address_half; /* the low one */
+    row_usage usage;
+    const void *weights; /* or NULL */
+} known_row;
+
+typedef enum row_change { ROW_SAME, ROW_EXPIRED, ROW_MAY_DIFFER } row_change;
+
+/* It reads no file. */
+row_change tier_compare(const cold_tier *tier, uint32_t table, const known_row *row);
+
 void tier_end_loading(cold_tier *tier);
 
 /* The memory that writing that many bytes of new files, and then finding their rows, may take. */

@@ -2,13 +2,24 @@
  * fetch. One of them then takes the lock alone, and moves the queue into memory. */
 #include "kvstore/memory/fill.h"
 
-void fill_start_over(row_shard *shard, cold_tier *cold, const uint32_t *numbers, size_t budget)
+#include "kvstore/row/half.h"
+
+/* The clock ticks this often while the cache turns over once. That is fine enough to rank rows,
+ * and a hot row's metadata is then rarely written. */
+enum { TICKS_PER_TURN = 256, AHEAD = 24 };
+
+status shard_drop_state(row_shard *shard, uint32_t table)
+{
+    row_set *set = &shard->tables[table].sets[SET_ADMITTED];
+    row_shape shape = {set->shape.dim, set->shape.type, 0};
+    row_set_free(set);
+    return row_set_init(set, &shape, shard->ranks);
+}
+
+void fill_serve(row_shard *shard, cold_tier *cold, const uint32_t *numbers, size_t budget)
 {
     shard->cold = cold;
-    for (uint32_t t = 0; t < shard->table_count; t++) {
-        shard->tables[t].number = numbers[t];
-        for (int set = 0; set < SETS; set++) row_set_clear(&shard->tables[t].sets[set]);
-    }
+    for (uint32_t t = 0; t < shard->table_count; t++) shard->tables[t].number = numbers[t];
     pthread_mutex_lock(&shard->fill_lock);
     shard->fill_limit = CLAMP(budget / 64, 64 * KIB, 16 * MIB);
     record_map_clear(&shard->fill_queue);
@@ -16,14 +27,44 @@ void fill_start_over(row_shard *shard, cold_tier *cold, const uint32_t *numbers,
     if (shard->upper) shard->upper->clear(shard->upper_context);
 }
 
-void fill_offer(row_shard *shard, uint32_t table, uint64_t hash, const row_record *record)
+void fill_label(row_meta *meta, uint64_t address, uint32_t clock)
+{
+    meta->usage.score = float_of_bits(meta->usage.last.step);
+    meta->usage.last.step = clock;
+    meta->rowwise = float_of_bits((uint32_t)address);
+}
+
+row_usage fill_stored_usage(const row_meta *meta, uint32_t *address_half)
+{
+    *address_half = bits_of_float(meta->rowwise);
+    return (row_usage){
+        {bits_of_float(meta->usage.score), meta->usage.last.second}, meta->usage.count, 0};
+}
+
+void fill_touch(row_shard *shard, uint32_t table, const uint32_t *slots, size_t count)
+{
+    /* A cache that has never missed has nothing to choose between, and its lookups stay fast. */
+    uint32_t clock = shard->cache_clock;
+    if (!clock) return;
+    row_meta *meta = row_set_meta(&shard->tables[table].sets[SET_ADMITTED]);
+    for (size_t i = 0; i < count; i++) {
+        if (i + AHEAD < count) prefetch_line(&meta[slots[i + AHEAD]]);
+        if (slots[i] != NO_SLOT && fill_last_lookup(&meta[slots[i]]) != clock)
+            __atomic_store_n(&meta[slots[i]].usage.last.step, clock, __ATOMIC_RELAXED);
+    }
+}
+
+void fill_offer(row_shard *shard, uint32_t table, uint64_t hash, const row_record *record,
+                uint64_t address)
 {
     record_map *queue = &shard->fill_queue;
-    size_t size = record_size(table_shape(&shard->tables[table]), record_weights(record));
+    size_t size = record_size(&table_set_of(&shard->tables[table], record)->shape, true);
     pthread_mutex_lock(&shard->fill_lock);
     if (record_map_size_with(queue, 1, size) <= shard->fill_limit &&
-        record_map_reserve(queue, 1, size) == STATUS_OK)
-        memcpy(record_map_put(queue, table, hash, size), record, size);
+        record_map_reserve(queue, 1, size) == STATUS_OK) {
+        row_record *queued = memcpy(record_map_put(queue, table, hash, size), record, size);
+        queued->rowwise = float_of_bits((uint32_t)address);
+    }
     pthread_mutex_unlock(&shard->fill_lock);
 }
 
@@ -36,11 +77,21 @@ double shard_fill_queue_share(row_shard *shard)
     return share;
 }
 
+static void advance_clock(row_shard *shard, size_t added)
+{
+    uint64_t rows = 0;
+    for (uint32_t t = 0; t < shard->table_count; t++) rows += table_rows(&shard->tables[t]);
+    shard->rows_since_tick += added;
+    if (shard->cache_clock && shard->rows_since_tick <= rows / TICKS_PER_TURN) return;
+    shard->cache_clock++;
+    shard->rows_since_tick = 0;
+}
+
 void shard_fill(row_shard *shard)
 {
     record_map *queue = &shard->fill_queue;
     pthread_mutex_lock(&shard->fill_lock);
-    shard->fills++;
+    advance_clock(shard, queue->count);
     for (size_t i = 0; i < queue->count; i++) {
         const map_entry *entry = record_map_entry(queue, i);
         const row_record *record = record_map_record(queue, entry);
@@ -49,7 +100,7 @@ void shard_fill(row_shard *shard)
         row_meta *meta;
         if (!row_set_find(table_set_of(table, record), &entry->hash, 1, &slot)) continue;
         if (table_load(table, entry->hash, record, &meta) != STATUS_OK) break;
-        meta->usage.last.step = shard->fills;
+        fill_label(meta, bits_of_float(record->rowwise), shard->cache_clock);
     }
     record_map_clear(queue);
     pthread_mutex_unlock(&shard->fill_lock);

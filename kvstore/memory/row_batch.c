@@ -48,6 +48,7 @@ bool shard_find_all(row_shard *shard, uint32_t table, const uint64_t *hashes, si
     row_table *rows = &shard->tables[table];
     size_t absent = row_set_find(&rows->sets[SET_ADMITTED], hashes, count, slots);
     if (absent && (rows->sets[SET_UNADMITTED].count || shard_uses_disk(shard))) return false;
+    if (shard_is_cache(shard)) fill_touch(shard, table, slots, count);
     counter_add(&rows->counters.memory_hits, count - absent);
     if (absent) counter_add(&rows->counters.unknown, absent);
     return true;
@@ -150,11 +151,13 @@ static status read_misses(row_batch *batch)
 status shard_fetch(row_batch *batch)
 {
     TRY(read_misses(batch));
+    if (!shard_is_cache(batch->shard)) return STATUS_OK;
+    fill_touch(batch->shard, batch->table, batch->slots, batch->count);
     const batch_miss *misses = batch->misses.data;
-    for (size_t i = 0; shard_is_cache(batch->shard) && i < batch->miss_count; i++)
+    for (size_t i = 0; i < batch->miss_count; i++)
         if (misses[i].record != NO_RECORD)
             fill_offer(batch->shard, batch->table, batch->hashes[misses[i].place],
-                       record_of(batch, &misses[i]));
+                       record_of(batch, &misses[i]), misses[i].address);
     return STATUS_OK;
 }
 

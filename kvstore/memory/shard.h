@@ -261,6 +261,9 @@ status shard_sample(const row_shard *shard, uint32_t table, const row_ranking *r
 
 /* ---- A reader's cache: fill.c. Lookups cannot insert, so shard_fetch queues their rows ---- */
 
+/* Makes a table that has just been defined hold no optimizer state. */
+status shard_drop_state(row_shard *shard, uint32_t table);
+
 /* Thread-safe. From 0 to 1. */
 double shard_fill_queue_share(row_shard *shard);
 

@@ -20,7 +20,8 @@ status shard_define_table(row_shard *shard, uint32_t table, const row_shape *sha
                           decay_rule decay, uint32_t admit_after)
 {
     row_table *rows = &shard->tables[table];
-    *rows = (row_table){.number = table, .decay = decay, .admit_after = admit_after};
+    *rows =
+        (row_table){.number = table, .shape = *shape, .decay = decay, .admit_after = admit_after};
     TRY(row_set_init(&rows->sets[SET_ADMITTED], shape, shard->ranks));
     return row_set_init(&rows->sets[SET_UNADMITTED], &(row_shape){0}, shard->ranks);
 }

@@ -13,6 +13,7 @@ enum { SET_ADMITTED, SET_UNADMITTED, SETS };
 
 typedef struct row_table {
     uint32_t number; /* in keys on disk; it stays the same when a config changes its order */
+    row_shape shape; /* of its records. A cache's rows lack the state */
     decay_rule decay;
     uint32_t admit_after;
     row_set sets[SETS];
@@ -35,8 +36,9 @@ struct row_shard {
     row_capture *capture; /* NULL unless a checkpoint still needs rows from memory */
 
     /* A reader's. */
-    size_t fill_limit; /* 0 for a trainer */
-    uint32_t fills;    /* a cached row's last step is the fill that brought it in */
+    size_t fill_limit;    /* 0 for a trainer */
+    uint32_t cache_clock; /* see fill.h */
+    uint64_t rows_since_tick;
     pthread_mutex_t fill_lock;
     record_map fill_queue; /* guarded by fill_lock; tables go by config order */
 };
@@ -48,7 +50,7 @@ static inline void counter_add(uint64_t *counter, uint64_t count)
 
 static inline const row_shape *table_shape(const row_table *table)
 {
-    return &table->sets[SET_ADMITTED].shape;
+    return &table->shape;
 }
 
 static inline uint64_t table_rows(const row_table *table)

@@ -68,9 +68,8 @@ SHARED_INLINE bool rule_expires(const expiry_rule *rule, const row_shape *shape,
 }
 
 /* A row that was used after the round began is not the round's to judge. */
-static inline bool record_has_expired(const expiry_rule *rule, const row_shape *shape,
-                                      const row_record *record)
+static inline bool row_has_expired(const expiry_rule *rule, const row_shape *shape,
+                                   const row_usage *usage, const void *weights)
 {
-    return record->usage.last.step <= rule->at.step &&
-           rule_expires(rule, shape, &record->usage, record_weights(record));
+    return usage->last.step <= rule->at.step && rule_expires(rule, shape, usage, weights);
 }

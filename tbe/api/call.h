@@ -40,7 +40,8 @@ status check_index(size_t index, size_t count, const char *things);
              : END_OF(ebb_output, rows), ebb_gradient *                                            \
              : END_OF(ebb_gradient, stream), ebb_rows *                                            \
              : END_OF(ebb_rows, found), ebb_checkpoint_options *                                   \
-             : END_OF(ebb_checkpoint_options, link))
+             : END_OF(ebb_checkpoint_options, no_wait), ebb_refresh_options *                      \
+             : END_OF(ebb_refresh_options, step))
 
 /* Copies a caller's struct of any release. Fields that an earlier release lacks become zero. A
  * later release's struct is refused only if it uses a field that this release lacks. */

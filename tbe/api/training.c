@@ -39,9 +39,12 @@ static void fill_cache(ebb_store *store)
         if (pthread_rwlock_trywrlock(&store->lock) != 0) return;
         pthread_rwlock_unlock(&store->lock);
     }
-    if (api_enter(store, "lookup", ACCESS_EXCLUSIVE) != STATUS_OK) return;
-    shard_fill(store->parts.shard);
-    api_leave(store, headroom_fit_cache(&store->room));
+    if (pthread_mutex_trylock(&store->reader->refreshing) != 0) return;
+    if (api_enter(store, "lookup", ACCESS_EXCLUSIVE) == STATUS_OK) {
+        shard_fill(store->parts.shard);
+        api_leave(store, headroom_fit_cache(&store->room));
+    }
+    pthread_mutex_unlock(&store->reader->refreshing);
 }
 
 ebb_status ebb_lookup(ebb_store *store, const ebb_input *input, const ebb_output *output)

@@ -154,12 +154,14 @@ void successor_serve(const row_parts *parts, const manifest *stored, size_t budg
     checkpoint_view old = *served;
     *served = next->view;
     next->view = old;
+    if (next->renewal) renewal_apply(next->renewal);
     view_serve(served, parts->shard, next->numbers, budget);
     restore_progress(parts, stored, &served->shards[0], stored->step, progress);
 }
 
 void successor_free(successor *next)
 {
+    renewal_free(next->renewal);
     view_close(&next->view);
     free(next->numbers);
 }

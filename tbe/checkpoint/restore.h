@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kvstore/checkpoint/load.h"
+#include "kvstore/memory/renew.h"
 #include "tbe/store/parts.h"
 
 /* Checks that the checkpoint fits this trainer, and every byte of this rank's share of it. */
@@ -16,6 +17,7 @@ status restore_trainer(const row_parts *parts, const char *path, const chosen_ch
 typedef struct successor {
     checkpoint_view view;
     uint32_t *numbers;
+    cache_renewal *renewal; /* NULL while the cache is empty */
 } successor;
 
 /* Verifies and opens the shards that this rank serves. It needs no lock on the store. */
@@ -23,8 +25,7 @@ status successor_open(const table_catalog *catalog, const collective *group,
                       const chosen_checkpoint *chosen, const checkpoint_view *served, size_t budget,
                       successor *next);
 
-/* Switches to it with an empty cache. Leaves the old view in `next`, to be freed outside the lock.
- */
+/* Switches to it. Leaves the old view in `next`, to be freed outside the lock. */
 void successor_serve(const row_parts *parts, const manifest *stored, size_t budget, successor *next,
                      checkpoint_view *served, training_progress *progress);
 void successor_free(successor *next);

@@ -405,9 +405,17 @@ ebb_status ebb_compact(ebb_store *store);
  * `capacity` of them, and sets *count to how many there are. */
 ebb_status ebb_checkpoints(ebb_store *store, uint64_t *steps, size_t capacity, size_t *count);
 
-/* Routed. Moves a readonly store to the newest checkpoint. Lookups go on meanwhile, and each sees
- * one checkpoint. `step`, which may be NULL, gets the step now served. */
+/* Routed. Moves a readonly store to the newest checkpoint. Lookups go on meanwhile, each sees one
+ * checkpoint, and the cache stays warm. `step`, which may be NULL, gets the step now served. */
 ebb_status ebb_refresh(ebb_store *store, uint64_t *step);
+
+typedef struct ebb_refresh_options {
+    size_t size;
+    const uint64_t *step; /* of any checkpoint that is kept, older ones too. NULL: the newest */
+} ebb_refresh_options;
+
+/* As ebb_refresh. */
+ebb_status ebb_refresh_with(ebb_store *store, const ebb_refresh_options *options, uint64_t *step);
 
 /* ---- Statistics. All are this rank's, and count from open. They run beside lookups ---- */
 

@@ -6,7 +6,9 @@
 #include <pthread.h>
 
 typedef struct store_reader {
-    pthread_mutex_t refreshing; /* taken before the store's lock */
-    checkpoint_view view;       /* changes only under both locks */
-    size_t budget;              /* the store's memory, as of open */
+    /* Taken before the store's lock, to change the checkpoint or which rows are cached. Its holder
+     * can read the cache with no other lock. */
+    pthread_mutex_t refreshing;
+    checkpoint_view view; /* changes only under both locks */
+    size_t budget;        /* the store's memory, as of open */
 } store_reader;

@@ -37,6 +37,7 @@ status store_create_tables(ebb_store *store)
         store->progress.learning_rates[t] = table->optimizer.lr;
         TRY(shard_define_table(parts->shard, t, &table->shape, table->policy.decay,
                                table->policy.admit_after));
+        if (store->reader) TRY(shard_drop_state(parts->shard, t));
     }
     return pool_create(config->threads ? config->threads
                                        : MIN(meminfo_cpus(store->memory), MAX_AUTO_THREADS),

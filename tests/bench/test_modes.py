@@ -64,11 +64,17 @@ class Grow(BenchCase):
 
 class Checkpoint(BenchCase):
     def test_later_checkpoints_write_a_small_share(self):
-        got = self.report("checkpoint --rows 40k --repeats 1 --folder", self.folder, ranks=2)
+        got = self.report("checkpoint --rows 40k --repeats 1 --batch 256 --folder", self.folder, ranks=2)
         first, second = got["checkpoints"]
         self.assertGreater(first["bytes"], 40_000 * 64 * 4)
         self.assertTrue(0.005 < second["bytes_over_first"] < 0.02)
+        self.assertGreater(got["background"]["steps"], 1)
         self.assertEqual(list(self.folder.glob("ebbkv-bench-*")), [])
+
+    def test_refreshes_leave_the_cache_full(self):
+        got = self.report("serve --rows 40k --repeats 2 --seconds 0.05 --folder", self.folder)
+        self.assertEqual(len(got["refreshes"]), 2)
+        self.assertEqual((got["rows_in_memory"], got["disk_reads"]), (40_000, 0))
 
 
 class Overfill(BenchCase):
@@ -103,7 +109,7 @@ class Evict(BenchCase):
 
 class CommandLine(BenchCase):
     def test_every_mode_has_help(self):
-        for mode in ("qps", "evict", "train", "grow", "checkpoint", "overfill"):
+        for mode in ("qps", "evict", "train", "grow", "checkpoint", "serve", "overfill"):
             self.assertIn(mode, run("--help").stdout.decode())
             self.assertIn("--config FILE", run(mode, "--help").stdout.decode())
 

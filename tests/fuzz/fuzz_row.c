@@ -43,7 +43,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     expiry_rule rule = {{given.ttl, given.min_count, given.min_l2},
                         {(time_unit)(given.unit % 2), given.half_life},
                         given.at};
-    if (record_has_expired(&rule, &shape, record))
+    if (row_has_expired(&rule, &shape, &record->usage, record_weights(record)))
         REQUIRE(expiry_is_set(&rule.limits) && record->usage.last.step <= rule.at.step);
     if (record_weights(record)) widen_weights(record_weights(record), &shape, values);
     load_and_save(&shape, record, size);

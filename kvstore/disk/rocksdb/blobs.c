@@ -10,11 +10,13 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
-#define TABLE_FILE "%s/%06" PRIu64 ".sst"
+#define TABLE_NAME "%06" PRIu64 ".sst"
+#define TABLE_FILE "%s/" TABLE_NAME
 
 enum { NO_FILE = -1, FEW_OPEN_FILES = 24 };
 
@@ -23,8 +25,9 @@ struct blob {
     uint32_t number;
     uint64_t bytes, last_page;
     uint64_t file_number, file_bytes;
-    int file;  /* or NO_FILE: each fast read then opens it */
-    bool fast; /* the file has the expected layout */
+    int file;       /* or NO_FILE: each fast read then opens it */
+    bool fast;      /* the file has the expected layout */
+    bool inherited; /* so `bytes` and `fast` are known */
     atomic_uint references;
     bool attached, discarded, linked, shared; /* guarded by the store's `listing` */
 };
@@ -189,11 +192,13 @@ static status attach(blob *self)
         (void)fcntl(self->file, F_SETFL, fcntl(self->file, F_GETFL) | O_NOATIME);
         (void)posix_fadvise(self->file, 0, 0, POSIX_FADV_RANDOM);
     }
-    buffer pages = {0};
-    TRY(buffer_reserve(&pages, 2 * PAGE_BYTES));
-    status result = compare_reads(self, pages.data, (char *)pages.data + PAGE_BYTES);
-    buffer_free(&pages);
-    TRY(result);
+    if (!self->inherited) {
+        buffer pages = {0};
+        TRY(buffer_reserve(&pages, 2 * PAGE_BYTES));
+        status result = compare_reads(self, pages.data, (char *)pages.data + PAGE_BYTES);
+        buffer_free(&pages);
+        TRY(result);
+    }
     pthread_mutex_lock(&store->listing);
     self->attached = true;
     store->usage.slow_files += !self->fast;
@@ -255,17 +260,45 @@ static int compare_numbers(const void *a, const void *b)
     return (left > right) - (left < right);
 }
 
-status blob_attach(blob_store *store, uint32_t number, blob **attached)
+/* Only until the first write. NULL if there is none. */
+static blob *find_blob(const blob_store *store, uint32_t number)
 {
     const blob *wanted = &(blob){.number = number};
     blob **found = store->usage.files ? bsearch(&wanted, blobs_of(store), store->usage.files,
                                                 sizeof(blob *), compare_numbers)
                                       : NULL;
-    if (!found || (*found)->attached)
+    return found ? *found : NULL;
+}
+
+status blob_attach(blob_store *store, uint32_t number, blob **attached)
+{
+    blob *found = find_blob(store, number);
+    if (!found || found->attached)
         return FAIL(STATUS_CORRUPT, "%s is damaged: blob %u is missing, or is named twice",
                     store->folder.chars, number);
-    *attached = *found;
-    return attach(*found);
+    *attached = found;
+    return attach(found);
+}
+
+void blobs_inherit(blob_store *store, const blob_store *previous,
+                   bool (*is_same_file)(const void *context, const char *name), const void *context)
+{
+    for (size_t i = 0; i < store->usage.files; i++) {
+        blob *self = blobs_of(store)[i];
+        const blob *old = find_blob(previous, self->number);
+        char name[32];
+        (void)snprintf(name, sizeof name, TABLE_NAME, self->file_number);
+        self->inherited = old && old->attached && old->file_number == self->file_number &&
+                          is_same_file(context, name);
+        if (!self->inherited) continue;
+        self->bytes = old->bytes;
+        self->fast = old->fast && store->fast_reads;
+    }
+}
+
+bool blob_is_inherited(const blob *self)
+{
+    return self->inherited;
 }
 
 void blob_discard(blob *self)

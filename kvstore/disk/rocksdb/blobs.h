@@ -29,6 +29,13 @@ status blobs_start(blob_store *store);
 status blob_attach(blob_store *store, uint32_t number, blob **attached);
 void blobs_discard_unattached(blob_store *store);
 
+/* Before any attach, between readonly stores: takes over what `previous` found out about the files
+ * that are the same in both. */
+void blobs_inherit(blob_store *store, const blob_store *previous,
+                   bool (*is_same_file)(const void *context, const char *name),
+                   const void *context);
+bool blob_is_inherited(const blob *self);
+
 /* Whether a readonly store has all its files open, and so survives their deletion. */
 bool blobs_hold_files(const blob_store *store);
 const char *blobs_folder(const blob_store *store);

@@ -132,6 +132,10 @@ class CheckpointOptions(Sized):
     _fields_ = (("dir", c_char_p), ("link", c_bool), ("no_wait", c_bool))
 
 
+class RefreshOptions(Sized):
+    _fields_ = (("step", POINTER(c_uint64)),)
+
+
 class Cursor(ctypes.Structure):
     _fields_ = (("position", c_uint64), ("done", c_bool))
 
@@ -183,7 +187,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "restore": (c_int, _Handle, POINTER(c_uint64), c_char_p, POINTER(c_uint64)),
     "compact": (c_int, _Handle),
     "checkpoints": (c_int, _Handle, POINTER(c_uint64), c_size_t, POINTER(c_size_t)),
-    "refresh": (c_int, _Handle, POINTER(c_uint64)),
+    "refresh_with": (c_int, _Handle, POINTER(RefreshOptions), POINTER(c_uint64)),
     "stats_text": (c_int, _Handle, c_int, _Text),
 }
 

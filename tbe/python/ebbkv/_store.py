@@ -385,11 +385,17 @@ class Store:
         """Removes erased and expired rows' bytes from this rank's disk and later checkpoints."""
         self._handle.call(lib.ebb_compact)
 
-    def refresh(self) -> int:
-        """Moves a readonly store to the newest checkpoint, and returns its step."""
-        step = ctypes.c_uint64()
-        self._handle.call(lib.ebb_refresh, step)
-        return step.value
+    def refresh(self, step: int | None = None) -> int:
+        """Moves a readonly store to a checkpoint, by default the newest, and returns its step.
+
+        Lookups go on meanwhile, and the cache stays warm.
+        """
+        options, served = _abi.RefreshOptions(), ctypes.c_uint64()
+        with self._handle.failing_together(lib.ebb_refresh_with, None, None):
+            if step is not None:
+                options.step = ctypes.pointer(ctypes.c_uint64(_arguments.whole(step, "step", 0)))
+        self._handle.call(lib.ebb_refresh_with, options, served)
+        return served.value
 
     # ---- Statistics, and the end ----
 

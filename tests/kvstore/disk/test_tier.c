@@ -166,13 +166,12 @@ static void check_all(model *all, cold_tier *tier)
     buffer_free(&items);
 }
 
-static status load_every_other(void *context, uint32_t table, uint64_t hash,
-                               const row_record *record, bool *resident)
+static status load_every_other(void *context, const streamed_row *row, bool *resident)
 {
     model *all = context;
-    check_record(all, table, hash, record);
-    assert_true(*resident && row_of(all, table, hash)->where == CLEAN);
-    *resident = hash % 2;
+    check_record(all, row->table, row->hash, row->record);
+    assert_true(*resident && row_of(all, row->table, row->hash)->where == CLEAN);
+    *resident = row->hash % 2;
     return STATUS_OK;
 }
 
@@ -180,7 +179,7 @@ static void resume(model *all, const char *folder)
 {
     assert_ok(tier_create(folder, &options, &all->tier));
     assert_ok(tier_adopt(all->tier));
-    assert_ok(tier_stream(all->tier, ALL_HASHES, true, load_every_other, all));
+    assert_ok(tier_stream(all->tier, ALL_HASHES, STREAM_RESIDENT, load_every_other, all));
     tier_end_loading(all->tier);
     for (uint32_t table = 0; table < TABLES; table++) {
         for (uint64_t id = 0; id < IDS; id++) {

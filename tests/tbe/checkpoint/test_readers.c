@@ -181,10 +181,98 @@ static void the_cache_stays_in_budget_and_keeps_hot_rows(void **state)
             look_up_range(store, 0, SPAN);
             hot_reads += stats_of_table(store, "t").disk_reads - before;
         }
-        /* Once for each time that the cache turns over. */
-        assert_in_range(hot_reads, 0, 10 * SPAN);
+        assert_int_equal(hot_reads, 0);
         close_store(store);
     }
+}
+
+static void the_cache_holds_no_optimizer_state(void **state)
+{
+    const char *table = "tables: [{name: t, dim: 64, optimizer: {type: adam}}]";
+    ebb_store *trainer = open_store_with(AT(.path = *state), "%s", table);
+    train_range(trainer, "t", 0, 1000);
+    checkpoint(trainer);
+    ebb_store *reader = open_store_with(READER(*state), "{}");
+    assert_int_equal(stats_of_table(reader, "t").rows_in_memory, 1000);
+    assert_int_equal(stats_of_table(trainer, "t").row_bytes - stats_of_table(reader, "t").row_bytes,
+                     sizeof(float[1000][2][64]));
+    assert_contents(contents_of(reader, "t"), contents_of(trainer, "t"));
+    close_store(reader);
+    close_store(trainer);
+}
+
+/* ---- Against exact LRU ---- */
+
+enum { ZIPF_ROWS = 100000, CACHED = ZIPF_ROWS / 10, NOT_CACHED = -1 };
+
+/* A ring of the cached ids. Its head is the entry ZIPF_ROWS. */
+typedef struct exact_lru {
+    int32_t newer[ZIPF_ROWS + 1], older[ZIPF_ROWS + 1];
+    int32_t count;
+} exact_lru;
+
+static void lru_remove(exact_lru *lru, int32_t id)
+{
+    lru->newer[lru->older[id]] = lru->newer[id];
+    lru->older[lru->newer[id]] = lru->older[id];
+    lru->newer[id] = NOT_CACHED;
+    lru->count--;
+}
+
+static void lru_use(exact_lru *lru, int32_t id)
+{
+    if (lru->newer[id] != NOT_CACHED) lru_remove(lru, id);
+    lru->older[id] = lru->older[ZIPF_ROWS];
+    lru->newer[id] = ZIPF_ROWS;
+    lru->older[ZIPF_ROWS] = lru->newer[lru->older[id]] = id;
+    if (++lru->count > CACHED) lru_remove(lru, lru->newer[ZIPF_ROWS]);
+}
+
+static int32_t draw_zipf(const double *cumulative, uint64_t *seed)
+{
+    double point = (double)(random_next(seed) >> 11) * 0x1p-53 * cumulative[ZIPF_ROWS - 1];
+    int32_t id = 0;
+    for (int32_t left = ZIPF_ROWS; left > 1; left -= left / 2)
+        id += cumulative[id + left / 2 - 1] <= point ? left / 2 : 0;
+    return id;
+}
+
+static void the_hit_rate_is_that_of_lru(void **state)
+{
+    enum { LOOKUPS = 3000, IDS = 100 };
+    if (SANITIZED && !long_tests()) skip();
+    ebb_store *store = open_store_with(AT(.path = *state), "tables: [{name: t, dim: 4}]");
+    fill_rows(store, "t", 4, 0, ZIPF_ROWS, 1);
+    assert_ok(ebb_close(store, true));
+    store =
+        open_store_with(READER(*state), "eviction: {triggers: {ID_COUNT: {above: %d}}}", CACHED);
+
+    double *cumulative = zeroed(ZIPF_ROWS, sizeof *cumulative), sum = 0;
+    for (int id = 0; id < ZIPF_ROWS; id++) cumulative[id] = sum += pow(id + 1, -1.05);
+    exact_lru *lru = memset(zeroed(1, sizeof *lru), NOT_CACHED, sizeof *lru);
+    lru->newer[ZIPF_ROWS] = lru->older[ZIPF_ROWS] = ZIPF_ROWS;
+    lru->count = 0;
+    uint64_t seed = 3, ids[IDS], lru_reads = 0, reads_before = 0;
+    for (int lookup = -LOOKUPS / 2; lookup < LOOKUPS; lookup++) {
+        if (!lookup) reads_before = stats_of_table(store, "t").disk_reads;
+        for (size_t i = 0; i < IDS; i++) {
+            int32_t id = draw_zipf(cumulative, &seed);
+            lru_reads += lookup >= 0 && lru->newer[id] == NOT_CACHED;
+            lru_use(lru, id);
+            ids[i] = (uint64_t)id;
+        }
+        simple_call call = call_of(store, "t", ids, IDS);
+        assert_ok(ebb_lookup(store, &call.input, &call.output));
+        call_free(&call);
+    }
+    ebb_table_stats stats = stats_of_table(store, "t");
+    double rate = 1 - (double)(stats.disk_reads - reads_before) / (LOOKUPS * IDS);
+    double lru_rate = 1 - (double)lru_reads / (LOOKUPS * IDS);
+    print_message("hit rate %.4f, and exact LRU's %.4f\n", rate, lru_rate);
+    assert_true(stats.rows_in_memory <= CACHED && rate > lru_rate - 0.02);
+    free(lru);
+    free(cumulative);
+    close_store(store);
 }
 
 int main(void)
@@ -195,6 +283,8 @@ int main(void)
         FOLDER_TEST(refresh_follows_a_run_that_started_over),
         FOLDER_TEST(a_reader_picks_its_tables_and_changes_nothing),
         FOLDER_TEST(the_cache_stays_in_budget_and_keeps_hot_rows),
+        FOLDER_TEST(the_cache_holds_no_optimizer_state),
+        FOLDER_TEST(the_hit_rate_is_that_of_lru),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,0 +1,86 @@
+/* Checkpoints: a reader's move from one to another. */
+#include "tbe/api/call.h"
+#include "tbe/checkpoint/choose.h"
+#include "tbe/checkpoint/restore.h"
+
+/* The new versions of cached rows may always take this part of the budget. */
+enum { LEAST_ROOM_SHARE = 32 };
+
+typedef struct refresh_job {
+    ebb_store *store;
+    /* Routed lookups take turns with every call anyway, so then the store's lock is held
+     * throughout. Otherwise this is NULL, and lookups go on between the steps that take the lock.
+     */
+    collective *group;
+    chosen_checkpoint chosen;
+    successor next;
+} refresh_job;
+
+static status make_room(refresh_job *job)
+{
+    ebb_store *store = job->store;
+    if (!job->group) TRY(api_enter(store, "refresh", ACCESS_EXCLUSIVE));
+    size_t spare = (size_t)headroom_for_loading(&store->room);
+    renewal_fit(job->next.renewal, MAX(spare, store->reader->budget / LEAST_ROOM_SHARE));
+    return job->group ? STATUS_OK : (status)api_leave(store, STATUS_OK);
+}
+
+static status prepare(refresh_job *job)
+{
+    ebb_store *store = job->store;
+    successor *next = &job->next;
+    TRY(successor_open(&store->catalog, &store->group, &job->chosen, &store->reader->view,
+                       store->reader->budget, next));
+    TRY(renewal_begin(store->parts.shard, next->view.cold, next->numbers, &next->renewal));
+    TRY(make_room(job));
+    TRY(renewal_load(next->renewal));
+    view_end_loading(&next->view);
+    return STATUS_OK;
+}
+
+static status refresh(refresh_job *job, const ebb_refresh_options *options, uint64_t *step)
+{
+    ebb_store *store = job->store;
+    store_reader *reader = store->reader;
+    collective *group = job->group;
+    ebb_refresh_options wanted = {0};
+    if (group) TRY(api_enter(store, "refresh", ACCESS_EXCLUSIVE));
+    status result = IMPORT(&wanted, options, "options");
+    if (group) {
+        collective_enter(group, CALL_REFRESH);
+        result = collective_agree(group, result, wanted.step ? *wanted.step + 1 : 0, 0);
+    }
+    if (result == STATUS_OK)
+        result = checkpoint_choose(group, STATUS_OK, wanted.step, true, &job->chosen);
+    bool moving = result == STATUS_OK && checkpoint_identity(&job->chosen) != reader->view.identity;
+    if (moving) result = prepare(job);
+    if (moving && group) result = collective_agree(group, result, 0, 0);
+    if (!group) TRY(api_enter(store, "refresh", ACCESS_EXCLUSIVE));
+    if (moving && result == STATUS_OK)
+        successor_serve(&store->parts, &job->chosen.stored, reader->budget, &job->next,
+                        &reader->view, &store->progress);
+    if (step) *step = store->progress.now.step - 1;
+    return (status)api_leave(store, result);
+}
+
+ebb_status ebb_refresh_with(ebb_store *store, const ebb_refresh_options *options, uint64_t *step)
+{
+    API_TRY(api_check(store, "refresh"));
+    if (!store->reader)
+        return (ebb_status)FAIL(STATUS_BAD_STATE, "refresh is only for a readonly store");
+    refresh_job job = {.store = store,
+                       .group = store->group.routed ? &store->group : NULL,
+                       .chosen = NO_CHECKPOINT(store->path)};
+    pthread_mutex_lock(&store->reader->refreshing);
+    status result = refresh(&job, options, step);
+    pthread_mutex_unlock(&store->reader->refreshing);
+    successor_free(&job.next);
+    checkpoint_release(&job.chosen);
+    return (ebb_status)result;
+}
+
+ebb_status ebb_refresh(ebb_store *store, uint64_t *step)
+{
+    return ebb_refresh_with(store, &(ebb_refresh_options){.size = sizeof(ebb_refresh_options)},
+                            step);
+}
