@@ -1,6 +1,6 @@
 #include "kvstore/memory/index.h"
 
-enum { ROWS_PER_BUCKET = 4, AHEAD = 16 };
+enum { ROWS_PER_BUCKET = 4, AHEAD = 16, BURST = 128 };
 
 row_index index_empty(uint64_t hash_scale)
 {
@@ -26,11 +26,6 @@ size_t index_bytes_for(size_t rows)
 size_t index_bytes(const row_index *index)
 {
     return index->bucket_count * sizeof(bucket);
-}
-
-void index_prefetch(const row_index *index, uint64_t hash)
-{
-    prefetch_line(place_of_hash(index, hash).home);
 }
 
 /* ---- Adding and removing ---- */
@@ -158,17 +153,38 @@ static void merge_last(row_index *index, row_meta *meta)
     add_chain(index, meta, upper->overflow);
 }
 
+/* The chains are fetched a link at a time, so that their misses overlap. */
+static void fetch_with_chains(const row_index *index, const row_meta *meta, const uint32_t *numbers,
+                              size_t count)
+{
+    uint32_t links[BURST];
+    for (size_t i = 0; i < count; i++) prefetch_line(bucket_at(index, numbers[i]));
+    size_t chains = 0;
+    for (size_t i = 0; i < count; i++) {
+        links[chains] = bucket_at(index, numbers[i])->overflow;
+        chains += links[chains] != NO_SLOT;
+    }
+    while (chains) {
+        for (size_t i = 0; i < chains; i++) prefetch_line(&meta[links[i]]);
+        size_t longer = 0;
+        for (size_t i = 0; i < chains; i++) {
+            links[longer] = meta[links[i]].next;
+            longer += links[longer] != NO_SLOT;
+        }
+        chains = longer;
+    }
+}
+
 void index_expand(row_index *index, row_meta *meta, size_t rows)
 {
     if (!index->bucket_count) index->bucket_count = 1;
     for (size_t wanted = buckets_for(rows); index->bucket_count < wanted;) {
-        uint32_t next = index->bucket_count;
-        if (next > 4 * AHEAD) {
-            prefetch_line(bucket_at(index, parent_of(next + 4 * AHEAD)));
-            prefetch_line(&meta[bucket_at(index, parent_of(next + 2 * AHEAD))->overflow]);
-            prefetch_line(&meta[meta[bucket_at(index, parent_of(next + AHEAD))->overflow].next]);
-        }
-        split_next(index, meta);
+        uint32_t parents[BURST], next = index->bucket_count;
+        /* No more than there are, so that every parent exists already. */
+        size_t count = MIN(MIN(wanted - next, next), BURST);
+        for (uint32_t i = 0; i < count; i++) parents[i] = parent_of(next + i);
+        fetch_with_chains(index, meta, parents, count);
+        while (count--) split_next(index, meta);
     }
 }
 
@@ -223,22 +239,24 @@ status index_scan(const row_index *shared, const row_meta *meta, uint64_t first,
     uint32_t first_cell = cell_of(first, index_level(&index));
     uint32_t last_cell = cell_of(last, index_level(&index));
     size_t found = 0;
-    for (uint32_t cell = first_cell; cell <= last_cell; cell++) {
-        if (cell + 4 * AHEAD <= last_cell) {
-            prefetch_line(bucket_at(&index, bucket_of_cell(cell + 4 * AHEAD, buckets)));
-            const bucket *near = bucket_at(&index, bucket_of_cell(cell + 2 * AHEAD, buckets));
-            prefetch_line(&meta[near->overflow]);
-            near = bucket_at(&index, bucket_of_cell(cell + AHEAD, buckets));
-            prefetch_line(&meta[meta[near->overflow].next]);
+    for (uint32_t cell = first_cell; cell <= last_cell;) {
+        uint32_t cells[BURST], numbers[BURST];
+        size_t listed = 0;
+        for (; listed < BURST && cell <= last_cell; listed++) {
+            cells[listed] = cell;
+            numbers[listed] = bucket_of_cell(cell, buckets);
+            cell = (cell | cell_is_unsplit(cell, buckets)) + 1;
         }
-        const bucket *home = bucket_at(&index, bucket_of_cell(cell, buckets));
-        TRY(make_room(items, found));
-        found += list_ways(&index, home, cell, (sort_item *)items->data + found);
-        for (uint32_t slot = home->overflow; slot != NO_SLOT; slot = meta[slot].next) {
+        fetch_with_chains(&index, meta, numbers, listed);
+        for (size_t i = 0; i < listed; i++) {
+            const bucket *home = bucket_at(&index, numbers[i]);
             TRY(make_room(items, found));
-            ((sort_item *)items->data)[found++] = (sort_item){meta[slot].hash, slot};
+            found += list_ways(&index, home, cells[i], (sort_item *)items->data + found);
+            for (uint32_t slot = home->overflow; slot != NO_SLOT; slot = meta[slot].next) {
+                TRY(make_room(items, found));
+                ((sort_item *)items->data)[found++] = (sort_item){meta[slot].hash, slot};
+            }
         }
-        cell |= cell_is_unsplit(cell, buckets);
     }
     *count = keep_in_range(items->data, found, index.hash_scale, first, last);
     return STATUS_OK;

@@ -53,7 +53,8 @@ size_t index_bytes(const row_index *index);
 size_t index_find(const row_index *index, const row_meta *meta, const uint64_t *hashes,
                   size_t count, uint32_t *slots);
 
-void index_prefetch(const row_index *index, uint64_t hash);
+/* Starts to fetch the hashes' buckets. Many at once cost each far less than one does alone. */
+void index_prefetch(const row_index *index, const uint64_t *hashes, size_t count);
 
 /* These take the hash from the slot's metadata. */
 void index_add(row_index *index, row_meta *meta, uint32_t slot);

@@ -162,3 +162,13 @@ size_t index_find(const row_index *index, const row_meta *meta, const uint64_t *
 #endif
     return find_all(index, meta, hashes, count, slots, bucket_matches);
 }
+
+void index_prefetch(const row_index *index, const uint64_t *hashes, size_t count)
+{
+    const bucket *homes[BURST];
+    for (size_t first = 0; first < count; first += BURST) {
+        size_t length = MIN(count - first, BURST);
+        for (size_t i = 0; i < length; i++) homes[i] = place_of_hash(index, hashes[first + i]).home;
+        for (size_t i = 0; i < length; i++) prefetch_line(homes[i]);
+    }
+}

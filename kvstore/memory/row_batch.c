@@ -57,8 +57,7 @@ bool shard_find_all(row_shard *shard, uint32_t table, const uint64_t *hashes, si
 void shard_expect_hashes(const row_shard *shard, uint32_t table, const uint64_t *hashes,
                          size_t count)
 {
-    for (size_t i = 0; i < count; i++)
-        index_prefetch(&shard->tables[table].sets[SET_ADMITTED].index, hashes[i]);
+    index_prefetch(&shard->tables[table].sets[SET_ADMITTED].index, hashes, count);
 }
 
 void shard_expect_slots(const row_shard *shard, uint32_t table, const uint32_t *slots, size_t count)
@@ -328,8 +327,9 @@ static new_rows commit_misses(row_batch *batch, const row_uses *uses)
     size_t created = 0, promoted = 0;
     dead_copies dead = {0};
     for (size_t i = 0; i < batch->miss_count; i++) {
-        if (i + AHEAD < batch->miss_count)
-            index_prefetch(&sets[SET_ADMITTED].index, hashes[i + AHEAD]);
+        if (i % BURST == 0)
+            index_prefetch(&sets[SET_ADMITTED].index, hashes + i,
+                           MIN(batch->miss_count - i, BURST));
         uint32_t old_slot = misses[i].unadmitted ? old_slots[i] : NO_SLOT;
         ASSERT(!misses[i].unadmitted || old_slot != NO_SLOT);
         if (!commit_miss(batch, uses, &misses[i], old_slot, &dead)) continue;

@@ -1,6 +1,6 @@
 #include "kvstore/memory/row_set.h"
 
-enum { AHEAD = 16, REMOVED = MAX_SLOT + 1 };
+enum { BURST = 64, REMOVED = MAX_SLOT + 1 };
 
 typedef struct slab_sizes {
     size_t meta, weights, state, index;
@@ -115,29 +115,49 @@ static void move_row(row_set *set, uint32_t from, uint32_t to)
         memcpy(row_set_state(set, to), row_set_state(set, from), shape_state_bytes(&set->shape));
 }
 
+static void prefetch_buckets_of(const row_set *set, const uint32_t *slots, size_t count)
+{
+    const row_meta *meta = row_set_meta(set);
+    uint64_t hashes[BURST];
+    for (size_t i = 0; i < count; i++) prefetch_line(&meta[slots[i]]);
+    for (size_t i = 0; i < count; i++) hashes[i] = meta[slots[i]].hash;
+    if (count) index_prefetch(&set->index, hashes, count);
+}
+
+/* Moves the last rows that are left into those of the slots that are still in range. */
+static void fill_holes(row_set *set, const uint32_t *slots, size_t count, uint32_t *last)
+{
+    const row_meta *meta = row_set_meta(set);
+    uint32_t from[BURST], to[BURST];
+    size_t holes = 0;
+    for (size_t i = 0; i < count; i++) {
+        to[holes] = slots[i];
+        holes += slots[i] <= set->count;
+    }
+    for (size_t found = 0; found < holes; --*last) {
+        from[found] = *last;
+        found += meta[*last].next != REMOVED;
+    }
+    if (!holes) return;
+    prefetch_buckets_of(set, from, holes);
+    for (size_t i = 0; i < holes; i++) row_set_prefetch(set, from[i]);
+    for (size_t i = 0; i < holes; i++) row_set_prefetch(set, to[i]);
+    for (size_t i = 0; i < holes; i++) move_row(set, from[i], to[i]);
+}
+
 void row_set_remove(row_set *set, const uint32_t *slots, size_t count)
 {
     if (!count) return;
     row_meta *meta = row_set_meta(set);
     for (size_t i = 0; i < count; i++) {
-        if (i + AHEAD < count) index_prefetch(&set->index, meta[slots[i + AHEAD]].hash);
+        if (i % BURST == 0) prefetch_buckets_of(set, slots + i, MIN(count - i, BURST));
         index_remove(&set->index, meta, slots[i]);
         meta[slots[i]].next = REMOVED;
     }
     uint32_t last = set->count;
     set->count -= (uint32_t)count;
-    for (uint32_t ahead = 0; ahead < MIN(count, AHEAD); ahead++)
-        index_prefetch(&set->index, meta[last - ahead].hash);
-    for (size_t i = 0; i < count; i++) {
-        if (i + AHEAD < count) row_set_prefetch(set, slots[i + AHEAD]);
-        if (slots[i] > set->count) continue;
-        while (meta[last].next == REMOVED) last--;
-        if (last > AHEAD) {
-            index_prefetch(&set->index, meta[last - AHEAD].hash);
-            row_set_prefetch(set, last - AHEAD);
-        }
-        move_row(set, last--, slots[i]);
-    }
+    for (size_t first = 0; first < count; first += BURST)
+        fill_holes(set, slots + first, MIN(count - first, BURST), &last);
     set->moves++;
 }
 

@@ -3,7 +3,6 @@
 #include "kvstore/row/hash.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
 
 #define REFUSE(...) FAIL(STATUS_INVALID_ARGUMENT, __VA_ARGS__)
 
@@ -18,14 +17,6 @@ status require_ids(const uint64_t *ids, size_t count)
         return FAIL(STATUS_INVALID_ARGUMENT, "a call takes at most %d ids, not %zu",
                     MAX_IDS_PER_CALL, count);
     return count ? require(ids, "ids") : STATUS_OK;
-}
-
-static int compare_tables(const void *left, const void *right)
-{
-    const plan_table *a = left;
-    const plan_table *b = right;
-    if (a->dim != b->dim) return a->dim < b->dim ? -1 : 1;
-    return a->index < b->index ? -1 : a->index > b->index;
 }
 
 static status check_counts(const ebb_input *input, size_t features)
@@ -61,14 +52,6 @@ static status allot(call_plan *plan, size_t features, size_t config_tables)
 
 static void link_features(call_plan *plan)
 {
-    uint32_t sorted = 1;
-    while (sorted < plan->table_count &&
-           compare_tables(&plan->tables[sorted - 1], &plan->tables[sorted]) < 0)
-        sorted++;
-    if (sorted < plan->table_count)
-        qsort(plan->tables, plan->table_count, sizeof *plan->tables, compare_tables);
-    for (uint32_t t = 0; t < plan->table_count; t++)
-        plan->place_of_table[plan->tables[t].index] = t;
     for (uint32_t f = plan->feature_count; f-- > 0;) {
         plan_feature *feature = &plan->features[f];
         feature->table = plan->place_of_table[feature->table];

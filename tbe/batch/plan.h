@@ -39,7 +39,7 @@ typedef struct call_plan {
     size_t samples, id_count, pooled_width;
     plan_feature *features; /* in the call's order */
     uint32_t feature_count;
-    plan_table *tables; /* by dim, then in config order */
+    plan_table *tables; /* in the order of their first features */
     uint32_t table_count;
     uint32_t *place_of_table; /* by config index, or NOT_IN_PLAN */
     uint64_t signature;       /* of the features */

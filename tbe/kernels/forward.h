@@ -36,8 +36,13 @@ INLINE void pool_as(const row_view *rows, bag_list bags, float *out, size_t out_
                             (size_t)bags.offsets[bags.count]);
     row_sum sum = {
         .walk = &walk, .weights = bags.weights, .type = type, .mean = bags.mean, .adds = bags.adds};
+    /* A store to a line must read it first, and the outputs lie too far apart for the CPU to guess.
+     */
+    row_array outputs = float_rows(out, out_stride, dim);
+    size_t ahead = items_in(LEAD_LINES, MAX(outputs.bytes, 3 * CACHE_LINE));
     sum.end = (size_t)bags.offsets[0];
     for (size_t bag = 0; bag < bags.count; bag++) {
+        if (bag + ahead < bags.count) prefetch_row(&outputs, bag + ahead, outputs.straddles);
         sum.begin = sum.end;
         sum.end = (size_t)bags.offsets[bag + 1];
         sum.out = out + bag * out_stride;

@@ -1,8 +1,8 @@
 /* Fetching rows before they are needed. A row is usually a miss in both the cache and the TLB, so
  * the kernels' speed is set by how many are on their way at once.
  *
- * Prefetches go out in bursts, from loops that do nothing else. On Zen 5 that made pooling and
- * updates about a fifth faster than one prefetch beside each row's work, at any distance.
+ * Prefetches go out in bursts, from loops that do nothing else. On Zen 4 and 5 that made pooling
+ * and updates a tenth to a fifth faster than one prefetch beside each row's work, at any distance.
  *
  *     ... done ...|<- lead: fetched ->|<- burst: fetched now ->|
  *                 ^ due                                         */
