@@ -4,6 +4,8 @@
  * about a tenth. */
 enum { IDS_PER_REMOVAL = 40, MIN_REMOVALS_PER_STEP = 4096 };
 
+enum { WATCH_INTERVAL = 10 };
+
 /* A round frees at least this many times as fast as the store grows. */
 static const double OUTPACE = 1.25;
 
@@ -109,30 +111,63 @@ static uint32_t choose_interval(const check_context *context, const check_record
     return (uint32_t)CLAMP(steps, policy->check_lag + 1.0, (double)policy->check_interval);
 }
 
+static bool is_nearly_short(const eviction_policy *policy, const check_records *records,
+                            const rank_duty *duties)
+{
+    for (uint32_t r = 0; r < records->rank_count; r++) {
+        const rank_record *rank = &records->ranks[r];
+        if (fmin(limit_at_peak(rank), pool_at_peak(&duties[duties[r].first_of_pool])) <
+            2.0 * (double)free_mem_levels(policy, rank->total).target)
+            return true;
+    }
+    return false;
+}
+
+/* A burst or a neighbour would otherwise meet each rank's floor in a step of its own. */
+static uint64_t choose_next_check(const check_context *context, const check_records *records,
+                                  const rank_duty *duties, uint64_t planned)
+{
+    const eviction_policy *policy = context->policy;
+    uint64_t sooner = context->step + MAX(WATCH_INTERVAL, policy->check_lag + 1);
+    bool watches = policy->free_mem.on && !policy->free_mem_is_regular &&
+                   sooner + policy->check_lag < planned && is_nearly_short(policy, records, duties);
+    return watches ? sooner : planned;
+}
+
 static int64_t whole_bytes(double bytes)
 {
     return (int64_t)CLAMP(bytes, 0, 0x1p62);
 }
 
-/* `left` is what will be free at the horizon without the running round. That round counts in full,
- * unless it is so slow that growth would come near the floor first. */
-static bool will_be_short(const check_context *context, double left, double forecast, int64_t owed,
-                          double horizon, levels free_mem)
+/* The running round counts in full, unless it is so slow that growth would come near the floor
+ * first. */
+static bool will_be_short(const check_context *context, double free_bytes, int64_t growth,
+                          int64_t owed, double steps, levels free_mem)
 {
-    double in_time = (double)owed * fmin(horizon / ((double)context->round_steps_left + 1), 1);
+    double forecast = (double)growth * steps, left = free_bytes - forecast;
+    double in_time = (double)owed * fmin(steps / ((double)context->round_steps_left + 1), 1);
     return left + (double)owed < (double)free_mem.threshold ||
            (forecast > in_time && left + in_time < (double)free_mem.threshold * 3 / 4);
 }
 
-/* Fills in what the rank must free if FREE_MEM fires, and says whether it fires here. */
-static bool assess_free_mem(const check_context *context, const rank_record *rank,
-                            const rank_duty *pool, double horizon, rank_duty *duty)
+static bool free_mem_fires(const check_context *context, const rank_record *rank,
+                           const rank_duty *pool, double steps)
 {
     levels free_mem = free_mem_levels(context->policy, rank->total);
+    return will_be_short(context, limit_at_peak(rank), rank->growth_bytes, rank->owed_bytes, steps,
+                         free_mem) ||
+           will_be_short(context, pool_at_peak(pool), pool->pool_growth, pool->pool_owed, steps,
+                         free_mem);
+}
+
+/* Fills in what the rank must free if FREE_MEM fires. */
+static void assess_free_mem(const eviction_policy *policy, const rank_record *rank,
+                            const rank_duty *pool, double horizon, rank_duty *duty)
+{
+    levels free_mem = free_mem_levels(policy, rank->total);
     double own_forecast = (double)rank->growth_bytes * horizon;
-    double pool_forecast = (double)pool->pool_growth * horizon;
     double limit_left = limit_at_peak(rank) - own_forecast;
-    double pool_left = pool_at_peak(pool) - pool_forecast;
+    double pool_left = pool_at_peak(pool) - (double)pool->pool_growth * horizon;
     double portion =
         pool->pool_evictable ? (double)rank->evictable_bytes / (double)pool->pool_evictable : 1;
     double for_limit = (double)free_mem.target - limit_left;
@@ -142,8 +177,6 @@ static bool assess_free_mem(const check_context *context, const rank_record *ran
     duty->for_free_mem = whole_bytes(fmax(for_limit, for_pool));
     duty->own_shortfall = whole_bytes(fmin(
         (double)duty->for_free_mem, gap * (for_pool > for_limit ? portion : 1) + own_forecast));
-    return will_be_short(context, limit_left, own_forecast, rank->owed_bytes, horizon, free_mem) ||
-           will_be_short(context, pool_left, pool_forecast, pool->pool_owed, horizon, free_mem);
 }
 
 static bool assess_mem_util(const eviction_policy *policy, const rank_record *rank, rank_duty *duty)
@@ -164,8 +197,11 @@ static double decide_memory(const check_context *context, const check_records *r
 {
     const eviction_policy *policy = context->policy;
     /* A whole interval even if the next check comes sooner, so that rounds are of a steady size. */
-    uint64_t steps = MAX(made->next_check - context->step, made->interval);
+    uint64_t to_planned = made->planned_check - context->step;
+    uint64_t steps = MAX(to_planned, made->interval);
     double horizon = context->manual ? 0 : (double)(steps + policy->check_lag);
+    bool is_watching = context->step < context->planned_check;
+    double firing_horizon = is_watching ? (double)(to_planned + policy->check_lag) : horizon;
     bool free_mem_is_due = !policy->free_mem_is_regular || context->manual ||
                            context->step % policy->check_interval == 0;
     double deadline = INFINITY;
@@ -173,9 +209,11 @@ static double decide_memory(const check_context *context, const check_records *r
         const rank_record *rank = &records->ranks[r];
         rank_duty *duty = &duties[r];
         uint32_t fired = 0;
-        if (policy->free_mem.on && free_mem_is_due &&
-            assess_free_mem(context, rank, &duties[duty->first_of_pool], horizon, duty))
-            fired |= TRIGGER_FREE_MEM;
+        const rank_duty *pool = &duties[duty->first_of_pool];
+        if (policy->free_mem.on && free_mem_is_due) {
+            assess_free_mem(policy, rank, pool, horizon, duty);
+            if (free_mem_fires(context, rank, pool, firing_horizon)) fired |= TRIGGER_FREE_MEM;
+        }
         if (policy->mem_util.on && assess_mem_util(policy, rank, duty)) fired |= TRIGGER_MEM_UTIL;
         if (!fired || context->manual) continue;
         made->triggers |= fired;
@@ -254,7 +292,10 @@ decision decide(const check_context *context, const check_records *records, rank
 
     sum_pools(policy, records, duties);
     made.interval = choose_interval(context, records, duties);
-    made.next_check = land_check(policy, context->step, context->step + made.interval);
+    made.planned_check = land_check(policy, context->step, context->step + made.interval);
+    if (context->step < context->planned_check)
+        made.planned_check = MIN(made.planned_check, context->planned_check);
+    made.next_check = choose_next_check(context, records, duties, made.planned_check);
 
     double deadline = decide_memory(context, records, duties, &made);
     if (policy->iteration_every) {

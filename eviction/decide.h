@@ -12,6 +12,7 @@ typedef struct check_context {
     uint32_t last_interval; /* as the previous decision gave it; 1 at a cold start */
     bool manual;
     uint64_t round_steps_left; /* of the running round */
+    uint64_t planned_check;    /* as the previous decision gave it; 0 at a cold start */
 } check_context;
 
 /* The same on every rank. */
@@ -21,7 +22,9 @@ typedef struct decision {
     uint32_t spread;
     uint32_t second;
     uint32_t interval;
-    uint64_t next_check;
+    /* The forecast is for the time until the planned check. While memory is nearly short, there are
+     * checks before it, which fire only if something unforeseen has happened. */
+    uint64_t planned_check, next_check;
     bool reports_failure; /* some rank's round has failed */
 } decision;
 

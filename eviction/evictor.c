@@ -61,6 +61,7 @@ void evictor_free(evictor *self)
 void evictor_reschedule(evictor *self)
 {
     self->monitor->next_check = first_check_after(self->monitor->policy, steps_ended(self));
+    self->planned_check = 0;
     self->interval = 1;
     monitor_mark_rates(self->monitor);
 }
@@ -256,8 +257,8 @@ static status conclude_check(evictor *self, bool manual, bool *round_started)
     for (uint32_t r = 0; r < records.rank_count; r++)
         self->least_readiness = MIN(self->least_readiness, records.ranks[r].readiness);
     check_context context = {
-        self->monitor->policy, self->monitor->tables, self->posted_step, self->interval, manual,
-        self->round_steps_left};
+        self->monitor->policy,  self->monitor->tables, self->posted_step, self->interval, manual,
+        self->round_steps_left, self->planned_check};
     decision made = decide(&context, &records, self->duties, self->keep_shares);
     moment *now = self->monitor->now;
     now->second = MAX(now->second, made.second);
@@ -267,6 +268,7 @@ static status conclude_check(evictor *self, bool manual, bool *round_started)
     self->failure_is_due = made.reports_failure;
     if (!manual) {
         self->interval = made.interval;
+        self->planned_check = made.planned_check;
         self->monitor->next_check = made.next_check;
     }
     *round_started = made.triggers != 0;

@@ -18,6 +18,7 @@ typedef struct evictor {
     rank_duty *duties;
     double *keep_shares;
     uint64_t *keep_rows;
+    uint64_t planned_check;
     uint32_t interval;
     bool pending;
     uint64_t posted_step, round_steps_left;

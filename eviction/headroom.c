@@ -11,6 +11,9 @@
 /* A second sweep makes up for the buffers that the first one filled. */
 enum { EMERGENCY_SWEEPS = 3 };
 
+/* A step looks at memory soon enough to see others take this share of it in each step. */
+enum { TAKEN_PER_STEP = 50, MOST_STEPS_UNREAD = 16 };
+
 status headroom_init(headroom *self, memory_monitor *monitor, uint32_t rank, uint32_t ranks)
 {
     *self = (headroom){.monitor = monitor, .rank = rank, .ranks = ranks};
@@ -117,10 +120,9 @@ static void warn_of_emergency(const headroom *self, int64_t bytes, const outlook
              size_label((int64_t)monitor_store_bytes(monitor)).chars);
 }
 
-static status spill_for(headroom *self, int64_t bytes, outlook *ahead)
+static status sweep_until_clear(headroom *self, int64_t bytes, outlook *ahead)
 {
     memory_monitor *monitor = self->monitor;
-    if (log_is_due(&self->emergencies)) warn_of_emergency(self, bytes, ahead);
     const uint64_t *floors = monitor->floors;
     for (int sweeps = 0; sweeps < EMERGENCY_SWEEPS && ahead->at_peak < cost_of_spilling(monitor);
          sweeps++) {
@@ -152,6 +154,15 @@ static status spill_for(headroom *self, int64_t bytes, outlook *ahead)
         size_label((int64_t)monitor_store_bytes(monitor)).chars);
 }
 
+static status spill_for(headroom *self, int64_t bytes, outlook *ahead)
+{
+    double started = monotonic_seconds();
+    if (log_is_due(&self->emergencies)) warn_of_emergency(self, bytes, ahead);
+    status result = sweep_until_clear(self, bytes, ahead);
+    self->emergency_seconds += monotonic_seconds() - started;
+    return result;
+}
+
 void headroom_begin_batch(headroom *self)
 {
     if (self->monitor->peak.watching) return;
@@ -167,14 +178,25 @@ status headroom_take(headroom *self, size_t bytes)
     }
     self->allowance = 0;
     outlook ahead = look_ahead(self->monitor, (int64_t)bytes);
-    if (ahead.at_peak < cost_of_spilling(self->monitor)) {
-        double started = monotonic_seconds();
-        status result = spill_for(self, (int64_t)bytes, &ahead);
-        self->emergency_seconds += monotonic_seconds() - started;
-        TRY(result);
-    }
+    if (ahead.at_peak < cost_of_spilling(self->monitor))
+        TRY(spill_for(self, (int64_t)bytes, &ahead));
     self->allowance = CLAMP(ahead.at_peak / 2 / ahead.sharers, 0, (int64_t)MIB);
     return STATUS_OK;
+}
+
+void headroom_step(headroom *self)
+{
+    memory_monitor *monitor = self->monitor;
+    int64_t peak = peak_known(&monitor->peak);
+    if (self->steps_to_reading-- > 1 && peak <= self->known_peak) return;
+    self->known_peak = peak;
+    outlook ahead = look_ahead(monitor, 0);
+    /* If this fails, so will the next round or the next call that needs memory, which report it. */
+    if (ahead.at_peak < 0 && (int64_t)monitor_evictable_bytes(monitor) > floor_of(monitor))
+        (void)spill_for(self, 0, &ahead);
+    int64_t steps = ahead.at_peak / (reading_total(&monitor->reading) / TAKEN_PER_STEP + 1);
+    self->steps_to_reading = (uint32_t)CLAMP(steps, 1, MOST_STEPS_UNREAD);
+    self->allowance = CLAMP(self->allowance, 0, MAX(ahead.at_peak, 0));
 }
 
 void headroom_fit_limit(headroom *self)

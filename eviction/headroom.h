@@ -8,6 +8,8 @@ typedef struct headroom {
     uint32_t rank, ranks;
     eviction_round sweep;
     int64_t allowance; /* bytes that may be taken before the next reading */
+    uint32_t steps_to_reading;
+    int64_t known_peak; /* as of the last of those readings */
     uint64_t emergencies;
     double emergency_seconds;
     table_record *tables;
@@ -25,6 +27,10 @@ void headroom_begin_batch(headroom *self);
 /* Call it before taking `bytes`. If that and the trainer's peak would pass the floor, it first
  * spills rows that are not pinned. It fails if the bytes alone still would. */
 status headroom_take(headroom *self, size_t bytes);
+
+/* Call it after each step. Spills if others have taken memory, or the trainer's peak has grown, so
+ * that the next peak would pass the floor. */
+void headroom_step(headroom *self);
 
 /* Call it when the limit has changed. Spills at once if free memory is under the floor. */
 void headroom_fit_limit(headroom *self);

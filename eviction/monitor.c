@@ -81,7 +81,7 @@ uint64_t monitor_evictable_bytes(const memory_monitor *monitor)
 
 int64_t monitor_peak_ahead(const memory_monitor *monitor)
 {
-    if (!peak_is_known(&monitor->peak)) return 0;
+    if (!peak_known(&monitor->peak)) return 0;
     return peak_ahead(&monitor->peak,
                       monitor->reading.resident - (int64_t)monitor_store_bytes(monitor));
 }

@@ -16,14 +16,14 @@ void peak_free(peak_watch *self)
     sampler_destroy(self->sampler);
 }
 
-static int64_t known_excess(const peak_watch *self)
+int64_t peak_known(const peak_watch *self)
 {
     return MAX(self->periods[0].excess, self->periods[1].excess);
 }
 
 static void note_peak(peak_watch *self, int64_t excess, int64_t level)
 {
-    bool has_returned = excess > 2 * known_excess(self) && self->forgotten.excess &&
+    bool has_returned = excess > 2 * peak_known(self) && self->forgotten.excess &&
                         2 * excess > self->forgotten.excess;
     if (has_returned) {
         uint64_t absence = self->steps - self->forgotten.step;
@@ -78,8 +78,8 @@ void peak_end_step(peak_watch *self, int64_t store_bytes, const memory_reading *
                    int64_t near)
 {
     bool may_hide_harm = self->high_water > last->resident + spare;
-    bool needs_renewal = known_excess(self) > reading_total(last) / 100 &&
-                         reading_free(last) - known_excess(self) < near;
+    bool needs_renewal = peak_known(self) > reading_total(last) / 100 &&
+                         reading_free(last) - peak_known(self) < near;
     self->sampling = may_hide_harm || needs_renewal;
     if (!self->watching) return;
     observe(self, store_bytes);
@@ -87,14 +87,9 @@ void peak_end_step(peak_watch *self, int64_t store_bytes, const memory_reading *
     if (++self->steps - self->period_start >= self->period_steps) start_period(self);
 }
 
-bool peak_is_known(const peak_watch *self)
-{
-    return known_excess(self) > 0;
-}
-
 int64_t peak_ahead(const peak_watch *self, int64_t outside)
 {
     /* An allocator may keep what the trainer frees, and then the peak is already here. */
     int64_t level = MAX(self->periods[0].level, self->periods[1].level);
-    return CLAMP(level - outside, 0, known_excess(self));
+    return CLAMP(level - outside, 0, peak_known(self));
 }

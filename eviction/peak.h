@@ -42,7 +42,8 @@ void peak_resume(peak_watch *self);
 void peak_end_step(peak_watch *self, int64_t store_bytes, const memory_reading *last, int64_t spare,
                    int64_t near);
 
-bool peak_is_known(const peak_watch *self);
+/* The highest excess that is remembered. */
+int64_t peak_known(const peak_watch *self);
 
 /* How much more than now the rest of the process may take. `outside` is what it has now. */
 int64_t peak_ahead(const peak_watch *self, int64_t outside);

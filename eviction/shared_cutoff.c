@@ -22,22 +22,30 @@ static float bytes_per_row(const row_shard *shard, uint32_t table)
     return (float)usage.row_bytes / (float)usage.rows;
 }
 
-static uint32_t worth_per_byte(uint32_t worth, float bytes)
+/* A shared key starts with a double's leading bits, enough that two floats never come to the same
+ * quotient: many rows may have one count, and the rest of the key must split them. */
+enum { TIE_BITS = 26 };
+
+static uint64_t worth_per_byte(uint32_t worth, float bytes)
 {
-    return ordered_bits(float_of_bits(worth >> 31 ? worth & 0x7fffffffU : ~worth) / bytes);
+    double quotient = (double)float_of_bits(worth >> 31 ? worth & 0x7fffffffU : ~worth) / bytes;
+    uint64_t bits;
+    memcpy(&bits, &quotient, sizeof bits);
+    return (bits >> 63 ? ~bits : bits | UINT64_C(1) << 63) >> TIE_BITS;
 }
 
 static uint64_t shared_key(uint64_t key, eviction_order order, float bytes)
 {
     if (order == ORDER_LRU || key == KEY_EXPIRED || key == KEY_STAYS) return key;
-    return (uint64_t)worth_per_byte((uint32_t)(key >> 32), bytes) << 32 | (uint32_t)key;
+    return worth_per_byte((uint32_t)(key >> 32), bytes) << TIE_BITS |
+           (uint32_t)key >> (32 - TIE_BITS);
 }
 
 /* The lowest key of a table whose shared key is at least `shared`. */
 static uint64_t table_key(uint64_t shared, eviction_order order, float bytes)
 {
     if (order == ORDER_LRU || shared == KEY_EXPIRED || shared == KEY_STAYS) return shared;
-    uint32_t wanted = (uint32_t)(shared >> 32);
+    uint64_t wanted = shared >> TIE_BITS;
     uint32_t low = ordered_bits(-INFINITY), high = ordered_bits(INFINITY);
     while (low < high) {
         uint32_t middle = low + (high - low) / 2;
@@ -46,7 +54,8 @@ static uint64_t table_key(uint64_t shared, eviction_order order, float bytes)
         else
             high = middle;
     }
-    return (uint64_t)low << 32 | (worth_per_byte(low, bytes) == wanted ? (uint32_t)shared : 0);
+    uint32_t tie = worth_per_byte(low, bytes) == wanted ? (uint32_t)shared << (32 - TIE_BITS) : 0;
+    return (uint64_t)low << 32 | tie;
 }
 
 /* ---- The sample ---- */
@@ -117,28 +126,39 @@ static status draw(drawing *drawn, unsigned orders, eviction_order order)
     return STATUS_OK;
 }
 
-/* The key under which that many bytes lie. Adds them up by order, if `by_order` is not NULL. */
-static uint64_t key_above(const drawing *drawn, double bytes, double *by_order)
+/* The key just above that many bytes of the sample, as a hot table that the sample has missed may
+ * lie anywhere beyond. Adds the bytes up by order, if `by_order` is not NULL. */
+static uint64_t key_above(const drawing *drawn, double scale, double bytes, double *by_order)
 {
-    if (bytes <= 0) return KEY_EXPIRED;
     const sort_item *items = sample_items(drawn->sample->space);
-    size_t at = 0, count = drawn->sample->space->count;
-    for (; bytes > 0 && at < count; at++) {
-        double weight = (double)(items[at].value >> ORDER_BITS) * drawn->table_bytes / drawn->bytes;
+    uint64_t key = KEY_EXPIRED;
+    for (size_t at = 0; bytes > 0.5 && at < drawn->sample->space->count; at++) {
+        double weight = (double)(items[at].value >> ORDER_BITS) * scale;
         if (by_order) by_order[items[at].value % (1 << ORDER_BITS)] += fmin(weight, bytes);
         bytes -= weight;
+        key = MIN(items[at].key, KEY_STAYS - 1) + 1;
     }
-    return at < count ? items[at].key : KEY_STAYS;
+    if (bytes <= 0.5) return key;
+    for (int order = 0; by_order && order < ORDERS; order++) by_order[order] = INFINITY;
+    return KEY_STAYS;
+}
+
+static double scale_of(const drawing *drawn)
+{
+    return drawn->table_bytes / fmax(drawn->bytes, 1);
 }
 
 /* ---- The cut-offs ---- */
 
-static status cut_order(const shared_sample *sample, eviction_order order, amounts wanted)
+/* A `scale` of 0 asks for the sample's own. */
+static status cut_order(const shared_sample *sample, eviction_order order, amounts wanted,
+                        double scale)
 {
     drawing drawn = {.sample = sample};
     TRY(draw(&drawn, 1U << order, order));
-    uint64_t leave = key_above(&drawn, wanted.leave, NULL);
-    uint64_t drop = key_above(&drawn, wanted.drop, NULL);
+    if (scale == 0) scale = scale_of(&drawn);
+    uint64_t leave = key_above(&drawn, scale, wanted.leave, NULL);
+    uint64_t drop = key_above(&drawn, scale, wanted.drop, NULL);
     for (uint32_t t = 0; t < shard_table_count(sample->shard); t++) {
         contender *table = &sample->tables[t];
         if (!table->takes_part || table->ranking.order != order) continue;
@@ -155,10 +175,12 @@ static status cut_orders(const shared_sample *sample, unsigned orders, amounts w
     drawing drawn = {.sample = sample};
     double leave[ORDERS] = {0}, drop[ORDERS] = {0};
     TRY(draw(&drawn, orders, ORDER_LRU));
-    key_above(&drawn, wanted.leave, leave);
-    key_above(&drawn, wanted.drop, drop);
+    double scale = scale_of(&drawn);
+    key_above(&drawn, scale, wanted.leave, leave);
+    key_above(&drawn, scale, wanted.drop, drop);
     for (int order = 0; order < ORDERS; order++)
-        if (leave[order] > 0) TRY(cut_order(sample, order, (amounts){leave[order], drop[order]}));
+        if (leave[order] > 0)
+            TRY(cut_order(sample, order, (amounts){leave[order], drop[order]}, scale));
     return STATUS_OK;
 }
 
@@ -185,5 +207,5 @@ status shared_cutoffs_find(const shared_sample *sample, double leave_bytes, doub
     TRY(shard_flush(sample->shard, sample->ranges, usage_only));
     amounts wanted = {leave_bytes, drop_bytes};
     if (orders & (orders - 1)) return cut_orders(sample, orders, wanted);
-    return cut_order(sample, __builtin_ctz(orders), wanted);
+    return cut_order(sample, __builtin_ctz(orders), wanted, 0);
 }

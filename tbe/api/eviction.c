@@ -32,6 +32,7 @@ static status end_step(ebb_store *store, bool *round_started)
 {
     evictor *eviction = &store->trainer->eviction;
     TRY(trainer_step(store->trainer, round_started));
+    headroom_step(&store->room);
     return eviction->failure_is_due ? share_round_failure(eviction, &store->group) : STATUS_OK;
 }
 

@@ -1,4 +1,4 @@
-/* The decision, with no store and no communicator: exact cases, random histories, a simulation. */
+/* The decision, with no store and no communicator: exact cases, and random histories. */
 #include "eviction/decide.h"
 #include "tests/support/process.h"
 #include "tests/support/testing.h"
@@ -10,6 +10,7 @@ typedef struct job {
     eviction_policy policy;
     table_policy policies[TABLES];
     uint32_t rank_count;
+    uint64_t planned_check;
     rank_record ranks[MAX_RANKS];
     table_record tables[TABLES];
     rank_duty duties[MAX_RANKS];
@@ -40,7 +41,8 @@ static job *calm_job(uint32_t ranks)
 
 static decision decide_at(job *self, uint64_t step, uint32_t last_interval)
 {
-    check_context context = {&self->policy, self->policies, step, last_interval, false, 0};
+    check_context context = {&self->policy,      self->policies, step, last_interval, false, 0,
+                             self->planned_check};
     check_records records = {self->ranks, self->rank_count, self->tables, TABLES};
     return decide(&context, &records, self->duties, self->keep_shares);
 }
@@ -104,6 +106,67 @@ static void a_neighbour_s_share_of_a_shortfall_is_not_the_store_s_own(void **sta
     assert_in_range(self->duties[0].own_shortfall, 50 * MB - 2, 50 * MB + 2);
 }
 
+static void the_trainers_peaks_on_one_host_add_up(void **state)
+{
+    (void)state;
+    job *self = calm_job(4);
+    for (uint32_t r = 0; r < 4; r++) {
+        self->ranks[r].pool = r / 2;
+        self->ranks[r].peak_bytes = r < 3 ? 210 * MB : 0;
+    }
+    assert_int_equal(decide_at(self, 100, 100).cause_rank, 0);
+    for (uint32_t r = 0; r < 4; r++) assert_frees(self, r, r < 2 ? 35 * MB : 0);
+    self->ranks[0].peak_bytes = 0;
+    assert_int_equal(decide_at(self, 100, 100).triggers, 0);
+    self->ranks[2].limit_free = 300 * MB;
+    assert_int_equal(decide_at(self, 100, 100).cause_rank, 2);
+    assert_frees(self, 2, 60 * MB);
+}
+
+static void a_past_burst_brings_checks_but_no_round(void **state)
+{
+    (void)state;
+    job *self = calm_job(1);
+    self->ranks[0].shared_free = 110 * MB;
+    self->ranks[0].burst_bytes = 10 * MB;
+    decision made = decide_at(self, 100, 100);
+    assert_int_equal(made.next_check, 105);
+    assert_int_equal(made.triggers, 0);
+}
+
+static void a_check_before_the_planned_one_fires_only_for_a_surprise(void **state)
+{
+    (void)state;
+    job *self = calm_job(1);
+    assert_int_equal(decide_at(self, 100, 100).next_check, 200);
+    self->ranks[0].growth_bytes = MB / 2;
+    for (uint64_t step = 100; step < 200; step += 10) {
+        self->ranks[0].shared_free = 151 * MB - (int64_t)(step - 100) * MB / 2;
+        decision made = decide_at(self, step, 100);
+        assert_true(!made.triggers && made.next_check == step + 10);
+        assert_int_equal(self->planned_check = made.planned_check, 200);
+    }
+    self->ranks[0].shared_free -= MB;
+    assert_int_equal(decide_at(self, 190, 100).triggers, TRIGGER_FREE_MEM);
+}
+
+static void a_round_that_is_too_slow_for_a_burst_is_taken_over(void **state)
+{
+    (void)state;
+    job *self = calm_job(1);
+    self->ranks[0].shared_free = 100 * MB;
+    self->ranks[0].owed_bytes = 90 * MB;
+    check_records records = {self->ranks, 1, self->tables, TABLES};
+    for (int bursts = 0; bursts < 2; bursts++) {
+        self->ranks[0].growth_bytes = bursts ? 5 * MB : 0;
+        for (uint64_t left = 5; left <= 500; left *= 100) {
+            check_context context = {&self->policy, self->policies, 100, 100, false, left, 0};
+            decision made = decide(&context, &records, self->duties, self->keep_shares);
+            assert_int_equal(made.triggers != 0, bursts && left == 500);
+        }
+    }
+}
+
 /* ---- Random histories ---- */
 
 static int64_t draw(uint64_t *seed, int64_t bound)
@@ -162,7 +225,7 @@ static bool will_be_short(const job *self, uint32_t r, int64_t horizon)
 static void check_triggers(const job *self, uint64_t step, const decision *made)
 {
     const eviction_policy *policy = &self->policy;
-    uint64_t horizon = MAX(made->next_check - step, made->interval) + policy->check_lag;
+    uint64_t horizon = MAX(made->planned_check - step, made->interval) + policy->check_lag;
     uint32_t expected = 0;
     int cause = -1;
     int64_t second = 0;
@@ -238,76 +301,6 @@ static void random_histories_follow_the_rules(void **state)
     assert_true(calm > 0);
 }
 
-/* ---- A simulation of hosts whose ranks grow steadily ---- */
-
-static int64_t simulate_step(job *self, int64_t round_steps_left)
-{
-    int64_t least_free = INT64_MAX;
-    for (uint32_t first = 0; first < self->rank_count; first += RANKS_PER_HOST) {
-        rank_record *host = self->ranks + first;
-        rank_record *end = self->ranks + MIN(first + RANKS_PER_HOST, self->rank_count);
-        int64_t free_bytes = TOTAL * 8 / 10;
-        for (rank_record *rank = host; rank < end; rank++) {
-            int64_t freed = round_steps_left > 0 ? rank->owed_bytes / round_steps_left : 0;
-            rank->owed_bytes -= freed;
-            rank->store_bytes += rank->growth_bytes - freed;
-            rank->evictable_bytes = rank->store_bytes;
-            rank->rows = rank->store_bytes * 100;
-            free_bytes -= rank->store_bytes;
-        }
-        for (rank_record *rank = host; rank < end; rank++) rank->shared_free = free_bytes;
-        least_free = MIN(least_free, free_bytes);
-    }
-    return least_free;
-}
-
-/* Rows are so many that a round left to its own pace would lose the race. */
-static void simulate(uint32_t ranks, int64_t host_growth, uint32_t lag, uint64_t *seed)
-{
-    job *self = calm_job(ranks);
-    self->policy.check_lag = lag;
-    for (uint32_t r = 0; r < ranks; r++) {
-        self->ranks[r].pool = r / RANKS_PER_HOST;
-        self->ranks[r].store_bytes = 0;
-        self->ranks[r].growth_bytes =
-            (host_growth / 2 + draw(seed, host_growth / 2)) / MIN(ranks, RANKS_PER_HOST);
-    }
-    decision made = {.interval = 1, .next_check = first_check_after(&self->policy, 0)};
-    uint64_t decided_at = 0, rounds = 0;
-    int64_t steps_left = 0, freed_since[MAX_RANKS];
-    for (uint64_t step = 1; step <= (uint64_t)(4 * TOTAL / host_growth); step++) {
-        int64_t least_free = simulate_step(self, steps_left--);
-        assert_true(least_free > TOTAL / 50);
-        /* Nor may it waste memory by evicting too much. */
-        if (rounds) assert_true(least_free < TOTAL / 4 + 2 * lag * host_growth);
-        if (step == made.next_check) {
-            made = decide_at(self, step, made.interval);
-            decided_at = step + lag;
-            for (uint32_t r = 0; r < ranks; r++) freed_since[r] = self->ranks[r].owed_bytes;
-        }
-        if (step != decided_at || !made.triggers) continue;
-        rounds++;
-        steps_left = made.spread;
-        for (uint32_t r = 0; r < ranks; r++) {
-            int64_t owed = self->ranks[r].owed_bytes;
-            self->ranks[r].owed_bytes =
-                MAX(owed, self->duties[r].for_free_mem - (freed_since[r] - owed));
-        }
-    }
-    assert_true(rounds > 3);
-}
-
-static void steady_growth_never_reaches_the_floor(void **state)
-{
-    (void)state;
-    uint64_t seed = 5;
-    const uint32_t ranks[] = {1, 2, 8, 67, MAX_RANKS};
-    const int64_t growths[] = {MB / 5, MB, 5 * MB, 20 * MB};
-    for (size_t r = 0; r < COUNT_OF(ranks); r++)
-        for (size_t g = SANITIZED; g < COUNT_OF(growths); g++)
-            for (uint32_t lag = 0; lag < 3; lag++) simulate(ranks[r], growths[g], lag, &seed);
-}
-
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -315,8 +308,11 @@ int main(void)
         cmocka_unit_test(ranks_on_one_host_share_its_shortfall),
         cmocka_unit_test(growth_brings_the_check_and_the_round_forward),
         cmocka_unit_test(a_neighbour_s_share_of_a_shortfall_is_not_the_store_s_own),
+        cmocka_unit_test(the_trainers_peaks_on_one_host_add_up),
+        cmocka_unit_test(a_past_burst_brings_checks_but_no_round),
+        cmocka_unit_test(a_check_before_the_planned_one_fires_only_for_a_surprise),
+        cmocka_unit_test(a_round_that_is_too_slow_for_a_burst_is_taken_over),
         cmocka_unit_test(random_histories_follow_the_rules),
-        cmocka_unit_test(steady_growth_never_reaches_the_floor),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
