@@ -5,6 +5,9 @@
 /* A peak is remembered for one or two periods. One that returns after that lengthens them. */
 enum { FIRST_PERIOD_STEPS = 1000 };
 
+/* An allocator that starts to keep what the trainer frees does so within this many steps. */
+enum { STEPS_TO_KEEP = 2 };
+
 status peak_init(peak_watch *self, const meminfo *source)
 {
     *self = (peak_watch){.source = source, .period_steps = FIRST_PERIOD_STEPS};
@@ -31,6 +34,7 @@ static void note_peak(peak_watch *self, int64_t excess, int64_t level)
         self->forgotten = (peak_record){0};
     }
     peak_record *period = &self->periods[0];
+    if (2 * excess > peak_known(self)) self->step_of_peak = self->steps;
     if (2 * excess > period->excess) period->step = self->steps;
     period->excess = MAX(period->excess, excess);
     period->level = MAX(period->level, level);
@@ -45,6 +49,8 @@ static void observe(peak_watch *self, int64_t store_bytes)
     if (high_water > self->high_water) peak = high_water;
     int64_t excess = peak - MAX(self->resident, resident);
     if (self->watching && excess > 0) note_peak(self, excess, peak - store_bytes);
+    if (self->watching && self->steps - self->step_of_peak <= STEPS_TO_KEEP)
+        self->outside_after_peak = resident - store_bytes;
     self->resident = resident;
     self->high_water = high_water;
 }
@@ -89,7 +95,9 @@ void peak_end_step(peak_watch *self, int64_t store_bytes, const memory_reading *
 
 int64_t peak_ahead(const peak_watch *self, int64_t outside)
 {
-    /* An allocator may keep what the trainer frees, and then the peak is already here. */
-    int64_t level = MAX(self->periods[0].level, self->periods[1].level);
-    return CLAMP(level - outside, 0, peak_known(self));
+    /* Where the allocator keeps most of a peak, that is here already. Any later rise is another's,
+     * and the next peak will come on top of it. */
+    int64_t excess = peak_known(self), level = MAX(self->periods[0].level, self->periods[1].level);
+    int64_t rest = level - MIN(outside, self->outside_after_peak);
+    return rest < excess / 2 ? MAX(rest, 0) : excess;
 }

@@ -27,6 +27,8 @@ typedef struct peak_watch {
     /* The highest peaks of this period and of the last, and the last high one to be forgotten. */
     peak_record periods[2], forgotten;
     uint64_t steps, period_start, period_steps;
+    uint64_t step_of_peak;      /* the latest of about the known height */
+    int64_t outside_after_peak; /* the process's use just after it, less the store's */
 } peak_watch;
 
 /* After a failure it can still be freed. */

@@ -2,8 +2,12 @@
 
 #include <stdlib.h>
 
-/* With more tables than FEW_TABLES, ID_COUNT's samples are spread over the round's first half. */
-enum { SHARED_SAMPLE_ROWS = 16384, FEW_TABLES = 16 };
+enum { SHARED_SAMPLE_ROWS = 16384, LEAST_SAMPLE_ROWS = 4096 };
+
+/* What a round does once for each table adds up, so with more tables than this it is spread out:
+ * the shared sample gets the first step to itself, ID_COUNT's samples share the first half, and the
+ * tables take turns to finish in the last quarter. */
+enum { FEW_TABLES = 16 };
 
 /* Memory's cut-offs are not paced, so this bounds the harm of a sample that misleads. */
 static const double MOST_OVER_GOAL = 1.25;
@@ -25,6 +29,11 @@ void round_free(eviction_round *sweep)
     free(sweep->slices);
     row_scan_free(&sweep->space.scan);
     buffer_free(&sweep->space.items);
+}
+
+static bool has_many_tables(const eviction_round *sweep)
+{
+    return shard_table_count(sweep->shard) > FEW_TABLES;
 }
 
 static uint64_t owed(const table_sweep *part, int cut)
@@ -101,6 +110,15 @@ static bool has_no_work(const eviction_round *sweep, uint32_t t)
            !expiry_is_set(&table->ranking.rule.limits);
 }
 
+static size_t sample_size(const eviction_round *sweep, const round_goal *goal)
+{
+    if (goal->kind == ROUND_AT_ONCE) return (size_t)4 * SHARED_SAMPLE_ROWS;
+    /* Rows of many tables are slower to draw, and must not outweigh a small batch. */
+    if (goal->kind == ROUND_PACED && has_many_tables(sweep))
+        return CLAMP(goal->ids_per_step / 2, LEAST_SAMPLE_ROWS, SHARED_SAMPLE_ROWS);
+    return SHARED_SAMPLE_ROWS;
+}
+
 status round_begin(eviction_round *sweep, const round_goal *goal, bool takes_over)
 {
     sweep->goal = *goal;
@@ -110,13 +128,8 @@ status round_begin(eviction_round *sweep, const round_goal *goal, bool takes_ove
     for (uint32_t t = 0; t < shard_table_count(sweep->shard); t++)
         begin_table(sweep, goal, t, takes_over);
 
-    shared_sample sample = {sweep->shard,
-                            sweep->contenders,
-                            goal->kind == ROUND_AT_ONCE ? 4 * SHARED_SAMPLE_ROWS
-                                                        : SHARED_SAMPLE_ROWS,
-                            goal->at.step,
-                            sweep->ranges,
-                            &sweep->space};
+    shared_sample sample = {sweep->shard,  sweep->contenders, sample_size(sweep, goal),
+                            goal->at.step, sweep->ranges,     &sweep->space};
     status result =
         shared_cutoffs_find(&sample, goal->leave_bytes, goal->drop_bytes, needs_usage_only(sweep));
     for (uint32_t t = 0; t < shard_table_count(sweep->shard); t++) {
@@ -133,7 +146,7 @@ static status sample_tables(eviction_round *sweep, uint64_t done, uint64_t slice
     uint64_t due = 0;
     for (uint32_t t = 0; t < table_count; t++) due += sweep->sweeps[t].unsampled;
     if (!due) return STATUS_OK;
-    if (table_count > FEW_TABLES && done < slices / 2) due = divide_up(due, slices / 2 - done + 1);
+    if (has_many_tables(sweep) && done < slices / 2) due = divide_up(due, slices / 2 - done + 1);
     for (uint32_t t = 0; t < table_count; t++) {
         bool is_due = due && sweep->sweeps[t].unsampled;
         sweep->ranges[t] = is_due ? sampled_range(sweep->shard, t) : (sweep_range){0};
@@ -260,28 +273,39 @@ static status sweep_table(eviction_round *sweep, uint32_t t, uint64_t up_to)
 static sweep_range slice_range(const eviction_round *sweep, uint32_t t, uint64_t up_to)
 {
     const table_sweep *part = &sweep->sweeps[t];
-    if (part->finished || part->unsampled || part->swept > up_to) return (sweep_range){0};
+    if (part->finished || part->unsampled || !up_to || part->swept > up_to) return (sweep_range){0};
     return (sweep_range){shard_hash_scale(sweep->shard), part->origin + part->swept,
                          up_to - part->swept, UINT64_MAX};
+}
+
+/* How far the table is swept by the end of this slice. */
+static uint64_t due_position(const eviction_round *sweep, uint32_t t, uint64_t done,
+                             uint64_t slices)
+{
+    if (has_many_tables(sweep) && slices >= 8) {
+        done--;
+        slices -= 1 + t % (slices / 4);
+    }
+    return done >= slices ? UINT64_MAX : UINT64_MAX / slices * done;
 }
 
 status round_advance(eviction_round *sweep, uint64_t done, uint64_t slices)
 {
     TRY(sample_tables(sweep, done, slices));
-    uint64_t due = done >= slices ? UINT64_MAX : UINT64_MAX / slices * done;
     for (uint32_t t = 0; t < shard_table_count(sweep->shard); t++)
-        sweep->slices[t] = (sweep_slice){slice_range(sweep, t, due), sweep->contenders[t].ranking,
-                                         highest_key(sweep, t)};
+        sweep->slices[t] =
+            (sweep_slice){slice_range(sweep, t, due_position(sweep, t, done, slices)),
+                          sweep->contenders[t].ranking, highest_key(sweep, t)};
     TRY(shard_recall(sweep->shard, sweep->slices));
     for (uint32_t t = 0; t < shard_table_count(sweep->shard); t++) {
         if (!sweep->slices[t].range.hash_scale) continue;
         shard_sweep_begin(sweep->shard, t);
-        status result = sweep_table(sweep, t, due);
+        status result = sweep_table(sweep, t, due_position(sweep, t, done, slices));
         shard_sweep_end(sweep->shard, t);
-        shard_trim(sweep->shard, t, false);
+        shard_trim(sweep->shard, t, sweep->sweeps[t].finished);
         TRY(result);
     }
-    sweep->progress = (double)due * 0x1p-64;
+    sweep->progress = fmin((double)done / (double)slices, 1);
     return STATUS_OK;
 }
 
@@ -295,6 +319,6 @@ void round_end(eviction_round *sweep)
             shard_expire_on_disk(shard, t, rule);
             sweep->expires_on_disk |= shard_uses_disk(shard);
         }
-        shard_trim(shard, t, true);
+        shard_trim(shard, t, sweep->progress == 1 && !has_many_tables(sweep));
     }
 }

@@ -86,6 +86,12 @@ status shard_sample(const row_shard *shard, uint32_t table, const row_ranking *r
                      (size_t)lround(rows_apart), scan);
 }
 
+status shard_recall(row_shard *shard, const sweep_slice *slices)
+{
+    shard->slices = slices;
+    return STATUS_OK;
+}
+
 status shard_evict(row_shard *shard, uint32_t table, row_scan *victims, bool exactly)
 {
     (void)exactly;
@@ -94,7 +100,8 @@ status shard_evict(row_shard *shard, uint32_t table, row_scan *victims, bool exa
                       (shard->dropped_count + victims->count) * sizeof(dropped_row)));
     for (const scanned_row *row = victims->rows; row < victims->rows + victims->count; row++) {
         fake_row *cell = fake_find(rows, row->hash);
-        assert_non_null(cell);
+        assert_true(cell && range_holds(&shard->slices[table].range, row->hash) &&
+                    row->key <= shard->slices[table].highest_key);
         if (!row->spills)
             ((dropped_row *)shard->dropped.data)[shard->dropped_count++] =
                 (dropped_row){table, cell->usage};

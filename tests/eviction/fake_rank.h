@@ -31,7 +31,8 @@ struct row_shard {
     uint32_t table_count;
     int64_t bytes;
     struct fake_host *host;
-    buffer dropped; /* of dropped_row, until the caller empties it */
+    const sweep_slice *slices; /* outside which no row may be evicted */
+    buffer dropped;            /* of dropped_row, until the caller empties it */
     size_t dropped_count;
 };
 

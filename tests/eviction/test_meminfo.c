@@ -6,6 +6,7 @@
 #include <sched.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
@@ -265,6 +266,83 @@ static void a_quota_cuts_down_the_cpus(void **state)
     assert_int_equal(cpus(), 1);
 }
 
+enum { PODS = 4, POD_RANKS = 2 };
+
+/* Opens the first of the ranks, which lie in /node/pod-N. */
+static meminfo *open_among(int ranks, int ranks_per_pod)
+{
+    int64_t names[PODS * POD_RANKS][MEMINFO_NAMES];
+    meminfo *source = NULL;
+    for (int r = ranks - 1; r >= 0; r--) {
+        char membership[64];
+        (void)snprintf(membership, sizeof membership, "0::/node/pod-%d\n", r / ranks_per_pod);
+        put_process(membership, V2_MOUNT("/", "/cg"));
+        meminfo_close(source);
+        source = open_tree();
+        meminfo_names(source, names[r]);
+    }
+    meminfo_count_ranks(source, (int64_t *)names, (size_t)ranks * MEMINFO_NAMES);
+    return source;
+}
+
+static void expect_share(int ranks, int ranks_per_pod, int share_mib, uint32_t pool_ranks)
+{
+    meminfo *source = open_among(ranks, ranks_per_pod);
+    memory_reading reading;
+    assert_ok(meminfo_read(source, 0, &reading));
+    assert_int_equal(reading_share(&reading), bytes(share_mib));
+    assert_int_equal(reading.pool_ranks, pool_ranks);
+    meminfo_close(source);
+}
+
+static void a_cgroup_is_shared_by_the_ranks_inside_it(void **state)
+{
+    (void)state;
+    const char *const pods[PODS] = {"/cg/node/pod-0", "/cg/node/pod-1", "/cg/node/pod-2",
+                                    "/cg/node/pod-3"};
+    put_v2("/cg/node", UNLIMITED, 600);
+    for (int pod = 0; pod < PODS; pod++) put_v2(pods[pod], 3000, 600);
+    expect_share(4, 1, 3000, 1);
+    expect_share(8, 2, 1500, 2);
+    put_v2("/cg/node", 4000, 3900);
+    expect_share(4, 1, 1000, 4);
+    put_v2("/cg/node", UNLIMITED, 600);
+    put_v2(pods[0], 10000, 600);
+    expect_share(4, 1, HOST_TOTAL / 4, 1);
+
+    /* Only the names differ here from those of a rank on another host, or on other CPUs. */
+    put(pods[0], "cpu.max", "200000 100000\n");
+    meminfo *source = open_among(1, 1);
+    int64_t names[2][MEMINFO_NAMES] = {0};
+    meminfo_names(source, names[0]);
+    size_t quota = MEMINFO_NAMES - 1;
+    while (!names[0][quota]) quota--;
+    unsigned alone = meminfo_cpus(source);
+    meminfo_count_ranks(source, (int64_t *)names, 2 * MEMINFO_NAMES);
+    assert_int_equal(meminfo_cpus(source), alone);
+    names[1][quota] = names[0][quota];
+    meminfo_count_ranks(source, (int64_t *)names, 2 * MEMINFO_NAMES);
+    assert_int_equal(meminfo_cpus(source), 1);
+    meminfo_close(source);
+}
+
+/* The limits are far above anything real, even under a sanitizer. */
+static void resource_limits_are_held_against_the_mappings(void **state)
+{
+    (void)state;
+    const long long page = sysconf(_SC_PAGESIZE), cap = 1LL << 56;
+    put("/proc/self", "statm", "%lld %lld 7 1 0 %lld 0\n", (cap - bytes(500)) / page,
+        bytes(300) / page, (cap - bytes(200)) / page);
+    const int resources[] = {RLIMIT_AS, RLIMIT_DATA}, free_mib[] = {500, 200};
+    for (size_t i = 0; i < COUNT_OF(resources); i++) {
+        struct rlimit old;
+        assert_int_equal(getrlimit(resources[i], &old), 0);
+        assert_int_equal(setrlimit(resources[i], &(struct rlimit){(rlim_t)cap, old.rlim_max}), 0);
+        expect(free_mib[i], free_mib[i] + 300);
+        assert_int_equal(setrlimit(resources[i], &old), 0);
+    }
+}
+
 static void this_machine_shows_memory_being_taken(void **state)
 {
     (void)state;
@@ -296,6 +374,8 @@ int main(void)
         tree_test(the_mount_with_the_widest_view_is_used),
         tree_test(memory_limit_is_held_against_the_resident_set),
         tree_test(a_quota_cuts_down_the_cpus),
+        tree_test(a_cgroup_is_shared_by_the_ranks_inside_it),
+        tree_test(resource_limits_are_held_against_the_mappings),
         cmocka_unit_test(this_machine_shows_memory_being_taken),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -2,8 +2,11 @@
 #include "tests/support/mpi/world.h"
 
 #include "tests/eviction/policy_text.h"
+#include "tests/support/process.h"
 
+#include <signal.h>
 #include <string.h>
+#include <sys/resource.h>
 
 #define TABLE "threads: 1\ntables: [{name: t, dim: 4}]\n"
 #define COUNTED "eviction: {check_interval: 4, spread: 2, triggers: {ID_COUNT: {above: %d}}}\n"
@@ -75,12 +78,89 @@ static void ranks_must_be_at_one_step_to_decide_together_again(void **state)
     assert_ok(ebb_close(store, true));
 }
 
+static void min_rows_is_summed_over_the_ranks(void **state)
+{
+    (void)state;
+    ebb_store *store =
+        open_together(TABLE "routing: caller\neviction: {action: drop, min_rows: 1200, "
+                            "triggers: {MEM_UTIL: {above: 1GiB, target: 0B}}}");
+    for (uint64_t pass = 1; pass <= 2; pass++) {
+        train_range(store, "t", 0, pass * (is_odd_one() ? 900 : 10));
+        assert_ok(ebb_evict(store));
+        uint64_t rows = sum_over_ranks(stats_of_table(store, "t").rows_in_memory);
+        uint64_t expected = pass == 1 ? 900 + 10 * (uint64_t)(ranks - 1) : 1200;
+        assert_in_range(rows, expected, expected + (uint64_t)ranks - 1);
+    }
+    assert_ok(ebb_close(store, true));
+}
+
+static void one_rank_s_wrong_time_expires_nothing_anywhere(void **state)
+{
+    (void)state;
+    for (int wrong_at = 4; wrong_at <= 6; wrong_at++) {
+        logs_capture();
+        ebb_store *store = open_together(TABLE "eviction: {check_interval: 2, expire: {ttl: 1h}, "
+                                               "triggers: {ITERATION: {every: 2}}}");
+        train_range(store, "t", 0, 300);
+        for (int step = 1; step <= 12; step++)
+            step_at(store, step == wrong_at && is_odd_one() ? 2e9 : 1e9 + step);
+        assert_true(stats_of(store).clock == 1e9 + 12);
+        assert_int_equal(sum_over_ranks(contents_of(store, "t").rows), 300);
+        assert_int_equal(logs_count(EBB_LOG_WARNING, "jump is ignored"), is_odd_one());
+
+        /* Two steps of one rank do move them all. */
+        for (int step = 1; step <= 6; step++) step_at(store, is_odd_one() ? 2e9 : 1e9 + 12);
+        assert_int_equal(sum_over_ranks(contents_of(store, "t").rows), 0);
+        assert_ok(ebb_close(store, true));
+    }
+}
+
+static void limit_files(rlim_t bytes)
+{
+    struct rlimit limit;
+    assert_int_equal(getrlimit(RLIMIT_FSIZE, &limit), 0);
+    limit.rlim_cur = MIN(bytes, limit.rlim_max);
+    if (is_odd_one()) assert_int_equal(setrlimit(RLIMIT_FSIZE, &limit), 0);
+}
+
+static void one_rank_s_full_disk_is_an_error_on_all_and_all_go_on(void **state)
+{
+    (void)state;
+    enum { BATCH = 300, STEPS = 24 };
+    (void)signal(SIGXFSZ, SIG_IGN);
+    for (int by_caller = 0; by_caller < 2; by_caller++) {
+        /* The small budget makes the write buffers small, so that they soon fill. */
+        ebb_store *store = open_together(
+            "{threads: 1, routing: %s, tables: [{name: t, dim: 64}], eviction: {check_interval: 3, "
+            "triggers: {ID_COUNT: {above: 100}, MEM_UTIL: {above: 4MiB}}}}",
+            by_caller ? "caller" : "auto");
+        int failures = 0;
+        limit_files(40000);
+        for (uint64_t step = 0; step < STEPS; step++) {
+            train_range(store, "t", (step * (uint64_t)ranks + (uint64_t)rank) * BATCH, BATCH);
+            ebb_status result = ebb_step(store, NULL, NULL);
+            assert_true(same_on_all_ranks(result));
+            if (result == EBB_OK) continue;
+            assert_refused(result, EBB_IO_ERROR, "File too large");
+            if (++failures == 2) limit_files(RLIM_INFINITY);
+            assert_true(same_on_all_ranks(ebb_step(store, NULL, NULL)));
+        }
+        assert_in_range(failures, 2, 3);
+        assert_ok(ebb_evict(store));
+        assert_int_equal(sum_over_ranks(contents_of(store, "t").rows), STEPS * BATCH * ranks);
+        assert_ok(ebb_close(store, true));
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         ON_ALL_RANKS(a_policy_takes_effect_at_one_step),
         ON_ALL_RANKS(a_policy_that_differs_or_is_invalid_changes_nothing),
         ON_ALL_RANKS(ranks_must_be_at_one_step_to_decide_together_again),
+        ON_ALL_RANKS(min_rows_is_summed_over_the_ranks),
+        ON_ALL_RANKS(one_rank_s_wrong_time_expires_nothing_anywhere),
+        ON_ALL_RANKS(one_rank_s_full_disk_is_an_error_on_all_and_all_go_on),
     };
     return run_in_world(tests);
 }

@@ -168,7 +168,7 @@ static void evict_first_finishes_a_pending_check_and_its_round(void **state)
     close_store(store);
 }
 
-static void tables_give_up_equal_shares_down_to_the_target(void **state)
+static void tables_that_are_as_old_give_up_equal_shares_down_to_the_target(void **state)
 {
     (void)state;
     ebb_store *store = open_store(
@@ -282,7 +282,7 @@ int main(void)
         cmocka_unit_test(a_round_between_forward_and_backward_spares_the_batch),
         cmocka_unit_test(a_new_round_takes_over_a_running_one),
         cmocka_unit_test(evict_first_finishes_a_pending_check_and_its_round),
-        cmocka_unit_test(tables_give_up_equal_shares_down_to_the_target),
+        cmocka_unit_test(tables_that_are_as_old_give_up_equal_shares_down_to_the_target),
         cmocka_unit_test(the_rows_that_are_dropped_repeat_on_any_number_of_threads),
         cmocka_unit_test(each_round_logs_one_line),
         cmocka_unit_test(a_target_out_of_reach_warns_at_doubling_intervals),
