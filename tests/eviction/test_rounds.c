@@ -5,6 +5,7 @@
 #include "tests/support/stores.h"
 
 #include <string.h>
+#include <unistd.h>
 
 static ebb_store *open_counted(const char *policy, int above, int target)
 {
@@ -241,22 +242,75 @@ static void a_target_out_of_reach_warns_at_doubling_intervals(void **state)
 }
 
 /* Moves the start of the watch, so that the outcome depends on no real timing. */
-static size_t warnings_after_waiting(double share_of_the_time)
+static const char *warning_after_waiting(double seconds, double waited, int reads, bool spilling)
 {
+    ebb_store *store = open_counted("action: spill", 1000000, 0);
+    disk_watch *watch = &store->trainer->disk;
+    train_range(store, "t", 0, 100);
+    assert_ok(ebb_evict(store));
+    train_range(store, "t", 0, 100);
+    disk_watch_start(watch);
+    watch->time -= seconds;
+    watch->waited -= waited;
+    watch->traffic.ids -= 4 * (uint64_t)reads;
+    watch->traffic.from_disk -= (uint64_t)reads;
+    watch->traffic.spilled -= spilling ? (uint64_t)reads : 0;
     logs_capture();
-    ebb_store *store = open_counted("action: spill", 1000, 800);
-    store->trainer->disk.time -= 1e6;
-    store->trainer->disk.waited -= 1e6 * share_of_the_time;
     for (int step = 0; step < 3; step++) step_at(store, 0);
     close_store(store);
-    return logs_count(EBB_LOG_WARNING, "disk reads dominate the step time");
+    assert_in_range(logs_count(EBB_LOG_WARNING, "disk reads dominate the step time"), 0, 1);
+    return logs_last(EBB_LOG_WARNING, "disk reads dominate the step time");
 }
 
-static void a_warning_says_when_disk_reads_dominate(void **state)
+static void a_warning_says_why_disk_reads_dominate(void **state)
 {
     (void)state;
-    assert_int_equal(warnings_after_waiting(0.6), 1);
-    assert_int_equal(warnings_after_waiting(0.4), 0);
+    assert_string_equal(warning_after_waiting(1000, 400, 1000, true), "");
+    assert_non_null(
+        strstr(warning_after_waiting(1000, 600, 100000, true),
+               "100000 ids, or 25.0% of all, came from disk, at 6000 us each. The disk is slow"));
+    assert_non_null(strstr(warning_after_waiting(1000, 600, 100000000, true),
+                           "at 6 us each. Memory is too small for the rows in use"));
+    assert_non_null(strstr(warning_after_waiting(1000, 600, 100000000, false), "still filling"));
+}
+
+static void the_disk_s_growth_says_when_it_will_be_full(void **state)
+{
+    (void)state;
+    for (int is_limited = 0; is_limited < 2; is_limited++) {
+        logs_capture();
+        ebb_store *store = open_store("{disk: {limit: %s}, tables: [{name: t, dim: 4}]}",
+                                      is_limited ? "1MiB" : "none");
+        assert_true(stats_of(store).disk_seconds_until_full == -1);
+        /* As if the files had grown by a tenth of the free space in each of two minutes. */
+        disk_watch *watch = &store->trainer->disk;
+        watch->time -= 10;
+        watch->grown_seconds = 110;
+        watch->grown_bytes = (double)stats_of(store).disk_free_bytes / 5;
+        step_at(store, 0);
+        double left = stats_of(store).disk_seconds_until_full;
+        assert_true(is_limited ? left == -1 : left > 300 && left < 1200);
+        assert_int_equal(logs_count(EBB_LOG_WARNING, "the disk will be full in about"),
+                         !is_limited);
+        close_store(store);
+    }
+}
+
+/* As from a monitoring thread, while a long lookup holds the lock. */
+static void statistics_share_the_lock_with_lookups(void **state)
+{
+    (void)state;
+    ebb_store *store = open_counted("action: spill", 1000, 800);
+    assert_ok(ebb_evict(store));
+    char *json;
+    alarm(60);
+    assert_int_equal(pthread_rwlock_rdlock(&store->lock), 0);
+    assert_ok(ebb_stats_text(store, EBB_STATS_JSON, &json));
+    assert_int_equal(pthread_rwlock_unlock(&store->lock), 0);
+    alarm(0);
+    assert_non_null(strstr(json, "\"MANUAL\": 1"));
+    ebb_free(json);
+    close_store(store);
 }
 
 static void the_history_keeps_the_latest_rounds(void **state)
@@ -286,7 +340,9 @@ int main(void)
         cmocka_unit_test(the_rows_that_are_dropped_repeat_on_any_number_of_threads),
         cmocka_unit_test(each_round_logs_one_line),
         cmocka_unit_test(a_target_out_of_reach_warns_at_doubling_intervals),
-        cmocka_unit_test(a_warning_says_when_disk_reads_dominate),
+        cmocka_unit_test(a_warning_says_why_disk_reads_dominate),
+        cmocka_unit_test(the_disk_s_growth_says_when_it_will_be_full),
+        cmocka_unit_test(statistics_share_the_lock_with_lookups),
         cmocka_unit_test(the_history_keeps_the_latest_rounds),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

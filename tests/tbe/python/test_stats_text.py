@@ -1,5 +1,9 @@
 """The statistics as JSON and as Prometheus text, read by those formats' own parsers."""
 
+import logging
+import re
+import time
+
 import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -59,3 +63,68 @@ def test_prometheus_text_has_the_same_numbers(store):
     assert samples["ebbkv_disk_wait_seconds_total", None, None] == stats["disk_wait_seconds"] > 0
     assert samples["ebbkv_rank_wait_seconds_total", None, None] == stats["rank_wait_seconds"]
     assert ("ebbkv_disk_bytes", None, None) in samples
+
+
+def metrics(store):
+    """Each sample by its name and the values of its labels, but for the rank."""
+    return {
+        (sample.name, *(v for key, v in sample.labels.items() if key != "rank")): sample.value
+        for family in text_string_to_metric_families(store.prometheus())
+        for sample in family.samples
+    }
+
+
+def test_an_operator_can_tell_why_a_round_started_and_what_it_cost(open_store, caplog):
+    caplog.set_level(logging.INFO, "ebbkv")
+    triggers = {"FREE_MEM": "off", "MEM_UTIL": {"above": "2MiB"}}
+    store = open_store(
+        *({"name": name, "dim": 16} for name in ("still", NAME, "slow")),
+        eviction={"triggers": triggers},
+    )
+    started, step = time.time(), 0
+    while not store.stats()["eviction"]["rounds"] or store.stats()["eviction"]["active"]:
+        ids = np.r_[0:100, step * 200 : step * 200 + 200, step * 10 : step * 10 + 10]
+        store.forward(ids, [0, 100, 300, 310]).release()
+        store.step(1000 + step)
+        step += 1
+    stats, samples, ended = store.stats(), metrics(store), time.time()
+
+    assert re.search(r"MEM_UTIL on rank 0 .* a step, 9\d% in table a", caplog.text)
+    [past] = stats["eviction"]["history"]
+    assert past["tables"] == [NAME]
+    assert started <= past["time"] <= past["time"] + past["duration"] <= ended
+    assert 0 < past["seconds"] <= stats["eviction"]["seconds"] < stats["seconds_in_calls"]
+    assert stats["seconds_in_calls"] < ended - started
+    assert stats["clock"] == samples["ebbkv_clock_seconds",] == 999 + step
+    by_trigger = {"FREE_MEM": 0, "MEM_UTIL": 1, "ID_COUNT": 0, "ITERATION": 0, "MANUAL": 0}
+    assert stats["eviction"]["rounds_by_trigger"] == by_trigger
+    for trigger, count in by_trigger.items():
+        assert samples["ebbkv_rounds_by_trigger_total", trigger] == count
+        assert samples["ebbkv_last_round_trigger", trigger] == count
+    assert samples["ebbkv_last_round_cause_table", NAME] == 1
+    assert [samples["ebbkv_rounds_caused_total", t] for t in ("still", NAME, "slow")] == [0, 1, 0]
+    row_bytes = stats["tables"]["still"]["row_bytes"] // 100
+    assert samples["ebbkv_added_bytes_total", NAME] == step * 200 * row_bytes
+    assert samples["ebbkv_memory_growth_bytes",] == 210 * row_bytes
+    assert samples["ebbkv_seconds_in_calls_total",] == stats["seconds_in_calls"]
+
+
+def test_a_reader_s_figures_add_up(tmp_path):
+    with ebbkv.Store(path=tmp_path, tables=[{"name": "t", "dim": 4}]) as trainer:
+        trainer.write("t", np.arange(5000), np.ones((5000, 4)))
+    config = {"eviction": {"triggers": {"ID_COUNT": {"above": 1000}}}}
+    with ebbkv.Store(config, path=tmp_path, readonly=True) as reader:
+        reader.lookup([0], [0, 1])
+        before = reader.stats()
+        # Half of the ids are one that is cached, and the others come once and are mostly not.
+        for first in range(1, 4901, 100):
+            reader.lookup(np.zeros(100, int), [0, 100])
+            reader.lookup(np.arange(first, first + 100), [0, 100])
+        after = reader.stats()
+    change = {key: n - before["tables"]["t"][key] for key, n in after["tables"]["t"].items()}
+    assert change["memory_hits"] + change["disk_reads"] == 9800
+    assert change["disk_reads"] > 3500
+    assert change["disk_reads"] - 200 < change["spilled"] + change["rows_in_memory"]
+    assert change["spilled"] + change["rows_in_memory"] <= change["disk_reads"]
+    assert after["eviction"]["rounds"] > before["eviction"]["rounds"]
+    assert after["eviction"]["history"][-1]["tables"] == ["t"]
