@@ -17,6 +17,7 @@ static const struct {
     {"evict", evict_mode, "the same through eviction rounds: all_reduce against local"},
     {"train", train_mode, "a click model on a log, or on a generated stream"},
     {"grow", grow_mode, "step times and bytes per row while a table grows from empty"},
+    {"cache", cache_mode, "a GPU's step times with all rows cached, and with fewer"},
     {"checkpoint", checkpoint_mode, "time and bytes of a full checkpoint, and of the next ones"},
     {"serve", serve_mode, "a reader's open and refreshes, and its lookups beside them"},
     {"overfill", overfill_mode, "inserts and memory while a hundred times the limit goes to disk"},

@@ -10,6 +10,9 @@
 
 enum { SECTOR_BYTES = 32 };
 
+/* The bytes that a slot of the cache takes beside its record. */
+enum { SLOT_OVERHEAD = 10 };
+
 typedef struct record_header {
     row_usage usage;
     uint64_t hash;

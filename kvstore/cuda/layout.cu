@@ -1,7 +1,7 @@
 /* Divides the budget among the tables. */
 #include "kvstore/cuda/cache.cuh"
 
-static constexpr uint64_t SLOT_OVERHEAD = 2 * sizeof(uint8_t) + sizeof(counter);
+static_assert(SLOT_OVERHEAD == 2 * sizeof(uint8_t) + sizeof(counter));
 
 /* The first table of the pool that `table` belongs to. */
 static cached_table *pool_founder(cached_table *tables, const cached_table *table)

@@ -17,26 +17,24 @@ static bool is_wanted()
     return setting && strcmp(setting, "1") == 0;
 }
 
-static cudaEvent_t record_event(cudaStream_t stream)
+static cudaEvent_t reach_event(cudaStream_t stream)
 {
     cudaEvent_t event = nullptr;
     (void)cudaEventCreateWithFlags(&event, cudaEventDefault);
     (void)cudaEventRecord(event, stream);
+    (void)cudaStreamSynchronize(stream);
     return event;
 }
 
 profile_timer::profile_timer(const char *what, cudaStream_t on) : name(what), stream(on)
 {
-    if (!is_wanted()) return;
-    (void)cudaStreamSynchronize(stream);
-    start = record_event(stream);
+    if (is_wanted()) start = reach_event(stream);
 }
 
 profile_timer::~profile_timer()
 {
     if (!start) return;
-    cudaEvent_t end = record_event(stream);
-    (void)cudaStreamSynchronize(stream);
+    cudaEvent_t end = reach_event(stream);
     float ms = 0;
     (void)cudaEventElapsedTime(&ms, start, end);
     (void)cudaEventDestroy(start);

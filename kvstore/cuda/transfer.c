@@ -113,6 +113,7 @@ void shard_check_out(const row_batch *batch, const uint32_t *places, size_t coun
         row_contents row = {meta->usage, meta->rowwise, row_set_weights(&how.set, slot),
                             row_set_state(&how.set, slot)};
         if (slot == NO_SLOT) shard_get(batch, place, &row);
+        ASSERT(row.weights);
         char *record = records + (size_t)reply.sector * SECTOR_BYTES;
         record_header header = {row.usage, batch->hashes[place], batch->table, row.rowwise};
         copy_bytes(&how, record, &header, sizeof header);

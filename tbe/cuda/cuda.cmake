@@ -1,6 +1,6 @@
 # libebbkv_cuda, where nvcc and NCCL's header are found. The tests build the same sources without them.
 
-option(EBBKV_CUDA "Build libebbkv_cuda, if the CUDA Toolkit and NCCL are found" ON)
+option(EBBKV_CUDA "Build libebbkv_cuda, if the CUDA Toolkit and nccl.h are found" ON)
 
 # Builds the library as `name`, and all of it but its entry point as `name`_parts, for the benchmark.
 function(add_cuda_library name language)
@@ -39,7 +39,8 @@ endif()
 enable_language(CUDA)
 
 # Without contraction, new rows and counts have the CPU's bits.
-set(nvcc_options -fmad=false -lineinfo -Xptxas=-warn-spills -Xcompiler=-Wall,-Wextra,-Wshadow)
+set(nvcc_options -fmad=false -lineinfo -Xfatbin=-compress-all -Xptxas=-warn-spills
+                 -Xcompiler=-Wall,-Wextra,-Wshadow)
 if(EBBKV_WERROR)
   list(APPEND nvcc_options -Werror=all-warnings)
 endif()

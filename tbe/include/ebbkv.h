@@ -165,7 +165,7 @@ typedef struct ebb_nccl_options {
 } ebb_nccl_options;
 
 /* Writes EBB_NCCL_ID_BYTES, for the caller to pass to all ranks. Like the next two calls, it needs
- * libebbkv_cuda at run time. */
+ * libebbkv_cuda and libnccl.so.2 at run time. */
 ebb_status ebb_nccl_id(void *id);
 
 /* Collective. Destroy it after ebb_close. */

@@ -32,7 +32,8 @@ static status load(const host_calls *calls)
     void *symbol = handle ? dlsym(handle, "ebb_cuda_library") : NULL;
     if (!symbol)
         return FAIL(STATUS_DEVICE_ERROR,
-                    "a GPU needs " LIBRARY_NAME ", which is built where the CUDA Toolkit and NCCL "
+                    "a GPU needs " LIBRARY_NAME
+                    ", which is built where the CUDA Toolkit and nccl.h "
                     "are installed, and it could not be loaded: %s",
                     dlerror());
 

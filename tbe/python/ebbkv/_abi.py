@@ -32,6 +32,9 @@ AllReduceFn = CFUNCTYPE(c_int, c_void_p, c_int, c_void_p, c_size_t)
 AllToAllFn = CFUNCTYPE(
     c_int, c_void_p, c_int, c_void_p, POINTER(c_uint64), c_void_p, POINTER(c_uint64)
 )
+AllToAllDeviceFn = CFUNCTYPE(
+    c_int, c_void_p, c_void_p, POINTER(c_uint64), c_void_p, POINTER(c_uint64), c_void_p
+)
 PollFn = CFUNCTYPE(c_int, c_void_p, c_int)
 AbortFn = CFUNCTYPE(None, c_void_p)
 ErrorFn = CFUNCTYPE(c_void_p, c_void_p)
@@ -56,7 +59,7 @@ class Comm(Sized):
         ("poll", PollFn),
         ("abort", AbortFn),
         ("error", ErrorFn),
-        ("all_to_all_device", c_void_p),
+        ("all_to_all_device", AllToAllDeviceFn),
     )
 
 

@@ -22,6 +22,7 @@ class Communicator(abc.ABC):
 
     rank: int
     world_size: int
+    moves_device_memory: bool = False  # whether to use all_to_all_device. The same on all ranks
 
     @abc.abstractmethod
     def all_reduce(self, channel: int, values: NDArray[np.int64]) -> None:
@@ -41,6 +42,15 @@ class Communicator(abc.ABC):
     @abc.abstractmethod
     def poll(self, channel: int) -> bool:
         """Whether the channel's operation is done. Raises if it failed."""
+
+    def all_to_all_device(
+        self, send: int, send_bytes: list[int], receive: int, receive_bytes: list[int], stream: int
+    ) -> None:
+        """As `all_to_all`, between addresses on the store's GPU, which are never null.
+
+        It enqueues the exchange in order with the CUDA stream, and is not polled.
+        """
+        raise NotImplementedError
 
     def abort(self) -> None:  # noqa: B027
         """The store has given up on the other ranks, and makes no further calls."""
@@ -86,6 +96,11 @@ def callbacks(comm: Communicator) -> _abi.Comm:
         )
         return _abi.COMM_PENDING
 
+    def all_to_all_device(send: int, send_sizes: Any, receive: int, sizes: Any, stream: Any) -> int:
+        sent, received = send_sizes[: comm.world_size], sizes[: comm.world_size]
+        comm.all_to_all_device(send, sent, receive, received, stream or 0)
+        return _abi.COMM_DONE
+
     def poll(channel: int) -> int:
         return _abi.COMM_DONE if comm.poll(channel) else _abi.COMM_PENDING
 
@@ -93,7 +108,7 @@ def callbacks(comm: Communicator) -> _abi.Comm:
         comm.abort()
         return _abi.COMM_DONE
 
-    return _abi.Comm(
+    table = _abi.Comm(
         rank=comm.rank,
         world_size=comm.world_size,
         all_reduce=_abi.AllReduceFn(catching(all_reduce)),
@@ -102,3 +117,6 @@ def callbacks(comm: Communicator) -> _abi.Comm:
         abort=_abi.AbortFn(catching(abort)),
         error=_abi.ErrorFn(lambda _context: ctypes.addressof(reason)),
     )
+    if comm.moves_device_memory:
+        table.all_to_all_device = _abi.AllToAllDeviceFn(catching(all_to_all_device))
+    return table

@@ -9,6 +9,8 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${c_options};-O1;-Wno-unknown-pra
 
 add_library(cuda_emulation SHARED emulation/memory.cpp emulation/streams.cpp emulation/threads.cpp)
 target_include_directories(cuda_emulation PUBLIC emulation)
+# With a version of their own, its symbols are not taken for those of PyTorch's CUDA runtime.
+target_link_options(cuda_emulation PRIVATE LINKER:--default-symver)
 
 # libebbkv takes the libebbkv_cuda that a process has already loaded, and that takes its NCCL.
 add_library(nccl_emulation SHARED emulation/nccl.cpp)
@@ -36,20 +38,19 @@ function(add_cuda_test name)
   set_tests_properties(${name} PROPERTIES LABELS cuda SKIP_RETURN_CODE 77 TIMEOUT 600)
 endfunction()
 
+set(topics_gpu small kernels tiers calls large ranks)
+set(topics_emulated ${topics_gpu} costs)
 foreach(variant ${variants})
   add_library(trainer_${variant} STATIC trainer.c)
   target_link_libraries(trainer_${variant} PUBLIC test_support on_${variant})
-  foreach(topic small kernels tiers calls large ranks)
+  foreach(topic ${topics_${variant}})
     set(name test_${topic}_${variant})
     add_executable(${name} test_${topic}.c)
     target_link_libraries(${name} PRIVATE trainer_${variant})
     add_cuda_test(${name} ${name})
-    list(APPEND tests_${variant} ${name})
+    list(APPEND bundled ${name})
   endforeach()
 endforeach()
-add_executable(test_costs_emulated test_costs.c)
-target_link_libraries(test_costs_emulated PRIVATE trainer_emulated)
-add_cuda_test(test_costs_emulated test_costs_emulated)
 mark_slow(15 test_tiers_emulated)
 mark_slow(10 test_ranks_emulated)
 
@@ -61,19 +62,36 @@ add_cuda_test(test_no_gpu test_no_gpu)
 if(NOT TARGET ebbkv-bench)
   return()
 endif()
-file(GLOB bench_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/bench/cuda/*.cu)
-set_source_files_properties(${bench_sources} PROPERTIES LANGUAGE CXX)
-add_executable(ebbkv-bench-emulated ${PROJECT_SOURCE_DIR}/bench/main.c ${bench_sources})
-target_link_libraries(ebbkv-bench-emulated PRIVATE ebbkv_cuda_emulated_parts bench_modes on_emulated)
-add_cuda_test(test_bench_emulated ${CMAKE_CURRENT_SOURCE_DIR}/test_bench.sh
-              $<TARGET_FILE:ebbkv-bench-emulated>)
 
-if(NOT TARGET ebbkv_cuda)
-  add_custom_target(gpu-bundle COMMAND ${CMAKE_COMMAND} -E echo
-                    "The bundle needs the CUDA Toolkit and NCCL." COMMAND ${CMAKE_COMMAND} -E false)
+# The benchmark for each variant. Its own ranks.c is built without MPI, which the bundle thus lacks.
+set(bench ${PROJECT_SOURCE_DIR}/bench)
+set(bench_main ${bench}/main.c ${bench}/base/ranks.c)
+set(bench_kernels ${bench}/cuda/dense.cu ${bench}/cuda/device.cu)
+set_source_files_properties(${bench_kernels} PROPERTIES LANGUAGE CXX)
+add_executable(ebbkv-bench-emulated ${bench_main} ${bench_kernels})
+target_link_libraries(ebbkv-bench-emulated PRIVATE ebbkv_cuda_emulated_parts bench_modes on_emulated)
+if(TARGET ebbkv_cuda)
+  add_executable(ebbkv-bench-gpu ${bench_main})
+  target_link_libraries(ebbkv-bench-gpu PRIVATE bench_cuda bench_modes on_gpu)
+  set(nccl_header ${NCCL_INCLUDE_DIR}/nccl.h)
+endif()
+foreach(variant ${variants})
+  target_link_options(ebbkv-bench-${variant} PRIVATE LINKER:--as-needed)
+  add_cuda_test(test_bench_${variant} ${CMAKE_CURRENT_SOURCE_DIR}/test_bench.sh
+                $<TARGET_FILE:ebbkv-bench-${variant}>)
+  list(APPEND bundled ebbkv-bench-${variant})
+endforeach()
+
+add_custom_target(gpu-bundle COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/bundle/make.sh ${PROJECT_BINARY_DIR}
+                                     ${PROJECT_BINARY_DIR}/gpu-bundle ${nccl_header})
+add_dependencies(gpu-bundle ebbkv ebbkv-bench-misses ${bundled})
+if(EBBKV_SANITIZE)
   return()
 endif()
-add_cuda_test(test_bench_gpu ${CMAKE_CURRENT_SOURCE_DIR}/test_bench.sh $<TARGET_FILE:ebbkv-bench>)
-add_custom_target(gpu-bundle COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/bundle/make.sh ${PROJECT_BINARY_DIR}
-                                     ebbkv-bench ${tests_gpu})
-add_dependencies(gpu-bundle ebbkv-bench ebbkv_cuda ${tests_gpu})
+add_cuda_test(test_bundle ${CMAKE_CURRENT_SOURCE_DIR}/test_bundle.sh ${PROJECT_BINARY_DIR}
+              ${nccl_header})
+mark_slow(50 test_bundle)
+# test_bundle runs these too, so .ci/run leaves them out.
+foreach(topic ${topics_emulated} bench)
+  set_property(TEST test_${topic}_emulated APPEND PROPERTY LABELS in_bundle)
+endforeach()

@@ -7,20 +7,10 @@
 static const char CONFIG[] = "tables: [{name: a, dim: 64}, {name: b, dim: 64, pooling: none}]";
 static const batch_recipe USUAL = {.samples = 50, .longest_bag = 6, .id_count = 200};
 
-static trace rows_of(trainer *self)
-{
-    trainer_settle(self);
-    trace_free(&self->results);
-    trainer_note_rows(self, 0, USUAL.id_count);
-    trace rows = self->results;
-    self->results = (trace){0};
-    return rows;
-}
-
 /* Frees `before`. */
 static void assert_rows_unchanged(trainer *self, trace *before)
 {
-    trace after = rows_of(self);
+    trace after = trainer_rows(self, USUAL.id_count);
     assert_true(traces_are_identical(before, &after));
     trace_free(before);
     trace_free(&after);
@@ -64,7 +54,7 @@ static void a_restore_replaces_the_cached_rows(void **state)
     trainer_open(&self, CONFIG, "1MiB");
     trainer_run(&self, &USUAL, 2);
     assert_ok(ebb_checkpoint(self.store, folder, NULL));
-    trace saved = rows_of(&self);
+    trace saved = trainer_rows(&self, USUAL.id_count);
     trainer_run(&self, &USUAL, 2);
     assert_ok(ebb_restore(self.store, NULL, folder, NULL));
     assert_rows_unchanged(&self, &saved);
@@ -86,7 +76,7 @@ static void bad_offsets_are_refused_by_position(void **state)
     trainer self;
     trainer_open(&self, CONFIG, "40KiB");
     trainer_run(&self, &USUAL, 2);
-    trace before = rows_of(&self);
+    trace before = trainer_rows(&self, USUAL.id_count);
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         drawn_batch batch;
         trainer_draw(&self, &USUAL, 0, &batch);
@@ -110,7 +100,7 @@ static void bad_arrays_are_refused(void **state)
     trainer self;
     trainer_open(&self, CONFIG, "1MiB");
     trainer_run(&self, &USUAL, 1);
-    trace before = rows_of(&self);
+    trace before = trainer_rows(&self, USUAL.id_count);
     batch_recipe recipe = USUAL;
     recipe.scores = true;
     drawn_batch batch;

@@ -3,6 +3,7 @@
 #include "kvstore/base/clock.h"
 #include "tests/tbe/cuda/trainer.h"
 
+#include <dlfcn.h>
 #include <math.h>
 #include <pthread.h>
 #include <signal.h>
@@ -519,9 +520,22 @@ static void what_nccl_carries_and_its_errors(void **state)
 }
 #endif
 
+/* In a child, so that the ranks are the first to load it. */
+static void require_nccl(void)
+{
+    pid_t child = fork();
+    if (child == 0) _exit(!dlopen("libnccl.so.2", RTLD_LAZY));
+    int result = 0;
+    waitpid(child, &result, 0);
+    if (result == 0) return;
+    printf("Skipped: this test needs libnccl.so.2.\n");
+    exit(SKIPPED);
+}
+
 int main(void)
 {
     require_gpu();
+    require_nccl();
     gpus = gpu_count();
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(sums_and_uneven_exchanges),

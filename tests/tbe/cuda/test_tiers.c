@@ -365,6 +365,39 @@ static void a_checkpoint_holds_the_cached_rows(void **state)
     for (size_t i = 0; i < COUNT_OF(runs); i++) trace_free(&runs[i]);
 }
 
+/* No step ends meanwhile, so the checkpoint has only the rows that it saved from being changed. */
+static void train_through_a_background_checkpoint(trainer *self)
+{
+    char *folder = temp_folder_create();
+    trainer_run(self, &USUAL, 10);
+    drawn_batch batch;
+    trainer_forward(self, &USUAL, &batch);
+    ebb_checkpoint_options options = {.size = sizeof options, .dir = folder, .no_wait = true};
+    assert_ok(ebb_checkpoint_with(self->store, &options, NULL));
+    trace saved = trainer_rows(self, IDS);
+    trainer_draw_gradient(self, 0, &batch);
+    assert_ok(ebb_backward(self->store, &batch.gradient, 1, 1));
+    for (int i = 0; i < 20; i++) act_at_random(self, &USUAL);
+    assert_ok(ebb_evict(self->store));
+    assert_true(trainer_table_stats(self, "a").spilled > 0);
+    assert_ok(ebb_wait_checkpoint(self->store, NULL));
+    trainer_settle(self);
+    assert_ok(ebb_restore(self->store, NULL, folder, NULL));
+    trace restored = trainer_rows(self, IDS);
+    assert_true(traces_are_identical(&saved, &restored));
+    trace_free(&saved);
+    trace_free(&restored);
+    trainer_run(self, &USUAL, 3);
+    temp_folder_remove(folder);
+}
+
+static void a_background_checkpoint_holds_the_rows_of_its_step(void **state)
+{
+    (void)state;
+    assert_matches_cpu(TABLES "eviction: {triggers: {ID_COUNT: {above: 300}}}",
+                       train_through_a_background_checkpoint, CACHES);
+}
+
 static trace follow_a_trainer(const char *cache)
 {
     char *path = temp_folder_create();
@@ -412,6 +445,7 @@ int main(void)
         cmocka_unit_test(an_emergency_spares_the_call_that_it_is_for),
         cmocka_unit_test(threads_may_look_up_at_once),
         cmocka_unit_test(a_checkpoint_holds_the_cached_rows),
+        cmocka_unit_test(a_background_checkpoint_holds_the_rows_of_its_step),
         cmocka_unit_test(a_reader_forgets_its_cache_at_a_refresh),
     };
     ebb_set_log(keep_last_warning, NULL);

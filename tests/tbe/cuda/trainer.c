@@ -301,6 +301,17 @@ void trainer_note_rows(trainer *self, uint64_t first_id, size_t count)
     free(ids);
 }
 
+trace trainer_rows(trainer *self, size_t count)
+{
+    trainer_settle(self);
+    trace so_far = self->results;
+    self->results = (trace){0};
+    trainer_note_rows(self, 0, count);
+    trace rows = self->results;
+    self->results = so_far;
+    return rows;
+}
+
 ebb_table_stats trainer_table_stats(trainer *self, const char *table)
 {
     ebb_table_stats stats = {.size = sizeof stats};

@@ -105,6 +105,9 @@ void trainer_note_norm(trainer *self, const ebb_gradient *gradients, size_t coun
 /* Adds all that ebb_read gives for these ids of every table to the trace. */
 void trainer_note_rows(trainer *self, uint64_t first_id, size_t count);
 
+/* Settles, and gives the same for the ids below `count` as a trace of its own. */
+trace trainer_rows(trainer *self, size_t count);
+
 ebb_table_stats trainer_table_stats(trainer *self, const char *table);
 
 trace trace_of(const char *config, void (*script)(trainer *self), const char *cache);

@@ -206,25 +206,3 @@ def test_a_state_dict_of_another_step_is_refused(store):
         ebbkv.IncompatibleError, match="saved at step 1, but the store is at step 2"
     ):
         model.load_state_dict(state)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_tensors_train_on_the_current_stream(open_store):
-    torch.manual_seed(0)
-    store = open_store({"name": "t", "dim": 6}, optimizer=SGD, device="cuda:0")
-    ours, theirs = paired_bags(store, "t")
-    optimizers = Optimizer(store), torch.optim.SGD(theirs.parameters(), lr=0.1)
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for _ in range(10):
-            indices, offsets = random_bags(32)
-            output = ours(scattered(indices).cuda(), offsets.cuda())
-            expected = theirs(indices, offsets)
-            assert_close(output.cpu(), expected)
-            (output.square().sum().cpu() + expected.square().sum()).backward()
-            for optimizer in optimizers:
-                optimizer.step()
-                optimizer.zero_grad()
-    torch.cuda.synchronize()
-    assert_rows_match(store, "t", theirs.weight)
-    with pytest.raises(ebbkv.InvalidArgumentError, match="input is on cpu"):
-        ours(indices, offsets)

@@ -119,7 +119,7 @@ class _Eval(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         call = ctx.call
-        if not call.owner.trains_in_eval or call.tape.device.type != "cpu":
+        if not call.owner.trains_in_eval:
             raise StateError(
                 "a module in eval() gives no gradient here. Call train(). To train per-sample "
                 "weights over fixed rows, also call requires_grad_(False)"
@@ -161,10 +161,7 @@ def _train(tape: Tape, owner: Owner, prepare: Callable[[], Bags], touch: bool) -
     if torch._C._current_graph_task_id() != -1:
         # Activation checkpointing runs the pass again, inside the backward pass.
         tape.in_backward()
-        if tape.device.type == "cpu":
-            touch = False
-        else:
-            tape.warn_once("on a GPU, a recomputed forward pass counts its ids again")
+        touch = False
     stand_in = _stand_in(tape, owner)
     weights_train = bags.weights is not None and bags.weights.requires_grad
     if torch.is_grad_enabled() and (stand_in is not None or weights_train):

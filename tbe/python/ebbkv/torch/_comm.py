@@ -1,7 +1,9 @@
 """A communicator over torch.distributed."""
 
+import contextlib
 import ctypes
 import datetime
+import types
 import weakref
 from typing import Any
 
@@ -25,11 +27,31 @@ def _words(data: NDArray[np.uint8]) -> torch.Tensor:
     return torch.from_numpy(data.view(np.int32))
 
 
+def _uses_nccl(group: dist.ProcessGroup) -> bool:
+    return "cuda:nccl" in dist.get_backend_config(group)
+
+
+def _device_words(address: int, size: int) -> torch.Tensor:
+    # At least one word, since PyTorch finds the GPU by the address.
+    shape = (max(size // 4, 1),)
+    interface = {"data": (address, False), "shape": shape, "typestr": "<i4", "version": 2}
+    with torch._C.DisableTorchFunction():  # or a default device would get a copy
+        words = torch.as_tensor(types.SimpleNamespace(__cuda_array_interface__=interface))
+    return words[: size // 4]
+
+
+def _on_stream(handle: int, device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    if handle == torch.cuda.current_stream(device).cuda_stream:
+        return contextlib.nullcontext()
+    return torch.cuda.stream(torch.cuda.get_stream_from_external(handle, device))
+
+
 class Comm(Communicator):
     """Connects the ranks of a process group, by default all of them. Creating it is collective.
 
-    It opens Gloo groups of its own, whatever the group's backend, so the store's traffic never
-    mixes with the trainer's. It serves one store at a time.
+    If the group uses NCCL, a GPU's ids, rows and gradients go through the group itself, so they
+    take turns with the trainer's collectives. All else, the eviction check included, goes through
+    Gloo groups of its own. It serves one store at a time.
     """
 
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
@@ -55,6 +77,9 @@ class Comm(Communicator):
         ]
         earlier.append(self._groups)
         self._work: dict[int, Any] = {}
+        self.moves_device_memory = _uses_nccl(parent)
+        # Weakly, as destroy_process_group ends a group by dropping it.
+        self._parent = weakref.ref(parent)
 
     def all_reduce(self, channel: int, values: NDArray[np.int64]) -> None:
         self._work[channel] = self._groups[channel].allreduce([torch.from_numpy(values)])
@@ -73,6 +98,21 @@ class Comm(Communicator):
             [size // 4 for size in receive_bytes],
             [size // 4 for size in send_bytes],
         )
+
+    def all_to_all_device(
+        self, send: int, send_bytes: list[int], receive: int, receive_bytes: list[int], stream: int
+    ) -> None:
+        if (group := self._parent()) is None:
+            raise StateError("the Comm's process group has been destroyed")
+        sent = _device_words(send, sum(send_bytes))
+        with _on_stream(stream, sent.device):
+            dist.all_to_all_single(
+                _device_words(receive, sum(receive_bytes)),
+                sent,
+                [size // 4 for size in receive_bytes],
+                [size // 4 for size in send_bytes],
+                group,
+            )
 
     def poll(self, channel: int) -> bool:
         if not self._work[channel].is_completed():

@@ -11,6 +11,7 @@ from .._batch import Selection
 from .._calls import logger
 from .._errors import ConfigError, InvalidArgumentError
 from .._store import Store
+from ._tape import tape_of
 from ._tensors import Bags, integers, per_id
 from ._torchrec import Input
 
@@ -31,7 +32,7 @@ class JaggedLookup:
                     f"{'pool' if pooled else 'not pool'} {wanted.feature!r} at dim {wanted.dim}"
                 )
         self.inputs, self.pooled, self.is_weighted = list(inputs), pooled, is_weighted
-        self.device = torch.device(store.config["device"])
+        self.device = tape_of(store).device
         self.selection = Selection(store.features, [source.feature for source in inputs])
         self.keys = [source.key for source in inputs]
         self.dims = [source.dim for source in inputs]

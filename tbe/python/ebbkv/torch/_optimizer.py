@@ -62,7 +62,7 @@ class Optimizer(torch.optim.Optimizer):
         self._table_count = len(store._tables)
         groups = [
             {
-                "params": [torch.zeros((), dtype=torch.float32, device="cpu")],
+                "params": [torch.zeros((), dtype=torch.float32, device=self._tape.device)],
                 "table": name,
                 "lr": table.lr,
             }
@@ -85,7 +85,7 @@ class Optimizer(torch.optim.Optimizer):
         self._inherited_rates = []
 
     def _attach_probe(self) -> None:
-        self._probe = ScaleProbe.one()
+        self._probe = ScaleProbe.one(self._tape.device)
         self.param_groups[0]["params"][0].grad = self._probe
 
     def _scaled(self) -> bool:

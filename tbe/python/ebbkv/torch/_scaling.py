@@ -25,8 +25,9 @@ class ScaleProbe(torch.Tensor):
             return func(*args, **(kwargs or {}))
 
     @classmethod
-    def one(cls) -> "ScaleProbe":
-        return torch.ones((), dtype=torch.float32, device="cpu").as_subclass(cls)
+    def one(cls, device: torch.device) -> "ScaleProbe":
+        """A scaler copies its GPU's flag to the CPU without waiting, so a CPU probe would race."""
+        return torch.ones((), dtype=torch.float32, device=device).as_subclass(cls)
 
     def report_overflow(self) -> None:
         if self.found_inf is not None:

@@ -48,7 +48,7 @@ class MovedTable(torch.nn.Module):
         super().__init__()
         self.store = store
         self._source = Source(store, {name: "weight"}, replaces_weight=True)
-        empty = torch.empty(0, device=store.config["device"])
+        empty = torch.empty(0, device=tape_of(store).device)
         self.weight = torch.nn.Parameter(empty, requires_grad)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

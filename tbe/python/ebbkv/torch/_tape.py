@@ -16,7 +16,7 @@ from .._batch import Selection
 from .._calls import logger
 from .._errors import StateError, UnsupportedError
 from .._store import Store
-from ._tensors import output_fields, stream
+from ._tensors import current_stream, output_fields, stream, take_from_stream
 
 DEFAULT_MAX_PENDING = 256
 
@@ -49,6 +49,7 @@ class Pending:
     shape: torch.Size
     grad: torch.Tensor | None = None
     grad_version: int = 0
+    grad_stream: torch.cuda.Stream | None = None
     had_grad: bool = False
     graph_alive: bool = True
     open: bool = True
@@ -58,16 +59,17 @@ class Pending:
         self.had_grad = True
 
     def replace_grad(self, grad: torch.Tensor) -> None:
-        self.grad, self.grad_version = grad, grad._version
+        self.grad, self.grad_version, self.grad_stream = grad, grad._version, current_stream(grad)
 
     def checked_grad(self) -> torch.Tensor:
-        """The gradient is held, not copied, so its owner must have left it alone."""
+        """For use on the current stream. It is held, not copied, so it must be unchanged."""
         assert self.grad is not None
         if self.grad._version != self.grad_version:
             raise StateError(
                 "the gradient of an embedding output was changed in place between backward() and "
                 "Optimizer.step(): give backward() a tensor of its own"
             )
+        take_from_stream(self.grad, self.grad_stream)
         return self.grad
 
     def struct(self, grad: torch.Tensor, **fields: object) -> _abi.Gradient:
@@ -79,12 +81,16 @@ class Pending:
         )
 
 
+def _device_of(store: Store) -> torch.device:
+    return torch.device(store.config["device"])
+
+
 class Tape:
     """Shared by the modules and the optimizer of one store."""
 
     def __init__(self, store: Store) -> None:
         self.handle = store._handle
-        self.device = torch.device(store.config["device"])
+        self.device = _device_of(store)
         self.features = store.features
         # By these two, a compiled or exported program finds its store.
         self.token = uuid.uuid4().hex

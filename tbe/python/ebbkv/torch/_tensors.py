@@ -47,8 +47,21 @@ def address(tensor: torch.Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
+def current_stream(tensor: torch.Tensor) -> torch.cuda.Stream | None:
+    return torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
+
+
 def stream(tensor: torch.Tensor) -> int | None:
-    return torch.cuda.current_stream(tensor.device).cuda_stream if tensor.is_cuda else None
+    current = current_stream(tensor)
+    return None if current is None else current.cuda_stream
+
+
+def take_from_stream(tensor: torch.Tensor, source: torch.cuda.Stream | None) -> None:
+    """Has the current stream wait for the tensor, and keeps its memory while it is used."""
+    current = current_stream(tensor)
+    if current is not None and source is not None and current != source:
+        current.wait_stream(source)
+        tensor.record_stream(current)
 
 
 @dataclass(frozen=True)
