@@ -30,6 +30,13 @@ status path_format(file_path *path, const char *format, ...)
 status path_absolute(file_path *path, const char *given)
 {
     if (!given[0]) return FAIL(STATUS_INVALID_ARGUMENT, "a path is empty");
+    /* One slash is enough, as Python's pathlib drops the second. */
+    size_t first_name = strcspn(given, "/");
+    if (first_name && given[first_name] && given[first_name - 1] == ':')
+        return FAIL(STATUS_INVALID_ARGUMENT,
+                    "%.*s/... is a URL, but a local folder is needed. Python's ebbkv.push and "
+                    "ebbkv.pull move checkpoints between the two",
+                    (int)MIN(first_name, 64), given);
     if (given[0] == '/') return path_format(path, "%s", given);
     file_path current;
     if (!getcwd(current.chars, sizeof current.chars))

@@ -13,7 +13,8 @@ typedef struct file_path {
 
 status path_format(file_path *path, const char *format, ...) PRINTF_LIKE(2);
 
-/* The absolute form of `given`, which stays right if the process changes its working directory. */
+/* The absolute form of `given`, which stays right if the process changes its working directory. It
+ * refuses a URL. */
 status path_absolute(file_path *path, const char *given);
 
 /* TMPDIR, or else /tmp. */

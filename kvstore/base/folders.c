@@ -15,11 +15,11 @@
 #include <sys/vfs.h>
 #include <unistd.h>
 
-/* A POSIX lock does not keep out its own process, and closing any descriptor of its file ends it.
- * So the process's locks are listed, and the list is asked before the file is opened. */
+/* The lock is that of an open file description, so no other use of the file can end it. A forked
+ * child would share it, and keep it after its parent's death, so the child closes all in the list.
+ */
 struct writer_lock {
     int file;
-    pid_t process;
     dev_t device;
     ino_t folder;
     writer_lock *next;
@@ -28,11 +28,32 @@ struct writer_lock {
 static pthread_mutex_t held_lock = PTHREAD_MUTEX_INITIALIZER;
 static writer_lock *held;
 
+static void before_fork(void)
+{
+    pthread_mutex_lock(&held_lock);
+}
+
+static void in_parent(void)
+{
+    pthread_mutex_unlock(&held_lock);
+}
+
+static void in_child(void)
+{
+    for (; held; held = held->next) close(held->file);
+    pthread_mutex_unlock(&held_lock);
+}
+
+static void watch_forks(void)
+{
+    (void)pthread_atfork(before_fork, in_parent, in_child);
+}
+
 bool writer_lock_covers(const writer_lock *lock, const char *path)
 {
     struct stat info;
-    return lock && lock->process == getpid() && stat(path, &info) == 0 &&
-           info.st_dev == lock->device && info.st_ino == lock->folder;
+    return lock && stat(path, &info) == 0 && info.st_dev == lock->device &&
+           info.st_ino == lock->folder;
 }
 
 static status lock_folder(const char *path, writer_lock *lock)
@@ -45,11 +66,11 @@ static status lock_folder(const char *path, writer_lock *lock)
     struct stat info;
     TRY(path_format(&name, "%s/LOCK", path));
     if (stat(path, &info) != 0) return file_error("look at", path);
-    *lock = (writer_lock){open(name.chars, O_RDWR | O_CREAT | O_CLOEXEC, 0666), getpid(),
-                          info.st_dev, info.st_ino, held};
+    *lock = (writer_lock){open(name.chars, O_RDWR | O_CREAT | O_CLOEXEC, 0666), info.st_dev,
+                          info.st_ino, held};
     if (lock->file < 0)
         return FAIL(STATUS_IO_ERROR, "cannot write in %s: %s", path, strerror(errno));
-    if (fcntl(lock->file, F_SETLK, &(struct flock){.l_type = F_WRLCK}) == 0) return STATUS_OK;
+    if (fcntl(lock->file, F_OFD_SETLK, &(struct flock){.l_type = F_WRLCK}) == 0) return STATUS_OK;
     status result =
         errno == EAGAIN || errno == EACCES
             ? FAIL(STATUS_LOCKED,
@@ -61,6 +82,8 @@ static status lock_folder(const char *path, writer_lock *lock)
 
 status writer_lock_take(const char *path, writer_lock **taken)
 {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
     writer_lock *lock;
     TRY(folder_create(path));
     TRY(ALLOC(lock, 1));
@@ -79,9 +102,13 @@ void writer_lock_release(writer_lock *lock)
     if (!lock) return;
     pthread_mutex_lock(&held_lock);
     writer_lock **link = &held;
-    while (*link != lock) link = &(*link)->next;
-    *link = lock->next;
-    close(lock->file);
+    while (*link && *link != lock) link = &(*link)->next;
+    if (*link) {
+        *link = lock->next;
+        /* A child that has just been forked may not have closed it yet. */
+        (void)fcntl(lock->file, F_OFD_SETLK, &(struct flock){.l_type = F_UNLCK});
+        close(lock->file);
+    }
     pthread_mutex_unlock(&held_lock);
     free(lock);
 }

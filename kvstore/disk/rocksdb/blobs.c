@@ -2,7 +2,7 @@
 
 #include "kvstore/base/arith.h"
 #include "kvstore/base/threads.h"
-#include "kvstore/disk/rocksdb/instance.h"
+#include "kvstore/disk/rocksdb/copy.h"
 #include "kvstore/disk/rocksdb/key.h"
 #include "kvstore/disk/rocksdb/table_file.h"
 
@@ -39,8 +39,10 @@ struct blob_store {
     long reserved_files; /* in kept_files, for RocksDB */
     atomic_uint next_number;
 
-    pthread_mutex_t writing; /* one change to the database at a time; guards `failed` */
+    pthread_mutex_t writing; /* one change to the database at a time; guards the next three */
     bool failed;             /* `live` only serves reads, until it is replaced */
+    bool has_links;
+    manifest_mark sound; /* without links: as of before the last change */
 
     pthread_rwlock_t lock; /* taken exclusively only to change these two, under `writing` */
     instance live;
@@ -416,6 +418,8 @@ static status go_live(blob_store *store, const char *folder)
 {
     instance next = {0};
     status result = instance_open(folder, &store->options, &next);
+    if (result == STATUS_OK && !store->options.readonly && !store->live.rocks)
+        result = folder_has_links(folder, &store->has_links);
     if (result == STATUS_OK) {
         pthread_rwlock_wrlock(&store->lock);
         instance old = store->live;
@@ -453,6 +457,8 @@ status blobs_start(blob_store *store)
 static status link_files(blob_store *store, const char *folder)
 {
     TRY(folder_remove(folder));
+    if (!store->has_links)
+        return database_copy(&store->live, store->live_folder, &store->sound, folder);
     char *error = NULL;
     rocksdb_checkpoint_t *snapshot = rocksdb_checkpoint_object_create(store->live.rocks, &error);
     /* There is never a memtable to flush. */
@@ -464,10 +470,8 @@ static status link_files(blob_store *store, const char *folder)
 /* After an I/O error RocksDB refuses writes, and its C API cannot resume. Nor is it safe to close
  * and reopen: its manifest may name the file of a failed ingestion, which it has deleted. A
  * snapshot has only what succeeded, and the old database serves reads until the new one is open. */
-static status make_writable(blob_store *store)
+static status replace_failed(blob_store *store)
 {
-    if (!store->live.rocks) return go_live(store, store->folder.chars);
-    if (!store->failed) return STATUS_OK;
     const char *old = store->live_folder;
     const char *next =
         old == store->folder.chars ? store->second_folder.chars : store->folder.chars;
@@ -477,6 +481,13 @@ static status make_writable(blob_store *store)
     store->failed = false;
     (void)folder_remove(old);
     return STATUS_OK;
+}
+
+static status make_writable(blob_store *store)
+{
+    if (!store->live.rocks) TRY(go_live(store, store->folder.chars));
+    if (store->failed) TRY(replace_failed(store));
+    return store->has_links ? STATUS_OK : manifest_take_mark(store->live_folder, &store->sound);
 }
 
 static status delete_files(blob_store *store, const char *first, const char *last, size_t key_size)
@@ -499,7 +510,7 @@ static status ingest(blob_store *store, const char *path, uint32_t number, blob 
     TRY(make_writable(store));
     char *error = NULL;
     rocksdb_ingestexternalfileoptions_t *options = rocksdb_ingestexternalfileoptions_create();
-    rocksdb_ingestexternalfileoptions_set_move_files(options, true);
+    rocksdb_ingestexternalfileoptions_set_move_files(options, store->has_links);
     rocksdb_ingest_external_file(store->live.rocks, &path, 1, options, &error);
     rocksdb_ingestexternalfileoptions_destroy(options);
     store->failed = error != NULL;
