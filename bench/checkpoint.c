@@ -12,7 +12,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { WARM_UP_STEPS = 10, USUAL_STEPS = 100 };
+enum { WARM_UP_STEPS = 10, USUAL_STEPS = 300 };
 
 typedef struct checkpoint_run {
     uint64_t rows, dim, repeats, batch;

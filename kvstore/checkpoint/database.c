@@ -30,6 +30,17 @@ void database_remove(live_database *database)
     shard_manifest_free(&database->ancestor.shard);
 }
 
+size_t database_memory_to_save(const row_shard *shard)
+{
+    uint64_t rows = 0, bytes = 0;
+    for (uint32_t t = 0; t < shard->table_count; t++) {
+        table_usage usage = shard_table_usage(shard, t);
+        rows += usage.rows;
+        bytes += usage.row_bytes;
+    }
+    return tier_memory_to_save(shard->cold, rows, bytes);
+}
+
 status database_cut(row_shard *shard, shard_manifest *written)
 {
     written->table_count = shard->table_count;

@@ -24,6 +24,9 @@ void database_remove(live_database *database);
 
 /* ---- Saving: cut, capture until done, and write ---- */
 
+/* The memory that saving may take, if all rows are dirty. */
+size_t database_memory_to_save(const row_shard *shard);
+
 /* Fixes the rows that a checkpoint will hold, and fills in the counts of `written`. */
 status database_cut(row_shard *shard, shard_manifest *written);
 

@@ -166,6 +166,11 @@ static status move_keys(collection *job, const source *from, uint32_t first, uin
         if (!bit_at(from->chosen, old)) continue;
         uint32_t place = job->place++;
         if (!bit_at(from->rows->live, old)) continue;
+        if (address_is_outdated(set, from->section->table, job->hashes[place],
+                                from->rows->first_address + old)) {
+            row_kill(set, from->rows, old, job->epoch);
+            continue;
+        }
         TRY(locator_put(addresses, from->section->table, job->hashes[place],
                         job->made->first_address + place));
         row_make_live(set, job->made, place, bit_at(from->rows->resident, old));

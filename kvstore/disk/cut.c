@@ -30,7 +30,7 @@ status cut_open(run_set *set)
 {
     pthread_mutex_lock(&set->lock);
     ASSERT(!set->cut_is_open);
-    bool last_was_given_up = set->earlier.count != 0;
+    bool last_was_given_up = set->earlier.count || set->frozen_earlier.tables;
     pthread_mutex_unlock(&set->lock);
     if (last_was_given_up) {
         pthread_mutex_lock(&set->flushing);

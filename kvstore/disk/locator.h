@@ -18,6 +18,7 @@ typedef struct locator {
     uint32_t table_count;
     uint64_t base; /* entries hold 32 bits of an address, relative to this */
     uint64_t count, bytes;
+    bool hides_live_copies; /* its owner's: see supersede.h */
 } locator;
 
 /* It holds addresses within 2^31 of `near`. After a failure it can still be freed. */

@@ -239,7 +239,9 @@ static status take_from(prefetcher *self, request *asked, taker *call)
             size_t rows = MIN(asked->count - awaited * PIECE_ROWS, PIECE_ROWS);
             TRY(await_piece(self, asked, awaited));
             memcpy(addresses, asked->addresses + awaited * PIECE_ROWS, rows * sizeof *addresses);
-            if (!asked->urgent) self->source.keep_live(self->source.context, addresses, rows);
+            if (!asked->urgent)
+                self->source.keep_live(self->source.context, asked->table,
+                                       asked->hashes + awaited * PIECE_ROWS, addresses, rows);
         }
         call->matches += matches;
         if (matches && addresses[at % PIECE_ROWS] != NO_ADDRESS)

@@ -14,7 +14,8 @@ typedef struct prefetch_source {
     status (*read)(void *context, uint32_t table, const uint64_t *hashes, size_t count,
                    uint64_t *addresses, char *rows);
     /* As run_set_keep_live: a row may have been written again since it was read. */
-    void (*keep_live)(void *context, uint64_t *addresses, size_t count);
+    void (*keep_live)(void *context, uint32_t table, const uint64_t *hashes, uint64_t *addresses,
+                      size_t count);
     void *context;
     const row_shape *shapes;
     uint32_t table_count;

@@ -78,6 +78,23 @@ bool address_is_needed(const run_set *set, uint64_t address)
     return found && (bit_at(found->live, place) || bit_at(found->was_live, place));
 }
 
+void locators_find(const run_set *set, uint32_t table, const uint64_t *hashes, size_t count,
+                   uint64_t *addresses)
+{
+    locator_find(&set->recent, table, hashes, count, addresses);
+    locator_find(&set->earlier, table, hashes, count, addresses);
+    locator_find(&set->frozen_recent, table, hashes, count, addresses);
+    locator_find(&set->frozen_earlier, table, hashes, count, addresses);
+}
+
+bool address_is_outdated(const run_set *set, uint32_t table, uint64_t hash, uint64_t address)
+{
+    if (!set->earlier.hides_live_copies && !set->frozen_earlier.hides_live_copies) return false;
+    uint64_t newest = NO_ADDRESS;
+    locators_find(set, table, &hash, 1, &newest);
+    return newest != NO_ADDRESS && newest != address;
+}
+
 static void count_rows(run_set *set, run *rows, const run_section *section, int64_t live,
                        int64_t resident)
 {
@@ -164,13 +181,15 @@ static void find_runs(const run_set *set, const uint64_t *addresses, size_t coun
     }
 }
 
-void run_set_keep_live(run_set *set, uint64_t *addresses, size_t count)
+void run_set_keep_live(run_set *set, uint32_t table, const uint64_t *hashes, uint64_t *addresses,
+                       size_t count)
 {
     run *runs[PIECE_ROWS];
     pthread_mutex_lock(&set->lock);
     find_runs(set, addresses, count, runs);
     for (size_t i = 0; i < count; i++)
-        if (!runs[i] || !bit_at(runs[i]->live, addresses[i] - runs[i]->first_address))
+        if (!runs[i] || !bit_at(runs[i]->live, addresses[i] - runs[i]->first_address) ||
+            address_is_outdated(set, table, hashes[i], addresses[i]))
             addresses[i] = NO_ADDRESS;
     pthread_mutex_unlock(&set->lock);
 }
@@ -259,10 +278,7 @@ static bool find_in_memory(const run_set *set, uint32_t table, const uint64_t *h
         candidates[i] = 0;
         keys[i] = filter_key(table, hashes[i]);
     }
-    locator_find(&set->recent, table, hashes, count, addresses);
-    locator_find(&set->earlier, table, hashes, count, addresses);
-    locator_find(&set->frozen_recent, table, hashes, count, addresses);
-    locator_find(&set->frozen_earlier, table, hashes, count, addresses);
+    locators_find(set, table, hashes, count, addresses);
     for (uint32_t s = 0; s < set->index->count; s++) {
         const key_filter *filter = &set->index->items[s]->filter;
         for (size_t i = 0; i < count; i++)

@@ -4,9 +4,9 @@
  *             in memory    newest segment first,
  *                          each behind its filter
  *
- * A key has at most one live address. A trainer knows which by its runs' bitmaps. A reader takes
- * the index's newest entry, which a checkpoint has brought up to date. Only kvstore/disk/ includes
- * this. */
+ * A key has at most one live address, but see supersede.h. A trainer knows which by its runs'
+ * bitmaps. A reader takes the index's newest entry, which a checkpoint has brought up to date. Only
+ * kvstore/disk/ includes this. */
 #pragma once
 
 #include "kvstore/disk/expiry.h"
@@ -86,8 +86,9 @@ status run_set_find(run_set *set, uint32_t table, const uint64_t *hashes, size_t
 status run_set_read(run_set *set, uint32_t table, const uint64_t *hashes, size_t count,
                     uint64_t *addresses, char *rows);
 
-/* Sets those of a piece's addresses that are no longer live to NO_ADDRESS. */
-void run_set_keep_live(run_set *set, uint64_t *addresses, size_t count);
+/* Sets those of a piece's addresses that are no longer their keys' newest to NO_ADDRESS. */
+void run_set_keep_live(run_set *set, uint32_t table, const uint64_t *hashes, uint64_t *addresses,
+                       size_t count);
 
 /* Appends, as keys, every hash of the range that may have a row, some more than once. Lowers
  * range->last if there are more than about `limit`. */
@@ -121,6 +122,13 @@ run *run_of(const run_set *set, uint64_t address);
 
 /* Whether the row is live now, or was at an open cut. */
 bool address_is_needed(const run_set *set, uint64_t address);
+
+/* Fills in those of the addresses that are NO_ADDRESS, where a locator has the hash. */
+void locators_find(const run_set *set, uint32_t table, const uint64_t *hashes, size_t count,
+                   uint64_t *addresses);
+
+/* Whether a live copy has been replaced, and only waits for a flush to die. */
+bool address_is_outdated(const run_set *set, uint32_t table, uint64_t hash, uint64_t address);
 
 /* The set takes the run over, unless this fails. */
 status run_set_add(run_set *set, run *added);

@@ -1,5 +1,7 @@
 #include "kvstore/disk/sorted_index.h"
 
+#include "kvstore/disk/supersede.h"
+
 #include <stdlib.h>
 
 enum { MERGE_WIDTH = 4, FLUSH_CHECK_PIECES = 1024 };
@@ -11,6 +13,7 @@ typedef struct index_output {
     segment_list *list; /* retained */
     uint32_t older;     /* how many of its segments the new one will follow */
     uint32_t epoch;
+    superseding *replaced; /* or NULL */
     segment_writer writer;
     index_entry pending[PIECE_ROWS];
     size_t pending_count;
@@ -28,6 +31,7 @@ static bool older_may_hold(const index_output *out, const index_entry *entry)
 static status write_pending(index_output *out)
 {
     size_t kept = 0;
+    if (out->replaced) TRY(supersede(out->replaced, out->pending, out->pending_count));
     pthread_mutex_lock(&out->set->lock);
     for (size_t i = 0; i < out->pending_count; i++) {
         index_entry entry = out->pending[i];
@@ -128,10 +132,16 @@ static status write_locator(run_set *set, locator *frozen, uint32_t epoch)
         .set = set, .list = index_retain(set), .older = set->index->count, .epoch = epoch};
     pthread_mutex_unlock(&set->lock);
     buffer leaf = {0};
+    superseding replaced = {.set = set, .older = out.list, .epoch = epoch};
+    if (frozen->hides_live_copies) out.replaced = &replaced;
     status result = segment_begin(&out.writer, set->blobs, frozen->count);
+    if (result == STATUS_OK && out.replaced) result = supersede_begin(&replaced, frozen->count);
     for (uint32_t t = 0; t < frozen->table_count && result == STATUS_OK; t++)
         result = add_frozen_table(&out, frozen, t, &leaf);
     buffer_free(&leaf);
+    if (result == STATUS_OK) result = write_pending(&out);
+    supersede_end(&replaced);
+    out.replaced = NULL;
     segment *written;
     TRY(output_end(&out, result, &written));
 

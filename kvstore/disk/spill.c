@@ -128,11 +128,21 @@ static status apply_entry(spill *job, const map_entry *entry, uint64_t old)
 static status apply_piece(spill *job, size_t first, size_t count)
 {
     run_set *set = job->set;
-    uint64_t hashes[PIECE_ROWS] = {0}, old[PIECE_ROWS];
+    uint32_t table = table_of_entry(entry_at(job, first));
+    uint64_t hashes[PIECE_ROWS] = {0}, old[PIECE_ROWS] = {NO_ADDRESS};
     for (size_t i = 0; i < count; i++) hashes[i] = entry_at(job, first + i)->hash;
+    status result = STATUS_OK;
     pthread_mutex_lock(&set->changing);
-    status result = run_set_find(set, table_of_entry(entry_at(job, first)), hashes, count, old);
     pthread_mutex_lock(&set->lock);
+    if (is_before_cut(set, job->epoch) && entry_at(job, first)->size) {
+        /* The copies that only the index knows of die later: see supersede.h. */
+        locators_find(set, table, hashes, count, old);
+        set->earlier.hides_live_copies = true;
+    } else {
+        pthread_mutex_unlock(&set->lock);
+        result = run_set_find(set, table, hashes, count, old);
+        pthread_mutex_lock(&set->lock);
+    }
     for (size_t i = 0; i < count && result == STATUS_OK; i++)
         result = apply_entry(job, entry_at(job, first + i), old[i]);
     pthread_mutex_unlock(&set->lock);

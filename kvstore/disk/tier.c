@@ -65,10 +65,11 @@ static status read_stored(void *context, uint32_t table, const uint64_t *hashes,
     return STATUS_OK;
 }
 
-static void keep_live(void *context, uint64_t *addresses, size_t count)
+static void keep_live(void *context, uint32_t table, const uint64_t *hashes, uint64_t *addresses,
+                      size_t count)
 {
     const cold_tier *tier = context;
-    if (tier->own) run_set_keep_live(tier->own, addresses, count);
+    if (tier->own) run_set_keep_live(tier->own, table, hashes, addresses, count);
 }
 
 /* ---- Creating ---- */
@@ -450,6 +451,19 @@ status tier_take_failure(cold_tier *tier)
 }
 
 /* ---- Checkpoints ---- */
+
+size_t tier_memory_to_save(cold_tier *tier, uint64_t rows, uint64_t bytes)
+{
+    run_set *set = tier->own;
+    size_t needed =
+        MIN(bytes, 2 * tier->buffer_bytes) + MIN(16 * rows, 2 * locator_least_share(set->budget));
+    size_t held = writeback_bytes(tier->outgoing);
+    pthread_mutex_lock(&set->lock);
+    held += locators_memory_bytes(set);
+    pthread_mutex_unlock(&set->lock);
+    /* The index is written beside the rows. */
+    return needed - MIN(held, needed) + 2 * TABLE_WRITER_BYTES;
+}
 
 status tier_open_cut(cold_tier *tier)
 {

@@ -125,6 +125,9 @@ status tier_take_failure(cold_tier *tier);
 
 /* ---- Checkpoints ---- */
 
+/* The memory that saving rows of that count and size may take, beyond what the tier holds now. */
+size_t tier_memory_to_save(cold_tier *tier, uint64_t rows, uint64_t bytes);
+
 /* Opens a cut: what the tier holds now is kept for a checkpoint, whatever is written later. */
 status tier_open_cut(cold_tier *tier);
 

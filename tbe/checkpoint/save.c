@@ -8,7 +8,7 @@
 #include <stdlib.h>
 
 /* A step's slice of the capture, as a share of the time since the last one. */
-static const double SLICE_SHARE = 0.125, LONGEST_SLICE_SECONDS = 0.02;
+static const double SLICE_SHARE = 0.0625, LONGEST_SLICE_SECONDS = 0.02;
 
 typedef enum save_phase { IDLE, CAPTURING, WRITING, COMMITTING } save_phase;
 
@@ -186,6 +186,9 @@ static status start(checkpoint_saver *self, const char *path, status own)
                                   .second = progress->now.second,
                                   .clock_origin = progress->clock_origin};
     own = group->comm->rank == 0 ? create_folder(self, job->id.step) : STATUS_OK;
+    /* A store that can make no room needs its checkpoint all the more. */
+    if (own == STATUS_OK)
+        (void)headroom_take(self->parts->room, database_memory_to_save(self->parts->shard));
     if (own == STATUS_OK) own = database_cut(self->parts->shard, &job->shard);
     if (own == STATUS_OK) self->phase = CAPTURING;
     TRY(collective_agree(group, own, 0, job->id.serial));
@@ -283,6 +286,11 @@ status saver_step(checkpoint_saver *self, int64_t least_readiness)
     if (least_readiness <= self->agreements) return STATUS_OK;
     collective_enter(self->parts->group, CALL_CHECKPOINT);
     return agree(self, false);
+}
+
+bool saver_is_active(const checkpoint_saver *self)
+{
+    return self->phase != IDLE;
 }
 
 status saver_last_result(const checkpoint_saver *self, uint64_t *step)

@@ -58,5 +58,7 @@ status saver_step(checkpoint_saver *self, int64_t least_readiness);
 /* Writes this rank's shard now, so that the disk tier has no open cut. */
 void saver_write_shard(checkpoint_saver *self);
 
+bool saver_is_active(const checkpoint_saver *self);
+
 /* The result of the last checkpoint that has ended, and its step. UINT64_MAX if there was none. */
 status saver_last_result(const checkpoint_saver *self, uint64_t *step);

@@ -191,12 +191,23 @@ static void resume(model *all, const char *folder)
     }
 }
 
+/* Their copies on disk stay live. They are read ahead too, as a row without a vector may be. */
+static void change_clean_rows(model *all)
+{
+    for (size_t i = 0; i < all->count; i++) {
+        model_row *row = row_of(all, all->table, all->hashes[i]);
+        if (row->where == CLEAN) *row = (model_row){.version = ++all->versions, .where = DIRTY};
+    }
+    assert_ok(tier_prefetch(all->tier, all->table, all->hashes, all->count));
+}
+
 static void do_something(model *all)
 {
     uint64_t kind = random_below(&all->seed, 200);
     draw_batch(all, kind >= 100);
     if (kind == 0 && !all->at_cut) assert_ok(tier_compact(all->tier));
-    if (kind < 100) spill_batch(all, kind < 12);
+    if (kind < 70) spill_batch(all, kind < 10);
+    if (kind >= 70 && kind < 100) change_clean_rows(all);
     if (kind >= 100 && kind < 140) {
         assert_ok(tier_prefetch(all->tier, all->table, all->hashes, all->count));
         /* What was read ahead may be outdated by the time that it is asked for. */
