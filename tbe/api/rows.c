@@ -27,7 +27,7 @@ ebb_status ebb_write(ebb_store *store, const char *table, const uint64_t *ids, s
     if (result == STATUS_OK) result = require_ids(ids, count);
     if (result == STATUS_OK) {
         table_usage before = monitor_begin_load(&store->monitor, index);
-        result = write_rows(&store->parts, index, ids, count, &in);
+        result = write_rows(&store->parts, &store->progress, index, ids, count, &in);
         monitor_end_load(&store->monitor, index, before);
     }
     store->trainer->changed |= result == STATUS_OK && count;

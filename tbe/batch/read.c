@@ -25,8 +25,11 @@ static void export_row(const row_parts *parts, uint32_t table, const row_content
     if (out->counts) out->counts[at] = row->usage.count;
     if (out->scores) out->scores[at] = row->usage.score;
     if (out->last_steps) out->last_steps[at] = row->usage.last.step;
+    uint32_t second = row->usage.last.second;
+    double since_origin =
+        second_is_past(second, parts->progress->now.second) ? second - 0x1p32 : second;
     if (out->last_times)
-        out->last_times[at] = found ? parts->progress->clock_origin + row->usage.last.second : 0;
+        out->last_times[at] = found ? parts->progress->clock_origin + since_origin : 0;
     if (out->admitted) out->admitted[at] = row->weights != NULL;
     if (out->found) out->found[at] = found;
 }

@@ -1,5 +1,6 @@
 #include "tbe/batch/write.h"
 
+#include "kvstore/base/log.h"
 #include "tbe/batch/id_set.h"
 #include "tbe/batch/plan.h"
 #include "tbe/batch/resident.h"
@@ -51,17 +52,42 @@ static status check_owner(const collective *group, const uint64_t *ids, size_t c
     return STATUS_OK;
 }
 
+/* A time that the clock cannot hold becomes the nearest that it can. */
+static uint32_t second_of(const training_progress *progress, double time)
+{
+    if (!progress->clock_started) return 0;
+    double now = progress->now.second, edge = FIRST_PAST_SECOND;
+    double second = round(time - progress->clock_origin);
+    return (uint32_t)(int64_t)(now < edge ? CLAMP(second, edge - 0x1p32, edge - 1)
+                                          : CLAMP(second, 0, now));
+}
+
+/* A store that has no time yet takes up that of its first rows, as it would a checkpoint's. Ranks
+ * that share a clock would each take another. A time of 0 is that of a store that had none. */
+static void start_clock(const row_parts *parts, training_progress *progress, const double *times,
+                        size_t count)
+{
+    double newest = 0;
+    for (size_t i = 0; i < count; i++) newest = fmax(newest, times[i]);
+    if (!newest) return;
+    if (parts->group->comm->ranks == 1) {
+        progress->clock_started = true;
+        progress->clock_origin = newest;
+    } else if (log_is_due(&progress->lost_times)) {
+        log_line(LOG_WARNING,
+                 "rank %u: `last_times` are not kept, as several ranks get their clock from their "
+                 "first step. Call step once before the write",
+                 parts->group->comm->rank);
+    }
+}
+
 static void overwrite(const training_progress *progress, const table_settings *table,
                       const ebb_rows *in, size_t i, row_contents *row)
 {
-    moment now = progress->now;
     if (in->counts) row->usage.count = in->counts[i];
     if (in->scores) row->usage.score = in->scores[i];
-    /* A last use cannot lie ahead of the store, or before its clock started. */
-    if (in->last_steps) row->usage.last.step = (uint32_t)MIN(in->last_steps[i], now.step);
-    if (in->last_times)
-        row->usage.last.second =
-            (uint32_t)CLAMP(round(in->last_times[i] - progress->clock_origin), 0, now.second);
+    if (in->last_steps) row->usage.last.step = (uint32_t)MIN(in->last_steps[i], UINT32_MAX - 1);
+    if (in->last_times) row->usage.last.second = second_of(progress, in->last_times[i]);
     if (!row->weights) return;
 
     store_weights(row->weights, &table->shape, in->values + i * table->shape.dim);
@@ -72,6 +98,15 @@ static void overwrite(const training_progress *progress, const table_settings *t
         row->rowwise = state[table->shape.state_floats];
 }
 
+/* Making room trims the slabs, so it comes before any are reserved. */
+static status reserve_to_demote(headroom *room, row_batch *batch)
+{
+    shard_pin(batch);
+    TRY(headroom_take(room, shard_growth(batch, true) + shard_demotion_growth(batch)));
+    TRY(shard_reserve(batch, true));
+    return shard_reserve_demotion(batch);
+}
+
 static status commit_rows(const row_parts *parts, uint32_t table, const id_set *distinct,
                           const ebb_rows *in, row_batch *batch)
 {
@@ -80,14 +115,17 @@ static status commit_rows(const row_parts *parts, uint32_t table, const id_set *
     TRY(ALLOC(admitted, distinct->count));
     for (size_t i = 0; i < distinct->total; i++)
         admitted[distinct->places[i]] = !in->admitted || in->admitted[i];
-    status result = resident_reserve(parts->room, batch, 0, 1, in->admitted != NULL);
+    bool may_demote = memchr(admitted, 0, distinct->count);
+    status result = may_demote ? reserve_to_demote(parts->room, batch)
+                               : resident_reserve(parts->room, batch, 0, 1, in->admitted != NULL);
     if (result == STATUS_OK) resident_commit(parts, batch, (row_uses){.admitted = admitted});
+    if (result == STATUS_OK && may_demote) shard_demote(batch, admitted);
     free(admitted);
     return result;
 }
 
-status write_rows(const row_parts *parts, uint32_t table, const uint64_t *ids, size_t count,
-                  const ebb_rows *in)
+status write_rows(const row_parts *parts, training_progress *progress, uint32_t table,
+                  const uint64_t *ids, size_t count, const ebb_rows *in)
 {
     const table_settings *config = &parts->catalog->config.tables[table];
     TRY(check_values(parts->kernels, config, in, count));
@@ -96,6 +134,8 @@ status write_rows(const row_parts *parts, uint32_t table, const uint64_t *ids, s
     row_batch batch = {0};
     status result = id_set_of_ids(&distinct, ids, count);
     if (result == STATUS_OK) result = commit_rows(parts, table, &distinct, in, &batch);
+    if (result == STATUS_OK && in->last_times && !progress->clock_started)
+        start_clock(parts, progress, in->last_times, count);
     for (size_t i = 0; i < count && result == STATUS_OK; i++) {
         row_contents row;
         shard_get(&batch, distinct.places[i], &row);

@@ -3,5 +3,5 @@
 
 #include "tbe/store/parts.h"
 
-status write_rows(const row_parts *parts, uint32_t table, const uint64_t *ids, size_t count,
-                  const ebb_rows *in);
+status write_rows(const row_parts *parts, training_progress *progress, uint32_t table,
+                  const uint64_t *ids, size_t count, const ebb_rows *in);

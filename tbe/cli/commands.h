@@ -12,6 +12,7 @@ typedef struct request {
     uint64_t step_given;
     const char *table; /* or NULL */
     const char *out;
+    const char *ids, *rows, *config; /* import's files. The last may be NULL */
 } request;
 
 /* A subcommand writes both forms of its report, and main prints the one that was asked for, even if
@@ -25,6 +26,7 @@ status run_check(const request *asked, report *out);
 status run_info(const request *asked, report *out);
 status run_verify(const request *asked, report *out);
 status run_export(const request *asked, report *out);
+status run_import(const request *asked, report *out);
 
 /* Appends the JSON of settings_describe as YAML. */
 status append_as_yaml(text *out, const char *json);

@@ -1,4 +1,5 @@
 /* The `ebbkv` command: reads the arguments, runs a subcommand, and prints its report. */
+#include "kvstore/base/files.h"
 #include "tbe/cli/commands.h"
 #include "tbe/config/units.h"
 #include "tbe/config/words.h"
@@ -29,7 +30,14 @@ static const command commands[] = {
      "  --out DIR     where to write (default: export)\n"
      "  --table NAME  only this table (default: all)\n"
      "  --step STEP   the checkpoint to export (default: the newest)\n",
-     run_export}};
+     run_export},
+    {"import", "PATH", "Write a table's ids and rows from .npy files, and take a checkpoint",
+     "tiwc",
+     "  --table NAME  the table, which a new store gets with the rows' dim\n"
+     "  --ids FILE    the ids, as integers\n"
+     "  --rows FILE   a row of floats for each id\n"
+     "  --config FILE settings, such as a new table's optimizer, or a memory limit\n",
+     run_import}};
 
 static void print_overview(FILE *to)
 {
@@ -69,6 +77,9 @@ static status take_option(int code, request *asked)
     if (code == 'h') asked->help = true;
     if (code == 'j') asked->json = true;
     if (code == 'o') asked->out = optarg;
+    if (code == 'i') asked->ids = optarg;
+    if (code == 'w') asked->rows = optarg;
+    if (code == 'c') asked->config = optarg;
     if (code == 't') asked->table = optarg;
     if (code == 's') asked->step = &asked->step_given;
     if (code == 's' && !parse_count(optarg, &asked->step_given))
@@ -81,13 +92,12 @@ static status take_option(int code, request *asked)
 /* words[0] is the command's name. */
 static status read_arguments(const command *chosen, int count, char **words, request *asked)
 {
-    static const struct option options[] = {{"help", no_argument, NULL, 'h'},
-                                            {"json", no_argument, NULL, 'j'},
-                                            {"out", required_argument, NULL, 'o'},
-                                            {"ranks", required_argument, NULL, 'r'},
-                                            {"step", required_argument, NULL, 's'},
-                                            {"table", required_argument, NULL, 't'},
-                                            {0}};
+    static const struct option options[] = {
+        {"config", required_argument, NULL, 'c'}, {"help", no_argument, NULL, 'h'},
+        {"ids", required_argument, NULL, 'i'},    {"json", no_argument, NULL, 'j'},
+        {"out", required_argument, NULL, 'o'},    {"ranks", required_argument, NULL, 'r'},
+        {"rows", required_argument, NULL, 'w'},   {"step", required_argument, NULL, 's'},
+        {"table", required_argument, NULL, 't'},  {0}};
     for (int code, index = 0; (code = getopt_long(count, words, ":h", options, &index)) != -1;) {
         if (code == ':')
             return FAIL(STATUS_INVALID_ARGUMENT, "%s needs a value", words[optind - 1]);
@@ -102,8 +112,14 @@ static status read_arguments(const command *chosen, int count, char **words, req
     asked->subject = words[optind];
     asked->subjects = words + optind;
     bool layers = chosen->run == run_check && count > optind;
-    if (asked->help || layers || count - optind == 1) return STATUS_OK;
-    return FAIL(STATUS_INVALID_ARGUMENT, "expected one %s", chosen->subject);
+    if (asked->help || layers) return STATUS_OK;
+    if (count - optind != 1)
+        return FAIL(STATUS_INVALID_ARGUMENT, "expected one %s", chosen->subject);
+    if (chosen->run == run_import && !(asked->table && asked->ids && asked->rows))
+        return FAIL(STATUS_INVALID_ARGUMENT, "--table, --ids and --rows are all needed");
+    file_path folder;
+    TRY(path_absolute(&folder, asked->subject));
+    return path_absolute(&folder, asked->out);
 }
 
 static status run_and_print(const command *chosen, const request *asked)

@@ -6,12 +6,14 @@ import re
 import resource
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import ebbkv
+import support
 
 ROOT = Path(__file__).resolve().parents[3]
 COMMAND = Path(os.environ["EBBKV_LIBRARY"]).parents[1] / "bin/ebbkv"
@@ -181,3 +183,85 @@ def test_a_failed_export_leaves_the_earlier_one(path, tmp_path):
     failed = run("export", path, "--out", out, status=1, preexec_fn=limit_file_size)
     assert "item.rows.npy" in failed.stderr
     assert {file: file.read_bytes() for file in out.iterdir()} == before
+
+
+def import_arrays(path, table, ids, rows, *options, status=0):
+    files = [path.with_name(f"{name}.npy") for name in ("ids", "rows")]
+    for file, array in zip(files, (ids, rows), strict=True):
+        file.write_bytes(array) if isinstance(array, bytes) else np.save(file, array)
+    words = ("--table", table, "--ids", files[0], "--rows", files[1], *options)
+    return run_json("import", path, *words, status=status)
+
+
+@pytest.mark.parametrize(("id_type", "row_type"), [("i8", "f4"), ("i4", "f2"), ("u4", "f8")])
+def test_import_makes_a_store_of_any_common_types(tmp_path, id_type, row_type):
+    ids, rows = np.arange(-3, 9000).astype(id_type), rows_at(1)[:9003].astype(row_type)
+    report = import_arrays(tmp_path / "store", "t", ids, rows)
+    assert (report["rows"], report["dim"], report["step"]) == (9003, 5, 0)
+    with ebbkv.Store(path=tmp_path / "store", readonly=True) as store:
+        np.testing.assert_array_equal(store.read("t", ids)[0], rows.astype(np.float32))
+
+
+def test_import_keeps_all_else_of_a_store(path):
+    with ebbkv.Store({"keep_checkpoints": 5}, path=path, tables=TABLES) as store:
+        store.set_lr(0.25, "item")
+        store.step()
+    import_arrays(path, "item", IDS[:2], np.ones((2, 5)))
+    config = path.with_name("config.yaml")
+    config.write_text("tables: [{name: new, optimizer: {type: sgd}}]")
+    import_arrays(path, "new", [4], [[4.0]], "--config", config)
+    with ebbkv.Store(path=path, readonly=True) as store:
+        assert store.checkpoints() == [1, 2, 3] and store.tables["item"].lr == 0.25
+        assert list(store.tables) == [*(table["name"] for table in TABLES), "new"]
+        assert store.read("new", [4])[0] == 4 and store.read(ODD_NAME, [7])[0] == 1.5
+        expected = np.concatenate([np.ones((2, 5)), rows_at(2)[2:]])
+        np.testing.assert_array_equal(store.read("item", IDS)[0], expected)
+
+
+def test_import_names_what_is_wrong_and_changes_nothing(path):
+    ids, rows = IDS[:9000], rows_at(3)[:9000]
+    np.save(path.with_name("whole.npy"), rows)
+    before = sorted(path.glob("checkpoints/*"))
+    for arguments, cause in [
+        (("iten", ids, rows), "no table"),
+        (("item", ids, rows[:, :4]), "has dim 5"),
+        (("item", ids[1:], rows), "8999 ids"),
+        (("item", rows, ids), "integers"),
+        (("item", ids, rows.astype(">f4")), "type >f4"),
+        (("item", ids, rows.ravel()), "two dimensions"),
+        (("item", ids, np.asfortranarray(rows)), "Fortran"),
+        (("item", ids, np.where(ids[:, None] == 8500, np.nan, rows)), "row 8500"),
+        (("item", ids, path.with_name("whole.npy").read_bytes()[:-1]), "8999 of its 9000"),
+        (("item", b"1,2,3", rows), "not a NumPy"),
+    ]:
+        assert cause in import_arrays(path, *arguments, status=1)["error"]
+    assert sorted(path.glob("checkpoints/*")) == before
+    assert "all needed" in run("import", path, "--table", "item", status=2).stderr
+    assert "ebbkv.pull" in run("info", "s3://bucket/model", status=2).stderr
+
+
+def test_a_table_many_times_the_limit_goes_out_and_in_again(tmp_path):
+    limit, dim = 64 << 20, 512
+    count = (10 if os.environ.get("EBBKV_LONG_TESTS") else 2) * limit // (4 * dim)
+    config = tmp_path / "config.yaml"
+    config.write_text(f"memory: {{limit: {limit}B}}")
+
+    def rows_of(ids):
+        return np.add.outer(ids.astype(np.float32), np.arange(dim, dtype=np.float32))
+
+    source, out = tmp_path / "source", tmp_path / "out"
+    with ebbkv.Store(path=source, tables=[{"name": "t", "dim": dim}]) as store:
+        for ids in np.arange(count).reshape(-1, 4096):
+            store.write("t", ids, rows_of(ids))
+    run("export", source, "--out", out)
+    words = ["--table=t", "--ids", out / "t.ids.npy", "--rows", out / "t.rows.npy"]
+    # A process's peak counts from its fork, so a small one starts the command.
+    starter = "import os, sys; print(os.wait4(os.spawnv(1, sys.argv[1], sys.argv[1:]), 0)[2][2])"
+    command = [COMMAND, "import", tmp_path / "copy", *words, "--config", config]
+    *report, peak_kib = support.run(sys.executable, "-c", starter, *command).splitlines()
+    assert f"{count} rows" in report[0] and int(peak_kib) << 10 <= limit
+    with ebbkv.Store(path=tmp_path / "copy", readonly=True) as store:
+        for ids, rows in store.items("t"):
+            assert (rows == rows_of(ids)).all()
+            count -= len(ids)
+    assert count == 0

@@ -197,6 +197,67 @@ def test_rows_move_between_stores_with_their_details(open_store):
         target.items("u")
 
 
+def all_items(store):
+    ids, rows, details = zip(*store.items("t", details=True), strict=True)
+    columns = {key: np.concatenate([chunk[key] for chunk in details]) for key in details[0]}
+    return np.concatenate(ids), np.concatenate(rows), columns
+
+
+@pytest.mark.parametrize("first_now", [None, 10, 1e9])
+def test_write_keeps_last_uses_and_admission_from_another_store(open_store, tmp_path, first_now):
+    table = {"name": "t", "dim": 2, "eviction": {"admit_after": 2}}
+    source = open_store(table)
+    for step in range(40):
+        source.forward([step, step // 4], [0, 2]).release()
+        source.step(now=5000 + 60 * step)
+    ids, rows, details = given = all_items(source)
+    assert 0 < details["admitted"].sum() < 40 and len(set(details["last_times"])) > 30
+
+    target = open_store(table, eviction=SPILLING, path=tmp_path)
+    target.write("t", ids[::2], np.ones((20, 2)))
+    if first_now:
+        target.step(now=first_now)
+    target.checkpoint(wait=False)
+    target.write("t", ids, rows, **details)
+    np.testing.assert_equal(all_items(target), given)
+    target.wait_checkpoint()
+    with ebbkv.Store(path=tmp_path, readonly=True) as reader:
+        assert all_items(reader)[1].tolist() == [[1, 1]] * 20
+        reader.refresh(target.checkpoint())
+        np.testing.assert_equal(all_items(reader), given)
+
+
+def test_imported_times_count_toward_expiry(open_store):
+    store = open_store({"name": "t", "dim": 1, "eviction": {"expire": {"ttl": "1h"}}})
+    store.step(now=1e9)
+    store.write("t", [1, 2, 3], np.ones((3, 1)), last_times=[1e9 - 4000, 1e9 - 3000, 1e9 + 4000])
+    store.step(now=1e9)
+    store.evict()
+    assert store.read("t", [1, 2, 3])[1].tolist() == [False, True, True]
+
+
+def test_rows_from_a_later_step_leave_before_those_in_use(open_store):
+    triggers = {"ID_COUNT": {"above": 500, "target": 200}}
+    eviction = {"check_interval": 2, "action": "drop", "triggers": triggers}
+    store = open_store({"name": "t", "dim": 1}, eviction=eviction)
+    store.write("t", range(1000), np.ones((1000, 1)), last_steps=np.full(1000, 9000))
+    for _ in range(10):
+        store.forward(range(-100, 0), [0, 100]).release()
+        store.step()
+    table = store.stats()["tables"]["t"]
+    assert table["rows_in_memory"] <= 210 and table["inserts"] == 1100
+
+
+def test_an_open_batch_skips_a_row_that_has_lost_its_vector(open_store):
+    store = open_store({"name": "t", "dim": 1, "optimizer": {"type": "sgd", "lr": 1}})
+    store.write("t", [1, 2], [[1], [2]])
+    batch = store.forward([1, 2], [0, 1, 2])
+    store.write("t", [1], [[0]], admitted=[0])
+    batch.backward([[1], [1]])
+    rows, found, details = store.read("t", [1, 2], details=True)
+    assert rows.tolist() == [[0], [1]] and found.all() and details["admitted"].tolist() == [0, 1]
+
+
 def test_a_policy_file_and_tables_merge(tmp_path):
     policy = tmp_path / "policy.yaml"
     policy.write_text("optimizer: {lr: 0.5}\ntables: [{name: item, optimizer: {lr: 0.25}}]\n")
