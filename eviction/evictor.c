@@ -179,6 +179,7 @@ static status start_round(evictor *self, const decision *made, const check_recor
                        .triggers = made->triggers,
                        .at = {(uint32_t)step, made->second},
                        .ids_per_step = (uint64_t)records->ranks[own_place(self)].ids_per_step,
+                       .spread = made->spread,
                        .keep_rows = self->keep_rows,
                        .floors = monitor->floors};
     set_memory_goal(self, &records->ranks[own_place(self)], &goal);

@@ -68,6 +68,8 @@ static row_ranking ranking_for(const table_policy *policy, const round_goal *goa
     row_ranking ranking = {.order = goal->kind == ROUND_DISCARD ? ORDER_LRU : policy->order,
                            .rule = {.decay = policy->decay, .at = goal->at},
                            .last_step = goal->kind == ROUND_PACED ? goal->at.step : UINT32_MAX};
+    if (goal->kind != ROUND_DISCARD)
+        ranking.newest_step = (uint32_t)MIN((uint64_t)goal->at.step + goal->spread + 1, UINT32_MAX);
     if (expires && (goal->kind == ROUND_PACED || goal->kind == ROUND_AT_ONCE))
         ranking.rule.limits = policy->expire;
     return ranking;

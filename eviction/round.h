@@ -20,6 +20,7 @@ typedef struct round_goal {
     uint32_t triggers;
     moment at;
     uint64_t ids_per_step;
+    uint32_t spread;     /* the steps that a paced round takes */
     double leave_bytes;  /* for memory, from all tables that are not kept */
     double drop_bytes;   /* the coldest part of those: all else that leaves a `drop` table spills */
     bool drop_is_enough; /* so that nothing spills from a `drop` table */

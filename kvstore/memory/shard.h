@@ -194,6 +194,15 @@ bool shard_get(const row_batch *batch, size_t place, row_contents *row);
 /* Sets a committed row's usage and row-wise state. Its arrays are written in place. */
 void shard_put(row_batch *batch, size_t place, const row_contents *row);
 
+/* ---- Demoting: demote.c ---- */
+
+/* As shard_growth and shard_reserve, for the room that shard_demote needs after the commit. */
+size_t shard_demotion_growth(const row_batch *batch);
+status shard_reserve_demotion(const row_batch *batch);
+
+/* Takes the vector from each row of a committed batch whose entry is 0. Its usage stays. */
+void shard_demote(row_batch *batch, const uint8_t *admitted);
+
 /* ---- Whole tables: scan.c ---- */
 
 /* Reads ahead those of the rows that are not in memory. */

@@ -14,6 +14,8 @@ typedef struct row_ranking {
     eviction_order order;
     expiry_rule rule;
     uint32_t last_step; /* a row that was used after this step stays */
+    /* Unless it is 0: a row whose step is later still was written so, and counts as the oldest. */
+    uint32_t newest_step;
 } row_ranking;
 
 /* What a sweep visits next in one table. It evicts no row there whose key is above the highest. */
@@ -35,10 +37,11 @@ SHARED_INLINE uint64_t ranking_key(const row_ranking *ranking, const row_shape *
                                    uint64_t hash, const row_usage *usage, const void *weights)
 {
     const expiry_rule *rule = &ranking->rule;
-    if (usage->last.step > ranking->last_step) return KEY_STAYS;
-    if (expiry_is_set(&rule->limits) && rule_expires(rule, shape, usage, weights))
+    bool is_foreign = ranking->newest_step && usage->last.step > ranking->newest_step;
+    if (usage->last.step > ranking->last_step && !is_foreign) return KEY_STAYS;
+    if (!is_foreign && expiry_is_set(&rule->limits) && rule_expires(rule, shape, usage, weights))
         return KEY_EXPIRED;
-    uint64_t worth = usage->last.step;
+    uint64_t worth = is_foreign ? 0 : usage->last.step;
     if (ranking->order != ORDER_LRU)
         worth = ordered_bits((ranking->order == ORDER_LFU ? usage->count : usage->score) *
                              usage_decay(usage, &rule->decay, rule->at));

@@ -70,11 +70,19 @@ typedef struct row_usage {
     float score;
 } row_usage;
 
+/* `write` may bring a last use from up to 34 years before the clock's origin. It wraps around. */
+#define FIRST_PAST_SECOND 0xc0000000U
+
+SHARED_INLINE bool second_is_past(uint32_t second, uint32_t now)
+{
+    return second >= FIRST_PAST_SECOND && now < FIRST_PAST_SECOND;
+}
+
 SHARED_INLINE uint32_t usage_age(const row_usage *usage, time_unit unit, moment now)
 {
     uint32_t from = unit == UNIT_STEPS ? usage->last.step : usage->last.second;
     uint32_t to = unit == UNIT_STEPS ? now.step : now.second;
-    return to > from ? to - from : 0;
+    return to > from || (unit == UNIT_SECONDS && second_is_past(from, to)) ? to - from : 0;
 }
 
 /* 2^-x for x >= 0, exact at whole x. Written out, with explicit fused operations, because counts

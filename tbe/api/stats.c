@@ -2,6 +2,7 @@
  *
  * These calls share the store's lock with lookups, and read files only once they have let it go. */
 #include "tbe/api/call.h"
+#include "tbe/checkpoint/save.h"
 
 #include <sys/statvfs.h>
 
@@ -60,6 +61,7 @@ ebb_status ebb_stats(ebb_store *store, ebb_store_stats *stats)
 {
     API_TRY(api_enter(store, "stats", ACCESS_WATCHER));
     ebb_store_stats filled = read_under_lock(store);
+    filled.checkpoint_active = store->saver && saver_is_active(store->saver);
     memory_reading reading = store->monitor.reading, fresh;
     int64_t limit = store->monitor.limit;
     peak_watch peak = store->monitor.peak;

@@ -46,6 +46,7 @@ static const statistic store_statistics[] = {
     {STORE(clock), REAL, "", "clock_seconds", "The store's clock."},
     {STORE(seconds_in_calls), REAL, "", "seconds_in_calls_total",
      "Time spent in the store's calls."},
+    {STORE(checkpoint_active), FLAG, "", "checkpoint_active", "1 during a background checkpoint."},
     {STORE(open_batches), COUNT, "", "open_batches", "Batches that await a backward or release."},
     {STORE(disk_bytes), COUNT, "", "disk_bytes", "Size of the disk tier."},
     {STORE(disk_wait_seconds), REAL, "", "disk_wait_seconds_total", "Time spent waiting on disk."},

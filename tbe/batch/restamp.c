@@ -73,7 +73,7 @@ static row_usage restamped(row_usage usage, const late_use *use, const decay_rul
 static status restamp_piece(const row_parts *parts, const clock_guard *guard, uint32_t table,
                             const late_use *uses, size_t count, row_batch *batch)
 {
-    uint64_t hashes[PIECE];
+    uint64_t hashes[PIECE] = {0};
     row_usage usages[PIECE];
     uint8_t admitted[PIECE];
     row_contents row;

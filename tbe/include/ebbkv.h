@@ -344,8 +344,9 @@ typedef struct ebb_rows {
 ebb_status ebb_read(ebb_store *store, const char *table, const uint64_t *ids, size_t count,
                     const ebb_rows *rows);
 
-/* Creates or overwrites rows. What is not given stays as it was, but the last use becomes now. Of
- * repeated ids the last wins. Under `routing: auto`, refuses ids that another rank owns. */
+/* Creates or overwrites rows. What is not given stays as it was, but the last use becomes now. What
+ * ebb_items gives is kept, even from another store. Of repeated ids the last wins. Under `routing:
+ * auto`, refuses ids that another rank owns. */
 ebb_status ebb_write(ebb_store *store, const char *table, const uint64_t *ids, size_t count,
                      const ebb_rows *rows);
 
@@ -405,6 +406,9 @@ ebb_status ebb_compact(ebb_store *store);
  * `capacity` of them, and sets *count to how many there are. */
 ebb_status ebb_checkpoints(ebb_store *store, uint64_t *steps, size_t capacity, size_t *count);
 
+/* The CRC-32C by which a checkpoint lists its files. `so_far` is that of the bytes before, or 0. */
+uint32_t ebb_checksum(uint32_t so_far, const void *bytes, size_t count);
+
 /* Routed. Moves a readonly store to the newest checkpoint. Lookups go on meanwhile, each sees one
  * checkpoint, and the cache stays warm. `step`, which may be NULL, gets the step now served. */
 ebb_status ebb_refresh(ebb_store *store, uint64_t *step);
@@ -454,6 +458,7 @@ typedef struct ebb_store_stats {
     uint64_t disk_limit_bytes;      /* 0: none */
     double disk_growth;             /* in bytes a second, over about the last ten minutes */
     double disk_seconds_until_full; /* at that rate; -1 for never */
+    bool checkpoint_active;         /* a background checkpoint is under way */
 } ebb_store_stats;
 
 /* A call's distinct ids each count once, in one of the hits, disk_reads, inserts and unknown. A

@@ -7,6 +7,7 @@ typedef struct training_progress {
     moment now; /* the step under way, and the store's clock */
     bool clock_started;
     double clock_origin;
+    uint64_t lost_times;       /* writes whose `last_times` came before the clock */
     uint64_t updates;          /* backward calls so far */
     double *learning_rates;    /* by table */
     struct clock_guard *guard; /* while a time is held back, or else NULL: see clock.h */

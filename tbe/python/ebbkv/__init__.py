@@ -1,6 +1,7 @@
 """An embedded store for embedding tables, in which any 64-bit id gets its own row.
 
-`Store` works on NumPy arrays. `ebbkv.torch` has the PyTorch modules.
+`Store` works on NumPy arrays. `push` and `pull` move its checkpoints between hosts.
+`ebbkv.torch` has the PyTorch modules.
 """
 
 from . import _abi
@@ -26,6 +27,7 @@ from ._errors import (
 )
 from ._rows import Table
 from ._store import Store
+from ._transfer import pull, push
 
 __version__: str = _abi.lib.ebb_version().decode()
 
@@ -52,6 +54,8 @@ __all__ = [
     "Store",
     "Table",
     "UnsupportedError",
+    "pull",
+    "push",
 ]
 
 # Tracebacks and pickles give the public names.

@@ -190,6 +190,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "restore": (c_int, _Handle, POINTER(c_uint64), c_char_p, POINTER(c_uint64)),
     "compact": (c_int, _Handle),
     "checkpoints": (c_int, _Handle, POINTER(c_uint64), c_size_t, POINTER(c_size_t)),
+    "checksum": (ctypes.c_uint32, ctypes.c_uint32, c_char_p, c_size_t),
     "refresh_with": (c_int, _Handle, POINTER(RefreshOptions), POINTER(c_uint64)),
     "stats_text": (c_int, _Handle, c_int, _Text),
 }

@@ -2,11 +2,12 @@
 
 import contextlib
 import ctypes
+import itertools
 import json
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, Literal, overload
+from typing import Any, Literal, Protocol, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -25,6 +26,17 @@ Ids = NDArray[np.uint64]
 
 _CHUNK_FLOATS = 1 << 20
 _NO_STEP = 2**64 - 1
+_POLL_STEPS = 8
+
+
+class Follower(Protocol):
+    """Work that follows a background checkpoint: the commit of ebbkv.torch.save."""
+
+    def checkpoint_ended(self, store: "Store") -> None:
+        """Called once, when the checkpoint is complete or has failed."""
+
+    def wait(self) -> None:
+        """Collective."""
 
 
 def _close_forgotten(handle: Handle, path: object) -> None:
@@ -77,6 +89,8 @@ class Store:
         self.config: dict[str, Any] = json.loads(self._handle.text(lib.ebb_describe))
         self._path: _arguments.Path | None = path or self.config.get("path")
         self._restores = 0
+        self._follower: Follower | None = None
+        self._steps_followed: Iterator[int] | None = None
         weakref.finalize(self, _close_forgotten, self._handle, None if readonly else self._path)
         self.features: Mapping[str, Feature] = MappingProxyType(self._read_features())
         self._selections = Selections(self.features)
@@ -235,7 +249,11 @@ class Store:
         """Ends a step, at `now` seconds or the wall clock's time. True if a round starts here."""
         clock = None if now is None else ctypes.c_double(_arguments.real(now, "now"))
         round_started = ctypes.c_bool()
+        # By steps and not by time, so that all ranks tell their followers at once.
+        is_due = self._steps_followed is not None and next(self._steps_followed) % _POLL_STEPS == 0
         self._handle.call(lib.ebb_step, clock, round_started)
+        if is_due and not self.stats()["checkpoint_active"]:
+            self._tell_follower()
         return round_started.value
 
     def evict(self) -> None:
@@ -334,6 +352,15 @@ class Store:
 
     # ---- Checkpoints ----
 
+    def _tell_follower(self) -> None:
+        if self._follower and self._steps_followed:
+            self._steps_followed = None
+            self._follower.checkpoint_ended(self)
+
+    def _follow(self, follower: Follower | None) -> None:
+        self._follower = follower
+        self._steps_followed = itertools.count(1) if follower else None
+
     def checkpoint(
         self, dir: _arguments.Path | None = None, *, link: bool = False, wait: bool = True
     ) -> int:
@@ -347,6 +374,7 @@ class Store:
         options = _abi.CheckpointOptions(dir=folder, link=bool(link), no_wait=not wait)
         step = ctypes.c_uint64()
         self._handle.call(lib.ebb_checkpoint_with, options, step)
+        self._tell_follower()
         return step.value
 
     def wait_checkpoint(self) -> int | None:
@@ -356,6 +384,7 @@ class Store:
         """
         step = ctypes.c_uint64()
         self._handle.call(lib.ebb_wait_checkpoint, step)
+        self._tell_follower()
         return None if step.value == _NO_STEP else step.value
 
     def restore(self, step: int | None = None, dir: _arguments.Path | None = None) -> int:
@@ -368,6 +397,7 @@ class Store:
             folder = _arguments.path(dir, "dir")
         restored = ctypes.c_uint64()
         self._handle.call(lib.ebb_restore, wanted, folder, restored)
+        self._tell_follower()
         self._restores += 1
         self._tables = self.tables
         return restored.value
@@ -414,3 +444,4 @@ class Store:
         If the checkpoint fails, the store stays open. Closing again does nothing.
         """
         self._handle.close(bool(checkpoint))
+        self._tell_follower()

@@ -63,27 +63,29 @@ def test_the_sequence_models_recall_rises(log):
 
 
 def test_the_server_follows_a_trainer(tmp_path):
-    tables = [{"name": "a", "dim": 1}, {"name": "b", "dim": 2}]
-    with ebbkv.Store(path=tmp_path, tables=tables) as trainer:
-        trainer.write("b", [1, 2], [[1, 2], [10, 20]])
-        trainer.checkpoint()
-        command = [sys.executable, EXAMPLES / "serve.py", tmp_path, "--refresh=0.05"]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with subprocess.Popen(command, text=True, **pipes) as server:
+    example, url = (sys.executable, EXAMPLES / "serve.py"), f"file://{tmp_path}/bucket"
 
-            def ask(**bags):
-                print(json.dumps(bags), file=server.stdin, flush=True)
-                return json.loads(server.stdout.readline())
+    def train(steps):
+        output = run(*example, "train", tmp_path / "trainer", url, f"--steps={steps}", "--every=10")
+        with ebbkv.Store(path=tmp_path / "trainer", readonly=True) as saved:
+            return output, saved.read("item", [1, 2])[0].sum(axis=0).tolist()
 
-            assert ask(b=[1, 2], a=[7]) == [11, 22, 0]
-            assert "nowhere" in ask(nowhere=[1])["error"]
-            trainer.write("a", [7], [[5]])
-            trainer.step()
-            trainer.checkpoint()
+    command = [*example, "serve", url, tmp_path / "server", "--refresh=0.05"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, text=True, **pipes) as server:
+
+        def ask(**bags):
+            print(json.dumps(bags), file=server.stdin, flush=True)
+            return json.loads(server.stdout.readline())
+
+        for steps, last in ((25, 25), (10, 35)):
+            output, expected = train(steps)
+            assert f"pushed step {last}:" in output and any(expected)
             deadline = time.monotonic() + 60
-            while ask(a=[7]) != [5]:
+            while ask(item=[1, 2]) != expected:
                 assert time.monotonic() < deadline
                 time.sleep(0.02)
+        assert "nowhere" in ask(nowhere=[1])["error"]
     assert server.returncode == 0
 
 

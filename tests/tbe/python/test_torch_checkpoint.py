@@ -1,9 +1,10 @@
-"""save and load, in one process."""
+"""save and load."""
 
 import itertools
 import os
 import shutil
 import signal
+import time
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import torchrec
 
 import ebbkv
 from ebbkv.torch import Embedding, EmbeddingBagCollection, Optimizer, load, save
-from support import SPILLING, rank_context
+from support import SPILLING, on_ranks, rank_context
 from torch_support import assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -20,10 +21,10 @@ IDS = torch.arange(100)
 
 
 class Job:
-    def __init__(self, **config):
+    def __init__(self, comm=None, **config):
         torch.manual_seed(0)
         config = {"threads": 1, "eviction": SPILLING, "optimizer": "adagrad", **config}
-        self.store = ebbkv.Store(config, tables=[{"name": "t", "dim": 4}])
+        self.store = ebbkv.Store(config, tables=[{"name": "t", "dim": 4}], comm=comm)
         rows = Embedding(self.store, "t", expose_parameter=True)
         self.model = torch.nn.Sequential(rows, torch.nn.Linear(4, 1))
         self.optimizers = torch.optim.Adam(self.model.parameters()), Optimizer(self.store)
@@ -53,6 +54,61 @@ def test_a_new_job_and_a_running_one_resume_exactly(tmp_path):
     for job in (Job(), first):
         load(job.state, tmp_path)
         assert job.state["epoch"] == 5 and torch.equal(job.train(5), expected)
+
+
+@pytest.mark.parametrize("ending", ["steps", "wait", "close", "load", "checkpoint"])
+def test_a_background_save_holds_the_state_of_its_step(tmp_path, ending):
+    job, folder = Job(path=tmp_path / "path"), tmp_path / "save"
+    expected = job.train(3)
+    pending = save(job.state, folder, wait=False)
+    assert job.store.stats()["checkpoint_active"] and not (folder / ".metadata").exists()
+    job.train(1)
+    if ending == "wait":
+        pending.wait()
+    elif ending == "load":
+        load(job.state, folder)
+    elif ending != "steps":
+        getattr(job.store, ending)()
+    deadline = time.monotonic() + 60
+    while not (folder / ".metadata").exists():
+        assert ending not in ("wait", "load") and time.monotonic() < deadline
+        job.train(1) if ending == "steps" else time.sleep(0.01)
+    pending.wait()
+    job = Job()
+    load(job.state, folder)
+    assert job.state["epoch"] == 3 and torch.equal(job.output(), expected)
+
+
+def save_behind_on_a_rank(rank, folder):
+    job = Job(comm=ebbkv.torch.Comm())
+    for steps_after in (0, 60):
+        expected = job.train(2)
+        pending = save(job.state, folder, wait=False)
+        job.train(steps_after)
+        pending.wait()
+        load(job.state, folder)
+        assert torch.equal(job.output(), expected)
+
+
+def test_ranks_save_in_the_background_together(tmp_path):
+    on_ranks(2, save_behind_on_a_rank, tmp_path)
+
+
+def test_a_background_save_that_fails_leaves_the_last_one(tmp_path):
+    job = Job()
+    expected = job.train(1)
+    save(job.state, tmp_path, wait=False)
+    job.train(1)
+    save(job.state, tmp_path / "elsewhere", wait=False)
+    expected = expected, job.output()
+    job.train(1)
+    pending = save(job.state, tmp_path, wait=False)
+    next(tmp_path.glob("state-*/ebbkv/checkpoints/*/MANIFEST.tmp")).unlink()
+    with pytest.raises(ebbkv.DiskError, match="checkpoint of step 3 failed"):
+        pending.wait()
+    for folder, output in zip((tmp_path, tmp_path / "elsewhere"), expected, strict=True):
+        load(job.state, folder)
+        assert torch.equal(job.output(), output)
 
 
 def test_save_links_the_row_files_and_leaves_the_path_alone(tmp_path):
@@ -130,7 +186,6 @@ def test_a_refused_call_changes_nothing(tmp_path):
     next(tmp_path.glob("damaged/ebbkv/checkpoints/*/rank-0/SHARD")).write_text("")
     expected = job.train(1)
     for call, cause in [
-        (lambda: save(job.state, tmp_path, wait=False), "background"),
         (lambda: save(stale, tmp_path), "from step 0"),
         (lambda: save(job.model, tmp_path), "must be a dict"),
         (lambda: save(job.state, "s3://bucket/model"), "local path"),

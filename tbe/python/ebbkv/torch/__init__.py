@@ -7,7 +7,7 @@ import torch
 
 from .._config import Config
 from .._store import Store
-from ._checkpoint import load, save
+from ._checkpoint import PendingSave, load, save
 from ._collection import EmbeddingBagCollection, EmbeddingCollection
 from ._comm import Comm
 from ._embedding import Embedding, EmbeddingBag
@@ -20,6 +20,7 @@ __all__ = [
     "EmbeddingBagCollection",
     "EmbeddingCollection",
     "Optimizer",
+    "PendingSave",
     "clip_grad_norm_",
     "load",
     "save",

@@ -15,14 +15,17 @@ import pickle
 import shutil
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, overload
 
 import torch
 import torch.distributed as dist
 
 from .. import _arguments
+from .._calls import logger
+from .._checkpoint_files import is_url, sync
 from .._errors import (
     CorruptError,
     DiskError,
@@ -82,8 +85,10 @@ class _Ranks:
 
 def _local_folder(folder: _arguments.Path) -> Path:
     name = os.fsdecode(_arguments.path(folder, "folder") or b"")
-    if not name or "://" in name:
-        raise InvalidArgumentError(f"folder must be a local path, not {folder!r}")
+    if not name or is_url(name):
+        raise InvalidArgumentError(
+            f"folder must be a local path, not {folder!r}. ebbkv.push sends rows to a URL"
+        )
     return Path(name)
 
 
@@ -115,14 +120,6 @@ def _write_synced(file: Path, data: bytes) -> None:
         os.fsync(stream.fileno())
 
 
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def _move_in(staged: Path, rows: Path) -> Path:
     """Makes the one checkpoint in `staged` the newest in `rows`."""
     (checkpoint,) = _checkpoints(staged)
@@ -131,8 +128,8 @@ def _move_in(staged: Path, rows: Path) -> Path:
     name = f"{serial:06}-{checkpoint.name.partition('-')[2]}"
     moved = checkpoint.rename(rows / "checkpoints" / name)
     shutil.rmtree(staged)
-    _sync_folder(moved.parent)
-    _sync_folder(rows)
+    sync(moved.parent)
+    sync(rows)
     return moved
 
 
@@ -147,10 +144,10 @@ def _commit(folder: Path, data: Path, keys_by_rows: dict[str, list[str]]) -> Non
         for index, info in metadata.storage_data.items()
     }
     _write_synced(data / _METADATA, pickle.dumps(metadata))
-    _sync_folder(data)
-    _sync_folder(folder)
+    sync(data)
+    sync(folder)
     os.replace(data / _METADATA, folder / _METADATA)
-    _sync_folder(folder)
+    sync(folder)
 
     # Moved out first, so that a reader never finds half a checkpoint.
     for rows in keys_by_rows:
@@ -165,20 +162,86 @@ def _new_state_name() -> str:
     return _STATE_PREFIX + uuid.uuid4().hex
 
 
-def save(state: Mapping[str, Any], folder: _arguments.Path, *, wait: bool = True) -> None:
+class PendingSave:
+    """A save whose rows are still on their way. It completes during later steps."""
+
+    def __init__(
+        self, stores: list[Store], ranks: _Ranks, data: Path, keys_by_rows: dict[str, list[str]]
+    ) -> None:
+        self._stores, self._unfinished = stores, list(stores)
+        self._ranks, self._data, self._keys_by_rows = ranks, data, keys_by_rows
+        self._commit: Future[None] | None = None
+        for store in stores:
+            store._follow(self)
+
+    def checkpoint_ended(self, store: Store) -> None:
+        self._unfinished.remove(store)
+        if self._ranks.leads and not self._unfinished:
+            # Removing the last save takes a while. The interpreter waits for this at its exit.
+            pool = ThreadPoolExecutor(1, "ebbkv-save")
+            self._commit = pool.submit(self._commit_if_whole)
+            pool.shutdown(wait=False)
+
+    def _commit_if_whole(self) -> None:
+        folder = self._data.parent
+        try:
+            for rows in self._keys_by_rows:
+                if not any((self._data / rows).glob("checkpoints/*/MANIFEST")):
+                    shutil.rmtree(self._data, ignore_errors=True)
+                    raise DiskError("the checkpoint of its rows failed, or was given up")
+            _commit(folder, self._data, self._keys_by_rows)
+        except OSError as error:
+            logger.warning("the save in %s failed: %s", folder, error)
+            raise DiskError(f"the save in {folder} failed: {error}") from error
+
+    def wait(self) -> None:
+        """Returns once the save is complete, or raises its error. It is collective."""
+        try:
+            for store in list(self._unfinished):
+                store.wait_checkpoint()
+            self._ranks.first(lambda: self._commit and self._commit.result())
+        finally:
+            for store in self._stores:
+                if store._follower is self:
+                    store._follow(None)
+
+
+def _finish_earlier_saves(stores: Iterable[Store]) -> None:
+    for store in stores:
+        if store._follower:
+            store._follower.wait()
+
+
+@overload
+def save(
+    state: Mapping[str, Any], folder: _arguments.Path, *, wait: Literal[False]
+) -> PendingSave: ...
+
+
+@overload
+def save(
+    state: Mapping[str, Any], folder: _arguments.Path, *, wait: bool = True
+) -> PendingSave | None: ...
+
+
+def save(
+    state: Mapping[str, Any], folder: _arguments.Path, *, wait: bool = True
+) -> PendingSave | None:
     """As dcp.save, with the rows of every store that `state` has a module of. It is collective.
 
     `state` may hold the model and optimizers, or their state dicts. Until the save is complete,
     the one that was in `folder` stays loadable. `folder/ebbkv` opens as a readonly store.
+
+    With `wait=False` it writes only the dense state before it returns. The rows follow during later
+    steps. The result's `wait`, the next save or load, and closing the store each complete it.
     """
     import torch.distributed.checkpoint as dcp
 
-    if not wait:
-        raise UnsupportedError("save cannot run in the background yet: leave out wait=False")
-    root = _local_folder(folder)
+    root = _local_folder(folder).absolute()
     flat = _state_dicts.flat(_state_dicts.of(state))
     markers = _markers(flat)
     ranks = _Ranks(list(markers))
+    _finish_earlier_saves(markers)
     ranks.each(lambda: _check_current(markers))
     data = root / ranks.first(_new_state_name)
     keys_by_rows = {}
@@ -186,11 +249,13 @@ def save(state: Mapping[str, Any], folder: _arguments.Path, *, wait: bool = True
         rows = f"ebbkv-{index}" if index else "ebbkv"
         if store._path and (root / rows).resolve() == Path(store._path).resolve():
             raise InvalidArgumentError(f"{root / rows} is the store's own path: save elsewhere")
-        store.checkpoint(data / rows, link=True)
+        store.checkpoint(data / rows, link=True, wait=wait)
         keys_by_rows[rows] = list(own)
         flat |= {key: marker.plain() for key, marker in own.items()}
     dcp.save(flat, checkpoint_id=data, no_dist=ranks.alone)  # type: ignore[attr-defined]
-    ranks.first(lambda: _commit(root, data, keys_by_rows))
+    if wait or not markers:
+        ranks.first(lambda: _commit(root, data, keys_by_rows))
+    return None if wait else PendingSave(list(markers), ranks, data, keys_by_rows)
 
 
 def _check_current(markers: dict[Store, dict[str, Marker]]) -> None:
@@ -292,6 +357,7 @@ def load(state: Mapping[str, Any], folder: _arguments.Path) -> None:
     dicts = _state_dicts.of(state)
     markers = _markers(_state_dicts.flat(dicts))
     ranks = _Ranks(list(markers))
+    _finish_earlier_saves(markers)
     checked: list[Any] = []
 
     def check() -> None:

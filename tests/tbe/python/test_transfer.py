@@ -1,0 +1,316 @@
+"""push and pull, to fsspec's local and in-memory file systems. test_s3.py has a real server."""
+
+import errno
+import itertools
+import os
+import pty
+import shutil
+import signal
+import statistics
+import subprocess
+import sys
+import termios
+import threading
+from pathlib import Path
+
+import fsspec
+import numpy as np
+import pytest
+from fsspec.implementations.local import LocalFileSystem
+
+import ebbkv
+from support import ROOT, SPILLING
+
+LONG = bool(os.environ.get("EBBKV_LONG_TESTS"))
+
+
+def contents(path, step=None):
+    """Opening checks every byte."""
+    with ebbkv.Store({"threads": 1}, path=path, readonly=True, step=step) as store:
+        chunks = [(table, *chunk) for table in store.tables for chunk in store.items(table)]
+        return store.stats()["step"], [(t, ids.tolist(), rows.tolist()) for t, ids, rows in chunks]
+
+
+def steps_in(path):
+    return [int(file.parent.name.split("-")[2]) for file in sorted(path.glob("*/*/MANIFEST"))]
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A path with checkpoints at steps 1, 2 and 3, which share files."""
+    config = {"threads": 1, "keep_checkpoints": 9, "eviction": SPILLING}
+    with ebbkv.Store(config, path=tmp_path / "source", tables=[{"name": "t", "dim": 4}]) as store:
+        for step in range(3):
+            store.write("t", range(90 * step, 90 * step + 100), np.full((100, 4), step))
+            store.step()
+            store.checkpoint()
+    return tmp_path / "source"
+
+
+@pytest.fixture
+def bucket(tmp_path):
+    return tmp_path / "bucket"
+
+
+@pytest.fixture
+def target(tmp_path):
+    return tmp_path / "target"
+
+
+def test_a_server_follows_for_a_small_share_of_the_bytes(open_store, tmp_path, target):
+    count, url, random = 40_000, f"memory://{tmp_path.name}", np.random.default_rng(0)
+    table = {"name": "t", "dim": 32, "eviction": {"expire": {"ttl": "3 steps"}}}
+    trainer = open_store(table, path=tmp_path / "trainer")
+    trainer.write("t", [count], np.ones((1, 32)))
+    for _ in range(2):
+        trainer.step()
+    trainer.write("t", range(count), random.random((count, 32)))
+    trainer.checkpoint()
+    first = ebbkv.push(tmp_path / "trainer", url)
+    assert first["bytes"] > count * 32 * 4 and ebbkv.pull(url, target) == first
+
+    shares, ids = [], range(count + 1)
+    with ebbkv.Store(path=target, readonly=True) as server:
+        for turn in range(5):
+            changed = random.choice(count, count // 100, replace=False)
+            trainer.write("t", changed, random.random((len(changed), 32)))
+            trainer.erase("t", [turn])
+            if turn < 3:
+                trainer.step()
+                trainer.evict()
+            step = trainer.checkpoint(wait=False)
+            trainer.wait_checkpoint()
+            pushed = ebbkv.push(tmp_path / "trainer", url)
+            assert ebbkv.pull(url, target) == pushed and server.refresh() == pushed["step"] == step
+            shares.append(pushed["bytes"] / first["bytes"])
+            served = server.lookup(ids, range(count + 2)).output
+            np.testing.assert_array_equal(served, trainer.read("t", ids)[0])
+        assert server.read("t", [4, 5, count])[1].tolist() == [False, True, False]
+    assert 0.01 < statistics.median(shares) < 0.03
+    fsspec.filesystem("memory").rm(url, recursive=True)
+
+
+def test_any_step_moves_and_only_the_newest_stay(source, bucket, target):
+    for step in (1, 2, 3, 1):
+        assert (
+            ebbkv.push(source, bucket, step)["step"] == ebbkv.pull(bucket, target)["step"] == step
+        )
+        assert contents(target) == contents(source, step)
+    assert steps_in(target) == [3, 1]
+    assert (
+        ebbkv.push(source, bucket, 1)
+        == ebbkv.pull(bucket, target)
+        == {"step": 1, "files": 0, "bytes": 0}
+    )
+    assert ebbkv.pull(bucket, target, 3, keep=1)["files"] == 0 and steps_in(target) == [3]
+    with pytest.raises(ebbkv.NotFoundError, match="it has: 3, 1"):
+        ebbkv.pull(bucket, target, 2)
+
+    ebbkv.push(source, bucket, 1, keep=1)
+    needed = [file for file in source.glob("checkpoints/*-step-1/**/*") if file.is_file()]
+    assert len(list(bucket.glob("files/*"))) == len(needed)
+    assert len(list(bucket.glob("checkpoints/*"))) == 1
+
+
+@pytest.mark.parametrize("sample", ["format-1", "format-2"])
+def test_several_ranks_and_both_formats_move(sample, bucket, target, monkeypatch):
+    def no_link(*_):
+        raise OSError(errno.EPERM, "no links here")
+
+    monkeypatch.setattr(os, "link", no_link)
+    ebbkv.push(ROOT / "tests/tbe/checkpoint" / sample, bucket)
+    ebbkv.pull(bucket, target)
+    assert contents(target) == contents(ROOT / "tests/tbe/checkpoint" / sample)
+
+
+def test_files_of_one_name_and_size_are_told_apart(tmp_path, bucket, target):
+    for value in (1, 2):
+        with ebbkv.Store(path=tmp_path / str(value), tables=[{"name": "t", "dim": 1}]) as store:
+            store.write("t", [7], [[value]])
+        ebbkv.push(tmp_path / str(value), bucket)
+        ebbkv.pull(bucket, target)
+        assert contents(target) == (0, [("t", [7], [[value]])])
+
+
+def test_a_trainer_resumes_from_a_pull_and_does_not_prune_under_a_push(
+    source, bucket, target, monkeypatch
+):
+    ebbkv.push(source, bucket)
+    ebbkv.pull(bucket, target)
+    put, once = LocalFileSystem.put_file, threading.Lock()
+    with ebbkv.Store(
+        {"keep_checkpoints": 1}, path=target, tables=[{"name": "t", "dim": 4}]
+    ) as store:
+
+        def put_after_a_checkpoint(*arguments):
+            with once:
+                store.step()
+                store.checkpoint()
+            put(*arguments)
+
+        monkeypatch.setattr(LocalFileSystem, "put_file", put_after_a_checkpoint)
+        assert ebbkv.push(target, bucket / "second")["step"] == 3
+        with pytest.raises(ebbkv.LockedError):
+            ebbkv.pull(bucket, target)
+    ebbkv.pull(bucket / "second", target)
+    assert contents(target) == contents(source)
+
+
+def flip_a_bit(file):
+    data = bytearray(file.read_bytes())
+    data[len(data) // 2] ^= 1
+    file.unlink()
+    file.write_bytes(data)
+
+
+def test_damage_is_named_and_never_committed(source, bucket, target):
+    ebbkv.push(source, bucket)
+    for file in sorted(bucket.glob("files/*")):
+        for harm, cause in ((flip_a_bit, "damaged"), (Path.unlink, "missing")):
+            harm(file)
+            shutil.rmtree(target, ignore_errors=True)
+            with pytest.raises(ebbkv.CorruptError, match=f"{file.name} is {cause}"):
+                ebbkv.pull(bucket, target)
+        assert steps_in(target) == [] and ebbkv.push(source, bucket)["files"] == 1
+    (index,) = bucket.glob("checkpoints/*")
+    whole = index.read_text()
+    for text in (
+        whole[:-9],
+        whole.replace("rank-0/CURRENT", "../CURRENT"),
+        whole.replace("rank-0/C", "rank-1/C"),
+    ):
+        index.write_text(text)
+        with pytest.raises(ebbkv.CorruptError):
+            ebbkv.pull(bucket, target)
+    for name in ("rank-0/*.sst", "rank-0/SHARD", "MANIFEST"):
+        flip_a_bit(file := next(source.glob(f"checkpoints/*-step-3/{name}")))
+        with pytest.raises(ebbkv.CorruptError, match=f"{file.name} is"):
+            ebbkv.push(source, bucket / "second")
+    assert steps_in(target) == [] and not list(bucket.glob("second/checkpoints/*"))
+
+
+def test_bad_arguments_are_refused(source, bucket, target):
+    for call, kind, cause in [
+        (lambda: ebbkv.push("memory://model", source), ebbkv.InvalidArgumentError, "local folder"),
+        (
+            lambda: ebbkv.push(source, Path("memory://model")),
+            ebbkv.InvalidArgumentError,
+            "in a str",
+        ),
+        (lambda: ebbkv.push(source, "nowhere://model"), ebbkv.InvalidArgumentError, "nowhere"),
+        (lambda: ebbkv.push(source, bucket, keep=0), ebbkv.InvalidArgumentError, "keep"),
+        (lambda: ebbkv.push(source, bucket, 9), ebbkv.NotFoundError, "it has: 1, 2, 3"),
+        (lambda: ebbkv.push(target, bucket), ebbkv.NotFoundError, "no checkpoint"),
+        (lambda: ebbkv.pull(bucket, target), ebbkv.NotFoundError, "no checkpoint"),
+    ]:
+        with pytest.raises(kind, match=cause):
+            call()
+    assert not bucket.exists() and not target.exists()
+
+
+def test_only_a_terminal_shows_progress(source, bucket):
+    command = [sys.executable, "-c", "import ebbkv, sys; ebbkv.push(*sys.argv[1:])", source]
+    assert subprocess.run([*command, bucket / "a"], capture_output=True, check=True).stderr == b""
+    ours, theirs = pty.openpty()
+    with open(ours, "rb", buffering=0) as screen, open(theirs, "wb") as terminal:
+        termios.tcsetwinsize(theirs, (24, 80)) if hasattr(termios, "tcsetwinsize") else None
+        subprocess.run([*command, bucket / "b"], stderr=terminal, check=True)
+        assert b"push step 3" in screen.read(4096)
+
+
+# ---- A fault or a kill at the 1st, 2nd, ... operation on a file ----
+
+
+def strike_at(monkeypatch, doomed, strike):
+    """Gives the counter of operations. A write that is struck has been half done."""
+    places = itertools.count()
+
+    def guard(owner, name, spoil=None):
+        original = getattr(owner, name)
+
+        def call(*arguments, **options):
+            if next(places) == doomed:
+                if spoil:
+                    spoil(*arguments)
+                strike()
+            return original(*arguments, **options)
+
+        monkeypatch.setattr(owner, name, call)
+
+    def copy_half(*arguments):
+        data = Path(arguments[-2]).read_bytes()
+        Path(arguments[-1]).write_bytes(data[: len(data) // 2])
+
+    for name in ("mkdir", "rename", "link", "unlink", "remove", "rmdir", "listdir"):
+        guard(os, name)
+    # Only a power cut could tell, and they take most of the time.
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    guard(os, "fsync")
+    guard(shutil, "copyfile", copy_half)
+    guard(LocalFileSystem, "pipe_file", lambda _, path, data: Path(path).write_bytes(data[:9]))
+    for name in ("ls", "cat_file"):
+        guard(LocalFileSystem, name)
+    return places
+
+
+def fail(work, doomed):
+    def strike():
+        raise OSError(errno.EIO, "struck")
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        places = strike_at(monkeypatch, doomed, strike)
+        try:
+            work()
+        except ebbkv.DiskError as error:
+            assert "struck" in str(error)
+        return next(places) > doomed
+
+
+def kill(work, doomed):
+    child = os.fork()
+    if child == 0:
+        try:
+            strike_at(pytest.MonkeyPatch(), doomed, lambda: os.kill(os.getpid(), signal.SIGKILL))
+            work()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert code in (0, -signal.SIGKILL)
+    return code != 0
+
+
+@pytest.mark.parametrize("interrupt", [fail, kill])
+@pytest.mark.parametrize("pushing", [True, False])
+def test_an_interrupted_move_is_ignored_and_resumes(source, tmp_path, interrupt, pushing):
+    start, expected = tmp_path / "start", {step: contents(source, step) for step in (1, 3)}
+    ebbkv.push(source, start / "bucket", 1)
+    ebbkv.pull(start / "bucket", start / "target")
+    if not pushing:
+        ebbkv.push(source, start / "bucket", keep=1)
+    bucket, target = tmp_path / "trial/bucket", tmp_path / "trial/target"
+
+    def work():
+        return ebbkv.push(source, bucket, keep=1) if pushing else ebbkv.pull(bucket, target, keep=1)
+
+    def served():
+        if pushing:
+            shutil.rmtree(target)
+            ebbkv.pull(bucket, target)
+        found = contents(target)
+        assert found == expected[found[0]]
+        return found[0]
+
+    outcomes, files_left = [], []
+    for doomed in itertools.count(0, 1 if LONG else 3):
+        shutil.copytree(start, tmp_path / "trial")
+        struck = interrupt(work, doomed)
+        outcomes.append(served())
+        files_left.append(work()["files"])
+        assert served() == 3 and len(list(bucket.glob("checkpoints/*.json"))) == 1
+        assert len(list(target.glob("checkpoints/*"))) == 1 and not (target / "incoming").exists()
+        shutil.rmtree(tmp_path / "trial")
+        if not struck:
+            break
+    assert outcomes.count(1) > 3 and outcomes.count(3) > 1
+    assert any(0 < left < files_left[0] for left in files_left)
