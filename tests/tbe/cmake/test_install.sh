@@ -56,4 +56,11 @@ if [[ -e $lib/libebbkv_mpi.so ]]; then
     read -ra flags <<<"$(pkg-config --cflags --libs ebbkv-mpi)"
     mpicc ranks.c "${flags[@]}" -o ranks
     prefix/bin/ebbkv-bench --help >/dev/null
+
+    echo "A project with only C++ finds the MPI library, and is told of a wrong component"
+    cp -r "$here/cxx_consumer" .
+    cmake -S cxx_consumer -B cxx -DCMAKE_PREFIX_PATH="$work/prefix" -DCOMPONENT=mpi >/dev/null
+    cmake --build cxx >/dev/null
+    cxx/ranks
+    [[ $(cmake cxx -DCOMPONENT=mip 2>&1 | tr -s ' \n' ' ') == *"mip is not available. The only component is mpi, which needs"* ]]
 fi
