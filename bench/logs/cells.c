@@ -12,10 +12,11 @@
 
 #define DIGITS "0123456789"
 
-/* The bytes of the blank at `at`, or 0. A no-break space is one, and a tab unless it separates. */
+/* The bytes of the blank at `at`, or 0. A no-break space is one, and a space or a tab unless it
+ * separates. */
 static size_t blank_at(const char *at, const char *separator)
 {
-    if (*at == ' ' || (*at == '\t' && *separator != '\t')) return 1;
+    if (*at == ' ' || *at == '\t') return *at != *separator;
     return at[0] == '\xc2' && at[1] == '\xa0' ? 2 : 0;
 }
 
@@ -60,6 +61,7 @@ status cells_split(char *line, const char *separator, cells *row)
     for (bool more = true; more;) {
         if (row->count == MAX_CELLS)
             return FAIL(STATUS_INVALID_ARGUMENT, "more columns than the limit of %d", MAX_CELLS);
+        if (*separator == ' ') line += strspn(line, " "); /* columns may be aligned */
         char *cell = line = skip_blanks(line, separator), *end;
         if (*cell == '"') {
             TRY(unquote(&line, &end, separator));
@@ -110,7 +112,15 @@ static bool may_group_thousands(const char *cell)
     cell += *cell == '-';
     size_t whole = strspn(cell, DIGITS);
     if (whole < 1 || whole > 3 || (cell[whole] != '.' && cell[whole] != ',')) return false;
-    return strspn(cell + whole + 1, DIGITS) == 3;
+    return strspn(cell + whole + 1, DIGITS) == 3 && !strpbrk(cell, "eE");
+}
+
+/* 1.36E+09 has lost its last digits, and 2.600E+02 has not. */
+static bool is_rounded(const char *cell)
+{
+    const char *exponent = strpbrk(cell, "eE"), *point = strpbrk(cell, ".,");
+    long decimals = point ? (long)strspn(point + 1, DIGITS) : 0;
+    return exponent && strtol(exponent + 1, NULL, 10) > decimals;
 }
 
 static status plain_number(const char *cell, double *value)
@@ -140,14 +150,22 @@ static bool parse_iso_date(const char *cell, double *seconds)
     return rest && !*rest && seconds_of_date(date, seconds);
 }
 
+/* As seconds, this would be past the year 5000. */
+static const double FIRST_MILLISECONDS = 1e11;
+
+bool cell_is_milliseconds(const char *cell)
+{
+    return strtod(cell, NULL) >= FIRST_MILLISECONDS;
+}
+
 status cell_time(const char *cell, double *seconds)
 {
     if (parse_iso_date(cell, seconds)) return STATUS_OK;
     /* A spreadsheet that shows 1.36E+09 has lost the order of the rows. */
-    if (strpbrk(cell, "eE") || plain_number(cell, seconds) != STATUS_OK || *seconds < 0 ||
+    if (is_rounded(cell) || plain_number(cell, seconds) != STATUS_OK || *seconds < 0 ||
         *seconds >= 1e13)
         return expected("seconds since 1970 or a date as YYYY-MM-DD HH:MM:SS", cell);
-    if (*seconds >= 1e11) *seconds /= 1000; /* as seconds, this would be past the year 5000 */
+    if (*seconds >= FIRST_MILLISECONDS) *seconds /= 1000;
     return STATUS_OK;
 }
 
@@ -166,6 +184,16 @@ status cell_hour(const char *cell, double *seconds)
     return valid ? STATUS_OK : expected("an hour as YYMMDDHH", cell);
 }
 
+static status id_with_exponent(const char *cell, uint64_t *id)
+{
+    double value;
+    if (is_rounded(cell) || cell_number(cell, &value) != STATUS_OK || value != floor(value) ||
+        fabs(value) >= 0x1p53)
+        return expected("an id that a spreadsheet has not rounded", cell);
+    *id = (uint64_t)(int64_t)value;
+    return STATUS_OK;
+}
+
 status cell_id(const char *cell, uint64_t *id)
 {
     const char *digits = cell + (*cell == '-');
@@ -173,7 +201,7 @@ status cell_id(const char *cell, uint64_t *id)
     const char *rest = digits + whole;
     if (whole && (strstr(rest, "E+") || strstr(rest, "e+")) &&
         strspn(rest, DIGITS ".,eE+") == strlen(rest))
-        return expected("an id that a spreadsheet has not rounded", cell);
+        return id_with_exponent(cell, id);
     bool is_whole = whole && ends_a_whole_number(rest);
     errno = 0;
     if (is_whole) *id = *cell == '-' ? (uint64_t)strtoll(cell, NULL, 10) : strtoull(cell, NULL, 10);

@@ -3,6 +3,7 @@
 
 #include "kvstore/base/status.h"
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -25,6 +26,9 @@ status cell_click(const char *cell, double *value);
 
 /* Seconds since 1970: from seconds, from milliseconds, or from an ISO 8601 date. */
 status cell_time(const char *cell, double *seconds);
+
+/* Whether cell_time takes the cell as milliseconds. */
+bool cell_is_milliseconds(const char *cell);
 
 /* Seconds since 1970, from YYMMDDHH. */
 status cell_hour(const char *cell, double *seconds);

@@ -2,18 +2,35 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { RATINGS_THAT_SET_THE_SCALE = 10000, FIVE_STARS = 5, TEN_STARS = 10 };
 
-typedef struct rating {
-    double time, stars;
-    uint64_t user, item;
+/* An example with only the ids that it has. */
+typedef struct held_example {
+    double time, label;
     size_t place; /* keeps the file's order among equal times */
-} rating;
+    uint64_t ids[];
+} held_example;
 
-static int compare_ratings(const void *left, const void *right)
+static size_t id_bytes(const click_log *clicks)
 {
-    const rating *a = left, *b = right;
+    return clicks->reader.layout.schema.field_count * sizeof(uint64_t);
+}
+
+static size_t held_bytes(const click_log *clicks)
+{
+    return sizeof(held_example) + id_bytes(clicks);
+}
+
+static held_example *held_at(const click_log *clicks, size_t place)
+{
+    return (held_example *)((char *)clicks->held.data + place * held_bytes(clicks));
+}
+
+static int compare_times(const void *left, const void *right)
+{
+    const held_example *a = left, *b = right;
     if (a->time != b->time) return a->time < b->time ? -1 : 1;
     return (a->place > b->place) - (a->place < b->place);
 }
@@ -30,10 +47,27 @@ static status next_rating(click_log *clicks, example *read, bool *found)
                            read->label, clicks->scale));
 }
 
-static status read_ahead(click_log *clicks)
+static void guess_scale(click_log *clicks)
 {
     double highest = 0;
-    bool guess = isnan(clicks->options.liked);
+    bool are_labels = true;
+    for (size_t place = 0; place < clicks->held_count; place++) {
+        double label = held_at(clicks, place)->label;
+        highest = fmax(highest, label);
+        are_labels &= label == 0 || label == 1;
+    }
+    clicks->scale = are_labels ? 1 : highest <= FIVE_STARS ? FIVE_STARS : TEN_STARS;
+    clicks->options.liked = are_labels ? 1 : clicks->scale * 4 / 5;
+    if (!clicks->held_count) return;
+    if (are_labels)
+        log_note(&clicks->reader, "took the ratings as labels, where 1 is a click; see --liked");
+    else
+        log_note(&clicks->reader, "took a rating of %g or more out of %g as a click; see --liked",
+                 clicks->options.liked, clicks->scale);
+}
+
+static status read_ahead(click_log *clicks, bool guess)
+{
     clicks->scale = guess ? TEN_STARS : 0;
     while (clicks->options.sort || clicks->held_count < RATINGS_THAT_SET_THE_SCALE) {
         example read;
@@ -41,15 +75,13 @@ static status read_ahead(click_log *clicks)
         TRY(next_rating(clicks, &read, &found));
         if (!found) break;
         size_t place = clicks->held_count++;
-        TRY(buffer_extend(&clicks->held, clicks->held_count * sizeof(rating)));
-        ((rating *)clicks->held.data)[place] =
-            (rating){read.time, read.label, read.ids[0], read.ids[1], place};
-        highest = fmax(highest, read.label);
+        TRY(buffer_extend(&clicks->held, clicks->held_count * held_bytes(clicks)));
+        *held_at(clicks, place) = (held_example){read.time, read.label, place};
+        memcpy(held_at(clicks, place)->ids, read.ids, id_bytes(clicks));
     }
     if (clicks->options.sort && clicks->held_count)
-        qsort(clicks->held.data, clicks->held_count, sizeof(rating), compare_ratings);
-    if (guess && highest <= FIVE_STARS) clicks->scale = FIVE_STARS;
-    if (guess) clicks->options.liked = clicks->scale * 4 / 5;
+        qsort(clicks->held.data, clicks->held_count, held_bytes(clicks), compare_times);
+    if (guess) guess_scale(clicks);
     return STATUS_OK;
 }
 
@@ -57,13 +89,16 @@ status clicks_open(click_log *clicks, const char *const *paths, size_t count,
                    const click_options *options)
 {
     clicks->options = *options;
-    TRY(log_open(&clicks->reader, paths, count, options->notes));
+    TRY(log_open(&clicks->reader, paths, count, options->columns, options->notes));
     const log_layout *layout = &clicks->reader.layout;
-    if (options->sort && (layout->format != LOG_MOVIELENS || !layout->schema.has_times))
-        return FAIL(STATUS_INVALID_ARGUMENT, "--sort needs ratings with a timestamp column");
-    if (layout->format == LOG_MOVIELENS) return read_ahead(clicks);
-    if (isnan(options->liked)) return STATUS_OK;
-    return FAIL(STATUS_INVALID_ARGUMENT, "--liked is for ratings, and this is a log of clicks");
+    if (layout->label_column == NO_COLUMN && !options->ids_only)
+        return FAIL(STATUS_INVALID_ARGUMENT, "--columns must name a `label` or a `rating`");
+    if (options->sort && !layout->schema.has_times)
+        return FAIL(STATUS_INVALID_ARGUMENT, "--sort needs a timestamp column");
+    if (!layout->has_ratings && !isnan(options->liked))
+        return FAIL(STATUS_INVALID_ARGUMENT, "--liked is for ratings, and this is a log of clicks");
+    bool guess = layout->has_ratings && isnan(options->liked) && !options->ids_only;
+    return guess || options->sort ? read_ahead(clicks, guess) : STATUS_OK;
 }
 
 void clicks_close(click_log *clicks)
@@ -74,21 +109,18 @@ void clicks_close(click_log *clicks)
 
 status clicks_next(click_log *clicks, example *read, bool *found)
 {
-    if (clicks->reader.layout.format != LOG_MOVIELENS)
-        return log_next(&clicks->reader, read, found);
     *found = clicks->held_given < clicks->held_count;
     if (*found) {
-        const rating *held = (rating *)clicks->held.data + clicks->held_given++;
-        read->time = held->time, read->label = held->stars;
-        read->ids[0] = held->user, read->ids[1] = held->item;
+        const held_example *held = held_at(clicks, clicks->held_given++);
+        read->time = held->time, read->label = held->label;
+        memcpy(read->ids, held->ids, id_bytes(clicks));
     } else {
         TRY(next_rating(clicks, read, found));
     }
     if (!*found) return STATUS_OK;
-    read->label = read->label >= clicks->options.liked;
-    if (read->time < clicks->latest && !clicks->noted_disorder && clicks->options.notes) {
-        (void)fputs("ebbkv-bench: the ratings are not in order of time; --sort puts them so\n",
-                    clicks->options.notes);
+    if (clicks->reader.layout.has_ratings) read->label = read->label >= clicks->options.liked;
+    if (read->time < clicks->latest && !clicks->noted_disorder) {
+        log_note(&clicks->reader, "the rows are not in order of time; --sort puts them so");
         clicks->noted_disorder = true;
     }
     clicks->latest = read->time;

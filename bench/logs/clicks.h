@@ -1,20 +1,22 @@
-/* A log as clicks: ratings become liked or not, and may be put in order of time. */
+/* A log as clicks: ratings become liked or not, and rows may be put in order of time. */
 #pragma once
 
 #include "bench/logs/reader.h"
 #include "kvstore/base/alloc.h"
 
 typedef struct click_options {
-    double liked; /* the least rating that counts as a click. NaN: 4 of 5, or 8 of 10 */
+    double liked; /* the least rating that counts as a click. NaN: 1 of 1, 4 of 5, or 8 of 10 */
     bool sort;
-    FILE *notes; /* may be NULL */
+    FILE *notes;         /* may be NULL */
+    const char *columns; /* or NULL */
+    bool ids_only;       /* labels are not needed, and so ratings may have any scale */
 } click_options;
 
 typedef struct click_log {
     log_reader reader;
     click_options options;
     double scale; /* the highest rating that fits a `liked` that was guessed, or 0 */
-    buffer held;  /* ratings that were read ahead */
+    buffer held;  /* examples that were read ahead */
     size_t held_count, held_given;
     double latest;
     bool noted_disorder;

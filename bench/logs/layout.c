@@ -2,6 +2,7 @@
 
 #include "kvstore/base/alloc.h"
 #include "kvstore/base/arith.h"
+#include "kvstore/row/hash.h"
 
 #include <ctype.h>
 #include <math.h>
@@ -11,27 +12,55 @@
 
 enum { CRITEO_COUNTS = 13, CRITEO_FIELDS = 39, AVAZU_FIELDS = 22 };
 
-/* A header's names, in lower case and with letters and digits only. */
+/* A header's names, as plain_name gives them. */
 typedef struct header {
     char names[MAX_CELLS][MAX_FIELD_NAME];
+    bool is_measure[MAX_CELLS]; /* its type says that it holds no single id */
     size_t count;
 } header;
+
+/* In lower case, with letters and digits only, and without a type such as RecBole's `:token`. */
+static void plain_name(const char *cell, char name[MAX_FIELD_NAME])
+{
+    size_t length = 0;
+    for (const unsigned char *at = (const unsigned char *)cell; *at; at++) {
+        if (strncasecmp((const char *)at, ":token", 6) == 0) break;
+        if (strncasecmp((const char *)at, ":float", 6) == 0) break;
+        if ((isalnum(*at) || *at > 127) && length + 1 < MAX_FIELD_NAME)
+            name[length++] = (char)tolower(*at);
+    }
+    name[length] = '\0';
+}
 
 static void header_of(const cells *row, header *columns)
 {
     columns->count = row->filled;
     for (size_t column = 0; column < row->filled; column++) {
-        size_t length = 0;
-        for (const unsigned char *at = (unsigned char *)row->at[column]; *at; at++)
-            if (isalnum(*at) && length + 1 < MAX_FIELD_NAME)
-                columns->names[column][length++] = (char)tolower(*at);
-        columns->names[column][length] = '\0';
+        const char *cell = row->at[column];
+        plain_name(cell, columns->names[column]);
+        columns->is_measure[column] = strcasestr(cell, ":float") || strcasestr(cell, ":token_seq");
     }
+}
+
+static bool is_same_name(const char *one, const char *other)
+{
+    char names[2][MAX_FIELD_NAME];
+    plain_name(one, names[0]);
+    plain_name(other, names[1]);
+    return strcmp(names[0], names[1]) == 0;
+}
+
+size_t schema_find(const log_schema *schema, const char *name)
+{
+    for (size_t field = 0; field < schema->field_count; field++)
+        if (is_same_name(schema->names[field], name)) return field;
+    return MAX_FIELDS;
 }
 
 /* `spellings` is "|first|second|". */
 static bool is_one_of(const char *spellings, const char *name)
 {
+    if (!*name) return false;
     char between_bars[MAX_FIELD_NAME + 2];
     (void)snprintf(between_bars, sizeof between_bars, "|%s|", name);
     return strstr(spellings, between_bars) != NULL;
@@ -65,7 +94,7 @@ static void add_field(log_layout *layout, const char *name, size_t column, field
 #define ITEMS "|movieid|movie|itemid|item|iid|"
 #define RATINGS "|rating|"
 #define TIMES "|timestamp|time|ts|date|datetime|ratingtimestamp|"
-#define CLICKS "|label|click|clicked|target|"
+#define CLICKS "|label|click|clicked|clk|isclick|isclicked|target|"
 
 static status map_movielens(const header *columns, log_layout *layout)
 {
@@ -75,8 +104,9 @@ static status map_movielens(const header *columns, log_layout *layout)
     TRY(find_only_column(columns, RATINGS, &layout->label_column));
     TRY(find_only_column(columns, TIMES, &layout->time_column));
     if (item == NO_COLUMN || layout->label_column == NO_COLUMN)
-        return FAIL(STATUS_INVALID_ARGUMENT, "the header has no %s column",
+        return FAIL(STATUS_INVALID_ARGUMENT, "the header has no %s column; --columns names them",
                     item == NO_COLUMN ? "movieId" : "rating");
+    layout->has_ratings = true;
     add_field(layout, "user", user, FIELD_REQUIRED_ID);
     add_field(layout, "item", item, FIELD_REQUIRED_ID);
     return STATUS_OK;
@@ -124,21 +154,31 @@ static void ignore_added_columns(const char **names, size_t *count)
     *count = kept;
 }
 
-/* The fields are the named columns, but for the click and the impression's own id. */
-static status map_avazu(const header *columns, log_layout *layout)
+static status check_field_count(size_t count)
 {
+    if (!count) return FAIL(STATUS_INVALID_ARGUMENT, "no column holds ids");
+    if (count <= MAX_FIELDS) return STATUS_OK;
+    return FAIL(STATUS_INVALID_ARGUMENT, "more fields than the limit of %d", MAX_FIELDS);
+}
+
+/* The fields are the named columns, but for the click, the time and the impression's own id.
+ * Avazu's hour is both the time and a field. */
+static status map_categories(const header *columns, log_layout *layout)
+{
+    bool is_avazu = layout->format == LOG_AVAZU;
     TRY(find_only_column(columns, CLICKS, &layout->label_column));
-    TRY(find_only_column(columns, "|hour|", &layout->time_column));
+    TRY(find_only_column(columns, is_avazu ? "|hour|" : TIMES, &layout->time_column));
     const char *names[MAX_CELLS];
     size_t count = 0;
     for (size_t column = 0; column < columns->count; column++) {
         const char *name = columns->names[column];
-        if (column != layout->label_column && *name && strcmp(name, "id") != 0)
-            names[count++] = name;
+        bool is_field = column == layout->time_column
+                            ? is_avazu
+                            : column != layout->label_column && !columns->is_measure[column];
+        if (is_field && *name && strcmp(name, "id") != 0) names[count++] = name;
     }
     ignore_added_columns(names, &count);
-    if (count > MAX_FIELDS)
-        return FAIL(STATUS_INVALID_ARGUMENT, "more fields than the limit of %d", MAX_FIELDS);
+    TRY(check_field_count(count));
     qsort(names, count, sizeof *names, compare_names);
     for (size_t field = 0; field < count; field++) {
         char spelling[MAX_FIELD_NAME + 2];
@@ -156,25 +196,40 @@ static bool has_column(const header *columns, const char *spellings)
     return find_column(columns, spellings, 0) != NO_COLUMN;
 }
 
-static status map_header(const cells *row, log_layout *layout, bool *is_header)
+/* A title or a row may have the word "click" too. */
+static bool may_name_categories(const cells *row, const char *separator)
+{
+    double unused;
+    for (size_t column = 0; column < row->filled; column++)
+        if (cell_number(row->at[column], &unused) == STATUS_OK) return false;
+    return row->filled > 1 && *separator != ' ';
+}
+
+static status map_header(const cells *row, const char *separator, log_layout *layout,
+                         bool *is_header)
 {
     static const struct {
         const char *name;
         status (*map)(const header *columns, log_layout *layout);
     } formats[] = {[LOG_MOVIELENS] = {"movielens", map_movielens},
                    [LOG_CRITEO] = {"criteo", map_criteo},
-                   [LOG_AVAZU] = {"avazu", map_avazu}};
+                   [LOG_AVAZU] = {"avazu", map_categories},
+                   [LOG_CATEGORIES] = {"categories", map_categories}};
     header columns;
     header_of(row, &columns);
     bool has_clicks = has_column(&columns, CLICKS);
+    bool has_user = has_column(&columns, USERS), has_item = has_column(&columns, ITEMS);
+    bool has_rating = has_column(&columns, RATINGS),
+         is_ratings = has_user && has_item && has_rating;
     *layout = (log_layout){.columns = row->filled, .time_column = NO_COLUMN};
     *is_header = true;
     if (has_clicks && has_column(&columns, "|hour|"))
         layout->format = LOG_AVAZU;
     else if (has_clicks && has_column(&columns, "|i1|int1|integerfeature1|"))
         layout->format = LOG_CRITEO;
-    else if (has_column(&columns, USERS) &&
-             (has_column(&columns, ITEMS) || has_column(&columns, RATINGS)))
+    else if (has_clicks && !is_ratings && may_name_categories(row, separator))
+        layout->format = LOG_CATEGORIES;
+    else if (is_ratings || (has_user && (has_item || has_rating) && *separator != ' '))
         layout->format = LOG_MOVIELENS;
     else
         *is_header = false;
@@ -182,6 +237,13 @@ static status map_header(const cells *row, log_layout *layout, bool *is_header)
     layout->schema.format_name = formats[layout->format].name;
     layout->schema.has_times = layout->time_column != NO_COLUMN;
     return STATUS_OK;
+}
+
+/* A spreadsheet may add an empty column, and a row's last ones may be empty anyway. */
+static bool has_width(const cells *row, size_t columns)
+{
+    return row->count == columns || row->filled == columns ||
+           (row->count == columns + 1 && row->filled < columns);
 }
 
 /* A file without a header is read as if it had the published one with as many columns. */
@@ -200,40 +262,100 @@ static status map_row(const cells *row, log_layout *layout, bool *is_row)
         (void)snprintf(line, sizeof line, "%s", published[i]);
         cells names;
         TRY(cells_split(line, ",", &names));
-        /* A spreadsheet may add an empty column, and Criteo's last ones may be empty anyway. */
-        bool fits = row->count == names.count || row->filled == names.count ||
-                    (row->count == names.count + 1 && row->filled < names.count);
-        if (fits) TRY(map_header(&names, layout, is_row));
+        if (has_width(row, names.count)) TRY(map_header(&names, ",", layout, is_row));
     }
     return STATUS_OK;
 }
 
-static status guess_with(char *line, const char *separator, log_layout *layout, line_kind *kind)
+static status map_names(const cells *row, log_layout *layout)
+{
+    header columns;
+    header_of(row, &columns);
+    *layout = (log_layout){
+        .format = LOG_COLUMNS, .schema.format_name = "columns", .columns = row->filled};
+    TRY(find_only_column(&columns, CLICKS RATINGS, &layout->label_column));
+    TRY(find_only_column(&columns, TIMES, &layout->time_column));
+    layout->has_ratings = has_column(&columns, RATINGS);
+    layout->schema.has_times = layout->time_column != NO_COLUMN;
+    for (size_t column = 0; column < row->filled; column++) {
+        const char *name = row->at[column];
+        if (column == layout->label_column || column == layout->time_column) continue;
+        if (!*columns.names[column]) continue;
+        if (schema_find(&layout->schema, name) != MAX_FIELDS)
+            return FAIL(STATUS_INVALID_ARGUMENT, "%s is named twice", name);
+        TRY(check_field_count(layout->schema.field_count + 1));
+        add_field(layout, name, column, FIELD_ID);
+    }
+    return check_field_count(layout->schema.field_count);
+}
+
+status layout_of_names(const char *names, log_layout *layout)
+{
+    char *copy;
+    cells row;
+    TRY(alloc_string(&copy, names));
+    status result = cells_split(copy, ",", &row);
+    if (result == STATUS_OK) result = map_names(&row, layout);
+    free(copy);
+    return result == STATUS_OK ? result : FAIL(result, "--columns: %s", status_message());
+}
+
+static bool is_word(const cells *row, size_t column)
+{
+    double unused;
+    const char *cell = column < row->filled ? row->at[column] : "";
+    bool has_letter = isalpha((unsigned char)*cell) || (unsigned char)*cell > 127;
+    return has_letter && cell_click(cell, &unused) != STATUS_OK;
+}
+
+/* A header has words where a row has its label and its time. In a log with neither, it has one of
+ * the names that were given. */
+static bool is_header_of(const log_layout *named, const cells *row)
+{
+    size_t label = named->label_column, time = named->time_column;
+    if (label != NO_COLUMN || time != NO_COLUMN)
+        return (label == NO_COLUMN || is_word(row, label)) &&
+               (time == NO_COLUMN || is_word(row, time));
+    for (size_t column = 0; column < row->filled; column++)
+        if (schema_find(&named->schema, row->at[column]) != MAX_FIELDS) return true;
+    return false;
+}
+
+static status guess_with(char *line, const char *separator, const log_layout *named,
+                         log_layout *layout, line_kind *kind)
 {
     cells row;
     *kind = LINE_UNKNOWN;
     if (cells_split(line, separator, &row) != STATUS_OK) return STATUS_OK;
     bool is_header = false, is_row = false;
-    if (row.filled) TRY(map_header(&row, layout, &is_header));
-    if (row.filled && !is_header) TRY(map_row(&row, layout, &is_row));
-    if (!row.filled) *kind = LINE_BLANK;
+    if (!row.filled) {
+        *kind = LINE_BLANK;
+    } else if (named) {
+        *layout = *named;
+        is_row = has_width(&row, named->columns);
+        is_header = is_row && is_header_of(named, &row);
+    } else {
+        TRY(map_header(&row, separator, layout, &is_header));
+        if (!is_header) TRY(map_row(&row, layout, &is_row));
+    }
     if (is_header || is_row) *kind = is_header ? LINE_HEADER : LINE_ROW;
     layout->separator = separator;
     return STATUS_OK;
 }
 
-status layout_guess(const char *line, log_layout *layout, line_kind *kind)
+status layout_guess(const char *line, const log_layout *named, log_layout *layout, line_kind *kind)
 {
-    /* The comma is last, since a line with other separators may have decimal commas. */
-    static const char *const separators[] = {"\t", "::", ";", "|", ","};
+    /* A line with other separators may have decimal commas, and any line may have spaces. */
+    static const char *const separators[] = {"\t", "::", ";", "|", ",", " "};
     *kind = LINE_UNKNOWN;
     for (size_t i = 0; i < COUNT_OF(separators) && *kind == LINE_UNKNOWN; i++) {
         char *copy;
         TRY(alloc_string(&copy, line));
-        status result = guess_with(copy, separators[i], layout, kind);
+        status result = guess_with(copy, separators[i], named, layout, kind);
         free(copy);
         TRY(result);
     }
+    layout->header_hash = hash_of_string(0, line);
     return STATUS_OK;
 }
 
@@ -260,15 +382,16 @@ status layout_read_row(const log_layout *layout, const cells *row, example *read
         return FAIL(STATUS_INVALID_ARGUMENT, "expected %zu columns, not %zu%s", layout->columns,
                     row->count, commas ? "; a value with a comma in it needs quotes" : "");
     }
-    bool is_rating = layout->format == LOG_MOVIELENS;
+    bool is_rating = layout->has_ratings, is_hour = layout->format == LOG_AVAZU;
     size_t column = layout->label_column;
-    TRY(in_column((is_rating ? cell_number : cell_click)(row->at[column], &read->label), column,
-                  is_rating ? "rating" : "click"));
-    column = layout->time_column;
-    read->time = 0;
+    read->label = read->time = 0;
     if (column != NO_COLUMN)
-        TRY(in_column((is_rating ? cell_time : cell_hour)(row->at[column], &read->time), column,
-                      is_rating ? "timestamp" : "hour"));
+        TRY(in_column((is_rating ? cell_number : cell_click)(row->at[column], &read->label), column,
+                      is_rating ? "rating" : "click"));
+    column = layout->time_column;
+    if (column != NO_COLUMN)
+        TRY(in_column((is_hour ? cell_hour : cell_time)(row->at[column], &read->time), column,
+                      is_hour ? "hour" : "timestamp"));
     for (size_t field = 0; field < layout->schema.field_count; field++) {
         column = layout->field_columns[field];
         TRY(in_column(
@@ -276,6 +399,13 @@ status layout_read_row(const log_layout *layout, const cells *row, example *read
             column, layout->schema.names[field]));
     }
     return STATUS_OK;
+}
+
+void schema_list(const log_schema *schema, char *names, size_t size)
+{
+    for (size_t field = 0, used = 0; field < schema->field_count && used < size; field++)
+        used +=
+            snprintf(names + used, size - used, "%s%s", field ? ", " : "", schema->names[field]);
 }
 
 bool schemas_match(const log_schema *a, const log_schema *b)

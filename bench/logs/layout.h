@@ -7,7 +7,13 @@
 
 enum { MAX_FIELDS = 64, MAX_FIELD_NAME = 48, NO_COLUMN = MAX_CELLS };
 
-typedef enum log_format { LOG_MOVIELENS, LOG_CRITEO, LOG_AVAZU } log_format;
+typedef enum log_format {
+    LOG_MOVIELENS,
+    LOG_CRITEO,
+    LOG_AVAZU,
+    LOG_CATEGORIES, /* any other header with a label */
+    LOG_COLUMNS     /* as --columns says */
+} log_format;
 
 /* The same for all logs of a format, whatever the order and the letter case of their columns. */
 typedef struct log_schema {
@@ -30,6 +36,8 @@ typedef struct log_layout {
     log_format format;
     log_schema schema;
     const char *separator;
+    bool has_ratings;     /* in label_column, in place of clicks */
+    uint64_t header_hash; /* of the line that gave the layout */
     size_t columns, label_column, time_column;
     size_t field_columns[MAX_FIELDS];
     field_kind field_kinds[MAX_FIELDS];
@@ -42,9 +50,19 @@ typedef enum line_kind {
     LINE_UNKNOWN
 } line_kind;
 
-/* Looks at a line near the top of a file. A header or a row fills `layout`. */
-status layout_guess(const char *line, log_layout *layout, line_kind *kind);
+/* Looks at a line near the top of a file. A header or a row fills `layout`. `named` is from
+ * layout_of_names, or NULL. */
+status layout_guess(const char *line, const log_layout *named, log_layout *layout, line_kind *kind);
+
+/* `names` has a name for each column, in order, as in "label,user,-,item". */
+status layout_of_names(const char *names, log_layout *layout);
+
+/* The field with that name, whatever its letter case and punctuation, or else MAX_FIELDS. */
+size_t schema_find(const log_schema *schema, const char *name);
 
 status layout_read_row(const log_layout *layout, const cells *row, example *read);
+
+/* Writes the fields' names, with commas between them. */
+void schema_list(const log_schema *schema, char *names, size_t size);
 
 bool schemas_match(const log_schema *a, const log_schema *b);

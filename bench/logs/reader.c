@@ -3,6 +3,7 @@
 #include "kvstore/base/alloc.h"
 
 #include <inttypes.h>
+#include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -22,11 +23,44 @@ status log_locate(const log_reader *reader, status result)
                 status_message());
 }
 
+void log_note(const log_reader *reader, const char *format, ...)
+{
+    if (!reader->notes) return;
+    va_list arguments;
+    va_start(arguments, format);
+    (void)fprintf(reader->notes, "ebbkv-bench: %s: ", file_name(reader));
+    (void)vfprintf(reader->notes, format, arguments);
+    (void)fputc('\n', reader->notes);
+    va_end(arguments);
+}
+
 static void note_skipped(const log_reader *reader, uint64_t line, const char *what)
 {
-    if (reader->notes)
-        (void)fprintf(reader->notes, "ebbkv-bench: %s, line %" PRIu64 ": skipped %s\n",
-                      file_name(reader), line, what);
+    log_note(reader, "line %" PRIu64 ": skipped %s", line, what);
+}
+
+static void note_layout(const log_reader *reader)
+{
+    const log_layout *layout = &reader->layout;
+    if (layout->format == LOG_COLUMNS) {
+        if (!reader->first_row) note_skipped(reader, reader->lines.number, "a header");
+    } else if (layout->format == LOG_CATEGORIES) {
+        char names[MAX_FIELDS * (MAX_FIELD_NAME + 2)];
+        schema_list(&layout->schema, names, sizeof names);
+        log_note(reader, "took column %zu as the label, and %s as ids; --columns names others",
+                 layout->label_column + 1, names);
+    } else if (reader->first_row) {
+        log_note(reader, "there is no header, so took the columns as %s%s; --columns names others",
+                 layout->format == LOG_MOVIELENS ? "user,item,rating"
+                 : layout->format == LOG_CRITEO  ? "Criteo's"
+                                                 : "Avazu's",
+                 layout->format == LOG_MOVIELENS && layout->schema.has_times ? ",time" : "");
+    }
+}
+
+static const log_layout *named_layout(const log_reader *reader)
+{
+    return reader->named.columns ? &reader->named : NULL;
 }
 
 /* Reads `line` from a copy. *is_blank is set instead if no cell has anything in it. */
@@ -36,15 +70,29 @@ static status read_line(log_reader *reader, const char *line, example *read, boo
     memcpy(reader->spare, line, strlen(line) + 1);
     TRY(cells_split(reader->spare, reader->layout.separator, &row));
     *is_blank = row.filled == 0;
-    return *is_blank ? STATUS_OK : layout_read_row(&reader->layout, &row, read);
+    if (*is_blank) return STATUS_OK;
+    TRY(layout_read_row(&reader->layout, &row, read));
+    size_t time = reader->layout.time_column;
+    if (time != NO_COLUMN && !reader->noted_milliseconds && cell_is_milliseconds(row.at[time])) {
+        log_note(reader, "took times such as %s as milliseconds since 1970", row.at[time]);
+        reader->noted_milliseconds = true;
+    }
+    return STATUS_OK;
 }
 
-static status unknown_line(line_kind kind)
+/* After a line of LINE_ROW, the message is that of its refusal. */
+static status unknown_line(const log_reader *reader, line_kind kind)
 {
-    if (kind == LINE_ROW) return STATUS_INVALID_ARGUMENT; /* with the row's own message */
+    if (kind == LINE_ROW)
+        return FAIL(STATUS_INVALID_ARGUMENT, "%s%s", status_message(),
+                    named_layout(reader) ? "" : "; --columns names the columns of any other log");
+    if (named_layout(reader))
+        return FAIL(STATUS_INVALID_ARGUMENT,
+                    "expected the %zu columns that --columns names, where - is one to ignore",
+                    reader->named.columns);
     return FAIL(STATUS_INVALID_ARGUMENT,
                 "expected the header or a row of a MovieLens (4 columns), Avazu (24) or Criteo "
-                "(40) log, separated by commas, tabs, semicolons or ::");
+                "(40) log, or a header with a label; --columns names the columns of any other log");
 }
 
 /* Reads up to the header, or the first row. Other lines are a title only if a header follows: above
@@ -59,7 +107,7 @@ static status find_layout(log_reader *reader)
         line_kind kind;
         TRY(lines_next(&reader->lines, &line));
         if (!line) break;
-        TRY(layout_guess(line, &reader->layout, &kind));
+        TRY(layout_guess(line, named_layout(reader), &reader->layout, &kind));
         if (kind == LINE_BLANK) continue;
         if (kind == LINE_HEADER) {
             for (size_t i = 0; i < title_count; i++) note_skipped(reader, titles[i], "a title");
@@ -70,7 +118,7 @@ static status find_layout(log_reader *reader)
         bool is_row = kind == LINE_ROW && read_line(reader, line, &unused, &is_blank) == STATUS_OK;
         if (is_row && !title_count) reader->first_row = line;
         if (is_row || title_count == MAX_TITLE_LINES) break;
-        if (!title_count) failure_capture(&first, unknown_line(kind));
+        if (!title_count) failure_capture(&first, unknown_line(reader, kind));
         titles[title_count++] = reader->lines.number;
     }
     if (reader->first_row) return STATUS_OK;
@@ -87,12 +135,15 @@ static status open_next_file(log_reader *reader)
     if (reader->opened > 1 && !schemas_match(&before, &reader->layout.schema))
         return FAIL(STATUS_INVALID_ARGUMENT, "its columns are not those of the %s log before it",
                     before.format_name);
+    note_layout(reader);
     return STATUS_OK;
 }
 
-status log_open(log_reader *reader, const char *const *paths, size_t count, FILE *notes)
+status log_open(log_reader *reader, const char *const *paths, size_t count, const char *columns,
+                FILE *notes)
 {
     *reader = (log_reader){.paths = paths, .path_count = count, .notes = notes};
+    if (columns) TRY(layout_of_names(columns, &reader->named));
     TRY(ALLOC(reader->spare, MAX_LINE_BYTES + 1));
     return log_locate(reader, open_next_file(reader));
 }
@@ -109,7 +160,10 @@ static bool take_repeated_header(log_reader *reader, const char *line)
 {
     log_layout layout;
     line_kind kind;
-    if (layout_guess(line, &layout, &kind) != STATUS_OK || kind != LINE_HEADER) return false;
+    const log_layout *named = named_layout(reader);
+    if (layout_guess(line, named, &layout, &kind) != STATUS_OK || kind != LINE_HEADER) return false;
+    /* With --columns, a row with a word for its label looks like a header. */
+    if (named && layout.header_hash != reader->layout.header_hash) return false;
     if (!schemas_match(&layout.schema, &reader->layout.schema)) return false;
     reader->layout = layout;
     note_skipped(reader, reader->lines.number, "a second header");

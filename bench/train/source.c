@@ -5,6 +5,13 @@
 #include <math.h>
 #include <string.h>
 
+const flag log_flags[] = {
+    {"columns", FLAG_STRING, offsetof(click_options, columns), "NAME,...",
+     "the log's, in order: label or rating, time, - to ignore, or a name of ids", 0, 0},
+    {"sort", FLAG_SWITCH, offsetof(click_options, sort), "",
+     "put the log in order of time, in memory", 0, 0},
+    {0}};
+
 /* Each generated field has this many places, drawn by Zipf's law. The id in a place gives way to a
  * new one after its lifetime in examples, and the places do so at evenly spread times. */
 enum { PLACES = 200000, LIFETIME = 400000, EXAMPLES_PER_SECOND = 100 };

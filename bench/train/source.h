@@ -13,6 +13,9 @@ typedef struct source_options {
     uint64_t batch;
 } source_options;
 
+/* For a click_options. */
+extern const flag log_flags[];
+
 typedef struct example_batch {
     size_t count; /* 0 at the end */
     double time;  /* the latest */

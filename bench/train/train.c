@@ -34,10 +34,8 @@ static const flag train_flags[] = {
      1e6},
     {"samples", FLAG_COUNT, AT(source.samples), "N", "stop after N (a whole log; 2M generated)", 1,
      1e15},
-    {"sort", FLAG_SWITCH, AT(source.clicks.sort), "", "put ratings in order of time, in memory", 0,
-     0},
     {"liked", FLAG_REAL, AT(source.clicks.liked), "RATING",
-     "the least that counts as a click (4 of 5, or 8 of 10)", -1e9, 1e9},
+     "the least that counts as a click (1 of 1, 4 of 5, or 8 of 10)", -1e9, 1e9},
     {"hash-rows", FLAG_COUNT, AT(hash_rows), "N", "the hashing trick: all ids share N rows", 1,
      1e15},
     {"predictions", FLAG_STRING, AT(predictions), "FILE", "write each label and prediction", 0, 0},
@@ -207,7 +205,7 @@ static status report_run(trainer *run, double seconds, report *results)
 {
     const log_schema *schema = &run->source.schema;
     report_string(results, "format", schema->format_name);
-    if (run->source.clicks.held_count)
+    if (run->source.clicks.reader.layout.has_ratings)
         report_real(results, "liked", run->source.clicks.options.liked);
     report_count(results, "examples", run->tally.count);
     report_count(results, "steps", run->steps);
@@ -237,11 +235,13 @@ static status train(trainer *run, invocation *call)
 status train_mode(invocation *call)
 {
     trainer run = {
-        .options = {.dim = 16, .source = {.batch = 256, .clicks = {NAN, false, stderr}}}};
+        .options = {.dim = 16,
+                    .source = {.batch = 256, .clicks = {.liked = NAN, .notes = stderr}}}};
     source_options *source = &run.options.source;
-    flag_group groups[] = {{train_flags, &run.options}, {common_flags, &call->options}};
+    flag_group groups[] = {
+        {train_flags, &run.options}, {log_flags, &source->clicks}, {common_flags, &call->options}};
     command line = {"Usage: ebbkv-bench train [FLAG...] [FILE...]\n\n"
-                    "Trains a factorization machine on Criteo, Avazu or MovieLens logs, which may "
+                    "Trains a factorization machine on logs of clicks or ratings, which may "
                     "be gzipped.\nThe file - is standard input. Without a file it generates a "
                     "stream whose ids drift.",
                     groups, COUNT_OF(groups), &source->files};
@@ -249,6 +249,8 @@ status train_mode(invocation *call)
     if (call->wants_help) return STATUS_OK;
     if (!source->files.count && (source->clicks.sort || !isnan(source->clicks.liked)))
         return FAIL(STATUS_INVALID_ARGUMENT, "--sort and --liked need a file of ratings");
+    if (!source->files.count && source->clicks.columns)
+        return FAIL(STATUS_INVALID_ARGUMENT, "--columns needs a file; - is standard input");
     if (!source->samples) source->samples = source->files.count ? UINT64_MAX : GENERATED_SAMPLES;
     run.options.progress = ranks_self() == 0 && (run.options.progress || isatty(STDERR_FILENO));
     call->running = true;

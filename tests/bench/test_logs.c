@@ -85,6 +85,12 @@ static void every_way_to_save_ratings_reads_alike(void **state)
         "\xef\xbb\xbf\"userId\",\"movieId\",\"rating\",\"timestamp\"\r\n"
         "\"7\",\"5000000000\",\"4,5\",\"1000000000\"\r\n\"8\",\"12\",\"3,5\",\"1000000060\"\r\n",
         "\xef\xbb\xbf" ROWS,
+        "user_id:token\titem_id:token\trating:float\ttimestamp:float\n"
+        "7\t5000000000\t4.5\t1000000000.0\n8\t12\t3.5\t1000000060.0\n",
+        "7 5000000000 4.5 1000000000\n8 12 3.5 1000000060\n",
+        "User ratings by movie\nuser  item        rating  time\n"
+        "   7  \"5000000000\"  4,5  1000000000 \n   8  12  3,5  1000000060\n",
+        HEADER "7.000E+00,5.000000000e+09,4.500E+00,1.000000000E+09\n8,1.200E+01,3.5,1000000060\n",
         "\n  \n" HEADER "\n7,5000000000,4.5,1000000000\n,,,\n\t\n8,12,3.5,1000000060\n\n",
         "Ratings, spring\nExported,on,a,Monday\n\n" HEADER ROWS,
         " 7 , 5000000000 ,4.5\xc2\xa0, 1000000000,\n008,12.0,3.50,1000000060,\n",
@@ -111,7 +117,74 @@ static void skipped_lines_are_named(void **state)
     assert_non_null(strstr(got.notes, "line 2: skipped a title"));
     assert_non_null(strstr(got.notes, "line 6: skipped a second header"));
     assert_ok(read_text(HEADER ROWS, &got));
+    assert_ok(read_files(1, (click_options){.liked = 4}, &got));
     assert_string_equal(got.notes, "");
+}
+
+static void each_guess_is_named(void **state)
+{
+    (void)state;
+    static const char *const cases[][2] = {
+        {ROWS, "no header, so took the columns as user,item,rating,time; --columns"},
+        {HEADER ROWS, "a rating of 4 or more out of 5"},
+        {"1,2,9\n", "a rating of 8 or more out of 10"},
+        {"1,2,1\n1,3,0\n", "took the ratings as labels"},
+        {HEADER "1,2,3,1000000000000\n", "as milliseconds"},
+        {"shop,clk,ad\na,1,b\n", "took column 2 as the label, and ad, shop as ids"},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        reading got;
+        assert_ok(read_text(cases[i][0], &got));
+        assert_non_null(strstr(got.notes, cases[i][1]));
+    }
+}
+
+static status read_columns(const char *columns, const char *log, reading *got)
+{
+    save(first_path, "wT", log, strlen(log));
+    return read_files(1, (click_options){.liked = NAN, .columns = columns}, got);
+}
+
+static void any_label_with_categories_is_read(void **state)
+{
+    (void)state;
+    static const char *const cases[][2] = {
+        {NULL, "clk,ad,shop,user,time\n1,3,4,5,60\n0,6,7,8,90\n"},
+        {NULL, "id;User;Shop;Ad;Timestamp;is_click\n1;5;4;3;60;TRUE\n2;8;7;6;90;FALSE\n"},
+        {NULL, "label:float\tad:token\tprice:float\tshop:token\tuser:token\ttimestamp:float\n"
+               "1\t3\t0.5\t4\t5\t60\n0\t6\t0.7\t7\t8\t90\n"},
+        {"time,ad,-,shop,user,label", "60,3,x,4,5,1\n90,6,y,7,8,0\n"},
+        {"time, ad, -, shop, user, label,", "when a b c d bought\n60 3 x 4 5 1\n"
+                                            "when a b c d bought\n90 6 y 7 8 0\n"},
+        {"ad,shop,user,rating,time", "Spring\na|b|c|stars|at\n3|4|5|9|60\n6|7|8|2|90\n"},
+    };
+    const example expected[] = {{1, 60, {3, 4, 5}}, {0, 90, {6, 7, 8}}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        reading got;
+        assert_ok(read_columns(cases[i][0], cases[i][1], &got));
+        assert_true(got.count == 2 && got.schema.field_count == 3);
+        assert_int_equal(schema_find(&got.schema, "Shop"), 1);
+        assert_memory_equal(got.examples, expected, sizeof expected);
+    }
+}
+
+static void columns_that_do_not_fit_are_refused(void **state)
+{
+    (void)state;
+    static const char *const cases[][3] = {
+        {"user,item", "1,2\n", "must name a `label` or a `rating`"},
+        {"label,-", "1,2\n", "--columns: no column holds ids"},
+        {"label,a,A", "1,2,3\n", "--columns: A is named twice"},
+        {"label,rating,a", "1,2,3\n", "--columns: columns 1 (label) and 2 (rating) mean the same"},
+        {"label,a", "1,2,3\n", "line 1: expected the 2 columns that --columns names"},
+        {"label,a", "y,x\n1,2\nyes,3\n", "line 3: column 1 (click): expected 0 or 1, not 'yes'"},
+        {NULL, "1,a,b,c,d\n", "--columns names the columns of any other log"},
+        {NULL, "1,a,b\n", "--columns names the columns of any other log"},
+    };
+    reading got;
+    for (size_t i = 0; i < COUNT_OF(cases); i++)
+        assert_refused(read_columns(cases[i][0], cases[i][1], &got), STATUS_INVALID_ARGUMENT,
+                       cases[i][2]);
 }
 
 static void bad_lines_are_refused_with_their_number(void **state)
@@ -209,6 +282,8 @@ static void the_scale_is_found_or_given(void **state)
 {
     (void)state;
     reading got;
+    assert_ok(read_text("1,10,1\n1,11,0\n", &got));
+    assert_true(got.examples[0].label && !got.examples[1].label);
     assert_ok(read_text("1,1,4,1\n1,1,7,2\n1,1,8,3\n", &got));
     assert_true(!got.examples[0].label && !got.examples[1].label && got.examples[2].label);
     assert_ok(read_files(1, (click_options){.liked = 7}, &got));
@@ -274,6 +349,8 @@ static void criteo_reads_alike_in_any_column_order(void **state)
     assert_same(&got, &clean);
     assert_ok(read_criteo(";", true, false, "1001,0", &got));
     assert_same(&got, &clean);
+    assert_ok(read_criteo("\t", false, false, "1.000E+03", &got));
+    assert_same(&got, &clean);
     assert_refused(read_criteo(";", true, false, "1,000", &got), STATUS_INVALID_ARGUMENT,
                    "line 2: column 2 (i1): expected a number that cannot be read as having a th");
 }
@@ -307,6 +384,9 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_way_to_save_ratings_reads_alike),
         cmocka_unit_test(skipped_lines_are_named),
+        cmocka_unit_test(each_guess_is_named),
+        cmocka_unit_test(any_label_with_categories_is_read),
+        cmocka_unit_test(columns_that_do_not_fit_are_refused),
         cmocka_unit_test(bad_lines_are_refused_with_their_number),
         cmocka_unit_test(ids_may_be_text_or_wide),
         cmocka_unit_test(lines_are_read_up_to_their_limit),
