@@ -83,7 +83,6 @@ static void update_report(evictor *self)
     round_report *report = latest_report(self);
     report->rows = tally->spilled + tally->dropped + tally->expired;
     report->bytes_freed = tally->bytes;
-    report->duration = monotonic_seconds() - report->started;
 }
 
 static void end_round(evictor *self)
@@ -287,9 +286,13 @@ static status go_on(evictor *self, status result, bool to_the_end, double starte
         result = advance_round(self, to_the_end);
         if (first.code == STATUS_OK) failure_capture(&first, result);
     }
-    double seconds = monotonic_seconds() - started;
-    self->monitor->history.seconds += seconds;
-    if (in_round) latest_report(self)->seconds_at_work += seconds;
+    double now = monotonic_seconds();
+    self->monitor->history.seconds += now - started;
+    if (in_round) {
+        round_report *report = latest_report(self);
+        report->duration = now - report->started;
+        report->seconds_at_work += now - fmax(started, report->started);
+    }
     return failure_raise(&first);
 }
 

@@ -25,7 +25,7 @@ static void fill_trainer(const store_trainer *trainer, const disk_usage *disk,
     filled->checks = trainer->eviction.checks;
     filled->round_active = trainer->eviction.active;
     filled->disk_checkpoint_bytes = kept_bytes - MIN(disk->shared_bytes, kept_bytes);
-    filled->disk_growth = disk_watch_growth(&trainer->disk);
+    filled->disk_growth = disk_watch_growth(&trainer->disk, disk);
     filled->disk_limit_bytes = (uint64_t)trainer->disk.limit->value;
 }
 

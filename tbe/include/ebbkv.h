@@ -456,7 +456,7 @@ typedef struct ebb_store_stats {
     uint64_t growth_bytes;          /* of the rows that come into memory in a step, of late */
     uint64_t rounds_by_trigger[8];  /* by the place of its EBB_TRIGGER_ bit; a round may have two */
     uint64_t disk_limit_bytes;      /* 0: none */
-    double disk_growth;             /* in bytes a second, over about the last ten minutes */
+    double disk_growth;             /* in bytes a second, by the live rows of late */
     double disk_seconds_until_full; /* at that rate; -1 for never */
     bool checkpoint_active;         /* a background checkpoint is under way */
 } ebb_store_stats;

@@ -7,7 +7,7 @@
 
 #include <inttypes.h>
 
-static const double LOOK_SECONDS = 2, GROWTH_MEMORY_SECONDS = 600;
+static const double LOOK_SECONDS = 2, GROWTH_MEMORY_SECONDS = 600, TRAFFIC_MEMORY_SECONDS = 60;
 static const double LEAST_SECONDS_TO_FORECAST = 60, FULL_SOON_SECONDS = 3600;
 
 /* A read from flash, with others beside it, takes well under this. */
@@ -30,7 +30,7 @@ static void note_look(disk_watch *self, const disk_usage *disk, double now)
 {
     self->time = now;
     self->waited = disk->wait_seconds;
-    self->file_bytes = disk->file_bytes;
+    self->live_bytes = disk->live_bytes;
     self->traffic = count_ids(self->log->monitor->shard);
 }
 
@@ -52,26 +52,25 @@ void disk_watch_scratch(disk_watch *self)
     log_line(LOG_WARNING, "rank %u, step %u: " format, (self)->log->rank,                          \
              (self)->log->monitor->now->step - 1, __VA_ARGS__)
 
-static void explain_waiting(const disk_watch *self, double waited, double elapsed)
+static void explain_waiting(const disk_watch *self, id_traffic now, double waited, double elapsed)
 {
     const memory_monitor *monitor = self->log->monitor;
-    id_traffic now = count_ids(monitor->shard);
     uint64_t reads = now.from_disk - self->traffic.from_disk;
-    uint64_t spills = now.spilled - self->traffic.spilled;
     double each = waited / (double)MAX(reads, 1);
     char cause[256];
     if (reads && each > SLOW_READ_SECONDS)
         (void)snprintf(cause, sizeof cause,
                        "The disk is slow: prefetch the next batch, or move `scratch`");
-    else if (reads && 2 * spills >= reads)
+    else if (reads && 4 * self->recent_spills >= self->recent_reads)
         (void)snprintf(cause, sizeof cause,
-                       "Memory is too small for the rows in use: the store holds %s, and %" PRIu64
-                       " rows left it meanwhile. Give it more",
-                       size_label((int64_t)monitor_store_bytes(monitor)).chars, spills);
+                       "Memory is too small for the rows in use: the store holds %s, and %.0f rows "
+                       "leave it for each 100 that come back. Give it more",
+                       size_label((int64_t)monitor_store_bytes(monitor)).chars,
+                       100 * self->recent_spills / self->recent_reads);
     else if (reads)
         (void)snprintf(cause, sizeof cause,
-                       "Few rows left memory meanwhile, so these are lookups, which leave rows on "
-                       "disk, or memory is still filling. Prefetch the next batch");
+                       "Few rows have left memory of late, so it is still filling, or these are "
+                       "lookups, which leave rows on disk");
     else
         (void)snprintf(cause, sizeof cause, "The time went to looking for new ids on disk");
     WARN(self,
@@ -81,9 +80,24 @@ static void explain_waiting(const disk_watch *self, double waited, double elapse
          reads ? each * 1e6 : 0, cause);
 }
 
-double disk_watch_growth(const disk_watch *self)
+static void watch_waiting(disk_watch *self, const disk_usage *disk, double elapsed)
 {
-    return self->grown_seconds > 0 ? self->grown_bytes / self->grown_seconds : 0;
+    id_traffic now = count_ids(self->log->monitor->shard);
+    double kept = exp(-elapsed / TRAFFIC_MEMORY_SECONDS),
+           waited = disk->wait_seconds - self->waited;
+    self->recent_reads =
+        self->recent_reads * kept + (double)(now.from_disk - self->traffic.from_disk);
+    self->recent_spills =
+        self->recent_spills * kept + (double)(now.spilled - self->traffic.spilled);
+    if (waited > elapsed / 2 && log_is_due(&self->slow_spells))
+        explain_waiting(self, now, waited, elapsed);
+}
+
+double disk_watch_growth(const disk_watch *self, const disk_usage *disk)
+{
+    if (self->grown_seconds <= 0) return 0;
+    double overhead = disk->live_bytes ? (double)disk->file_bytes / (double)disk->live_bytes : 1;
+    return self->grown_bytes / self->grown_seconds * CLAMP(overhead, 1, 2);
 }
 
 double seconds_until_full(double growth, uint64_t file_bytes, uint64_t room, uint64_t limit)
@@ -96,18 +110,23 @@ static void watch_filling(disk_watch *self, const disk_usage *disk, double elaps
 {
     double kept = exp(-elapsed / GROWTH_MEMORY_SECONDS);
     self->grown_bytes =
-        self->grown_bytes * kept + (double)disk->file_bytes - (double)self->file_bytes;
+        self->grown_bytes * kept + (double)disk->live_bytes - (double)self->live_bytes;
     self->grown_seconds = self->grown_seconds * kept + elapsed;
     if (self->grown_seconds < LEAST_SECONDS_TO_FORECAST || self->grown_bytes <= 0) return;
     uint64_t room = database_free_bytes(self->database);
-    double left = seconds_until_full(disk_watch_growth(self), disk->file_bytes, room,
-                                     (uint64_t)self->limit->value);
-    if (left >= 0 && left < FULL_SOON_SECONDS && log_is_due(&self->filling_spells))
-        WARN(self,
-             "the disk will be full in about %.0f min: the files take %s and grow by %s a second, "
-             "and %s is free. Set `expire` or `disk.limit`",
-             left / 60, size_label((int64_t)disk->file_bytes).chars,
-             size_label((int64_t)disk_watch_growth(self)).chars, size_label((int64_t)room).chars);
+    double growth = disk_watch_growth(self, disk);
+    double left = seconds_until_full(growth, disk->file_bytes, room, (uint64_t)self->limit->value);
+    if (left < 0 || left > 2 * FULL_SOON_SECONDS) self->seconds_left_when_warned = 0;
+    /* Again each time that it has halved. */
+    double due =
+        self->seconds_left_when_warned > 0 ? self->seconds_left_when_warned / 2 : FULL_SOON_SECONDS;
+    if (left < 0 || left >= due || due < LEAST_SECONDS_TO_FORECAST / 2) return;
+    self->seconds_left_when_warned = fmax(left, 1);
+    WARN(self,
+         "the disk will be full in about %.0f min: the files take %s and grow by %s a second, "
+         "and %s is free. Set `expire` or `disk.limit`",
+         left / 60, size_label((int64_t)disk->file_bytes).chars, size_label((int64_t)growth).chars,
+         size_label((int64_t)room).chars);
 }
 
 /* At each doubling, so that a store that lives at its limit does not flood. */
@@ -131,9 +150,7 @@ void disk_watch_step(disk_watch *self)
     double now = monotonic_seconds(), elapsed = now - self->time;
     if (elapsed < LOOK_SECONDS) return;
 
-    double waited = disk.wait_seconds - self->waited;
-    if (waited > elapsed / 2 && log_is_due(&self->slow_spells))
-        explain_waiting(self, waited, elapsed);
+    watch_waiting(self, &disk, elapsed);
     if (shard_take_failure(shard) != STATUS_OK && log_is_due(&self->collector_failures))
         WARN(self, "dead rows keep their disk space for now: %s", status_message());
     watch_filling(self, &disk, elapsed);

@@ -18,12 +18,13 @@ typedef struct disk_watch {
     /* Where the last look left off. */
     double time, waited;
     id_traffic traffic;
-    uint64_t file_bytes;
+    uint64_t live_bytes;
 
-    /* The files' growth and the time, with the past fading from both. */
-    double grown_bytes, grown_seconds;
+    /* Sums from which the past fades. Rounds come and go, so one look's spills say little. */
+    double grown_bytes, grown_seconds, recent_reads, recent_spills;
 
-    uint64_t slow_spells, collector_failures, filling_spells, forgotten_when_warned;
+    uint64_t slow_spells, collector_failures, forgotten_when_warned;
+    double seconds_left_when_warned; /* 0: it has not warned */
     bool has_seen_scratch;
 } disk_watch;
 
@@ -34,8 +35,9 @@ void disk_watch_step(disk_watch *self);
 /* Warns once if the scratch folder is in memory. */
 void disk_watch_scratch(disk_watch *self);
 
-/* Bytes a second, over about the last ten minutes. */
-double disk_watch_growth(const disk_watch *self);
+/* Of the files, in bytes a second over about the last ten minutes. It goes by the live rows, since
+ * dead ones only pile up until they are collected. */
+double disk_watch_growth(const disk_watch *self, const disk_usage *disk);
 
 /* Until the files have used up `room` at that rate. -1 if they do not grow, or if `disk.limit`
  * stops them first. */

@@ -288,6 +288,8 @@ static void the_disk_s_growth_says_when_it_will_be_full(void **state)
         watch->grown_seconds = 110;
         watch->grown_bytes = (double)stats_of(store).disk_free_bytes / 5;
         step_at(store, 0);
+        watch->time -= 10;
+        step_at(store, 0);
         double left = stats_of(store).disk_seconds_until_full;
         assert_true(is_limited ? left == -1 : left > 300 && left < 1200);
         assert_int_equal(logs_count(EBB_LOG_WARNING, "the disk will be full in about"),

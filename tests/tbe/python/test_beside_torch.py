@@ -10,10 +10,9 @@ import torch
 
 import ebbkv
 from ebbkv.torch import Comm, EmbeddingBag, Optimizer
-from support import on_ranks
+from support import on_ranks, resident_bytes
 
 STEPS, BATCH, DIM, WARM_ROWS = 5000, 128, 128, 800_000
-LIMIT = 560 << 20
 
 
 def high_water():
@@ -43,7 +42,9 @@ class Activations(torch.autograd.Function):
 
     @staticmethod
     def forward(context, values, size):
-        context.save_for_backward(torch.from_numpy(np.ones(size, np.uint8)))
+        held = np.empty(size, np.uint8)
+        held[::4096] = 1
+        context.save_for_backward(torch.from_numpy(held))
         return values.clone()
 
     @staticmethod
@@ -53,7 +54,8 @@ class Activations(torch.autograd.Function):
 
 def train(rank, is_limited):
     torch.manual_seed(0)
-    config = {"threads": 1, "memory": {"limit": f"{LIMIT}B" if is_limited else "auto"}}
+    limit = resident_bytes() * 9 // 4
+    config = {"threads": 1, "memory": {"limit": f"{limit}B" if is_limited else "auto"}}
     with ebbkv.Store(config, tables=[{"name": "t", "dim": DIM}], comm=Comm()) as store:
         warm_start(store)
         bag, head = EmbeddingBag(store, "t"), torch.nn.Linear(DIM, 1)
@@ -63,7 +65,7 @@ def train(rank, is_limited):
             new = WARM_ROWS + (2 * step + rank) * BATCH + np.arange(BATCH)
             ids = np.stack([new, random.zipf(1.1, BATCH) % WARM_ROWS], 1).ravel()
             pooled = bag(torch.from_numpy(ids), offsets)
-            hidden = Activations.apply(pooled, LIMIT // 4 if is_limited else 1)
+            hidden = Activations.apply(pooled, limit // 4 if is_limited else 1)
             loss = (head(hidden.tanh()) - 1).square().mean()
             loss.backward()
             for optimizer in optimizers:
@@ -75,18 +77,18 @@ def train(rank, is_limited):
         stats, peak = store.stats(), high_water()
         late = stats["eviction"]["emergencies"] - early
         print(
-            f"rank {rank}: peak {peak / LIMIT:.3f} of the limit, "
+            f"rank {rank}: peak {peak / limit:.3f} of {limit >> 20} MiB, "
             f"{stats['eviction']['rounds']} rounds, {early} emergencies and {late} after step 100",
             flush=True,
         )
-        return peak, late, stats["tables"]["t"]["spilled"], (losses, digest(store))
+        return peak / limit, late, stats["tables"]["t"]["spilled"], (losses, digest(store))
 
 
 @pytest.mark.skipif(os.environ.get("EBBKV_LONG_TESTS") != "1", reason="EBBKV_LONG_TESTS is not 1")
 def test_a_trainer_with_activations_and_a_warm_start_can_be_left_alone():
     limited, unlimited = on_ranks(2, train, True), on_ranks(2, train, False)
     for (peak, late, spilled, bits), (_, _, none, same) in zip(limited, unlimited, strict=True):
-        assert peak <= LIMIT
+        assert peak <= 1
         assert late == 0
         assert none == 0 < STEPS * BATCH < spilled
         assert bits == same

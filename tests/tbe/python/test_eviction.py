@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import ebbkv
+from support import ROOT, python_blocks
 
 COMMAND = Path(os.environ["EBBKV_LIBRARY"]).parents[1] / "bin/ebbkv"
 TABLE = {"name": "t", "dim": 4}
@@ -136,3 +137,20 @@ def test_the_log_counts_rows_that_expire_on_disk(open_store, caplog):
     store.evict()
     assert caplog.records[-1].getMessage().endswith("4000 expired, 3920 of them on disk")
     assert store.stats()["tables"]["t"]["expired"] == 4000
+
+
+def test_the_recipe_for_a_serving_budget_covers_rows_on_disk(tmp_path):
+    [block] = python_blocks(ROOT / "docs/choosing-a-policy.md")
+    recipe = {}
+    exec(block, recipe)
+    with ebbkv.Store({"eviction": COUNTED}, path=tmp_path, tables=[TABLE]) as store:
+        recipe["trim"](store, "t", 500)
+        for step in range(30):
+            train(store, np.arange(step * 100, step * 100 + 100))
+            if step == 27:
+                store.evict()
+                store.set_policy({"eviction": {"action": "drop"}})
+        recipe["trim"](store, "t", 500)
+    with ebbkv.Store(path=tmp_path, readonly=True) as reader:
+        served = np.concatenate([ids for ids, _ in reader.items("t")])
+    assert sorted(served) == list(range(2500, 3000))

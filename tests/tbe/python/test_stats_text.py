@@ -9,6 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import ebbkv
+from support import ROOT
 
 NAME = 'a"b\\n/<é>'
 
@@ -93,6 +94,7 @@ def test_an_operator_can_tell_why_a_round_started_and_what_it_cost(open_store, c
     [past] = stats["eviction"]["history"]
     assert past["tables"] == [NAME]
     assert started <= past["time"] <= past["time"] + past["duration"] <= ended
+    assert past["seconds"] <= past["duration"]
     assert 0 < past["seconds"] <= stats["eviction"]["seconds"] < stats["seconds_in_calls"]
     assert stats["seconds_in_calls"] < ended - started
     assert stats["clock"] == samples["ebbkv_clock_seconds",] == 999 + step
@@ -128,3 +130,23 @@ def test_a_reader_s_figures_add_up(tmp_path):
     assert change["spilled"] + change["rows_in_memory"] <= change["disk_reads"]
     assert after["eviction"]["rounds"] > before["eviction"]["rounds"]
     assert after["eviction"]["history"][-1]["tables"] == ["t"]
+
+
+def test_the_manual_lists_every_statistic_and_metric_and_no_other(store):
+    listed = {}
+    for table in (ROOT / "docs/statistics.md").read_text().split("\n\n"):
+        heading, *rows = [line.split("|")[1:3] for line in table.splitlines()] or [[]]
+        if heading[1:] == [" Prometheus "] and heading[0] != " Question ":
+            listed[heading[0].strip()] = {n for row in rows for n in re.findall("`(.*?)`", row[0])}
+            metrics = [re.findall("`(.*?)`", row[1].split(", by ")[0]) for row in rows]
+            listed.setdefault("metrics", set()).update(*metrics)
+    stats = store.stats()
+    assert listed == {
+        "In `stats()`": stats.keys() - {"memory", "disk", "tables", "eviction"},
+        "Under `memory`": stats["memory"].keys(),
+        "Under `disk`": stats["disk"].keys(),
+        "Under `eviction`": stats["eviction"].keys() - {"history"},
+        "Under `tables`, by name": stats["tables"][NAME].keys(),
+        "In a round": stats["eviction"]["history"][0].keys(),
+        "metrics": set(re.findall(r"^# TYPE ebbkv_(\w+)", store.prometheus(), re.MULTILINE)),
+    }
