@@ -12,7 +12,7 @@ target_link_libraries(bench_logs PUBLIC ebbkv_core ZLIB::ZLIB)
 # The store is driven through the shared library, which is linked first. ebbkv_core gives only
 # helpers and the baselines' kernels.
 file(GLOB sources CONFIGURE_DEPENDS checkpoint.c filling.c overfill.c serve.c base/*.c
-                                    baselines/*.c evict/*.c speed/*.c train/*.c)
+                                    baselines/*.c evict/*.c speed/*.c sweep/*.c train/*.c)
 add_library(bench_modes STATIC ${sources})
 target_link_libraries(bench_modes PUBLIC ebbkv bench_logs)
 if(MPI_C_FOUND)

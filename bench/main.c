@@ -14,7 +14,8 @@ static const struct {
     const char *help;
 } modes[] = {
     {"qps", qps_mode, "throughput and step times on a workload, beside a peer"},
-    {"evict", evict_mode, "the same through eviction rounds: all_reduce against local"},
+    {"sweep", sweep_mode, "QPS, hit rate and disk traffic against the memory limit, or any key"},
+    {"evict", evict_mode, "step times through eviction rounds: all_reduce against local"},
     {"train", train_mode, "a click model on a log, or on a generated stream"},
     {"grow", grow_mode, "step times and bytes per row while a table grows from empty"},
     {"cache", cache_mode, "a GPU's step times with all rows cached, and with fewer"},

@@ -17,6 +17,7 @@ typedef struct invocation {
 status invocation_parse(invocation *call, const command *line);
 
 status qps_mode(invocation *call);
+status sweep_mode(invocation *call);
 status cache_mode(invocation *call);
 status grow_mode(invocation *call);
 status evict_mode(invocation *call);

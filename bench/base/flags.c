@@ -47,7 +47,7 @@ static double number_of(const char *word)
     return strncasecmp(word, "0x", 2) == 0 && !*end ? number : NAN;
 }
 
-static status set_number(const flag *spec, const char *word, void *value)
+status flags_read_number(const flag *spec, const char *word, void *value)
 {
     double number = number_of(word);
     bool whole = spec->kind == FLAG_COUNT;
@@ -81,7 +81,7 @@ static status set_value(const flag *spec, const char *word, void *value)
     if (!word) return FAIL(STATUS_INVALID_ARGUMENT, "--%s needs %s", spec->name, spec->shown);
     if (spec->kind == FLAG_CHOICE) return parse_choice(spec, word, value);
     if (spec->kind == FLAG_LIST) return add_word(value, word);
-    if (spec->kind != FLAG_STRING) return set_number(spec, word, value);
+    if (spec->kind != FLAG_STRING) return flags_read_number(spec, word, value);
     *(const char **)value = word;
     return STATUS_OK;
 }
@@ -144,6 +144,16 @@ status flags_parse(const command *line, int count, char **words)
                                  : take_flag(&known, code, words[at]));
     for (int at = optind; at < count; at++) TRY(take_operand(line, words[at])); /* after -- */
     return STATUS_OK;
+}
+
+bool flags_have(int count, char **words, const char *name)
+{
+    size_t length = strlen(name);
+    for (int at = 1; at < count; at++)
+        if (strncmp(words[at], "--", 2) == 0 && strcspn(words[at], "=") == length + 2 &&
+            strncmp(words[at] + 2, name, length) == 0)
+            return true;
+    return false;
 }
 
 bool flags_ask_for_help(char **arguments)

@@ -48,6 +48,12 @@ typedef struct command {
 /* words[0] is the mode's name. Parsing again sets the same values, and starts the lists anew. */
 status flags_parse(const command *line, int count, char **words);
 
+/* Whether words that flags_parse has accepted have --NAME. */
+bool flags_have(int count, char **words, const char *name);
+
+/* Reads the value of a FLAG_COUNT or FLAG_REAL, as flags_parse does. */
+status flags_read_number(const flag *spec, const char *word, void *value);
+
 /* `arguments` ends with NULL. */
 bool flags_ask_for_help(char **arguments);
 void flags_print_help(const command *line);

@@ -100,6 +100,11 @@ void report_string(report *results, const char *key, const char *value)
         add_value(results, key, NULL, value);
 }
 
+void report_json(report *results, const char *key, const char *value)
+{
+    add_value(results, key, value, value);
+}
+
 void report_flag(report *results, const char *key, bool value)
 {
     add_value(results, key, value ? "true" : "false", value ? "yes" : "no");

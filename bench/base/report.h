@@ -27,6 +27,8 @@ void report_row(report *results);
 void report_end(report *results);
 
 void report_string(report *results, const char *key, const char *value);
+/* `value` is JSON already. */
+void report_json(report *results, const char *key, const char *value);
 void report_flag(report *results, const char *key, bool value);
 void report_count(report *results, const char *key, uint64_t value);
 void report_bytes(report *results, const char *key, uint64_t value);

@@ -3,6 +3,7 @@
 #include "bench/base/measure.h"
 #include "bench/base/ranks.h"
 #include "kvstore/base/arith.h"
+#include "tbe/config/draft.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -27,10 +28,10 @@ status from_library(ebb_status result)
     return result == EBB_OK ? STATUS_OK : FAIL((status)result, "%s", ebb_last_error());
 }
 
-static status add_layer(ebb_config *config, const text *layer)
+static status add_layer(ebb_config *config, const text *yaml)
 {
-    TRY(layer->result);
-    return layer->length ? from_library(ebb_config_parse(config, layer->bytes.data)) : STATUS_OK;
+    TRY(yaml->result);
+    return yaml->length ? from_library(ebb_config_parse(config, yaml->bytes.data)) : STATUS_OK;
 }
 
 static status add_setting(ebb_config *config, const char *setting)
@@ -55,10 +56,32 @@ static status add_memory_limit(ebb_config *config, const char *limits)
     return from_library(ebb_config_set(config, "memory.limit", size));
 }
 
+/* The file is read once, since it may be a pipe, and a mode may open many stores. */
+static status config_of_file(const char *file, const ebb_config **config)
+{
+    static ebb_config *kept;
+    if (!kept) TRY_EBB(ebb_config_create(&kept));
+    static bool is_read;
+    if (!is_read) TRY_EBB(ebb_config_load(kept, file));
+    is_read = true;
+    *config = kept;
+    return STATUS_OK;
+}
+
+status bench_config_has_tables(const common_options *options, bool *has_tables)
+{
+    const ebb_config *file = NULL;
+    if (options->config_file) TRY(config_of_file(options->config_file, &file));
+    *has_tables = file && config_defined_tables(file) > 0;
+    return STATUS_OK;
+}
+
 static status build_config(ebb_config *config, const common_options *options, mode_layers layers)
 {
     TRY(add_layer(config, layers.defaults));
-    if (options->config_file) TRY_EBB(ebb_config_load(config, options->config_file));
+    const ebb_config *file = NULL;
+    if (options->config_file) TRY(config_of_file(options->config_file, &file));
+    if (file) TRY(draft_merge_config(config, file));
     for (size_t i = 0; i < COUNT_OF(layers.fixed); i++)
         if (layers.fixed[i]) TRY(add_layer(config, layers.fixed[i]));
     label threads;
@@ -67,7 +90,18 @@ static status build_config(ebb_config *config, const common_options *options, mo
     if (options->memory_limits) TRY(add_memory_limit(config, options->memory_limits));
     for (size_t i = 0; i < options->settings.count; i++)
         TRY(add_setting(config, options->settings.words[i]));
+    if (options->last_layer) TRY_EBB(ebb_config_parse(config, options->last_layer));
     return STATUS_OK;
+}
+
+status bench_config_resolve(const common_options *options, mode_layers layers, settings *resolved)
+{
+    ebb_config *config;
+    TRY_EBB(ebb_config_create(&config));
+    status result = build_config(config, options, layers);
+    if (result == STATUS_OK) result = settings_resolve(config, resolved);
+    ebb_config_destroy(config);
+    return result;
 }
 
 static status check_tables(ebb_store *store, size_t features, uint32_t dim)
@@ -77,7 +111,7 @@ static status check_tables(ebb_store *store, size_t features, uint32_t dim)
                     "the config adds tables or features, but this run feeds its own %zu; give a "
                     "policy alone, or name only the run's tables",
                     features);
-    for (size_t index = 0; index < ebb_table_count(store); index++) {
+    for (size_t index = 0; dim && index < ebb_table_count(store); index++) {
         ebb_table_info table = {.size = sizeof table};
         TRY_EBB(ebb_table_at(store, index, &table));
         if (table.dim != dim)
@@ -151,6 +185,22 @@ status bench_store_totals(const bench_store *opened, ebb_table_stats *totals)
         totals->spilled += stats.spilled;
         totals->dropped += stats.dropped;
     }
+    return STATUS_OK;
+}
+
+status bench_store_report_settings(const bench_store *opened, report *results)
+{
+    static const char policy_key[] = "\n  \"eviction\": ";
+    ebb_store_stats stats = {.size = sizeof stats};
+    TRY_EBB(ebb_stats(opened->store, &stats));
+    report_bytes(results, "memory_limit", stats.total_bytes);
+    /* Each top-level key has a line of its own, and `tables` comes after this one. */
+    char *policy;
+    TRY(alloc_string(&policy, strstr(opened->described, policy_key) + strlen(policy_key)));
+    *strstr(policy, ",\n") = '\0';
+    report_json(results, "policy", policy);
+    free(policy);
+    if (results->json) report_json(results, "config", opened->described);
     return STATUS_OK;
 }
 

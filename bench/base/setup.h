@@ -4,6 +4,7 @@
 #include "bench/base/flags.h"
 #include "bench/base/report.h"
 #include "kvstore/base/files.h"
+#include "tbe/config/settings.h"
 
 #include <ebbkv.h>
 
@@ -18,6 +19,7 @@ typedef struct common_options {
     const char *memory_limits;
     uint64_t threads;
     uint64_t seed;
+    const char *last_layer; /* a mode's YAML that overrides even the flags, or NULL */
 } common_options;
 
 extern const flag common_flags[];
@@ -28,6 +30,12 @@ typedef struct mode_layers {
     const text *defaults;
     const text *fixed[2]; /* either may be NULL */
 } mode_layers;
+
+/* Whether the --config file gives any table a dim. */
+status bench_config_has_tables(const common_options *options, bool *has_tables);
+
+/* The settings that a store would open with. On failure there is nothing to free. */
+status bench_config_resolve(const common_options *options, mode_layers layers, settings *resolved);
 
 /* Collective. A new folder under `parent`, for a store's path. */
 status bench_folder_create(const char *parent, file_path *path);
@@ -40,7 +48,7 @@ typedef struct bench_store {
 } bench_store;
 
 /* Collective. Zero `opened` first, and close it even if this fails. The store must end up with
- * that many features of `dim`, since that is what the mode will feed it. */
+ * that many features of `dim`, since that is what the mode will feed it. 0 is any dim. */
 status bench_store_open(bench_store *opened, const common_options *options, mode_layers layers,
                         size_t features, uint32_t dim);
 
@@ -54,6 +62,9 @@ status table_stats_at(ebb_store *store, size_t index, const char **name, ebb_tab
 
 /* Sums over this rank's tables. */
 status bench_store_totals(const bench_store *opened, ebb_table_stats *totals);
+
+/* Adds this rank's memory limit and policy and, to JSON, every setting in force. */
+status bench_store_report_settings(const bench_store *opened, report *results);
 
 /* Collective. Adds a table with each rank's memory, rounds and disk traffic. */
 status bench_store_report_ranks(const bench_store *opened, report *results);

@@ -1,33 +1,28 @@
 /* The evict mode: what rounds cost ranks in lockstep, when they evict together and each alone. */
 #include "bench/base/ranks.h"
+#include "bench/base/svg.h"
+#include "bench/evict/limits.h"
 #include "bench/evict/plot.h"
-#include "bench/modes.h"
-#include "eviction/policy.h"
+#include "bench/speed/own_tables.h"
+#include "bench/speed/trial.h"
 
-#include <errno.h>
 #include <inttypes.h>
-#include <stdio.h>
 
-#define TRIGGERS "FREE_MEM|MEM_UTIL|ID_COUNT|ITERATION|all"
-#define ACTIONS "spill|drop"
-
-enum { FREE_MEM, MEM_UTIL, ID_COUNT, ITERATION, ALL_TRIGGERS };
-enum { ALL_REDUCE, LOCAL, SYNCS };
-enum { CHECKS_PER_PERIOD = 20, SPREADS_PER_PERIOD = 10, MAX_REPEATS = 100 };
-
-static const char *const sync_names[SYNCS] = {"all_reduce", "local"};
+enum { MAX_REPEATS = 100 };
 
 typedef struct evict_options {
     workload load;
-    unsigned trigger, action;
+    unsigned workload, trigger, action;
     uint64_t period, repeats;
     double phase, dense_ms;
-    const char *plot_path;
+    svg_file plot;
 } evict_options;
 
 #define AT(field) offsetof(evict_options, field)
 
 static const flag evict_flags[] = {
+    {"workload", FLAG_CHOICE, AT(workload), WORKLOAD_NAMES,
+     "whose tables and batch to take (drift, or the tables of --config)", 0, 0},
     {"trigger", FLAG_CHOICE, AT(trigger), TRIGGERS, "(all)", 0, 0},
     {"action", FLAG_CHOICE, AT(action), ACTIONS, "(drop)", 0, 0},
     {"period", FLAG_COUNT, AT(period), "N", "about this many steps from round to round (100)", 4,
@@ -39,112 +34,64 @@ static const flag evict_flags[] = {
     {"steps", FLAG_COUNT, AT(load.steps), "N", "timed steps in each run (8 periods)", 1, 1e7},
     {"repeats", FLAG_COUNT, AT(repeats), "N", "of each pair of runs; the median pair is shown (1)",
      1, MAX_REPEATS},
-    {"plot", FLAG_STRING, AT(plot_path), "FILE.svg", "draw the first trigger's runs", 0, 0},
+    {"plot", FLAG_STRING, AT(plot.path), "FILE.svg", "draw the first trigger's runs", 0, 0},
     {0}};
-
-/* What the largest rank takes before it has grown, from which the limits are set. */
-typedef struct footprint {
-    double resident, store_bytes;
-    double period_rows;  /* rows that a table gains on each rank in a period */
-    double period_bytes; /* bytes that all tables gain on each rank in a period */
-    double table_rows;   /* over all ranks */
-} footprint;
 
 typedef struct evict_run {
     evict_options options;
     common_options common;
-    footprint size;
+    own_tables own;
+    limits sizes;
     store_engine store;
     timeline line;
     trace pairs[MAX_REPEATS][SYNCS];
-    uint64_t emergencies[MAX_REPEATS][SYNCS];
-    FILE *plot_file;
+    row_traffic traffic[MAX_REPEATS][SYNCS];
 } evict_run;
 
-static status run_untimed(store_engine *store, size_t steps)
+/* Puts this rank nearer its limit than the ranks before it. */
+static status add_head_start(evict_run *run)
 {
-    step_sample unused;
-    for (size_t step = 0; step < steps; step++) TRY(store_engine_time_step(store, &unused));
+    double ahead = run->options.phase * ranks_self() / ranks_count();
+    for (size_t table = 0; table < run->options.load.tables; table++) {
+        const table_growth *rows = &run->sizes.tables[table];
+        double period_rows = (rows->two_periods - rows->one_period) / ranks_count();
+        TRY(store_engine_add_unused_rows(&run->store, table, (uint64_t)(ahead * period_rows)));
+    }
     return STATUS_OK;
 }
 
-static status measure_footprint(evict_run *run)
-{
-    const workload *load = &run->options.load;
-    TRY(store_engine_open(&run->store, load, &run->common, "cpu", NULL));
-    TRY(run_untimed(&run->store, 2));
-    double row_bytes, unused;
-    TRY(store_engine_row_bytes(&run->store, &row_bytes, &unused));
-    ebb_store_stats stats = {.size = sizeof stats};
-    TRY_EBB(ebb_stats(run->store.opened.store, &stats));
-    footprint *size = &run->size;
-    size->resident = ranks_max((double)resident_bytes());
-    size->store_bytes = ranks_max((double)stats.store_bytes);
-    size->period_rows = load->new_ids * (double)(workload_table_ids(load) * run->options.period);
-    size->period_bytes = size->period_rows * (double)load->tables * row_bytes;
-    size->table_rows = (double)load->rows * (run->store.routed ? 1 : ranks_count());
-    return STATUS_OK;
-}
-
-/* Each trigger fires after two periods of growth, and frees one period's. */
-static void write_policy(const evict_run *run, unsigned trigger, unsigned sync, text *policy)
-{
-    const footprint *size = &run->size;
-    uint64_t period = run->options.period, interval = MAX(period / CHECKS_PER_PERIOD, 2);
-    double bytes = size->period_bytes, rows = size->period_rows * ranks_count();
-    double below = fmax(bytes, 64 * MIB);
-    if (trigger == FREE_MEM)
-        text_append(policy, "memory: {limit: %.0fB}\n", size->resident + 2 * bytes + below);
-    text_append(policy, "eviction:\n  sync: %s\n  action: %s\n  check_interval: %" PRIu64 "\n",
-                sync_names[sync], choice_at(ACTIONS, run->options.action).chars, interval);
-    /* Short rounds leave steps in between, against which their cost is measured. */
-    text_append(policy, "  spread: %" PRIu64 "\n",
-                MAX(period / MAX(SPREADS_PER_PERIOD, 3 * ranks_count()), 1));
-    if (trigger == ITERATION)
-        text_append(policy, "  expire: {ttl: %" PRIu64 " steps}\n", 2 * period);
-    text_append(policy, "  triggers:\n    %s: ", choice_at(TRIGGERS, trigger).chars);
-    if (trigger == FREE_MEM)
-        text_append(policy, "{below: %.0fB, target: %.0fB}\n", below, below + bytes);
-    if (trigger == MEM_UTIL)
-        text_append(policy, "{above: %.0fB, target: %.0fB}\n", size->store_bytes + 2 * bytes,
-                    size->store_bytes + bytes);
-    if (trigger == ID_COUNT)
-        text_append(policy, "{above: %.0f, target: %.0f}\n", size->table_rows + 2 * rows,
-                    size->table_rows + rows);
-    if (trigger == ITERATION)
-        text_append(policy, "{every: %" PRIu64 "}\n", round_up(period, interval));
-}
-
-static status record(evict_run *run, const text *policy, trace *whole, uint64_t *emergencies)
+static status record(evict_run *run, const text *policy, unsigned trigger, size_t repeat,
+                     unsigned sync, report *results)
 {
     const evict_options *options = &run->options;
     store_engine *store = &run->store;
     TRY(policy->result);
     TRY(timeline_init(&run->line, options->load.steps, options->load.steps));
-    TRY(store_engine_open(store, &options->load, &run->common, "cpu", policy->bytes.data));
+    TRY(store_engine_open_empty(store, &options->load, &run->common, "cpu", policy->bytes.data));
+    if (!repeat && sync == ALL_REDUCE) TRY(bench_store_report_settings(&store->opened, results));
     store->lockstep = true;
     store->prefetch = options->action == ACTION_SPILL;
-    double ahead = options->phase * ranks_self() / ranks_count();
-    TRY(store_engine_add_unused_rows(store, (uint64_t)(ahead * run->size.period_rows)));
-    /* Two periods of growth and the first round, which differs from the rest. */
-    TRY(run_untimed(store, 2 * options->period + 3 * options->period / 4));
+    /* A count that is summed over the ranks has no phase. */
+    if (trigger != ID_COUNT || sync == LOCAL) TRY(add_head_start(run));
+    TRY(store_engine_run_untimed(store, limits_warmup(&run->sizes, trigger)));
     store->dense_seconds = options->dense_ms / 1e3;
+    row_traffic *traffic = &run->traffic[repeat][sync];
+    TRY(row_traffic_read(store, traffic));
+    double earlier_emergencies = traffic->emergencies;
     while (run->line.count < options->load.steps) TRY(timeline_step(&run->line, store));
-    ebb_store_stats stats = {.size = sizeof stats};
-    TRY_EBB(ebb_stats(store->opened.store, &stats));
-    *emergencies = ranks_count_up(stats.emergencies);
-    return trace_gather(whole, &run->line);
+    TRY(row_traffic_since(store, traffic));
+    traffic->emergencies += earlier_emergencies;
+    return trace_gather(&run->pairs[repeat][sync], &run->line);
 }
 
-static status run_pairs(evict_run *run, unsigned trigger)
+static status run_pairs(evict_run *run, unsigned trigger, report *results)
 {
     for (size_t repeat = 0; repeat < run->options.repeats; repeat++) {
         for (unsigned sync = 0; sync < SYNCS; sync++) {
             text policy = {0};
-            write_policy(run, trigger, sync, &policy);
+            limits_write_policy(&run->sizes, trigger, sync, &policy);
             trace_free(&run->pairs[repeat][sync]);
-            status result =
-                record(run, &policy, &run->pairs[repeat][sync], &run->emergencies[repeat][sync]);
+            status result = record(run, &policy, trigger, repeat, sync, results);
             buffer_free(&policy.bytes);
             timeline_free(&run->line);
             TRY(store_engine_close(&run->store, result));
@@ -179,20 +126,21 @@ static void report_pair(const evict_run *run, size_t repeat, report *results)
         const round_cost *cost = &costs[sync];
         costs[sync] = trace_cost(&run->pairs[repeat][sync]);
         report_row(results);
-        report_string(results, "sync", sync_names[sync]);
+        report_string(results, "sync", choice_at(SYNC_NAMES, sync).chars);
         report_real(results, "qps", qps_at(load, cost->seconds / (double)load->steps));
         report_real(results, "rounds", cost->rounds);
         report_real(results, "share_together", cost->together);
         report_real(results, "lost_seconds", cost->lost_seconds);
         report_real(results, "lost_percent", 100 * cost->lost_seconds / cost->seconds);
-        report_count(results, "emergencies", run->emergencies[repeat][sync]);
+        report_count(results, "emergencies", (uint64_t)run->traffic[repeat][sync].emergencies);
+        report_real(results, "hit_rate", row_traffic_hit_rate(&run->traffic[repeat][sync]));
         report_end(results);
     }
     report_end(results);
     report_table(results, "step_times");
     for (unsigned row = 0; row < 2 * SYNCS; row++) {
         report_row(results);
-        report_string(results, "sync", sync_names[row / 2]);
+        report_string(results, "sync", choice_at(SYNC_NAMES, row / 2).chars);
         report_string(results, "rounds", row % 2 ? "between" : "inside");
         report_step_times(results, load,
                           row % 2 ? &costs[row / 2].between : &costs[row / 2].inside);
@@ -219,11 +167,6 @@ static status report_projection(const trace *pair, double phase, report *results
     return STATUS_OK;
 }
 
-static status cannot_write_plot(const evict_run *run)
-{
-    return FAIL(STATUS_IO_ERROR, "cannot write %s: %s", run->options.plot_path, strerror(errno));
-}
-
 static status write_plot(evict_run *run, unsigned trigger, const trace *pair, double phase)
 {
     const evict_options *options = &run->options;
@@ -231,49 +174,53 @@ static status write_plot(evict_run *run, unsigned trigger, const trace *pair, do
     char title[128], subtitle[512];
     (void)snprintf(title, sizeof title, "%s rounds on %u rank%s: together, and each alone",
                    choice_at(TRIGGERS, trigger).chars, ranks_count(), ranks_count() > 1 ? "s" : "");
-    (void)snprintf(subtitle, sizeof subtitle,
-                   "%" PRIu64 " tables of dim %" PRIu64 ", %zu ids a rank and step, %g%% new, "
-                   "action: %s, %g ms of dense model. Ranks start %.2g of a period apart.",
-                   load->tables, load->dim, workload_batch_ids(load), 100 * load->new_ids,
-                   choice_at(ACTIONS, options->action).chars, options->dense_ms,
-                   phase / ranks_count());
+    (void)snprintf(
+        subtitle, sizeof subtitle,
+        "%" PRIu64 " tables, %zu ids a rank and step, %s of rows a period, action: %s, "
+        "%g ms of dense model. Ranks start %.2g of a period apart.",
+        load->tables, workload_batch_ids(load), size_label((int64_t)run->sizes.period_bytes).chars,
+        choice_at(ACTIONS, options->action).chars, options->dense_ms, phase / ranks_count());
     text svg = {0};
     plot_draw(&(plot){title, subtitle, {"sync: all_reduce", "sync: local"}, pair, load}, &svg);
-    char *all;
-    TRY(text_finish(&svg, &all));
-    bool written = fputs(all, run->plot_file) >= 0;
-    free(all);
-    written &= fclose(run->plot_file) == 0;
-    run->plot_file = NULL;
-    return written ? STATUS_OK : cannot_write_plot(run);
+    return svg_file_write(&run->options.plot, &svg);
 }
 
 static status measure_trigger(evict_run *run, unsigned trigger, report *results)
 {
     /* ITERATION goes by the step, so a head start in memory puts no rank out of phase. */
     double phase = trigger == ITERATION ? 0 : run->options.phase;
-    TRY(run_pairs(run, trigger));
     report_section(results, choice_at(TRIGGERS, trigger).chars);
+    TRY(run_pairs(run, trigger, results));
     report_real(results, "periods_between_ranks", phase / ranks_count());
     size_t shown = report_loss_ratio(run, results);
     report_pair(run, shown, results);
     TRY(report_projection(run->pairs[shown], phase, results));
     report_end(results);
-    return run->plot_file ? write_plot(run, trigger, run->pairs[shown], phase) : STATUS_OK;
+    return run->options.plot.file ? write_plot(run, trigger, run->pairs[shown], phase) : STATUS_OK;
 }
 
-static status measure(evict_run *run, report *results)
+static status measure(evict_run *run, invocation *call)
 {
-    const evict_options *options = &run->options;
-    if (options->plot_path && ranks_self() == 0 &&
-        !(run->plot_file = fopen(options->plot_path, "we")))
-        return cannot_write_plot(run);
-    workload_report(&options->load, results);
+    evict_options *options = &run->options;
+    report *results = &call->results;
+    TRY(own_tables_open(&run->own, call, &options->load, false));
+    const workload *load = &options->load;
+    double new_ids = load->new_ids * (double)(workload_batch_ids(load) * options->period);
+    if (!load->log && new_ids < (double)load->tables)
+        return FAIL(STATUS_INVALID_ARGUMENT, "--new-ids is too low for the tables to grow");
+    call->running = true;
+
+    TRY(svg_file_open(&options->plot));
+    own_tables_report(&run->own, load, choice_at(WORKLOAD_NAMES, options->workload).chars, results);
     report_string(results, "action", choice_at(ACTIONS, options->action).chars);
     report_count(results, "period", options->period);
-    report_count(results, "steps", options->load.steps);
     report_real(results, "dense_ms", options->dense_ms);
-    TRY(store_engine_close(&run->store, measure_footprint(run)));
+    run->sizes = (limits){.load = load, .period = options->period, .action = options->action};
+    TRY(limits_measure(&run->sizes, &run->common));
+    status feasible = limits_check(&run->sizes, options->trigger);
+    call->failed_together = feasible != STATUS_OK;
+    TRY(feasible);
+    report_bytes(results, "period_bytes", (uint64_t)run->sizes.period_bytes);
     for (unsigned trigger = 0; trigger < ALL_TRIGGERS; trigger++)
         if (options->trigger == ALL_TRIGGERS || options->trigger == trigger)
             TRY(measure_trigger(run, trigger, results));
@@ -282,35 +229,41 @@ static status measure(evict_run *run, report *results)
 
 status evict_mode(invocation *call)
 {
-    evict_run run = {.options = {.load = workload_named(WORKLOAD_DRIFT),
+    evict_run run = {.options = {.workload = WORKLOAD_DRIFT,
                                  .trigger = ALL_TRIGGERS,
                                  .action = ACTION_DROP,
                                  .period = 100,
                                  .repeats = 1,
                                  .phase = 1}};
     workload *load = &run.options.load;
-    /* With few live ids, rounds take only retired ones, and the tables grow at an even rate. */
-    load->rows = 20000, load->memory_limit = NULL, load->steps = 0;
-    flag_group groups[] = {
-        {evict_flags, &run.options}, {workload_flags, load}, {common_flags, &call->options}};
+    flag_group groups[] = {{evict_flags, &run.options},
+                           {workload_flags, load},
+                           {own_table_flags, &run.own},
+                           {log_flags, &run.own.source.clicks},
+                           {common_flags, &call->options}};
     command line = {"Usage: [mpirun -n RANKS] ebbkv-bench evict [FLAG...]\n\n"
-                    "Runs the drift workload through rounds of each trigger, with sync: all_reduce "
+                    "Runs drifting ids through rounds of each trigger, with sync: all_reduce "
                     "and sync: local.\nIt sets the limits itself, to give a round every --period.",
                     groups, COUNT_OF(groups), NULL};
     TRY(invocation_parse(call, &line));
     if (call->wants_help) return STATUS_OK;
-    TRY(workload_check(load));
-    if (load->new_ids * (double)(workload_table_ids(load) * run.options.period) < 1)
-        return FAIL(STATUS_INVALID_ARGUMENT, "--new-ids is too low for the tables to grow");
+    *load = workload_named(run.options.workload);
+    /* With few live ids, rounds take only retired ones, and the tables grow at an even rate. */
+    load->rows = 20000, load->new_ids = 0.01;
+    load->memory_limit = NULL, load->memory_share = 0, load->steps = 0;
+    TRY(invocation_parse(call, &line));
     if (call->options.memory_limits || load->memory_share > 0)
         return FAIL(STATUS_INVALID_ARGUMENT, "evict sets its own memory limits; use --period");
     if (!load->steps) load->steps = 8 * run.options.period;
+    /* Two periods of growth and the first round, which differs from the rest. */
+    load->warmup = 2 * run.options.period + 3 * run.options.period / 4;
     run.common = call->options;
-    call->running = true;
 
-    status result = measure(&run, &call->results);
-    if (run.plot_file) (void)fclose(run.plot_file);
+    status result = measure(&run, call);
+    svg_file_close(&run.options.plot);
     for (size_t repeat = 0; repeat < run.options.repeats; repeat++)
         for (unsigned sync = 0; sync < SYNCS; sync++) trace_free(&run.pairs[repeat][sync]);
+    limits_free(&run.sizes);
+    own_tables_close(&run.own);
     return result;
 }

@@ -194,6 +194,23 @@ static status id_with_exponent(const char *cell, uint64_t *id)
     return STATUS_OK;
 }
 
+/* An id is no fraction, so 1,234 and 1.234 and 1 234 can only be 1234. */
+static bool parse_grouped_id(const char *cell, uint64_t *id)
+{
+    size_t first = strspn(cell, DIGITS);
+    if (first < 1 || first > 3 || *cell == '0' || !cell[first]) return false;
+    const char *mark = cell + first;
+    size_t width = strchr(",.", *mark) ? 1 : blank_at(mark, ",");
+    *id = strtoull(cell, NULL, 10);
+    for (const char *at = mark; *at; at += width + 3) {
+        if (!width || strncmp(at, mark, width) != 0 || strspn(at + width, DIGITS) != 3)
+            return false;
+        if (*id >= UINT64_MAX / 1000) return false;
+        *id = *id * 1000 + strtoull(at + width, NULL, 10);
+    }
+    return true;
+}
+
 status cell_id(const char *cell, uint64_t *id)
 {
     const char *digits = cell + (*cell == '-');
@@ -202,6 +219,7 @@ status cell_id(const char *cell, uint64_t *id)
     if (whole && (strstr(rest, "E+") || strstr(rest, "e+")) &&
         strspn(rest, DIGITS ".,eE+") == strlen(rest))
         return id_with_exponent(cell, id);
+    if (parse_grouped_id(cell, id)) return STATUS_OK;
     bool is_whole = whole && ends_a_whole_number(rest);
     errno = 0;
     if (is_whole) *id = *cell == '-' ? (uint64_t)strtoll(cell, NULL, 10) : strtoull(cell, NULL, 10);

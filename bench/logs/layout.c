@@ -333,7 +333,7 @@ static status guess_with(char *line, const char *separator, const log_layout *na
     } else if (named) {
         *layout = *named;
         is_row = has_width(&row, named->columns);
-        is_header = is_row && is_header_of(named, &row);
+        is_header = row.filled == named->columns && is_header_of(named, &row);
     } else {
         TRY(map_header(&row, separator, layout, &is_header));
         if (!is_header) TRY(map_row(&row, layout, &is_row));

@@ -12,9 +12,10 @@ typedef struct step_data {
     const uint64_t *ids;
     const uint64_t *next_ids; /* those of the step after this one */
     const uint32_t *rows;     /* for baselines: each id's slot in a dense table, from 1 */
-    const int64_t *offsets;   /* tables * batch + 1 */
+    const int64_t *offsets;   /* features * batch + 1 */
     const float *gradient;    /* workload_output_floats, as is the output */
     float *output;
+    const double *now; /* a log's time, on the host, or NULL */
 } step_data;
 
 /* The first member of each engine's own struct. An engine opens with the rows of workload_id and

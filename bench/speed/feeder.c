@@ -1,5 +1,6 @@
 #include "bench/speed/feeder.h"
 
+#include "bench/speed/replay.h"
 #include "kvstore/base/clock.h"
 
 #include <stdlib.h>
@@ -24,10 +25,11 @@ status feeder_add_constant(feeder *feed, void *values, size_t bytes, void *point
 
 static status add_constants(feeder *feed, const workload *load)
 {
-    size_t bags = load->tables * load->batch, floats = workload_output_floats(load);
+    size_t bags = workload_feature_count(load) * load->batch, floats = workload_output_floats(load);
     int64_t *offsets;
     TRY(ALLOC(offsets, bags + 1));
-    for (size_t bag = 0; bag <= bags; bag++) offsets[bag] = (int64_t)(bag * load->bag);
+    for (size_t bag = 0; bag < bags; bag++)
+        offsets[bag + 1] = offsets[bag] + (int64_t)workload_feature_at(load, bag / load->batch).bag;
     TRY(feeder_add_constant(feed, offsets, (bags + 1) * sizeof *offsets, &feed->data.offsets));
     float *gradient;
     TRY(ALLOC(gradient, floats));
@@ -39,7 +41,8 @@ status feeder_init(feeder *feed, const workload *load, const bench_device *devic
 {
     size_t count = workload_batch_ids(load);
     feed->device = device;
-    TRY(stream_init(&feed->stream, load));
+    feed->load = load;
+    if (!load->log) TRY(stream_init(&feed->stream, load));
     TRY(ALLOC(feed->host_ids, count));
     if (with_rows) TRY(ALLOC(feed->host_rows, count));
     for (unsigned i = 0; i < 2; i++) {
@@ -60,13 +63,27 @@ void feeder_free(feeder *feed)
     *feed = (feeder){0};
 }
 
-/* The next batch becomes the current one, and a new one is drawn in the place of the old. */
-static status advance(feeder *feed)
+static status replay_batch(feeder *feed, double *time)
 {
-    size_t count = workload_batch_ids(feed->stream.load);
+    const workload *load = feed->load;
+    uint64_t index = feed->replayed++ % load->log->batches;
+    for (size_t i = 0; i < load->feature_count; i++)
+        TRY(replay_ids(load->log, index, load->features[i].field,
+                       feed->host_ids + i * load->batch));
+    if (load->log->schema.has_times) feed->data.now = &feed->times[feed->current];
+    return replay_time(load->log, index, time);
+}
+
+/* The next batch becomes the current one, and a new one is drawn in the place of the old. */
+status feeder_advance(feeder *feed)
+{
+    size_t count = workload_batch_ids(feed->load);
     unsigned next = feed->current;
     feed->current = !next;
-    stream_draw(&feed->stream, feed->host_ids, feed->host_rows);
+    if (feed->load->log)
+        TRY(replay_batch(feed, &feed->times[next]));
+    else
+        stream_draw(&feed->stream, feed->host_ids, feed->host_rows);
     TRY(feed->device->copy(feed->ids[next], feed->host_ids, count * sizeof(uint64_t)));
     if (feed->host_rows)
         TRY(feed->device->copy(feed->rows[next], feed->host_rows, count * sizeof(uint32_t)));
@@ -79,13 +96,14 @@ static status advance(feeder *feed)
 status feeder_start(feeder *feed, uint64_t seed)
 {
     stream_seed(&feed->stream, seed);
-    return advance(feed);
+    feed->replayed = 0;
+    return feeder_advance(feed);
 }
 
 status feeder_time(feeder *feed, engine *timed, status (*work)(engine *, const step_data *),
                    double *seconds)
 {
-    TRY(advance(feed));
+    TRY(feeder_advance(feed));
     if (timed->prepare) TRY(timed->prepare(timed, &feed->data));
     double start = monotonic_seconds();
     TRY(work(timed, &feed->data));

@@ -8,7 +8,10 @@ enum { FEEDER_ARRAYS = 8 };
 
 typedef struct feeder {
     const bench_device *device;
+    const workload *load;
     id_stream stream;
+    uint64_t replayed; /* batches of the log, which starts again at its end */
+    double times[2];
     step_data data;
     uint64_t *ids[2]; /* this step's and the next's, which swap places */
     uint32_t *rows[2];
@@ -31,6 +34,9 @@ status feeder_add_constant(feeder *feed, void *values, size_t bytes, void *point
 
 /* Feeders of one workload that are started alike give the same batches. */
 status feeder_start(feeder *feed, uint64_t seed);
+
+/* Moves to the next batch. */
+status feeder_advance(feeder *feed);
 
 /* Moves to the next batch, and then times `work` on it. */
 status feeder_time(feeder *feed, engine *timed, status (*work)(engine *, const step_data *),

@@ -1,7 +1,8 @@
 /* The qps mode: the store and a baseline take turns on the same batches. */
 #include "bench/base/ranks.h"
 #include "bench/modes.h"
-#include "bench/speed/timeline.h"
+#include "bench/speed/own_tables.h"
+#include "bench/speed/trial.h"
 #include "kvstore/base/crc32c.h"
 
 #include <stdlib.h>
@@ -17,7 +18,9 @@ enum {
        is compacting. */
     BASELINE_WARMUP = 30,
     /* Untimed at the start of a turn, to win the CPU's caches back from the other side. */
-    LEAD_IN = 2
+    LEAD_IN = 2,
+    /* With all rows in memory, a longer run would show nothing more. */
+    MOST_STEADY_STEPS = 300
 };
 
 typedef struct qps_options {
@@ -25,14 +28,14 @@ typedef struct qps_options {
     workload load;
     uint64_t turn;
     const char *device;
-    bool direct_reads, no_prefetch, no_lookup;
+    bool direct_reads, prefetch, no_prefetch, no_lookup, no_reference;
 } qps_options;
 
 #define AT(field) offsetof(qps_options, field)
 
 static const flag qps_flags[] = {
     {"workload", FLAG_CHOICE, AT(workload), WORKLOAD_NAMES,
-     "(hot); the next group of flags overrides its parameters", 0, 0},
+     "(hot, or the tables of --config); the next group of flags overrides its parameters", 0, 0},
     {"peer", FLAG_CHOICE, AT(baseline), BASELINES,
      "auto: none with a memory limit, rocksdb with a share, else dense", 0, 0},
     {"device", FLAG_STRING, AT(device), "cpu|cuda:N", "(cpu)", 0, 0},
@@ -40,9 +43,13 @@ static const flag qps_flags[] = {
     {"warmup", FLAG_COUNT, AT(load.warmup), "N", "steps before those (20; tiered 200)", 0, 1e8},
     {"turn", FLAG_COUNT, AT(turn), "N", "timed steps in a turn (20)", 1, 1e8},
     {"direct-reads", FLAG_SWITCH, AT(direct_reads), "", "read from disk past the page cache", 0, 0},
+    {"prefetch", FLAG_SWITCH, AT(prefetch), "", "prefetch each next batch (with a memory share)", 0,
+     0},
     {"no-prefetch", FLAG_SWITCH, AT(no_prefetch), "", "do not prefetch, even with a memory share",
      0, 0},
     {"no-lookup", FLAG_SWITCH, AT(no_lookup), "", "time training steps only", 0, 0},
+    {"no-reference", FLAG_SWITCH, AT(no_reference), "",
+     "after a run that evicted, do not time one with enough memory", 0, 0},
     {0}};
 
 typedef struct qps_run {
@@ -54,6 +61,10 @@ typedef struct qps_run {
     size_t sides;
     double *seconds[SIDES]; /* of each step */
     double *ratios;         /* of each turn */
+    own_tables own;
+    double step_seconds; /* the store's mean, in training */
+    bool evicted;
+    double needed_bytes; /* to have all rows in memory, on all ranks */
 } qps_run;
 
 static status time_step(qps_run *run, size_t side, bool training, bool recorded, double *seconds)
@@ -104,6 +115,7 @@ static status time_in_turns(qps_run *run, bool training, size_t steps, report *r
         }
         run->ratios[turn] = taken[BASELINE] / taken[STORE];
     }
+    if (training) run->step_seconds = totals[STORE] / (double)steps;
     report_section(results, training ? "training" : "lookup");
     for (size_t side = 0; side < run->sides; side++) {
         summary seconds = summarize(run->seconds[side], steps);
@@ -191,6 +203,47 @@ static status report_row_bytes(qps_run *run, report *results)
     return STATUS_OK;
 }
 
+/* Whether any rows left memory, and what it would take to keep them. */
+static status weigh_rows(qps_run *run)
+{
+    row_traffic whole;
+    TRY(row_traffic_read(&run->store, &whole));
+    run->evicted = whole.rounds + whole.emergencies > 0;
+    double bytes = 0;
+    for (size_t table = 0; table < run->options.load.tables; table++) {
+        const char *name;
+        ebb_table_stats stats;
+        TRY(table_stats_at(run->store.opened.store, table, &name, &stats));
+        double mean = (double)stats.row_bytes / (double)MAX(stats.rows_in_memory, 1);
+        bytes += mean * (double)(stats.rows_in_memory + stats.rows_on_disk + stats.dropped);
+    }
+    run->needed_bytes = ranks_sum(bytes);
+    return STATUS_OK;
+}
+
+/* Steps between rounds are slowed by misses too, so only a second run shows the whole cost. */
+static status report_reference(const qps_run *run, const common_options *common, report *results)
+{
+    workload load = run->options.load;
+    if (!load.log) load.steps = MIN(load.steps, MOST_STEADY_STEPS);
+    text layer = {0};
+    workload_without_limits(&load, &layer);
+    common_options unlimited = *common;
+    unlimited.last_layer = layer.bytes.data;
+    trial_options options = {.device = run->options.device, .needed_bytes = run->needed_bytes};
+    trial reference;
+    status result = layer.result;
+    if (result == STATUS_OK) result = trial_run(&load, &unlimited, &options, &reference);
+    buffer_free(&layer.bytes);
+    TRY(result);
+    double seconds = reference.ran && !reference.evicted ? reference.seconds.mean : NAN;
+    report_section(results, "with_enough_memory");
+    report_real(results, "qps", qps_at(&load, seconds));
+    report_real(results, "times_faster", run->step_seconds / seconds);
+    report_end(results);
+    return STATUS_OK;
+}
+
 static status measure(qps_run *run, const common_options *common, report *results)
 {
     const qps_options *options = &run->options;
@@ -199,19 +252,26 @@ static status measure(qps_run *run, const common_options *common, report *result
     TRY(ALLOC(run->ratios, divide_up(load->steps, options->turn)));
     for (size_t side = 0; side < run->sides; side++) TRY(ALLOC(run->seconds[side], load->steps));
     TRY(store_engine_open(&run->store, load, common, options->device, NULL));
-    run->store.prefetch = load->memory_share > 0 && !options->no_prefetch;
+    run->store.prefetch = options->prefetch || (load->memory_share > 0 && !options->no_prefetch);
     report_flag(results, "prefetch", run->store.prefetch);
-    TRY(report_row_bytes(run, results));
+    TRY(bench_store_report_settings(&run->store.opened, results));
+    if (!load->log) TRY(report_row_bytes(run, results));
     if (run->sides > 1) TRY(open_baseline(run, common, results));
     TRY(warm_up(run, common));
 
     ebb_store_stats before = {.size = sizeof before}, after = before;
     TRY_EBB(ebb_stats(run->store.opened.store, &before));
+    row_traffic traffic;
+    TRY(row_traffic_read(&run->store, &traffic));
     TRY(time_in_turns(run, true, load->steps, results));
     TRY_EBB(ebb_stats(run->store.opened.store, &after));
+    TRY(row_traffic_since(&run->store, &traffic));
+    report_real(results, "hit_rate", row_traffic_hit_rate(&traffic));
+    if (load->log) TRY(report_row_bytes(run, results)); /* its tables were empty at first */
+    TRY(weigh_rows(run));
     TRY(report_output_crc(run, results));
-    /* Lookups change nothing, so a long run of them would show nothing more. */
-    if (!options->no_lookup) TRY(time_in_turns(run, false, MIN(load->steps, 300), results));
+    if (!options->no_lookup)
+        TRY(time_in_turns(run, false, MIN(load->steps, MOST_STEADY_STEPS), results));
 
     report_section(results, "eviction");
     report_count(results, "rounds", after.rounds - before.rounds);
@@ -236,6 +296,9 @@ static status measure(qps_run *run, const common_options *common, report *result
 static status choose_baseline(qps_options *options, const common_options *common)
 {
     const workload *load = &options->load;
+    if (load->parts && options->baseline == BASELINE_AUTO) options->baseline = BASELINE_NONE;
+    if (load->parts && options->baseline != BASELINE_NONE)
+        return FAIL(STATUS_INVALID_ARGUMENT, "a --peer runs only the named workloads");
     bool limited = common->memory_limits ? strcmp(common->memory_limits, "auto") != 0
                                          : load->memory_limit != NULL;
     bool fits_rocksdb = load->memory_share > 0 && load->new_ids == 0 && ranks_count() == 1 &&
@@ -255,37 +318,53 @@ static status choose_baseline(qps_options *options, const common_options *common
     return STATUS_OK;
 }
 
+static status run_and_report(qps_run *run, invocation *call)
+{
+    qps_options *options = &run->options;
+    if (options->prefetch && options->no_prefetch)
+        return FAIL(STATUS_INVALID_ARGUMENT, "give --prefetch or --no-prefetch, but not both");
+    TRY(own_tables_open(&run->own, call, &options->load, true));
+    TRY(choose_baseline(options, &call->options));
+    call->running = true;
+
+    if (options->direct_reads) setenv(DIRECT_READS_VARIABLE, "1", 1);
+    run->sides = options->baseline == BASELINE_NONE ? 1 : SIDES;
+    report *results = &call->results;
+    own_tables_report(&run->own, &options->load, choice_at(WORKLOAD_NAMES, options->workload).chars,
+                      results);
+    report_count(results, "threads", call->options.threads);
+    report_string(results, "device", options->device);
+    report_string(results, "peer", choice_at(BASELINES, options->baseline).chars);
+    report_flag(results, "direct_reads", direct_reads_wanted());
+    status result = store_engine_close(&run->store, measure(run, &call->options, results));
+    if (run->baseline) run->baseline->close(run->baseline);
+    feeder_free(&run->baseline_feed);
+    TRY(result);
+    if (!run->evicted || options->no_reference) return STATUS_OK;
+    return report_reference(run, &call->options, results);
+}
+
 status qps_mode(invocation *call)
 {
     qps_run run = {.options = {.turn = 20, .device = "cpu"}};
     qps_options *options = &run.options;
-    flag_group groups[] = {
-        {qps_flags, options}, {workload_flags, &options->load}, {common_flags, &call->options}};
+    flag_group groups[] = {{qps_flags, options},
+                           {workload_flags, &options->load},
+                           {own_table_flags, &run.own},
+                           {log_flags, &run.own.source.clicks},
+                           {common_flags, &call->options}};
     command line = {"Usage: ebbkv-bench qps [FLAG...]\n\n"
-                    "Times training steps (forward, backward, step) and lookups, in turns with a "
-                    "peer.",
+                    "Times training steps (forward, backward, step) and lookups: of a workload, in "
+                    "turns with a peer,\nor of the tables of --config.",
                     groups, COUNT_OF(groups), NULL};
     TRY(invocation_parse(call, &line));
     if (call->wants_help) return STATUS_OK;
     /* Now that the workload is known, the flags go over its parameters. */
     options->load = workload_named(options->workload);
     TRY(invocation_parse(call, &line));
-    TRY(workload_check(&options->load));
-    TRY(choose_baseline(options, &call->options));
-    call->running = true;
 
-    if (options->direct_reads) setenv(DIRECT_READS_VARIABLE, "1", 1);
-    run.sides = options->baseline == BASELINE_NONE ? 1 : SIDES;
-    report *results = &call->results;
-    report_string(results, "workload", choice_at(WORKLOAD_NAMES, options->workload).chars);
-    workload_report(&options->load, results);
-    report_count(results, "threads", call->options.threads);
-    report_string(results, "device", options->device);
-    report_string(results, "peer", choice_at(BASELINES, options->baseline).chars);
-    report_flag(results, "direct_reads", direct_reads_wanted());
-    status result = store_engine_close(&run.store, measure(&run, &call->options, results));
-    if (run.baseline) run.baseline->close(run.baseline);
-    feeder_free(&run.baseline_feed);
+    status result = run_and_report(&run, call);
+    own_tables_close(&run.own);
     timeline_free(&run.line);
     for (size_t side = 0; side < SIDES; side++) free(run.seconds[side]);
     free(run.ratios);

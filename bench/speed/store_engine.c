@@ -10,18 +10,18 @@ static ebb_input input_of(const store_engine *store, const step_data *data, cons
 {
     return (ebb_input){.size = sizeof(ebb_input),
                        .ids = ids,
-                       .num_ids = workload_batch_ids(store->load),
+                       .num_ids = store->batch_ids,
                        .offsets = data->offsets,
-                       .num_offsets = store->load->tables * store->load->batch + 1,
+                       .num_offsets = workload_feature_count(store->load) * store->load->batch + 1,
                        .scores = store->scores};
 }
 
 static ebb_output output_of(const store_engine *store, const step_data *data)
 {
     ebb_output output = {.size = sizeof output, .rows = store->output_rows};
-    if (store->load->pooling != POOLING_NONE) {
+    if (store->pooled_floats) {
         output.pooled = data->output;
-        output.pooled_len = workload_output_floats(store->load);
+        output.pooled_len = store->pooled_floats;
     }
     return output;
 }
@@ -42,7 +42,7 @@ static status train(engine *self, const step_data *data)
     if (store->dense_seconds > 0) sleep_seconds(store->dense_seconds);
     TRY_EBB(ebb_backward(handle, &gradient, 1, 1));
     double start = monotonic_seconds();
-    TRY_EBB(ebb_step(handle, NULL, &store->round_started));
+    TRY_EBB(ebb_step(handle, data->now, &store->round_started));
     store->step_call_seconds = monotonic_seconds() - start;
     if (store->lockstep) (void)ranks_max(0);
     return STATUS_OK;
@@ -75,12 +75,19 @@ status store_engine_time_step(store_engine *store, step_sample *sample)
     return sample->in_round ? read_round_state(store) : STATUS_OK;
 }
 
+status store_engine_run_untimed(store_engine *store, size_t steps)
+{
+    step_sample unused;
+    for (size_t step = 0; step < steps; step++) TRY(store_engine_time_step(store, &unused));
+    return STATUS_OK;
+}
+
 /* Writes those of `count` ids that are this rank's. */
 static status write_rows(store_engine *store, uint64_t table, uint64_t first_serial, size_t count)
 {
     uint64_t ids[FILL_ROWS];
     int32_t owners[FILL_ROWS];
-    size_t dim = store->load->dim, kept = 0;
+    size_t dim = workload_part(store->load, table)->dim, kept = 0;
     for (size_t i = 0; i < count; i++) ids[i] = workload_id(table, first_serial + i);
     TRY_EBB(ebb_owner(store->opened.store, ids, count, owners));
     ebb_table_info info = {.size = sizeof info};
@@ -97,22 +104,29 @@ static status write_rows(store_engine *store, uint64_t table, uint64_t first_ser
     return result;
 }
 
-/* With `stepping`, rounds keep the store within its memory on the way. */
-static status write_tables(store_engine *store, uint64_t first_serial, uint64_t count,
-                           bool stepping)
+status store_engine_fill(store_engine *store)
 {
-    for (uint64_t done = 0; done < count; done += FILL_ROWS) {
-        for (uint64_t table = 0; table < store->load->tables; table++)
-            TRY(write_rows(store, table, first_serial + done, MIN(FILL_ROWS, count - done)));
-        if (stepping) TRY_EBB(ebb_step(store->opened.store, NULL, NULL));
+    const workload *load = store->load;
+    uint64_t most = 0;
+    for (size_t table = 0; !load->grows && table < load->tables; table++)
+        most = MAX(most, workload_part(load, table)->rows);
+    for (uint64_t done = 0; done < most; done += FILL_ROWS) {
+        for (size_t table = 0; table < load->tables; table++) {
+            uint64_t rows = workload_part(load, table)->rows;
+            if (done < rows) TRY(write_rows(store, table, done, MIN(FILL_ROWS, rows - done)));
+        }
+        /* Rounds keep the store within its memory on the way. */
+        TRY_EBB(ebb_step(store->opened.store, NULL, NULL));
     }
     return read_round_state(store);
 }
 
-status store_engine_add_unused_rows(store_engine *store, uint64_t count)
+status store_engine_add_unused_rows(store_engine *store, size_t table, uint64_t count)
 {
-    return write_tables(store, UNUSED_SERIALS, store->routed ? count * ranks_count() : count,
-                        false);
+    if (store->routed) count *= ranks_count();
+    for (uint64_t done = 0; done < count; done += FILL_ROWS)
+        TRY(write_rows(store, table, UNUSED_SERIALS + done, MIN(FILL_ROWS, count - done)));
+    return STATUS_OK;
 }
 
 static status open_store(store_engine *store, const common_options *options,
@@ -122,9 +136,9 @@ static status open_store(store_engine *store, const common_options *options,
     workload_config(store->load, &defaults, &fixed);
     text_append(&fixed, "device: %s\n", device_name);
     if (policy) text_append(&mode, "%s", policy);
-    status result =
-        bench_store_open(&store->opened, options, (mode_layers){&defaults, {&fixed, &mode}},
-                         store->load->tables, (uint32_t)store->load->dim);
+    status result = bench_store_open(
+        &store->opened, options, (mode_layers){&defaults, {&fixed, &mode}},
+        workload_feature_count(store->load), store->load->parts ? 0 : (uint32_t)store->load->dim);
     buffer_free(&defaults.bytes);
     buffer_free(&fixed.bytes);
     buffer_free(&mode.bytes);
@@ -141,24 +155,34 @@ static status add_scores(store_engine *store)
     return feeder_add_constant(&store->feed, ones, count * sizeof *ones, &store->scores);
 }
 
-static status point_at_unpooled_rows(store_engine *store)
+static status lay_out_output(store_engine *store)
 {
     const workload *load = store->load;
-    TRY(ALLOC(store->output_rows, load->tables));
-    TRY(ALLOC(store->gradient_rows, load->tables));
-    for (size_t table = 0; table < load->tables; table++) {
-        size_t start = table * workload_table_ids(load) * load->dim;
-        store->output_rows[table] = store->feed.data.output + start;
-        store->gradient_rows[table] = store->feed.data.gradient + start;
+    size_t features = workload_feature_count(load);
+    for (size_t i = 0; i < features; i++) {
+        workload_feature feature = workload_feature_at(load, i);
+        if (feature.pooling != POOLING_NONE) store->pooled_floats += load->batch * feature.dim;
+    }
+    if (store->pooled_floats == workload_output_floats(load)) return STATUS_OK;
+    TRY(ALLOC(store->output_rows, features));
+    TRY(ALLOC(store->gradient_rows, features));
+    for (size_t i = 0, start = store->pooled_floats; i < features; i++) {
+        workload_feature feature = workload_feature_at(load, i);
+        if (feature.pooling != POOLING_NONE) continue;
+        store->output_rows[i] = store->feed.data.output + start;
+        store->gradient_rows[i] = store->feed.data.gradient + start;
+        start += load->batch * feature.bag * feature.dim;
     }
     return STATUS_OK;
 }
 
-status store_engine_open(store_engine *store, const workload *load, const common_options *options,
-                         const char *device_name, const char *policy)
+status store_engine_open_empty(store_engine *store, const workload *load,
+                               const common_options *options, const char *device_name,
+                               const char *policy)
 {
     store->base = (engine){.train = train, .lookup = lookup};
     store->load = load;
+    store->batch_ids = workload_batch_ids(load);
     const bench_device *device;
     TRY(bench_device_find(device_name, &device));
     TRY(open_store(store, options, device_name, policy));
@@ -166,10 +190,17 @@ status store_engine_open(store_engine *store, const workload *load, const common
     TRY(feeder_init(&store->feed, load, device, false));
     TRY(feeder_start(&store->feed, options->seed));
     if (bench_store_has(&store->opened, "order", "score")) TRY(add_scores(store));
-    if (load->pooling == POOLING_NONE) TRY(point_at_unpooled_rows(store));
+    TRY(lay_out_output(store));
     alloc_purge();
     store->empty_resident = resident_bytes();
-    return load->grows ? STATUS_OK : write_tables(store, 0, load->rows, true);
+    return STATUS_OK;
+}
+
+status store_engine_open(store_engine *store, const workload *load, const common_options *options,
+                         const char *device_name, const char *policy)
+{
+    TRY(store_engine_open_empty(store, load, options, device_name, policy));
+    return store_engine_fill(store);
 }
 
 status store_engine_close(store_engine *store, status result)

@@ -13,6 +13,7 @@ typedef struct store_engine {
     double dense_seconds; /* slept between forward and backward, in place of a dense model */
     bool lockstep;        /* ranks wait for each other at the end of a step, as that model would */
     bool routed;
+    size_t batch_ids, pooled_floats;
     float **output_rows;
     const float **gradient_rows;
     float *scores;
@@ -32,13 +33,22 @@ typedef struct step_sample {
  * the --config file, or NULL. */
 status store_engine_open(store_engine *store, const workload *load, const common_options *options,
                          const char *device_name, const char *policy);
+
+/* The two halves of store_engine_open. A log's tables, and those that grow, stay empty. */
+status store_engine_open_empty(store_engine *store, const workload *load,
+                               const common_options *options, const char *device_name,
+                               const char *policy);
+status store_engine_fill(store_engine *store);
+
 status store_engine_close(store_engine *store, status result);
 
-/* Adds about `count` rows to each table on this rank, which no batch will ask for. */
-status store_engine_add_unused_rows(store_engine *store, uint64_t count);
+/* Adds about `count` rows to a table on this rank, which no batch will ask for. */
+status store_engine_add_unused_rows(store_engine *store, size_t table, uint64_t count);
 
 /* Times a training step on the next batch. */
 status store_engine_time_step(store_engine *store, step_sample *sample);
+
+status store_engine_run_untimed(store_engine *store, size_t steps);
 
 /* Collective. Bytes for each row in memory: by the store's count, and by the resident set. */
 status store_engine_row_bytes(store_engine *store, double *counted, double *resident);

@@ -14,7 +14,7 @@ static uint64_t common_divisor(uint64_t a, uint64_t b)
     return a;
 }
 
-status stream_init(id_stream *stream, const workload *load)
+static status init_alike(id_stream *stream, const workload *load)
 {
     stream->load = load;
     stream->serials = load->grows ? 0 : load->rows;
@@ -27,16 +27,36 @@ status stream_init(id_stream *stream, const workload *load)
     return zipf_init(&stream->law, (uint32_t)load->rows, load->zipf);
 }
 
-void stream_free(id_stream *stream)
+status stream_init(id_stream *stream, const workload *load)
+{
+    if (!load->parts) return init_alike(stream, load);
+    stream->load = load;
+    TRY(ALLOC(stream->parts, load->tables));
+    for (size_t table = 0; table < load->tables; table++)
+        TRY(init_alike(&stream->parts[table], &load->parts[table]));
+    return STATUS_OK;
+}
+
+static void free_alike(id_stream *stream)
 {
     zipf_free(&stream->law);
     free(stream->live);
-    stream->live = NULL;
+}
+
+void stream_free(id_stream *stream)
+{
+    for (size_t table = 0; stream->parts && table < stream->load->tables; table++)
+        free_alike(&stream->parts[table]);
+    free(stream->parts);
+    free_alike(stream);
+    *stream = (id_stream){0};
 }
 
 void stream_seed(id_stream *stream, uint64_t seed)
 {
     stream->random = hash_combine(seed, ranks_self());
+    for (size_t table = 0; stream->parts && table < stream->load->tables; table++)
+        stream->parts[table].random = hash_combine(stream->random, table);
 }
 
 /* Ranks share the ids that are there from the start. New ids are each rank's own, so that each
@@ -45,7 +65,8 @@ static void name_ids(const workload *load, uint64_t table, uint64_t *serials)
 {
     uint64_t first_new = load->grows ? 0 : load->rows, own = (uint64_t)ranks_self() << 32;
     for (size_t i = 0, count = workload_table_ids(load); i < count; i++)
-        serials[i] = workload_id(table, serials[i] + own * (serials[i] >= first_new));
+        serials[i] =
+            workload_id(load->first_table + table, serials[i] + own * (serials[i] >= first_new));
 }
 
 /* Draws among the rows that the table has. Each pass over a batch is a tight loop, since threads
@@ -88,7 +109,7 @@ static void draw_table(id_stream *stream, uint64_t table, size_t new_count, uint
     name_ids(load, table, ids);
 }
 
-void stream_draw(id_stream *stream, uint64_t *ids, uint32_t *rows)
+static void draw_alike(id_stream *stream, uint64_t *ids, uint32_t *rows)
 {
     size_t count = workload_table_ids(stream->load);
     stream->new_owed += stream->load->new_ids * (double)count;
@@ -99,4 +120,13 @@ void stream_draw(id_stream *stream, uint64_t *ids, uint32_t *rows)
         draw_table(stream, table, new_count, ids + table * count,
                    rows ? rows + table * count : NULL);
     stream->serials += new_count;
+}
+
+void stream_draw(id_stream *stream, uint64_t *ids, uint32_t *rows)
+{
+    if (!stream->parts) draw_alike(stream, ids, rows);
+    for (size_t table = 0; stream->parts && table < stream->load->tables; table++) {
+        draw_alike(&stream->parts[table], ids, NULL);
+        ids += workload_table_ids(stream->parts[table].load);
+    }
 }

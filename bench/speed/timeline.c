@@ -48,7 +48,8 @@ void report_step_times(report *results, const workload *load, const summary *sec
 {
     double qps = qps_at(load, seconds->mean);
     report_real(results, "qps", qps);
-    report_real(results, "ids_per_second", qps * (double)(load->tables * load->bag));
+    report_real(results, "ids_per_second",
+                qps * (double)workload_batch_ids(load) / (double)load->batch);
     report_real(results, "p50_ms", seconds->median * 1e3);
     report_real(results, "p90_ms", seconds->p90 * 1e3);
     report_real(results, "p99_ms", seconds->p99 * 1e3);

@@ -5,16 +5,11 @@
 
 #include <inttypes.h>
 
-#define OPTIMIZERS "sgd|adagrad|rowwise_adagrad|adam|partial_rowwise_adam"
-#define DTYPES "fp32|fp16|bf16"
-#define POOLINGS "sum|mean|none"
 #define AT(field) offsetof(workload, field)
-
-enum { MAX_BATCH_IDS = 1 << 28 };
 
 const flag workload_flags[] = {
     {"tables", FLAG_COUNT, AT(tables), "N", "tables, named t0, t1, ...", 1, 4096},
-    {"rows", FLAG_COUNT, AT(rows), "N", "live ids of each table", 1, 2e9},
+    {"rows", FLAG_COUNT, AT(rows), "N", "live ids of each table", 1, MAX_TABLE_ROWS},
     {"dim", FLAG_COUNT, AT(dim), "N", "floats in a row", 1, ROW_MAX_DIM},
     {"batch", FLAG_COUNT, AT(batch), "N", "samples in each rank's batch", 1, MAX_BATCH_IDS},
     {"bag", FLAG_COUNT, AT(bag), "N", "ids of a sample in each table", 1, MAX_BATCH_IDS},
@@ -63,7 +58,10 @@ workload workload_named(workload_name name)
 
 status workload_check(const workload *load)
 {
-    if ((double)load->tables * (double)load->batch * (double)load->bag > MAX_BATCH_IDS)
+    double sample_ids = 0;
+    for (size_t table = 0; table < load->tables; table++)
+        sample_ids += (double)workload_part(load, table)->bag;
+    if (sample_ids * (double)load->batch > MAX_BATCH_IDS)
         return FAIL(STATUS_INVALID_ARGUMENT,
                     "--tables, --batch and --bag make a batch of more than %d ids", MAX_BATCH_IDS);
     return STATUS_OK;
@@ -77,7 +75,11 @@ optimizer_settings workload_optimizer(const workload *load)
 
 uint64_t workload_memory_bytes(const workload *load)
 {
-    uint64_t row_bytes = load->tables * load->rows * load->dim * dtype_size(load->dtype);
+    uint64_t row_bytes = 0;
+    for (size_t table = 0; table < load->tables; table++) {
+        const workload *part = workload_part(load, table);
+        row_bytes += part->rows * part->dim * dtype_size(part->dtype);
+    }
     return (uint64_t)(load->memory_share * (double)row_bytes / ranks_count());
 }
 
@@ -87,6 +89,12 @@ void workload_config(const workload *load, text *defaults, text *fixed)
     if (load->memory_share > 0)
         text_append(fixed, "eviction: {triggers: {MEM_UTIL: {above: %" PRIu64 "B}}}\n",
                     workload_memory_bytes(load));
+    if (load->parts) {
+        if (load->table_layer) text_append(defaults, "%s", load->table_layer);
+        /* The config's path has real checkpoints, which a run would resume and then replace. */
+        text_append(fixed, "path: null\n");
+        return;
+    }
     text_append(fixed, "optimizer: {type: %s}\n", choice_at(OPTIMIZERS, load->optimizer).chars);
     text_append(defaults, "tables:\n");
     for (uint64_t table = 0; table < load->tables; table++)
@@ -95,18 +103,64 @@ void workload_config(const workload *load, text *defaults, text *fixed)
                     choice_at(POOLINGS, load->pooling).chars);
 }
 
+void workload_open_table(const workload *load, size_t table, text *layer)
+{
+    text_append(layer, "- {name: ");
+    if (load->parts)
+        text_append_json(layer, load->parts[table].name);
+    else
+        text_append(layer, "t%zu", table);
+}
+
+void workload_without_limits(const workload *load, text *layer)
+{
+    text_append(layer,
+                "memory: {limit: auto}\n"
+                "eviction: {triggers: {FREE_MEM: {below: 10%%, target: 15%%}, MEM_UTIL: off, "
+                "ID_COUNT: off, ITERATION: off}, expire: {}}\ntables:\n");
+    for (size_t table = 0; table < load->tables; table++) {
+        workload_open_table(load, table, layer);
+        text_append(layer, ", eviction: {triggers: {ID_COUNT: off}, expire: {}}}\n");
+    }
+}
+
+static void report_row_type(const workload *load, report *results)
+{
+    report_string(results, "optimizer", choice_at(OPTIMIZERS, load->optimizer).chars);
+    report_string(results, "dtype", choice_at(DTYPES, load->dtype).chars);
+}
+
+static void report_parts(const workload *load, report *results)
+{
+    report_table(results, "table_list");
+    for (const workload *part = load->parts; part < load->parts + load->tables; part++) {
+        report_row(results);
+        report_string(results, "name", part->name);
+        if (!load->log) report_count(results, "rows", part->rows);
+        report_count(results, "dim", part->dim);
+        report_row_type(part, results);
+        report_count(results, "features", part->feature_count);
+        report_count(results, "ids_per_sample", part->bag);
+        report_end(results);
+    }
+    report_end(results);
+}
+
 void workload_report(const workload *load, report *results)
 {
     report_count(results, "tables", load->tables);
-    report_count(results, "rows", load->rows);
-    report_count(results, "dim", load->dim);
+    if (load->parts) {
+        report_parts(load, results);
+    } else {
+        report_count(results, "rows", load->rows);
+        report_count(results, "dim", load->dim);
+        report_count(results, "bag", load->bag);
+        report_row_type(load, results);
+        report_string(results, "pooling", choice_at(POOLINGS, load->pooling).chars);
+    }
     report_count(results, "batch", load->batch);
-    report_count(results, "bag", load->bag);
-    report_real(results, "zipf", load->zipf);
-    report_real(results, "new_ids", load->new_ids);
-    report_string(results, "optimizer", choice_at(OPTIMIZERS, load->optimizer).chars);
-    report_string(results, "dtype", choice_at(DTYPES, load->dtype).chars);
-    report_string(results, "pooling", choice_at(POOLINGS, load->pooling).chars);
+    if (!load->log) report_real(results, "zipf", load->zipf);
+    if (!load->log) report_real(results, "new_ids", load->new_ids);
     report_count(results, "world_size", ranks_count());
 }
 

@@ -1,4 +1,4 @@
-/* The named workloads: their tables, their batches, and the config that goes with them. */
+/* A workload: its tables, its batches, and the config that goes with them. */
 #pragma once
 
 #include "bench/base/flags.h"
@@ -7,6 +7,11 @@
 #include "tbe/kernels/model.h"
 
 #define WORKLOAD_NAMES "hot|uniform|onehot|wide|drift|tiered|sequence"
+#define OPTIMIZERS "sgd|adagrad|rowwise_adagrad|adam|partial_rowwise_adam"
+#define DTYPES "fp32|fp16|bf16"
+#define POOLINGS "sum|mean|none"
+
+enum { MAX_BATCH_IDS = 1 << 28, MAX_TABLE_ROWS = 2000000000 };
 
 typedef enum workload_name {
     WORKLOAD_HOT,
@@ -17,6 +22,12 @@ typedef enum workload_name {
     WORKLOAD_TIERED,
     WORKLOAD_SEQUENCE
 } workload_name;
+
+typedef struct workload_feature {
+    uint64_t dim, bag;
+    unsigned pooling;
+    size_t field; /* of the log that is replayed */
+} workload_feature;
 
 typedef struct workload {
     uint64_t tables, rows, dim, batch, bag;
@@ -29,6 +40,16 @@ typedef struct workload {
     unsigned dtype;           /* a dtype */
     unsigned pooling;         /* a pooling */
     uint64_t warmup, steps;
+
+    /* The user's own tables have these, and ignore `dim`, `optimizer`, `dtype` and `pooling`. */
+    const struct workload *parts; /* each table alone, with the bags of its features as one */
+    const workload_feature *features;
+    size_t feature_count;
+    const struct replay *log; /* gives the ids, or is NULL */
+    const char *table_layer;  /* the YAML of tables that are named for a log's fields, or NULL */
+    /* Of a part. */
+    const char *name;
+    uint64_t first_table;
 } workload;
 
 extern const flag workload_flags[];
@@ -41,6 +62,12 @@ status workload_check(const workload *load);
 /* The layers of bench_store_open. */
 void workload_config(const workload *load, text *defaults, text *fixed);
 
+/* YAML that takes away every limit, and all else that starts a round while the host has memory. */
+void workload_without_limits(const workload *load, text *layer);
+
+/* Starts the entry of a table in a list of `tables`. The caller adds keys and the closing brace. */
+void workload_open_table(const workload *load, size_t table, text *layer);
+
 void workload_report(const workload *load, report *results);
 
 /* The store's and the baselines' optimizer. */
@@ -49,7 +76,24 @@ optimizer_settings workload_optimizer(const workload *load);
 /* What `memory_share` comes to on each rank. */
 uint64_t workload_memory_bytes(const workload *load);
 
-/* A batch is feature-major, so each table's ids lie together. */
+/* The sizes of one table. */
+static inline const workload *workload_part(const workload *load, size_t table)
+{
+    return load->parts ? &load->parts[table] : load;
+}
+
+static inline size_t workload_feature_count(const workload *load)
+{
+    return load->parts ? load->feature_count : load->tables;
+}
+
+static inline workload_feature workload_feature_at(const workload *load, size_t index)
+{
+    workload_feature alike = {load->dim, load->bag, load->pooling, 0};
+    return load->parts ? load->features[index] : alike;
+}
+
+/* A batch is feature-major, so each table's ids lie together. Of a part, or of a named workload. */
 static inline size_t workload_table_ids(const workload *load)
 {
     return load->batch * load->bag;
@@ -57,13 +101,22 @@ static inline size_t workload_table_ids(const workload *load)
 
 static inline size_t workload_batch_ids(const workload *load)
 {
-    return load->tables * workload_table_ids(load);
+    size_t count = 0;
+    for (size_t table = 0; table < load->tables; table++)
+        count += workload_table_ids(workload_part(load, table));
+    return count;
 }
 
-/* Without pooling, each table's rows lie together. */
+/* The pooled features come first, side by side. The rows of each other feature then lie together.
+ */
 static inline size_t workload_output_floats(const workload *load)
 {
-    return load->tables * load->batch * load->dim * (load->pooling == POOLING_NONE ? load->bag : 1);
+    size_t floats = 0;
+    for (size_t index = 0; index < workload_feature_count(load); index++) {
+        workload_feature feature = workload_feature_at(load, index);
+        floats += load->batch * feature.dim * (feature.pooling == POOLING_NONE ? feature.bag : 1);
+    }
+    return floats;
 }
 
 /* No batch has an id from this serial up. */

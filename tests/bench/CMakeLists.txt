@@ -19,16 +19,17 @@ function(add_bench_test case)
                        ENVIRONMENT "${mpi_test_environment};EBBKV_BUILD=${PROJECT_BINARY_DIR}")
 endfunction()
 
-foreach(case test_train.MadeUpLogs test_modes.Qps test_modes.Grow test_modes.CommandLine)
+foreach(case test_train.MadeUpLogs test_modes.Qps test_modes.Grow test_modes.CommandLine
+             test_own_tables.Tables test_own_tables.Logs test_own_tables.Sweep)
   add_bench_test(${case})
 endforeach()
 # A sanitizer's own memory would count against the limits that these set.
 if(NOT EBBKV_SANITIZE)
   foreach(case test_train.RealLogs test_train.Demo test_modes.Evict test_modes.Checkpoint
-               test_modes.Overfill)
+               test_modes.Overfill test_own_tables.Limits)
     add_bench_test(${case})
   endforeach()
 endif()
 mark_slow(18 bench.test_train.Demo bench.test_modes.Evict)
 mark_slow(5 bench.test_train.MadeUpLogs bench.test_modes.Qps bench.test_train.RealLogs
-          bench.test_modes.Overfill)
+          bench.test_modes.Overfill bench.test_own_tables.Limits)

@@ -87,6 +87,8 @@ static void every_way_to_save_ratings_reads_alike(void **state)
         "\xef\xbb\xbf" ROWS,
         "user_id:token\titem_id:token\trating:float\ttimestamp:float\n"
         "7\t5000000000\t4.5\t1000000000.0\n8\t12\t3.5\t1000000060.0\n",
+        "7;5.000.000.000;4,5;1000000000\n8;12;3,5;1000000060\n",
+        "7,\"5,000,000,000\",4.5,1000000000\n8,12,3.5,1000000060\n",
         "7 5000000000 4.5 1000000000\n8 12 3.5 1000000060\n",
         "User ratings by movie\nuser  item        rating  time\n"
         "   7  \"5000000000\"  4,5  1000000000 \n   8  12  3,5  1000000060\n",
@@ -156,7 +158,7 @@ static void any_label_with_categories_is_read(void **state)
         {"time,ad,-,shop,user,label", "60,3,x,4,5,1\n90,6,y,7,8,0\n"},
         {"time, ad, -, shop, user, label,", "when a b c d bought\n60 3 x 4 5 1\n"
                                             "when a b c d bought\n90 6 y 7 8 0\n"},
-        {"ad,shop,user,rating,time", "Spring\na|b|c|stars|at\n3|4|5|9|60\n6|7|8|2|90\n"},
+        {"ad,shop,user,rating,time", "Spring||||\na|b|c|stars|at\n3|4|5|9|60\n6|7|8|2|90\n"},
     };
     const example expected[] = {{1, 60, {3, 4, 5}}, {0, 90, {6, 7, 8}}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {

@@ -64,7 +64,9 @@ class Grow(BenchCase):
 
 class Checkpoint(BenchCase):
     def test_later_checkpoints_write_a_small_share(self):
-        got = self.report("checkpoint --rows 40k --repeats 1 --batch 256 --folder", self.folder, ranks=2)
+        got = self.report(
+            "checkpoint --rows 40k --repeats 1 --batch 256 --folder", self.folder, ranks=2
+        )
         first, second = got["checkpoints"]
         self.assertGreater(first["bytes"], 40_000 * 64 * 4)
         self.assertTrue(0.005 < second["bytes_over_first"] < 0.02)
@@ -109,7 +111,7 @@ class Evict(BenchCase):
 
 class CommandLine(BenchCase):
     def test_every_mode_has_help(self):
-        for mode in ("qps", "evict", "train", "grow", "checkpoint", "serve", "overfill"):
+        for mode in ("qps", "sweep", "evict", "train", "grow", "checkpoint", "serve", "overfill"):
             self.assertIn(mode, run("--help").stdout.decode())
             self.assertIn("--config FILE", run(mode, "--help").stdout.decode())
 
@@ -142,6 +144,6 @@ class CommandLine(BenchCase):
             (["--set", "seed"], "expected KEY=VALUE"),
             (["--memory-limit", "512"], "unit"),
             (["--device", "gpu"], "expected cpu or cuda:N"),
-            (["--config", self.folder / "config"], "the config adds tables"),
+            (["--workload", "hot", "--config", self.folder / "config"], "the config adds tables"),
         ):
             self.assert_refused(f"qps {TINY}", *flags, status=1, message=message)

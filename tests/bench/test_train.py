@@ -82,6 +82,14 @@ class MadeUpLogs(BenchCase):
         self.assertEqual(shared["examples"], 5001)
         self.assertAlmostEqual(shared["log_loss"], plain["log_loss"], delta=1e-5)
 
+    def test_columns_name_any_layout(self):
+        log = made_up_ratings(500)
+        rows = (line.split(b",") for line in log.splitlines())
+        other = b"".join(b"%s x %s %d\n" % (row[0], row[1], row[2] == b"5") for row in rows)
+        got = self.report("train --columns user,-,item,label -", stdin=other)
+        plain = self.report("train -", stdin=log)
+        self.assertEqual(got["predictions_digest"], plain["predictions_digest"])
+
     def test_the_hashing_trick_has_that_many_rows(self):
         got = self.report("train --hash-rows 50 -", stdin=made_up_ratings(3000))
         self.assertEqual(total(got, "inserts"), 50)
