@@ -60,6 +60,20 @@ static status add_head_start(evict_run *run)
     return STATUS_OK;
 }
 
+static status warm_up(evict_run *run, unsigned trigger, unsigned sync)
+{
+    uint64_t steps = limits_warmup(&run->sizes, trigger);
+    if (trigger == ID_COUNT) {
+        /* Tables that first pass their counts at different checks would never share a round. */
+        TRY(store_engine_run_untimed(&run->store, 2 * run->options.period));
+        TRY_EBB(ebb_evict(run->store.opened.store));
+        steps -= 2 * run->options.period;
+    }
+    /* A count that is summed over the ranks has no phase. */
+    if (trigger != ID_COUNT || sync == LOCAL) TRY(add_head_start(run));
+    return store_engine_run_untimed(&run->store, steps);
+}
+
 static status record(evict_run *run, const text *policy, unsigned trigger, size_t repeat,
                      unsigned sync, report *results)
 {
@@ -71,9 +85,7 @@ static status record(evict_run *run, const text *policy, unsigned trigger, size_
     if (!repeat && sync == ALL_REDUCE) TRY(bench_store_report_settings(&store->opened, results));
     store->lockstep = true;
     store->prefetch = options->action == ACTION_SPILL;
-    /* A count that is summed over the ranks has no phase. */
-    if (trigger != ID_COUNT || sync == LOCAL) TRY(add_head_start(run));
-    TRY(store_engine_run_untimed(store, limits_warmup(&run->sizes, trigger)));
+    TRY(warm_up(run, trigger, sync));
     store->dense_seconds = options->dense_ms / 1e3;
     row_traffic *traffic = &run->traffic[repeat][sync];
     TRY(row_traffic_read(store, traffic));
