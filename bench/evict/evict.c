@@ -220,6 +220,8 @@ static status measure(evict_run *run, invocation *call)
     double new_ids = load->new_ids * (double)(workload_batch_ids(load) * options->period);
     if (!load->log && new_ids < (double)load->tables)
         return FAIL(STATUS_INVALID_ARGUMENT, "--new-ids is too low for the tables to grow");
+    /* While the ranks' ids drift apart, tables of different sizes speed up differently. */
+    for (size_t i = 0; load->parts && i < load->tables; i++) run->own.parts[i].ranks_apart = true;
     call->running = true;
 
     TRY(svg_file_open(&options->plot));

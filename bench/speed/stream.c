@@ -63,7 +63,8 @@ void stream_seed(id_stream *stream, uint64_t seed)
  * rank's share of the tables grows at the same rate on any number of ranks. */
 static void name_ids(const workload *load, uint64_t table, uint64_t *serials)
 {
-    uint64_t first_new = load->grows ? 0 : load->rows, own = (uint64_t)ranks_self() << 32;
+    uint64_t first_new = load->grows || load->ranks_apart ? 0 : load->rows,
+             own = (uint64_t)ranks_self() << 32;
     for (size_t i = 0, count = workload_table_ids(load); i < count; i++)
         serials[i] =
             workload_id(load->first_table + table, serials[i] + own * (serials[i] >= first_new));

@@ -50,6 +50,8 @@ typedef struct workload {
     /* Of a part. */
     const char *name;
     uint64_t first_table;
+    bool ranks_apart; /* the ranks share no id, as they do not once all their first ids have retired
+                       */
 } workload;
 
 extern const flag workload_flags[];
