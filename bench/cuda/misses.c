@@ -1,6 +1,7 @@
 /* Usage: ebbkv-bench-misses ROWS THREADS...
  * Times the host's work for a row that a GPU's cache lacks, and for its dirty victim. It needs no
- * GPU. The tables are those of `sequence` with ROWS rows each, and a step misses 80,000 of them. */
+ * GPU. The tables are those of `sequence` with ROWS rows each, and a step misses 80,000 of them.
+ * The last column is one thread's plain copy of as many bytes as cross in one direction. */
 #include "tbe/cuda/host/misses.h"
 #include "bench/base/measure.h"
 #include "kvstore/base/clock.h"
@@ -12,12 +13,12 @@
 
 enum { TABLES = 10, DIM = 128, TABLE_MISSES = 8000, MISSES = TABLES * TABLE_MISSES, STEPS = 21 };
 enum { RECORD_BYTES = sizeof(record_header) + DIM * sizeof(float), LARGER_THAN_CACHES = 128 << 20 };
-enum { LOCATE, CHECK_OUT, CHECK_IN, TOTAL, FIGURES };
+enum { LOCATE, CHECK_OUT, CHECK_IN, TOTAL, PLAIN_COPY, FIGURES };
 
 static struct {
     ebb_store *store;
     uint64_t rows, step;
-    uint32_t table_starts[TABLES + 1], counts[MISSES], scratch[2 * MISSES], table_sectors[TABLES];
+    uint32_t table_starts[TABLES + 1], counts[MISSES], slots[MISSES], table_sectors[TABLES];
     uint64_t hashes[MISSES];
     float scores[MISSES];
     uint8_t has_slot[MISSES];
@@ -57,7 +58,15 @@ static status open_store(void)
     for (size_t i = 0; i < MISSES; i++) run.counts[i] = run.has_slot[i] = 1;
     TRY(buffer_reserve(&run.records, (size_t)MISSES * RECORD_BYTES));
     TRY(buffer_reserve(&run.victims, (size_t)MISSES * RECORD_BYTES));
-    return buffer_reserve(&run.ballast, LARGER_THAN_CACHES);
+    TRY(buffer_reserve(&run.ballast, LARGER_THAN_CACHES));
+    memset(run.ballast.data, 1, LARGER_THAN_CACHES);
+    return STATUS_OK;
+}
+
+static void empty_caches(void)
+{
+    for (size_t at = 0; at < LARGER_THAN_CACHES; at += 64)
+        (void)((volatile char *)run.ballast.data)[at];
 }
 
 /* Distinct rows in no order: one from each stretch of ids, the stretches taken by a prime stride.
@@ -74,6 +83,7 @@ static void draw_misses(void)
 /* The rows that a step checks out are its victims too, once they have left the CPU's caches. */
 static status time_step(miss_server *server, double nanoseconds[FIGURES])
 {
+    empty_caches();
     draw_misses();
     row_requests requests = {FOR_TRAINING, run.table_starts, run.hashes,
                              run.counts,   run.scores,       run.has_slot};
@@ -84,14 +94,11 @@ static status time_step(miss_server *server, double nanoseconds[FIGURES])
     misses_release(server);
     double checked_out = monotonic_seconds();
 
-    for (size_t i = 0; i < MISSES; i++) {
-        size_t sector = run.table_sectors[i / TABLE_MISSES] + run.replies[i].sector;
-        memcpy((char *)run.victims.data + i * RECORD_BYTES,
-               (char *)run.records.data + sector * SECTOR_BYTES, RECORD_BYTES);
-    }
-    for (size_t at = 0; at < LARGER_THAN_CACHES; at += 64) ((char *)run.ballast.data)[at]++;
-    returned_rows victims = {run.spans,        TABLES,      MISSES, run.hashes,
-                             run.victims.data, run.scratch, false};
+    memcpy(run.victims.data, run.records.data, (size_t)MISSES * RECORD_BYTES);
+    nanoseconds[PLAIN_COPY] = (monotonic_seconds() - checked_out) * 1e9 / MISSES;
+    empty_caches();
+    returned_rows victims = {run.spans,        TABLES,    MISSES, run.hashes,
+                             run.victims.data, run.slots, false};
     double arrived = monotonic_seconds();
     shard_check_in(server->parts->shard, server->parts->pool, &victims);
     nanoseconds[CHECK_IN] = (monotonic_seconds() - arrived) * 1e9 / MISSES;
@@ -129,7 +136,7 @@ int main(int argc, char **argv)
         return 2;
     }
     status result = open_store();
-    printf("threads     locate  check out   check in   ns a miss\n");
+    printf("threads     locate  check out   check in   ns a miss     memcpy\n");
     for (int i = 2; i < argc && result == STATUS_OK; i++)
         result = time_threads((unsigned)strtoul(argv[i], NULL, 10));
     if (result != STATUS_OK) (void)fprintf(stderr, "%s: %s\n", argv[0], status_message());

@@ -300,7 +300,7 @@ status cache_return_uncached(row_cache *cache, work_queue *queue)
     TRY(queue_wait(queue));
 
     /* All records go back. Those of cached rows are as the host sent them, and so do no harm. The
-     * requests have served their purpose, and their counts and scores become the host's scratch. */
+     * requests have served their purpose, so their arrays are free. */
     reply_arrays returned = replies_in(cache, staged);
     request_arrays room(cache->host_requests.data(), cache->misses);
     const uint32_t *starts = cache->miss_starts.data();

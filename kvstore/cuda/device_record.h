@@ -101,6 +101,6 @@ typedef struct returned_rows {
     uint32_t span_count, count;
     const uint64_t *hashes;
     const char *records;
-    uint32_t *scratch; /* for the host: two for each row */
+    uint32_t *slots; /* room for the host to work, by row */
     bool may_repeat;
 } returned_rows;

@@ -1,28 +1,51 @@
 /* Both directions are bound by memory: the rows lie anywhere, and the records pass only once. So
- * rows are found in batches, visited in the order of their slots, and prefetched. What is written
- * goes past the CPU's caches, which spares reading it first. */
+ * rows go through three stages, a block at a time:
+ *
+ *     touch      one line of each row. Walks of the page tables overlap only when close together
+ *     prefetch   the other lines
+ *     copy       past the CPU's caches, which spares reading what is about to be overwritten */
 #include "kvstore/cuda/transfer.h"
 
 #include "kvstore/base/cache_line.h"
 #include "kvstore/memory/capture.h"
 
-enum { AHEAD = 8, MOST_PREFETCHED = 16 * CACHE_LINE, DIGIT_BITS = 12, FEWEST_SORTED = 512 };
+enum { TOUCH, PREFETCH, COPY };
+enum { BLOCK = 16, MOST_PREFETCHED = 16 * CACHE_LINE };
+
+/* A block's copies are listed first, since an ordinary store waits behind streaming ones. */
+typedef struct copy_list {
+    size_t count;
+    struct copy {
+        void *to;
+        const void *from;
+        size_t bytes;
+    } items[4 * BLOCK]; /* a header, weights, and two parts of state */
+} copy_list;
+
+static inline void add_copy(copy_list *list, void *to, const void *from, size_t bytes)
+{
+    list->items[list->count++] = (struct copy){to, from, bytes};
+}
 
 #ifdef __x86_64__
 #include <immintrin.h>
 
 /* Narrower streaming stores are slower than ordinary ones. */
-__attribute__((target("avx"))) static void stream_bytes(void *to, const void *from, size_t bytes)
+__attribute__((target("avx"))) static void stream_copies(const copy_list *list)
 {
+    for (const struct copy *item = list->items, *end = item + list->count; item < end; item++) {
+        __m256i *to = item->to;
+        const __m256i *from = item->from;
 #pragma GCC unroll 4
-    for (size_t i = 0; i < bytes / sizeof(__m256i); i++)
-        _mm256_stream_si256((__m256i *)to + i, _mm256_loadu_si256((const __m256i *)from + i));
+        for (size_t i = 0, count = item->bytes / sizeof *to; i < count; i++)
+            _mm256_stream_si256(to + i, _mm256_loadu_si256(from + i));
+    }
 }
 
 #define CAN_STREAM() __builtin_cpu_supports("avx")
 #define FINISH_STREAMS() _mm_sfence()
 #else
-#define stream_bytes memcpy
+#define stream_copies(list) ((void)0)
 #define CAN_STREAM() false
 #define FINISH_STREAMS() ((void)0)
 #endif
@@ -44,80 +67,91 @@ static copier copier_for(const row_shard *shard, uint32_t table)
                     weight_bytes % CACHE_LINE == 0 && CAN_STREAM()};
 }
 
-static inline void copy_bytes(const copier *how, void *to, const void *from, size_t bytes)
+static void run_copies(const copier *how, const copy_list *list)
 {
-    if (how->streams)
-        stream_bytes(to, from, bytes);
-    else
-        memcpy(to, from, bytes);
+    if (how->streams) stream_copies(list);
+    for (size_t i = 0; !how->streams && i < list->count; i++)
+        memcpy(list->items[i].to, list->items[i].from, list->items[i].bytes);
 }
 
-static inline void prefetch_bytes(const void *start, size_t bytes)
+/* GCC takes a function that only prefetches to do nothing, and drops the calls that remain. */
+#define PREFETCHER static inline __attribute__((always_inline)) void
+
+PREFETCHER touch_values(const copier *how, uint32_t slot)
 {
-    for (size_t at = 0; at < MIN(bytes, MOST_PREFETCHED); at += CACHE_LINE)
+    prefetch_line(row_set_weights(&how->set, slot));
+    if (how->parts) prefetch_line(row_set_state(&how->set, slot));
+}
+
+PREFETCHER prefetch_rest(const void *start, size_t bytes)
+{
+    for (size_t at = CACHE_LINE; at < MIN(bytes, MOST_PREFETCHED); at += CACHE_LINE)
         prefetch_line((const char *)start + at);
 }
 
-static inline void prefetch_row(const copier *how, uint32_t slot, bool with_values)
+PREFETCHER prefetch_values(const copier *how, uint32_t slot)
 {
-    prefetch_line(&row_set_meta(&how->set)[slot]);
-    if (!with_values) return;
-    prefetch_bytes(row_set_weights(&how->set, slot), how->weight_bytes);
-    prefetch_bytes(row_set_state(&how->set, slot), how->parts * how->part_bytes);
+    prefetch_rest(row_set_weights(&how->set, slot), how->weight_bytes);
+    prefetch_rest(row_set_state(&how->set, slot), how->parts * how->part_bytes);
 }
 
-/* Rows that lie near each other share their walks of the page tables. */
-void order_by_slot(const uint32_t *slots, size_t count, uint32_t *order)
+typedef struct block {
+    size_t first, end;
+} block;
+
+/* The places from `first` to `end` that are in a stage at one turn of the loop. */
+static inline block block_at(size_t first, size_t end, size_t turn, size_t stage)
 {
-    if (count < FEWEST_SORTED) {
-        for (uint32_t i = 0; i < count; i++) order[i] = i;
-        return;
-    }
-    uint32_t all = 1U << (DIGIT_BITS - 1), next[1 << DIGIT_BITS] = {0};
-    for (size_t i = 0; i < count; i++) all |= slots[i];
-    int shift = 32 - __builtin_clz(all) - DIGIT_BITS;
-    for (size_t i = 0; i < count; i++) next[slots[i] >> shift]++;
-    for (uint32_t digit = 0, start = 0; digit < COUNT_OF(next); digit++) {
-        uint32_t size = next[digit];
-        next[digit] = start;
-        start += size;
-    }
-    for (uint32_t i = 0; i < count; i++) order[next[slots[i] >> shift]++] = i;
+    size_t start = turn < stage ? end : first + (turn - stage) * BLOCK;
+    return (block){start, MIN(start + BLOCK, end)};
 }
 
 /* ---- Checking out ---- */
 
-static inline void write_values(const copier *how, char *values, const row_contents *row)
+static inline void list_record(const copier *how, char *record, const record_header *header,
+                               const row_contents *row, copy_list *list)
 {
     const row_shape *shape = &how->set.shape;
-    if (how->weight_bytes % SECTOR_BYTES)
-        memset(values, 0, device_record_bytes(shape) - sizeof(record_header));
-    copy_bytes(how, values, row->weights, how->weight_bytes);
+    char *values = record + sizeof *header;
+    if (row && how->weight_bytes % SECTOR_BYTES) memset(record, 0, device_record_bytes(shape));
+    add_copy(list, record, header, sizeof *header);
+    if (!row) return;
+    add_copy(list, values, row->weights, how->weight_bytes);
     for (uint32_t part = 0; part < how->parts; part++)
-        copy_bytes(how, values + record_state_offset(shape, part),
-                   row->state + (size_t)part * shape->dim, how->part_bytes);
+        add_copy(list, values + record_state_offset(shape, part),
+                 row->state + (size_t)part * shape->dim, how->part_bytes);
 }
 
-void shard_check_out(const row_batch *batch, const uint32_t *places, size_t count,
-                     const row_reply *replies, char *records)
+void shard_check_out(const row_batch *batch, size_t first, size_t end, const row_reply *replies,
+                     char *records)
 {
     const copier how = copier_for(batch->shard, batch->table);
+    const row_meta *meta = row_set_meta(&how.set);
     const uint32_t *slots = batch->slots;
-    for (size_t i = 0, ahead = 0; i < count; i++) {
-        for (; ahead < MIN(i + AHEAD, count); ahead++)
-            prefetch_row(&how, slots[places[ahead]], replies[places[ahead]].kind != REPLY_NEW);
-        uint32_t place = places[i], slot = slots[place];
-        row_reply reply = replies[place];
-        if (reply.kind == REPLY_NONE) continue;
-        const row_meta *meta = &row_set_meta(&how.set)[slot];
-        row_contents row = {meta->usage, meta->rowwise, row_set_weights(&how.set, slot),
-                            row_set_state(&how.set, slot)};
-        if (slot == NO_SLOT) shard_get(batch, place, &row);
-        ASSERT(row.weights);
-        char *record = records + (size_t)reply.sector * SECTOR_BYTES;
-        record_header header = {row.usage, batch->hashes[place], batch->table, row.rowwise};
-        copy_bytes(&how, record, &header, sizeof header);
-        if (reply.kind != REPLY_NEW) write_values(&how, record + sizeof header, &row);
+    for (size_t turn = 0; turn < divide_up(end - first, BLOCK) + COPY; turn++) {
+        block touched = block_at(first, end, turn, TOUCH),
+              near = block_at(first, end, turn, PREFETCH),
+              copied = block_at(first, end, turn, COPY);
+        for (size_t i = touched.first; i < touched.end; i++)
+            if (replies[i].kind != REPLY_NEW) touch_values(&how, slots[i]);
+        for (size_t i = touched.first; i < touched.end; i++) prefetch_line(&meta[slots[i]]);
+        for (size_t i = near.first; i < near.end; i++)
+            if (replies[i].kind != REPLY_NEW) prefetch_values(&how, slots[i]);
+        record_header headers[BLOCK];
+        copy_list list;
+        list.count = 0;
+        for (size_t i = copied.first; i < copied.end; i++) {
+            if (replies[i].kind == REPLY_NONE) continue;
+            uint32_t slot = slots[i];
+            row_contents row = {meta[slot].usage, meta[slot].rowwise,
+                                row_set_weights(&how.set, slot), row_set_state(&how.set, slot)};
+            if (slot == NO_SLOT) shard_get(batch, i, &row);
+            record_header *header = &headers[i % BLOCK];
+            *header = (record_header){row.usage, batch->hashes[i], batch->table, row.rowwise};
+            list_record(&how, records + (size_t)replies[i].sector * SECTOR_BYTES, header,
+                        replies[i].kind == REPLY_NEW ? NULL : &row, &list);
+        }
+        run_copies(&how, &list);
     }
     FINISH_STREAMS();
 }
@@ -127,54 +161,64 @@ void shard_check_out(const row_batch *batch, const uint32_t *places, size_t coun
 typedef struct check_in_job {
     const row_shard *shard;
     const returned_rows *rows;
-    uint32_t *slots, *order; /* by row. The order counts from the start of the row's span */
+    /* Takes the rows from `first` to `end`, which lie in the span. */
+    void (*step)(const struct check_in_job *job, const record_span *span, size_t first, size_t end);
 } check_in_job;
 
-static status find_span(void *context, size_t index, unsigned worker)
+static void find_rows(const check_in_job *job, const record_span *span, size_t first, size_t end)
 {
-    (void)worker;
-    const check_in_job *job = context;
-    const record_span *span = &job->rows->spans[index];
-    if (!span->count) return STATUS_OK;
-    uint32_t *slots = job->slots + span->first;
     size_t absent = row_set_find(&job->shard->tables[span->table].sets[SET_ADMITTED],
-                                 job->rows->hashes + span->first, span->count, slots);
+                                 job->rows->hashes + first, end - first, job->rows->slots + first);
     ASSERT(absent == 0);
-    order_by_slot(slots, span->count, job->order + span->first);
-    return STATUS_OK;
 }
 
-static void overwrite_rows(const check_in_job *job, const record_span *span, const uint32_t *places,
-                           size_t count)
+static inline void list_values(const copier *how, uint32_t slot, const char *values,
+                               copy_list *list)
+{
+    const row_shape *shape = &how->set.shape;
+    add_copy(list, row_set_weights(&how->set, slot), values, how->weight_bytes);
+    for (uint32_t part = 0; part < how->parts; part++)
+        add_copy(list, row_set_state(&how->set, slot) + (size_t)part * shape->dim,
+                 values + record_state_offset(shape, part), how->part_bytes);
+}
+
+static void overwrite_rows(const check_in_job *job, const record_span *span, size_t first,
+                           size_t end)
 {
     const copier how = copier_for(job->shard, span->table);
-    const row_shape *shape = &how.set.shape;
-    const uint32_t *slots = job->slots + span->first;
+    row_meta *meta = row_set_meta(&how.set);
+    const uint32_t *slots = job->rows->slots;
     const char *records = job->rows->records + span->offset;
     size_t size = span->record_bytes;
     bool has_values = size > sizeof(record_header);
-    for (size_t i = 0, ahead = 0; i < count; i++) {
-        for (; ahead < MIN(i + AHEAD, count); ahead++) {
-            prefetch_row(&how, slots[places[ahead]], has_values && !how.streams);
-            prefetch_bytes(records + places[ahead] * size, size);
+    for (size_t turn = 0; turn < divide_up(end - first, BLOCK) + COPY; turn++) {
+        block touched = block_at(first, end, turn, TOUCH),
+              near = block_at(first, end, turn, PREFETCH),
+              copied = block_at(first, end, turn, COPY);
+        /* A row that is to be streamed to stays out of the cache. Its neighbour shares its page. */
+        for (size_t i = touched.first; i < touched.end; i++)
+            if (has_values) touch_values(&how, slots[i] ^ how.streams);
+        for (size_t i = touched.first; i < touched.end; i++) prefetch_line(&meta[slots[i]]);
+        for (size_t i = near.first; i < near.end; i++) {
+            prefetch_rest(records + (i - span->first) * size, size + CACHE_LINE);
+            if (has_values && !how.streams) prefetch_values(&how, slots[i]);
         }
-        const record_header *record = (const record_header *)(records + places[i] * size);
-        uint32_t slot = slots[places[i]];
-        row_meta *meta = &row_set_meta(&how.set)[slot];
-        meta->usage = record->usage;
-        meta->dirty = true;
-        if (!has_values) continue;
-        meta->rowwise = record->rowwise;
-        const char *values = (const char *)(record + 1);
-        copy_bytes(&how, row_set_weights(&how.set, slot), values, how.weight_bytes);
-        for (uint32_t part = 0; part < how.parts; part++)
-            copy_bytes(&how, row_set_state(&how.set, slot) + (size_t)part * shape->dim,
-                       values + record_state_offset(shape, part), how.part_bytes);
+        copy_list list;
+        list.count = 0;
+        for (size_t i = copied.first; i < copied.end; i++) {
+            const record_header *record = (const void *)(records + (i - span->first) * size);
+            meta[slots[i]].usage = record->usage;
+            meta[slots[i]].dirty = true;
+            if (!has_values) continue;
+            meta[slots[i]].rowwise = record->rowwise;
+            list_values(&how, slots[i], (const char *)(record + 1), &list);
+        }
+        run_copies(&how, &list);
     }
     FINISH_STREAMS();
 }
 
-static status overwrite_piece(void *context, size_t piece, unsigned worker)
+static status run_piece(void *context, size_t piece, unsigned worker)
 {
     (void)worker;
     const check_in_job *job = context;
@@ -184,7 +228,7 @@ static status overwrite_piece(void *context, size_t piece, unsigned worker)
         if (span[left / 2].first <= first) span += left / 2;
     for (; first < end; span++) {
         size_t stop = MIN(end, span->first + span->count);
-        if (stop > first) overwrite_rows(job, span, job->order + first, stop - first);
+        if (stop > first) job->step(job, span, first, stop);
         first = stop;
     }
     return STATUS_OK;
@@ -192,12 +236,12 @@ static status overwrite_piece(void *context, size_t piece, unsigned worker)
 
 void shard_check_in(row_shard *shard, thread_pool *pool, const returned_rows *rows)
 {
-    check_in_job job = {shard, rows, rows->scratch, rows->scratch + rows->count};
-    if (rows->may_repeat || rows->count <= ROWS_PER_TASK) pool = NULL;
+    size_t pieces = divide_up(rows->count, ROWS_PER_TASK);
+    if (rows->may_repeat) pool = NULL;
     /* All are found first, as the index reads the metadata that is written next. */
-    (void)pool_run(pool, rows->span_count, find_span, &job);
+    (void)pool_run(pool, pieces, run_piece, &(check_in_job){shard, rows, find_rows});
     for (const record_span *span = rows->spans; span < rows->spans + rows->span_count; span++)
         if (shard->capture && span->count)
-            capture_slots(shard, span->table, job.slots + span->first, span->count);
-    (void)pool_run(pool, divide_up(rows->count, ROWS_PER_TASK), overwrite_piece, &job);
+            capture_slots(shard, span->table, rows->slots + span->first, span->count);
+    (void)pool_run(pool, pieces, run_piece, &(check_in_job){shard, rows, overwrite_rows});
 }

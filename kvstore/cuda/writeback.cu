@@ -64,7 +64,7 @@ status writeback_pack(writeback *rows, work_queue *queue, const cached_table *ho
     lay_out(rows, host_tables, most_bytes);
     TRY(rows->buffer.reserve(queue, rows->bytes()));
     TRY(rows->host_buffer.reserve(rows->bytes()));
-    TRY(rows->host_scratch.reserve(2 * (size_t)rows->count));
+    TRY(rows->host_slots.reserve(rows->count));
     TRY(rows->device_spans.assign(queue, rows->spans.data(), rows->segments));
     /* Where most rows send only a header, two threads each are enough. */
     if (rows->record_bytes < 4 * sizeof(record_header) * rows->count) team_size = 2;
@@ -83,6 +83,6 @@ returned_rows writeback_received(const writeback *rows, bool may_repeat)
             rows->count,
             reinterpret_cast<const uint64_t *>(records + rows->record_bytes),
             records,
-            rows->host_scratch.data(),
+            rows->host_slots.data(),
             may_repeat};
 }

@@ -25,7 +25,7 @@ struct writeback {
     size_t record_bytes;
     device_array<char> buffer; /* the records, and then their hashes */
     pinned_array<char> host_buffer;
-    host_array<uint32_t> host_scratch;
+    host_array<uint32_t> host_slots;
 
     size_t bytes() const
     {

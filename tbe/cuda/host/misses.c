@@ -29,12 +29,11 @@ void misses_free(miss_server *self)
     for (uint32_t t = 0; self->tables && t < table_count(self); t++)
         row_batch_free(&self->tables[t].rows);
     free(self->tables);
-    buffer_free(&self->order);
 }
 
 size_t misses_bytes(const miss_server *self)
 {
-    size_t bytes = self->order.capacity;
+    size_t bytes = 0;
     for (uint32_t t = 0; t < table_count(self); t++)
         bytes += row_batch_bytes(&self->tables[t].rows);
     return bytes;
@@ -76,7 +75,6 @@ static status prefetch_misses(miss_server *self)
 status misses_locate(miss_server *self, const row_requests *requests)
 {
     self->requests = *requests;
-    TRY(buffer_reserve(&self->order, request_count(self) * sizeof(uint32_t)));
     TRY(for_each_table(self, locate_table, self));
     if (requests->purpose == FOR_PREFETCH) return prefetch_misses(self);
     if (requests->purpose != FOR_TRAINING) return STATUS_OK;
@@ -141,10 +139,7 @@ static status answer_table(void *context, size_t table, unsigned worker)
     const uint8_t *has_slot = self->requests.has_slot + first;
     reply_totals totals = {0};
     uint32_t without_slot = 0;
-    uint32_t *order = (uint32_t *)self->order.data + first;
-    order_by_slot(rows->slots, rows->count, order);
-    for (size_t at = 0; at < rows->count; at++) {
-        uint32_t i = order[at];
+    for (size_t i = 0; i < rows->count; i++) {
         bool in_memory = rows->slots[i] != NO_SLOT, is_new = replies[i].kind == REPLY_NEW;
         reply_kind kind =
             in_memory || !is_new ? reply_for(self, has_slot[i], in_memory, is_new) : REPLY_NONE;
@@ -172,8 +167,8 @@ static status copy_piece(void *context, size_t piece, unsigned worker)
         if (starts[table + left / 2] <= first) table += left / 2;
     for (; first < end; table++) {
         size_t stop = MIN(end, starts[table + 1]);
-        shard_check_out(&self->tables[table].rows, (const uint32_t *)self->order.data + first,
-                        stop - first, job->out.replies + starts[table],
+        shard_check_out(&self->tables[table].rows, first - starts[table], stop - starts[table],
+                        job->out.replies + starts[table],
                         job->out.records + (size_t)job->out.table_sectors[table] * SECTOR_BYTES);
         first = stop;
     }

@@ -9,7 +9,6 @@ typedef struct miss_server {
     const row_parts *parts;
     router *routes;
     struct table_misses *tables;
-    buffer order; /* uint32_t, by request: each table's places, in the order of their records */
     uint64_t crowded_calls;
 
     /* The call under way. */
