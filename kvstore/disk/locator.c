@@ -86,18 +86,23 @@ static uint64_t address_of(const locator *self, const leaf_entry *entry)
     return entry->offset == DELETED ? TOMBSTONE : self->base + entry->offset;
 }
 
-static leaf_entry *prefetch_home(const table_leaves *table, uint64_t hash)
+/* The prefetches have a loop of their own, so that their misses of the TLB overlap. */
+static void prefetch_homes(const table_leaves *table, const uint64_t *hashes, size_t count,
+                           size_t lines, leaf_entry **homes)
 {
-    leaf_entry *home = home_of(leaf_of(table, hash), key_of(hash));
-    prefetch_line(home);
-    prefetch_line(home + 5);
-    return home;
+    for (size_t i = 0; i < count; i++)
+        homes[i] = home_of(leaf_of(table, hashes[i]), key_of(hashes[i]));
+    for (size_t i = 0; i < count; i++)
+        for (size_t line = 0; line < lines; line++)
+            prefetch_line((const char *)homes[i] + line * CACHE_LINE);
 }
 
 void locator_prefetch(const locator *self, uint32_t table, const uint64_t *hashes, size_t count)
 {
-    for (size_t i = 0; self->tables[table].count && i < count; i++)
-        prefetch_line(prefetch_home(&self->tables[table], hashes[i]) + 10);
+    leaf_entry *homes[FIND_BURST];
+    for (size_t first = 0; self->tables[table].count && first < count; first += FIND_BURST)
+        prefetch_homes(&self->tables[table], hashes + first, MIN(count - first, FIND_BURST), 3,
+                       homes);
 }
 
 void locator_find(const locator *self, uint32_t table, const uint64_t *hashes, size_t count,
@@ -107,8 +112,7 @@ void locator_find(const locator *self, uint32_t table, const uint64_t *hashes, s
     for (size_t first = 0; first < count; first += FIND_BURST) {
         leaf_entry *homes[FIND_BURST];
         size_t length = MIN(count - first, FIND_BURST);
-        for (size_t i = 0; i < length; i++)
-            homes[i] = prefetch_home(&self->tables[table], hashes[first + i]);
+        prefetch_homes(&self->tables[table], hashes + first, length, 2, homes);
         for (size_t i = 0; i < length; i++) {
             uint64_t key = key_of(hashes[first + i]);
             const leaf_entry *entry = probe(homes[i], key);

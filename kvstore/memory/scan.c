@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-enum { AHEAD = 16, FIND_BLOCK = 1024 };
+enum { BURST = 128, FIND_BLOCK = 1024 };
 
 /* ---- Prefetching ---- */
 
@@ -101,7 +101,7 @@ static void mark_slots(row_set *set, const uint32_t *slots, size_t count, bool p
 {
     row_meta *meta = row_set_meta(set);
     for (size_t i = 0; i < count; i++) {
-        if (i + 2 * AHEAD < count) prefetch_line(&meta[slots[i + 2 * AHEAD]]);
+        if (i + BURST / 4 < count) prefetch_line(&meta[slots[i + BURST / 4]]);
         if (slots[i] == NO_SLOT) continue;
         meta[slots[i]].pinned = pinned;
         /* The sweep's rule may expire the copy on disk of a row that the pin saves. */
@@ -200,6 +200,14 @@ static bool is_dirty(const row_table *table, const scanned_row *row)
     return row_set_meta(&table->sets[row->set])[row->slot].dirty;
 }
 
+static void expect_victims(const row_table *table, cold_tier *cold, const scanned_row *rows,
+                           size_t count)
+{
+    for (size_t i = 0; i < count; i++) tier_expect(cold, table->number, rows[i].hash);
+    for (size_t i = 0; i < count; i++)
+        if (rows[i].spills) row_set_prefetch(&table->sets[rows[i].set], rows[i].slot);
+}
+
 static status write_victims(row_table *table, cold_tier *cold, const scanned_row *rows,
                             size_t count)
 {
@@ -213,9 +221,8 @@ static status write_victims(row_table *table, cold_tier *cold, const scanned_row
     if (spills || (count && !tier_is_empty(cold))) {
         TRY(tier_write_begin(cold, count, bytes));
         for (const scanned_row *row = rows; row < rows + count; row++) {
-            if (row + AHEAD < rows + count) tier_expect(cold, table->number, row[AHEAD].hash);
-            if (row + AHEAD < rows + count && row[AHEAD].spills)
-                row_set_prefetch(&table->sets[row[AHEAD].set], row[AHEAD].slot);
+            if ((row - rows) % BURST == 0)
+                expect_victims(table, cold, row, MIN(rows + count - row, BURST));
             if (!row->spills)
                 tier_delete(cold, table->number, row->hash);
             else if (is_dirty(table, row))
