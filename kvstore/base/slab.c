@@ -45,6 +45,15 @@ static char *reserve_aligned(size_t bytes)
  * and without it any place will do. */
 static char *remap(const slab *array, size_t bytes)
 {
+#ifdef __SANITIZE_THREAD__
+    /* ThreadSanitizer does not see mremap, and takes the next use of the old address for a race. */
+    char *copy = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (copy == MAP_FAILED) return copy;
+    madvise(copy, bytes, MADV_DONTFORK);
+    memcpy(copy, array->base, array->committed);
+    munmap(array->base, array->committed);
+    return copy;
+#endif
     bool aligned = (uintptr_t)array->base % HUGE_PAGE == 0;
     if (bytes < HUGE_PAGE) return mremap(array->base, array->committed, bytes, MREMAP_MAYMOVE);
     char *base = aligned ? mremap(array->base, array->committed, bytes, 0) : MAP_FAILED;

@@ -66,10 +66,8 @@ static void piece_end(piece *rows)
 {
     row_capture *capture = rows->shard->capture;
     size_t dirty = 0;
-    for (size_t i = 0; i < rows->count; i++) {
-        rows->slots[dirty] = rows->slots[i];
-        dirty += row_set_meta(rows->set)[rows->slots[i]].dirty;
-    }
+    for (size_t i = 0; i < rows->count; i++)
+        if (row_set_meta(rows->set)[rows->slots[i]].dirty) rows->slots[dirty++] = rows->slots[i];
     rows->count = 0;
     status result = dirty && !capture->has_failed ? put_rows(rows, dirty) : STATUS_OK;
     if (result != STATUS_OK && !atomic_exchange(&capture->has_failed, true))

@@ -26,7 +26,7 @@ static bool is_locked(const char *path)
 /* It comes first, since RocksDB's threads would not survive its fork. */
 static void a_forked_child_does_not_keep_the_lock(void **state)
 {
-    int started[2], ending[2];
+    int started[2] = {0}, ending[2] = {0};
     char byte = 0;
     assert_true(pipe(started) == 0 && pipe(ending) == 0);
     pid_t trainer = fork();
