@@ -180,7 +180,7 @@ static void many_tables_all_reach_their_cut_off(void **state)
     for (int by_count = 0; by_count < 2; by_count++) {
         ebb_store *store = open_many(by_count ? "ID_COUNT: {above: 900, target: 600}"
                                               : "MEM_UTIL: {above: 4400KiB, target: 3MiB}");
-        char names[MANY][8];
+        char names[MANY][16];
         for (int t = 0; t < MANY; t++) (void)snprintf(names[t], sizeof names[t], "t%d", t);
         for (uint64_t step = 0; step < 10; step++) {
             for (int t = 0; t < MANY; t++) use_rows(store, names[t], step * 100, 100, 0);

@@ -3,6 +3,7 @@
 #include "tests/eviction/policy_text.h"
 #include "tests/support/process.h"
 
+#include <pthread.h>
 #include <string.h>
 
 #define TABLES "tables: [{name: t, dim: 4}, {name: u, dim: 4, eviction: {order: lfu}}]\n"
@@ -204,6 +205,42 @@ static void a_reader_s_cache_follows_its_policy(void **state)
     temp_folder_remove(path);
 }
 
+static void *watch_and_look_up(void *store)
+{
+    simple_call call = call_of_range(store, "t", 0, 500);
+    for (int turn = 0; turn < 40; turn++) {
+        char *text;
+        assert_ok(ebb_stats_text(store, turn % 2 ? EBB_STATS_JSON : EBB_STATS_PROMETHEUS, &text));
+        ebb_free(text);
+        ebb_free(described(store));
+        assert_ok(ebb_lookup(store, &call.input, &call.output));
+    }
+    call_free(&call);
+    return NULL;
+}
+
+static void other_threads_may_watch_while_the_policy_changes(void **state)
+{
+    (void)state;
+    ebb_store *store = open_store(TABLES), *twin = open_store(TABLES);
+    pthread_t threads[2];
+    for (size_t i = 0; i < COUNT_OF(threads); i++)
+        assert_int_equal(pthread_create(&threads[i], NULL, watch_and_look_up, store), 0);
+    for (int turn = 0; turn < 10; turn++) {
+        assert_ok(set_policy(store,
+                             "{memory: {limit: %dTiB}, eviction: {check_interval: 1, expire: {ttl: "
+                             "%d steps}, triggers: {ID_COUNT: {above: %d}}}}",
+                             1 + turn, 100 + turn, 200 + turn));
+        train_steps(store, 2);
+        train_steps(twin, 2);
+    }
+    for (size_t i = 0; i < COUNT_OF(threads); i++)
+        assert_int_equal(pthread_join(threads[i], NULL), 0);
+    assert_int_equal(contents_of(store, "t").digest, contents_of(twin, "t").digest);
+    close_store(store);
+    close_store(twin);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -215,6 +252,7 @@ int main(void)
         cmocka_unit_test(an_expired_row_stays_expired_and_no_other_follows_it),
         cmocka_unit_test(a_disk_limit_can_come_and_go),
         cmocka_unit_test(a_reader_s_cache_follows_its_policy),
+        cmocka_unit_test(other_threads_may_watch_while_the_policy_changes),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
