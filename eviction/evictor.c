@@ -39,7 +39,8 @@ static uint64_t freed_so_far(const evictor *self)
 
 status evictor_init(evictor *self, memory_monitor *monitor, communicator *comm)
 {
-    *self = (evictor){.monitor = monitor, .comm = comm, .log = {monitor, comm->rank}};
+    *self = (evictor){
+        .monitor = monitor, .comm = comm, .log = {.monitor = monitor, .rank = comm->rank}};
     uint32_t tables = shard_table_count(monitor->shard);
     TRY(buffer_reserve(&self->reduced, records_bytes(comm->ranks, tables)));
     TRY(ALLOC(self->duties, comm->ranks));

@@ -94,6 +94,27 @@ static void a_new_policy_reaches_the_cached_rows(void **state)
     assert_matches_cpu(TABLES "eviction: {check_interval: 2}", change_the_policy_midway, CACHES);
 }
 
+static void jump_ahead(trainer *self)
+{
+    const double times[] = {0, 10, 9000, 9010};
+    for (size_t i = 0; i < COUNT_OF(times); i++) {
+        drawn_batch batch;
+        trainer_forward(self, &USUAL, &batch);
+        assert_ok(ebb_backward(self->store, &batch.gradient, 1, 1));
+        assert_ok(ebb_step(self->store, &times[i], NULL));
+    }
+    assert_ok(ebb_evict(self->store));
+    trainer_settle(self);
+    assert_in_range(trainer_table_stats(self, "a").rows_in_memory, 40, 120);
+    trainer_note_rows(self, 0, IDS);
+}
+
+static void a_confirmed_time_reaches_the_cached_rows(void **state)
+{
+    (void)state;
+    assert_matches_cpu(TABLES "eviction: {expire: {ttl: 1h}}", jump_ahead, CACHES);
+}
+
 /* Every id is used twice, many steps apart, and the table outgrows its memory in between. */
 static trace train_on_wide_rows(const char *policy, const char *cache, ebb_store_stats *stats)
 {
@@ -441,6 +462,7 @@ int main(void)
         cmocka_unit_test(any_order_of_calls_matches_the_cpu),
         cmocka_unit_test(rounds_take_the_rows_that_they_take_on_the_cpu),
         cmocka_unit_test(a_new_policy_reaches_the_cached_rows),
+        cmocka_unit_test(a_confirmed_time_reaches_the_cached_rows),
         cmocka_unit_test(memory_rounds_lose_nothing),
         cmocka_unit_test(an_emergency_spares_the_call_that_it_is_for),
         cmocka_unit_test(threads_may_look_up_at_once),
