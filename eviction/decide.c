@@ -175,8 +175,9 @@ static void assess_free_mem(const eviction_policy *policy, const rank_record *ra
     double gap = (double)(free_mem.target - free_mem.threshold);
 
     duty->for_free_mem = whole_bytes(fmax(for_limit, for_pool));
-    duty->own_shortfall = whole_bytes(fmin(
-        (double)duty->for_free_mem, gap * (for_pool > for_limit ? portion : 1) + own_forecast));
+    duty->past_below = whole_bytes(gap * (for_pool > for_limit ? portion : 1));
+    duty->own_shortfall =
+        whole_bytes(fmin((double)duty->for_free_mem, (double)duty->past_below + own_forecast));
 }
 
 static bool assess_mem_util(const eviction_policy *policy, const rank_record *rank, rank_duty *duty)

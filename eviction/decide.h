@@ -33,6 +33,7 @@ typedef struct rank_duty {
     int64_t for_free_mem; /* bytes to free */
     int64_t for_mem_util;
     int64_t own_shortfall; /* as much of for_free_mem as the store's own growth can explain */
+    int64_t past_below;    /* as much of it as only lifts free memory from `below` to `target` */
     int64_t tolerance;     /* by which those may be missed */
 
     /* Sums over the ranks that share this one's memory. */

@@ -162,7 +162,8 @@ static void set_memory_goal(evictor *self, const rank_record *own, round_goal *g
     goal->leave_bytes = wanted;
     goal->drop_bytes = droppable;
     /* In steady growth the two differ only by noise, which must not fill a `drop` table's disk. */
-    double noise = duty->for_free_mem > duty->for_mem_util ? droppable / 2 : 0;
+    double noise =
+        duty->for_free_mem > duty->for_mem_util ? fmax(droppable / 2, (double)duty->past_below) : 0;
     goal->drop_is_enough = wanted - droppable <= fmax((double)duty->tolerance, noise);
 }
 

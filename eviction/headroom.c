@@ -184,13 +184,25 @@ status headroom_take(headroom *self, size_t bytes)
     return STATUS_OK;
 }
 
+/* A round's first spill starts RocksDB behind the steps, so its cost may come at the next peak. */
+static int64_t cost_of_starting_disk(headroom *self)
+{
+    const memory_monitor *monitor = self->monitor;
+    bool starts = !self->used_disk && shard_uses_disk(monitor->shard);
+    self->used_disk |= starts;
+    if (!starts || shard_disk_usage(monitor->shard).files) return 0;
+    return MIN((int64_t)(10 * MIB), reading_total(&monitor->reading) / 12);
+}
+
 void headroom_step(headroom *self)
 {
     memory_monitor *monitor = self->monitor;
     int64_t peak = peak_known(&monitor->peak);
-    if (self->steps_to_reading-- > 1 && peak <= self->known_peak) return;
+    int64_t coming = cost_of_starting_disk(self);
+    if (self->steps_to_reading-- > 1 && peak <= self->known_peak && !coming) return;
     self->known_peak = peak;
     outlook ahead = look_ahead(monitor, 0);
+    ahead.at_peak -= coming;
     /* If this fails, so will the next round or the next call that needs memory, which report it. */
     if (ahead.at_peak < 0 && (int64_t)monitor_evictable_bytes(monitor) > floor_of(monitor))
         (void)spill_for(self, 0, &ahead);

@@ -10,6 +10,7 @@ typedef struct headroom {
     int64_t allowance; /* bytes that may be taken before the next reading */
     uint32_t steps_to_reading;
     int64_t known_peak; /* as of the last of those readings */
+    bool used_disk;     /* as of the last step */
     uint64_t emergencies;
     double emergency_seconds;
     table_record *tables;
