@@ -247,7 +247,7 @@ static void share_floors(evictor *self, const check_records *records)
         uint64_t all = (uint64_t)records->tables[t].rows;
         self->monitor->floors[t] = all > least
                                        ? (uint64_t)(((__uint128_t)own * least + all - 1) / all)
-                                       : own + divide_up(least - all, self->comm->ranks);
+                                       : own + divide_up(least - all, MAX(self->comm->ranks, 1));
     }
 }
 

@@ -231,13 +231,13 @@ static size_t keep_in_range(sort_item *items, size_t count, uint64_t hash_scale,
     return kept;
 }
 
-status index_scan(const row_index *shared, const row_meta *meta, uint64_t first, uint64_t last,
+status index_scan(const row_index *index, const row_meta *meta, uint64_t first, uint64_t last,
                   buffer *items, size_t *count)
 {
-    const row_index index = *shared;
-    uint32_t buckets = index.bucket_count;
-    uint32_t first_cell = cell_of(first, index_level(&index));
-    uint32_t last_cell = cell_of(last, index_level(&index));
+    const row_index copy = *index; /* which no store can change, so it stays in registers */
+    uint32_t buckets = copy.bucket_count;
+    uint32_t first_cell = cell_of(first, index_level(&copy));
+    uint32_t last_cell = cell_of(last, index_level(&copy));
     size_t found = 0;
     for (uint32_t cell = first_cell; cell <= last_cell;) {
         uint32_t cells[BURST], numbers[BURST];
@@ -247,18 +247,18 @@ status index_scan(const row_index *shared, const row_meta *meta, uint64_t first,
             numbers[listed] = bucket_of_cell(cell, buckets);
             cell = (cell | cell_is_unsplit(cell, buckets)) + 1;
         }
-        fetch_with_chains(&index, meta, numbers, listed);
+        fetch_with_chains(&copy, meta, numbers, listed);
         for (size_t i = 0; i < listed; i++) {
-            const bucket *home = bucket_at(&index, numbers[i]);
+            const bucket *home = bucket_at(&copy, numbers[i]);
             TRY(make_room(items, found));
-            found += list_ways(&index, home, cells[i], (sort_item *)items->data + found);
+            found += list_ways(&copy, home, cells[i], (sort_item *)items->data + found);
             for (uint32_t slot = home->overflow; slot != NO_SLOT; slot = meta[slot].next) {
                 TRY(make_room(items, found));
                 ((sort_item *)items->data)[found++] = (sort_item){meta[slot].hash, slot};
             }
         }
     }
-    *count = keep_in_range(items->data, found, index.hash_scale, first, last);
+    *count = keep_in_range(items->data, found, copy.hash_scale, first, last);
     return STATUS_OK;
 }
 

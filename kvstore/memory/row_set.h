@@ -14,9 +14,9 @@
 
 typedef struct row_set {
     row_shape shape; /* a dim of 0 for rows without vectors */
+    uint32_t count;
     row_index index;
     slab meta, weights, state;
-    uint32_t count;
     uint64_t moves; /* changes whenever slots may have */
 } row_set;
 

@@ -79,8 +79,7 @@ static void pieces_give_the_bits_of_whole_bags_and_count_each_occurrence(void **
                 ebb_table_stats before = stats_of_table(*store, "t");
                 run_call(*store, call.input, false, &actual);
                 ebb_table_stats after = stats_of_table(*store, "t");
-                assert_true(memcmp(&actual, &expected, sizeof actual) ==
-                            0); // NOLINT(*memory-comparison)
+                assert_memory_equal(&actual, &expected, sizeof actual);
                 assert_int_equal(after.unknown - before.unknown, unknown);
                 assert_int_equal(after.memory_hits - before.memory_hits + after.disk_reads -
                                      before.disk_reads,
