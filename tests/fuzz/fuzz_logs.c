@@ -43,7 +43,7 @@ static outcome read_log(const uint8_t *data, size_t size, const char *mode, bool
     (void)snprintf(path, sizeof path, "/proc/self/fd/%d", descriptor);
     const char *paths[] = {path};
     click_log clicks = {0};
-    outcome seen = {clicks_open(&clicks, paths, 1, &(click_options){NAN, sort, NULL, NULL}), 0, 0};
+    outcome seen = {clicks_open(&clicks, paths, 1, &(click_options){NAN, .sort = sort}), 0, 0};
     if (seen.result == STATUS_OK) seen.result = read_examples(&clicks, &seen);
     REQUIRE(seen.result == STATUS_OK || sort || strstr(status_message(), path));
     clicks_close(&clicks);
