@@ -82,10 +82,13 @@ target_link_libraries(ebbkv_grown PRIVATE ebbkv_core)
 target_link_options(ebbkv_grown PRIVATE LINKER:-z,nodelete)
 
 # No store here is on a GPU, so the engine's parts are not compiled again.
-set(sources ${PROJECT_SOURCE_DIR}/tbe/cuda/library.cu ${PROJECT_SOURCE_DIR}/tbe/comm/nccl.cu)
+set(sources ${PROJECT_SOURCE_DIR}/tbe/cuda/library.cu ${PROJECT_SOURCE_DIR}/tbe/comm/nccl.cu
+            ${PROJECT_SOURCE_DIR}/tbe/comm/nccl_library.cu)
 set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX)
 add_grown_library(ebbkv_cuda tbe/cuda/exports.map ${sources})
-target_link_libraries(ebbkv_cuda_grown PRIVATE ebbkv_cuda_emulated_parts)
+# The emulated NCCL is then the one that the process already has.
+target_link_libraries(ebbkv_cuda_grown PRIVATE ebbkv_cuda_emulated_parts
+                      -Wl,--push-state,--no-as-needed nccl_emulation -Wl,--pop-state)
 
 # libebbkv loads the libebbkv_cuda that lies beside it.
 add_program(test_released_grown released ebbkv_grown)
