@@ -74,8 +74,10 @@ asan-build tsan-build: %-build:
 	$(call configure,$(BUILD)-$*,$(CHECKED) -DEBBKV_SANITIZE=$(SANITIZERS))
 	$(call compile,$(BUILD)-$*)
 
-# Tests that start no thread, or spend their time on killing processes.
-tsan: LEFT_OUT = -LE 'config|kernels|fuzz' -E 'test_logs|meminfo|decide|row_set|kills'
+# Tests that start no thread, spend their time on killing processes, or only repeat the threads of
+# other tests.
+tsan: REPEATS = through_the_api|together|schedule
+tsan: LEFT_OUT = -LE 'config|kernels|fuzz' -E 'test_logs|meminfo|decide|row_set|kills|kill_points|$(REPEATS)'
 tsan: export TSAN_OPTIONS = suppressions=$(CURDIR)/tests/tsan.supp
 asan tsan: %: %-build
 	$(call check,$(BUILD)-$@,$(LEFT_OUT) $(CTEST_FLAGS))

@@ -223,7 +223,8 @@ static void fail_each(table_contents (*job)(const char *folder), const char *fol
     }
     print_message("%ld runs up to fault %ld; a call reported %ld of them\n", runs, (long)doomed,
                   errors);
-    assert_true(doomed > 200 && errors > runs / 4);
+    /* Most single I/O faults meet a background thread, which tries again. */
+    assert_true(doomed > 200 && errors > runs / (io && !lasting ? 16 : 4));
     ebb_set_log(NULL, NULL);
     io_watch(NULL, NULL);
 }
