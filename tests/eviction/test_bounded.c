@@ -141,15 +141,20 @@ static void a_peak_that_the_allocator_keeps_is_not_counted_twice(void)
     }
 }
 
+/* The first rounds also start RocksDB and fill the write buffers, which may take an emergency. */
 static void half_of_each_batch_may_be_new(void)
 {
+    enum { FIRST_ROUNDS = 3 };
     trainer self = trainer_open("{}");
-    for (int step = 0; step < 70; step++) {
+    ebb_store_stats early = {0};
+    for (int step = 0; step < 100; step++) {
         train_range(self.store, "t", 0, 4 * BATCH);
         train(&self, 1, 4 * BATCH, 0);
+        if (early.rounds <= FIRST_ROUNDS) early = stats_of(self.store);
     }
+    assert_true(stats_of(self.store).rounds >= early.rounds + FIRST_ROUNDS);
     self.highest = take_peak_resident_bytes();
-    assert_bounded(&self, 0);
+    assert_bounded(&self, early.emergencies);
 }
 
 /* ---- Loads ---- */
