@@ -38,8 +38,9 @@ static void write_output(const forward_job *job, const piece *ids, const row_vie
                               job->batch->plan.pooled_width);
 }
 
-/* Rows from the disk stay out of the table, so this pools from a copy of the distinct rows. */
-static status look_up_with_fetching(const forward_job *job, const piece *ids,
+/* Rows from the disk stay out of the table, so if there are any, this pools from a copy of the
+ * distinct rows. `slots` are shard_find_all's. */
+static status look_up_with_fetching(const forward_job *job, const piece *ids, const uint32_t *slots,
                                     worker_scratch *worker)
 {
     id_set *distinct = &worker->merged;
@@ -50,6 +51,11 @@ static status look_up_with_fetching(const forward_job *job, const piece *ids,
                    distinct->count, found));
     TRY(shard_fetch(found));
     shard_count_occurrences(found, distinct->counts, distinct->total);
+    if (!found->fetched) {
+        row_view rows = shard_view(found->shard, found->table);
+        write_output(job, ids, &rows, slots);
+        return STATUS_OK;
+    }
 
     uint32_t dim = job->batch->plan.tables[ids->feature->table].dim;
     TRY(buffer_reserve(&worker->rows, distinct->count * dim * sizeof(float)));
@@ -71,7 +77,7 @@ static status look_up_piece(const forward_job *job, const piece *ids, worker_scr
         hash_ids(job->input->ids + ids->first_id, ids->id_count, worker->hashes.data);
     if (!shard_find_all(job->parts->shard, table, worker->hashes.data, ids->id_count,
                         worker->slots.data))
-        return look_up_with_fetching(job, ids, worker);
+        return look_up_with_fetching(job, ids, worker->slots.data, worker);
     row_view rows = shard_view(job->parts->shard, table);
     write_output(job, ids, &rows, worker->slots.data);
     return STATUS_OK;
@@ -161,7 +167,7 @@ static status look_up_small_call(const forward_job *job)
         piece ids = {feature, feature->first_id, feature->id_count, 0, plan->samples, false};
         row_view rows = shard_view(shard, table_of(job, feature));
         if (ids.id_count && fetches[ids.first_id])
-            TRY(look_up_with_fetching(job, &ids, &job->work->workers[0]));
+            TRY(look_up_with_fetching(job, &ids, slots + ids.first_id, &job->work->workers[0]));
         else if (ids.id_count || (feature->pool != POOLING_NONE && plan->samples))
             write_output(job, &ids, &rows, slots + ids.first_id);
     }
