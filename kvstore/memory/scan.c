@@ -226,7 +226,7 @@ static status write_victims(row_table *table, cold_tier *cold, const scanned_row
             if (!row->spills)
                 tier_delete(cold, table->number, row->hash);
             else if (is_dirty(table, row))
-                table_put_row(table, &table->sets[row->set], row->slot, false, cold);
+                table_put_row(table, &table->sets[row->set], row->slot, cold);
             else
                 tier_leave(cold, table->number, row->hash);
         }

@@ -179,12 +179,10 @@ void table_refresh_slots(const row_table *table, row_batch *batch)
     }
 }
 
-void table_put_row(const row_table *table, const row_set *set, uint32_t slot, bool resident,
-                   cold_tier *cold)
+void table_put_row(const row_table *table, const row_set *set, uint32_t slot, cold_tier *cold)
 {
     row_meta *meta = &row_set_meta(set)[slot];
-    row_set_save(
-        set, slot, resident ? RECORD_RESIDENT : 0,
-        tier_put(cold, table->number, meta->hash, record_size(&set->shape, true), resident));
+    row_set_save(set, slot, 0,
+                 tier_put(cold, table->number, meta->hash, record_size(&set->shape, true), false));
     meta->dirty = false;
 }

@@ -72,9 +72,8 @@ status table_load(row_table *table, uint64_t hash, const row_record *record, row
 /* Brings a batch's slots up to date after rows have moved. An entry that has NO_SLOT keeps it. */
 void table_refresh_slots(const row_table *table, row_batch *batch);
 
-/* Copies a row into the open write of the disk tier. */
-void table_put_row(const row_table *table, const row_set *set, uint32_t slot, bool resident,
-                   cold_tier *cold);
+/* Copies a row that leaves memory into the open write of the disk tier. */
+void table_put_row(const row_table *table, const row_set *set, uint32_t slot, cold_tier *cold);
 
 status shard_take_back(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count,
                        bool only_to_read);

@@ -409,11 +409,6 @@ bool blobs_hold_files(const blob_store *store)
     return store->options.open_files == ALL_FILES;
 }
 
-const char *blobs_folder(const blob_store *store)
-{
-    return store->folder.chars;
-}
-
 static status go_live(blob_store *store, const char *folder)
 {
     instance next = {0};

@@ -38,7 +38,6 @@ bool blob_is_inherited(const blob *self);
 
 /* Whether a readonly store has all its files open, and so survives their deletion. */
 bool blobs_hold_files(const blob_store *store);
-const char *blobs_folder(const blob_store *store);
 
 /* ---- Writing ---- */
 
