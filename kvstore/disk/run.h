@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include "kvstore/base/bitmap.h"
 #include "kvstore/disk/rocksdb/blobs.h"
 #include "kvstore/row/record.h"
 
@@ -58,27 +59,6 @@ typedef struct run {
     uint32_t epoch;
     uint64_t *was_live, *was_resident;
 } run;
-
-static inline size_t bitmap_words(uint32_t bits)
-{
-    return divide_up(bits, 64);
-}
-
-static inline bool bit_at(const uint64_t *bitmap, uint32_t place)
-{
-    return bitmap && bitmap[place / 64] >> place % 64 & 1;
-}
-
-static inline void bit_flip(uint64_t *bitmap, uint32_t place)
-{
-    bitmap[place / 64] ^= UINT64_C(1) << place % 64;
-}
-
-/* Writes only if the bit changes. The bitmap may be NULL. */
-static inline void bit_put(uint64_t *bitmap, uint32_t place, bool value)
-{
-    if (bitmap && bit_at(bitmap, place) != value) bit_flip(bitmap, place);
-}
 
 /* How many of the section's rows have their bit set. The bitmap may be NULL. */
 uint32_t section_count_bits(const run_section *section, const uint64_t *bitmap);

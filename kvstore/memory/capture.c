@@ -1,5 +1,6 @@
 #include "kvstore/memory/capture.h"
 
+#include "kvstore/base/bitmap.h"
 #include "kvstore/base/clock.h"
 
 #include <stdatomic.h>
@@ -76,10 +77,8 @@ static void piece_end(piece *rows)
 
 static inline void piece_add(piece *rows, uint32_t slot)
 {
-    if (slot > rows->state->last_slot) return;
-    uint64_t *word = &rows->state->settled[slot / 64], bit = UINT64_C(1) << slot % 64;
-    if (*word & bit) return;
-    *word |= bit;
+    if (slot > rows->state->last_slot || bit_at(rows->state->settled, slot)) return;
+    bit_flip(rows->state->settled, slot);
     prefetch_line(&row_set_meta(rows->set)[slot]);
     rows->slots[rows->count++] = slot;
     if (rows->count == rows->capacity) piece_end(rows);

@@ -1,5 +1,6 @@
 #include "kvstore/memory/renew.h"
 
+#include "kvstore/base/bitmap.h"
 #include "kvstore/memory/fill.h"
 
 #include <stdlib.h>
@@ -44,16 +45,6 @@ static row_set *set_of(const cache_renewal *self, uint32_t table, int set)
     return &self->shard->tables[table].sets[set];
 }
 
-static bool has_bit(const uint64_t *bitmap, uint32_t slot)
-{
-    return bitmap[slot / 64] >> slot % 64 & 1;
-}
-
-static void flip_bit(uint64_t *bitmap, uint32_t slot)
-{
-    bitmap[slot / 64] ^= UINT64_C(1) << slot % 64;
-}
-
 /* Lists up to BLOCK of the bits in the words below *end, highest first, and lowers *end. */
 static size_t next_bits(const uint64_t *bitmap, size_t *end, uint32_t *slots)
 {
@@ -94,9 +85,9 @@ static void find_stale_in(cache_renewal *self, uint32_t table, int which)
         row.usage = fill_stored_usage(meta, &row.address_half);
         row_change change = tier_compare(self->next, self->numbers[table], &row);
         if (change == ROW_SAME) continue;
-        flip_bit(found->stale, slot);
+        bit_flip(found->stale, slot);
         if (change == ROW_EXPIRED || which == SET_UNADMITTED) continue;
-        flip_bit(found->wanted, slot);
+        bit_flip(found->wanted, slot);
         self->wanted_rows++;
         self->bytes_by_age[age_of(self, meta)] += version_size(set);
     }
@@ -155,12 +146,12 @@ static void keep_oldest(cache_renewal *self, uint32_t table, uint32_t age, int64
     const row_set *set = set_of(self, table, SET_ADMITTED);
     uint64_t *wanted = self->sets[table][SET_ADMITTED].wanted;
     for (uint32_t slot = 1; slot <= set->count; slot++) {
-        if (!has_bit(wanted, slot)) continue;
+        if (!bit_at(wanted, slot)) continue;
         uint32_t own = age_of(self, &row_set_meta(set)[slot]);
         if (own == age && *bytes > 0)
             *bytes -= (int64_t)version_size(set);
         else if (own <= age)
-            flip_bit(wanted, slot);
+            bit_flip(wanted, slot);
     }
 }
 
@@ -190,15 +181,15 @@ static status hold_version(cache_renewal *self, uint32_t table, uint32_t slot,
 {
     uint64_t *wanted = self->sets[table][SET_ADMITTED].wanted;
     size_t size = version_size(set_of(self, table, SET_ADMITTED));
-    if (!has_bit(wanted, slot)) return STATUS_OK;
-    flip_bit(wanted, slot);
+    if (!bit_at(wanted, slot)) return STATUS_OK;
+    bit_flip(wanted, slot);
     if (!record_weights(record) || self->version_bytes + size > self->room) return STATUS_OK;
     TRY(slab_grow(&self->versions, self->version_bytes + size));
     new_version *version = (new_version *)((char *)self->versions.base + self->version_bytes);
     *version = (new_version){table, slot, (uint32_t)address};
     memcpy(version + 1, record, size - sizeof *version);
     self->version_bytes += size;
-    flip_bit(self->sets[table][SET_ADMITTED].stale, slot);
+    bit_flip(self->sets[table][SET_ADMITTED].stale, slot);
     return STATUS_OK;
 }
 
