@@ -272,22 +272,14 @@ void collector_settle(collector *self, double seconds)
     pthread_mutex_unlock(&self->working);
 }
 
-static status flush_index(run_set *set, bool only_earlier)
-{
-    pthread_mutex_lock(&set->flushing);
-    status result = index_flush(set, only_earlier);
-    pthread_mutex_unlock(&set->flushing);
-    return result;
-}
-
 static status compact(collector *self)
 {
     run_set *set = self->set;
     /* A checkpoint that was given up may have left outdated copies live. */
-    TRY(flush_index(set, true));
+    TRY(index_flush_now(set, true));
     TRY(audit(self, true));
     for (bool worked = true; worked;) TRY(work_once(self, true, &worked));
-    TRY(flush_index(set, false));
+    TRY(index_flush_now(set, false));
     bool merged;
     TRY(index_merge(set, true, &merged));
     return blobs_sweep(set->blobs);

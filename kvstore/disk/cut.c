@@ -32,12 +32,7 @@ status cut_open(run_set *set)
     ASSERT(!set->cut_is_open);
     bool last_was_given_up = set->earlier.count || set->frozen_earlier.tables;
     pthread_mutex_unlock(&set->lock);
-    if (last_was_given_up) {
-        pthread_mutex_lock(&set->flushing);
-        status flushed = index_flush(set, true);
-        pthread_mutex_unlock(&set->flushing);
-        TRY(flushed);
-    }
+    if (last_was_given_up) TRY(index_flush_now(set, true));
     pthread_mutex_lock(&set->lock);
     status result = begin_epoch(set);
     if (result != STATUS_OK) end_cut(set);

@@ -194,6 +194,14 @@ status index_flush(run_set *set, bool only_earlier)
     return index_fit_filters(set);
 }
 
+status index_flush_now(run_set *set, bool only_earlier)
+{
+    pthread_mutex_lock(&set->flushing);
+    status result = index_flush(set, only_earlier);
+    pthread_mutex_unlock(&set->flushing);
+    return result;
+}
+
 static bool flush_is_due(run_set *set, bool early)
 {
     pthread_mutex_lock(&set->lock);

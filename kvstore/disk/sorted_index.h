@@ -24,6 +24,9 @@ status index_flush_if_due(run_set *set, bool early);
  * it with `flushing` held. */
 status index_flush(run_set *set, bool only_earlier);
 
+/* The same, for a caller that does not hold `flushing`. */
+status index_flush_now(run_set *set, bool only_earlier);
+
 /* Does one merge if one is due, and says whether it did. `purging` merges all segments if any has a
  * dead entry. One thread at a time may merge. */
 status index_merge(run_set *set, bool purging, bool *merged);
