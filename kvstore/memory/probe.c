@@ -13,10 +13,9 @@ enum { BURST = 64, BLOCK = 4096, FEW = 4 };
 typedef unsigned match_fn(const bucket *home, uint64_t tag, uint64_t slot_mask);
 
 /* Leaves each hash's bucket number in `numbers`. A float's exponent counts the trailing zeros, so
- * that the first loop vectorizes. The prefetches have a loop of their own: one that misses the TLB
- * holds up all after it, so only those that lie close together overlap. */
-LOOP_BODY void fetch_buckets(row_index index, const uint64_t *restrict hashes, size_t count,
-                             uint32_t *restrict numbers, uint64_t *restrict tags)
+ * that the loop vectorizes. */
+LOOP_BODY void place_hashes(row_index index, const uint64_t *restrict hashes, size_t count,
+                            uint32_t *restrict numbers, uint64_t *restrict tags)
 {
     int level = index_level(&index);
     for (size_t i = 0; i < count; i++) {
@@ -27,7 +26,11 @@ LOOP_BODY void fetch_buckets(row_index index, const uint64_t *restrict hashes, s
         numbers[i] = cell >> ((bits_of_float((float)(int32_t)(cell & -cell)) >> 23) - 126);
         tags[i] = unsplit ? key << level : key << level << 1;
     }
-    for (size_t i = 0; i < count; i++) prefetch_line(bucket_at(&index, numbers[i]));
+}
+
+LOOP_BODY void fetch_buckets(const row_index *index, const uint32_t *numbers, size_t count)
+{
+    for (size_t i = 0; i < count; i++) prefetch_line(bucket_at(index, numbers[i]));
 }
 
 /* All chains advance one link at a time, so that their cache misses overlap. */
@@ -58,18 +61,23 @@ LOOP_BODY uint32_t look_in_bucket(const bucket *home, unsigned matches, uint64_t
     return matches ? slot : head;
 }
 
+/* Until a hash is looked for, its place in `slots` holds its bucket's number. As in the kernels,
+ * cores with AVX-512 do best with prefetches in bursts, and older ones with a steady flow. */
 LOOP_BODY void find_block(row_index index, const row_meta *meta, const uint64_t *hashes,
-                          size_t count, uint32_t *slots, match_fn *match)
+                          size_t count, uint32_t *slots, match_fn *match, bool in_bursts)
 {
     uint64_t slot_mask = index_slot_mask(&index);
     uint64_t tags[2][BURST];
     uint16_t chained[BLOCK];
     size_t chained_count = 0;
-    fetch_buckets(index, hashes, MIN(count, BURST), slots, tags[0]);
+    place_hashes(index, hashes, MIN(count, BURST), slots, tags[0]);
+    fetch_buckets(&index, slots, MIN(count, BURST));
     for (size_t first = 0, turn = 0; first < count; first += BURST, turn ^= 1) {
-        size_t end = MIN(count, first + BURST);
-        fetch_buckets(index, hashes + end, MIN(count - end, BURST), slots + end, tags[!turn]);
+        size_t end = MIN(count, first + BURST), ahead = MIN(count - end, BURST);
+        place_hashes(index, hashes + end, ahead, slots + end, tags[!turn]);
+        if (in_bursts) fetch_buckets(&index, slots + end, ahead);
         for (size_t i = first; i < end; i++) {
+            if (!in_bursts && i + BURST < count) prefetch_line(bucket_at(&index, slots[i + BURST]));
             const bucket *home = bucket_at(&index, slots[i]);
             unsigned matches = match(home, tags[turn][i - first], slot_mask);
             uint32_t slot = slots[i] = look_in_bucket(home, matches, slot_mask);
@@ -81,12 +89,12 @@ LOOP_BODY void find_block(row_index index, const row_meta *meta, const uint64_t 
 }
 
 LOOP_BODY size_t find_all(const row_index *index, const row_meta *meta, const uint64_t *hashes,
-                          size_t count, uint32_t *slots, match_fn *match)
+                          size_t count, uint32_t *slots, match_fn *match, bool in_bursts)
 {
     size_t absent = 0;
     for (size_t first = 0; first < count; first += BLOCK) {
         size_t length = MIN(count - first, BLOCK);
-        find_block(*index, meta, hashes + first, length, slots + first, match);
+        find_block(*index, meta, hashes + first, length, slots + first, match, in_bursts);
         uint32_t zeros = 0;
         for (size_t i = first; i < first + length; i++) zeros += slots[i] == NO_SLOT;
         absent += zeros;
@@ -116,13 +124,13 @@ AVX2_TARGET static inline unsigned match_avx2(const bucket *home, uint64_t tag, 
 WIDE_TARGET static size_t find_avx512(const row_index *index, const row_meta *meta,
                                       const uint64_t *hashes, size_t count, uint32_t *slots)
 {
-    return find_all(index, meta, hashes, count, slots, match_avx512);
+    return find_all(index, meta, hashes, count, slots, match_avx512, true);
 }
 
 AVX2_TARGET static size_t find_avx2(const row_index *index, const row_meta *meta,
                                     const uint64_t *hashes, size_t count, uint32_t *slots)
 {
-    return find_all(index, meta, hashes, count, slots, match_avx2);
+    return find_all(index, meta, hashes, count, slots, match_avx2, false);
 }
 #endif
 
@@ -160,7 +168,7 @@ size_t index_find(const row_index *index, const row_meta *meta, const uint64_t *
     if (index->probe == PROBE_AVX512) return find_avx512(index, meta, hashes, count, slots);
     if (index->probe == PROBE_AVX2) return find_avx2(index, meta, hashes, count, slots);
 #endif
-    return find_all(index, meta, hashes, count, slots, bucket_matches);
+    return find_all(index, meta, hashes, count, slots, bucket_matches, false);
 }
 
 void index_prefetch(const row_index *index, const uint64_t *hashes, size_t count)

@@ -2,7 +2,7 @@
 #include "kvstore/memory/capture.h"
 #include "kvstore/memory/fill.h"
 
-enum { AHEAD = 16, BURST = 512, STAGGERED_BATCHES = 16 };
+enum { AHEAD = 16, META_AHEAD = 32, BURST = 512, STAGGERED_BATCHES = 16 };
 
 #define NO_RECORD UINT32_MAX
 
@@ -261,14 +261,11 @@ static void touch_hits(const row_batch *batch, decay_rule decay, row_uses uses)
 {
     row_meta *meta = row_set_meta(&table_of(batch)->sets[SET_ADMITTED]);
     const uint32_t *slots = batch->slots;
-    for (size_t first = 0, count = batch->count; first < count; first += BURST) {
-        size_t end = MIN(count, first + BURST);
-        for (size_t i = first; i < end; i++) prefetch_line(&meta[slots[i]]);
-        for (size_t i = first; i < end; i++) {
-            if (slots[i] == NO_SLOT) continue;
-            touch(&meta[slots[i]].usage, &decay, &uses, i);
-            meta[slots[i]].dirty = true;
-        }
+    for (size_t i = 0, count = batch->count; i < count; i++) {
+        if (i + META_AHEAD < count) prefetch_line(&meta[slots[i + META_AHEAD]]);
+        if (slots[i] == NO_SLOT) continue;
+        touch(&meta[slots[i]].usage, &decay, &uses, i);
+        meta[slots[i]].dirty = true;
     }
 }
 

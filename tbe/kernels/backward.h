@@ -17,11 +17,10 @@ static uint32_t last_term(const gradient_groups *groups)
 
 INLINE row_walk walk_terms(gradient_groups groups, uint32_t dim)
 {
-    row_walk walk = walk_of(float_rows(groups.gradients, groups.grain ? groups.grain : dim, dim),
-                            groups.terms, groups.starts[0], groups.starts[groups.count]);
-    if (last_term(&groups) * walk.array.stride < CACHED_GRADIENT_BYTES)
-        walk.progress.due = SIZE_MAX;
-    return walk;
+    row_array rows = float_rows(groups.gradients, groups.grain ? groups.grain : dim, dim);
+    bool are_cached = last_term(&groups) * rows.stride < CACHED_GRADIENT_BYTES;
+    return walk_of(rows, groups.terms, groups.starts[0],
+                   are_cached ? 0 : groups.starts[groups.count]);
 }
 
 INLINE row_sum group_sum(const gradient_groups *groups, row_walk *terms, size_t group, float *out)
@@ -85,19 +84,18 @@ INLINE void update_as(row_view rows, const uint32_t *slots, const uint64_t *hash
     row_array states = float_rows(rows.state, state_floats, state_floats);
     row_array rowwise = {(char *)rows.rowwise, rows.rowwise_stride * sizeof(float), sizeof(float),
                          false};
-    pace progress =
-        pace_of(0, groups.count, weights.bytes + states.bytes + (is_rowwise ? CACHE_LINE : 0));
+    size_t bytes = weights.bytes + states.bytes + (is_rowwise ? CACHE_LINE : 0);
+    row_walk rowwise_walk = walk_among(rowwise, slots, 0, is_rowwise ? groups.count : 0, bytes);
+    row_walk weight_walk = walk_among(weights, slots, 0, groups.count, bytes);
+    row_walk state_walk = walk_among(states, slots, 0, state_floats ? groups.count : 0, bytes);
     row_walk terms = walk_terms(groups, dim);
     floats gradient[ROW_MAX_DIM / LANES];
     row_update row = {method, type, dim, &rule, gradient, NULL, NULL, 0, 0};
 
     for (size_t group = 0; group < groups.count; group++) {
-        if (burst_is_due(&progress, group)) {
-            span burst = next_burst(&progress, group);
-            if (is_rowwise) prefetch_rows(&rowwise, slots, burst);
-            prefetch_rows(&weights, slots, burst);
-            if (state_floats) prefetch_rows(&states, slots, burst);
-        }
+        walk_prefetch(&rowwise_walk, group);
+        walk_prefetch(&weight_walk, group);
+        walk_prefetch(&state_walk, group);
         size_t slot = slots[group];
         if (slot == NO_SLOT) continue;
 
@@ -160,7 +158,7 @@ INLINE void pack_as(const float *in, size_t in_stride, size_t count, float scale
     row_array inputs = float_rows(in, in_stride, dim);
     size_t ahead = items_in(LEAD_LINES, inputs.bytes);
     for (size_t i = 0; i < count; i++) {
-        if (i + ahead < count) prefetch_row(&inputs, i + ahead, inputs.straddles);
+        if (i + ahead < count) prefetch_row(&inputs, i + ahead);
         FOR_EACH_VECTOR(dim, copy_scaled, in + i * in_stride, DTYPE_FP32, scale, out + i * dim);
     }
 }

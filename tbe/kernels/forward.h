@@ -42,7 +42,7 @@ INLINE void pool_as(const row_view *rows, bag_list bags, float *out, size_t out_
     size_t ahead = items_in(LEAD_LINES, MAX(outputs.bytes, 3 * CACHE_LINE));
     sum.end = (size_t)bags.offsets[0];
     for (size_t bag = 0; bag < bags.count; bag++) {
-        if (bag + ahead < bags.count) prefetch_row(&outputs, bag + ahead, outputs.straddles);
+        if (bag + ahead < bags.count) prefetch_row(&outputs, bag + ahead);
         sum.begin = sum.end;
         sum.end = (size_t)bags.offsets[bag + 1];
         sum.out = out + bag * out_stride;

@@ -1,8 +1,10 @@
 /* Fetching rows before they are needed. A row is usually a miss in both the cache and the TLB, so
  * the kernels' speed is set by how many are on their way at once.
  *
- * Prefetches go out in bursts, from loops that do nothing else. On Zen 4 and 5 that made pooling
- * and updates a tenth to a fifth faster than one prefetch beside each row's work, at any distance.
+ * A prefetch that misses the TLB holds up all that follows it, so only those that lie close
+ * together overlap. Each row's first line is therefore fetched in a burst, by a loop that does
+ * nothing else. Zen 3 is a sixth faster if the other lines then go out one row at a time, beside
+ * the work. Zen 4 and 5 are a tenth faster if they go out in the burst too.
  *
  *     ... done ...|<- lead: fetched ->|<- burst: fetched now ->|
  *                 ^ due                                         */
@@ -11,7 +13,11 @@
 #include "kvstore/base/cache_line.h"
 #include "tbe/kernels/vector.h"
 
-enum { LEAD_LINES = 96, BURST_LINES = 288 };
+enum {
+    BURSTS_FETCH_WHOLE_ROWS = LANES == 16, /* AVX-512 stands for the newer cores */
+    LEAD_LINES = 96,
+    BURST_LINES = BURSTS_FETCH_WHOLE_ROWS ? 288 : 128
+};
 
 /* Rows of `bytes` each, `stride` bytes apart. */
 typedef struct row_array {
@@ -43,74 +49,60 @@ INLINE void *row_at(const row_array *array, size_t index)
     return array->base + index * array->stride;
 }
 
-INLINE void prefetch_row(const row_array *array, size_t index, bool straddles)
+/* All of a row but its first cache line. */
+INLINE void prefetch_tail(const row_array *array, size_t index)
 {
     const char *row = row_at(array, index);
-    for (size_t at = 0; at < array->bytes; at += CACHE_LINE) prefetch_line(row + at);
-    if (straddles) prefetch_line(row + array->bytes - 1);
+    for (size_t at = CACHE_LINE; at < array->bytes; at += CACHE_LINE) prefetch_line(row + at);
+    if (array->straddles) prefetch_line(row + array->bytes - 1);
 }
 
-/* How far the prefetches for a list have got. */
-typedef struct pace {
-    size_t fetched, end; /* positions in the list */
-    size_t due;          /* where the next burst starts */
-    size_t lead, burst;  /* in items */
-} pace;
-
-typedef struct span {
-    size_t begin, end;
-} span;
+INLINE void prefetch_row(const row_array *array, size_t index)
+{
+    prefetch_line(row_at(array, index));
+    prefetch_tail(array, index);
+}
 
 INLINE size_t items_in(size_t lines, size_t item_bytes)
 {
     return divide_up(lines, divide_up(item_bytes, CACHE_LINE));
 }
 
-INLINE pace pace_of(size_t begin, size_t end, size_t item_bytes)
-{
-    return (pace){begin, end, begin, items_in(LEAD_LINES, item_bytes),
-                  items_in(BURST_LINES, item_bytes)};
-}
-
-INLINE bool burst_is_due(const pace *list, size_t position)
-{
-    return position >= list->due;
-}
-
-INLINE span next_burst(pace *list, size_t position)
-{
-    list->due = position + list->burst;
-    span burst = {MAX(list->fetched, position), MIN(list->due + list->lead, list->end)};
-    list->fetched = burst.end;
-    return burst;
-}
-
-INLINE void prefetch_rows(const row_array *array, const uint32_t *indices, span burst)
-{
-    if (array->bytes <= CACHE_LINE && !array->straddles)
-        for (size_t i = burst.begin; i < burst.end; i++) prefetch_line(row_at(array, indices[i]));
-    else if (array->straddles)
-        for (size_t i = burst.begin; i < burst.end; i++) prefetch_row(array, indices[i], true);
-    else
-        for (size_t i = burst.begin; i < burst.end; i++) prefetch_row(array, indices[i], false);
-}
-
 /* Rows that are visited in the order of `indices`. */
 typedef struct row_walk {
     row_array array;
     const uint32_t *indices;
-    pace progress;
+    size_t lead, burst; /* in rows */
+    size_t due;         /* the position at which the next burst goes out */
+    size_t end;         /* of the prefetches */
 } row_walk;
+
+/* `item_bytes` is all that is fetched for one position, by this walk and any beside it. */
+INLINE row_walk walk_among(row_array array, const uint32_t *indices, size_t begin, size_t end,
+                           size_t item_bytes)
+{
+    size_t lead = items_in(LEAD_LINES, item_bytes);
+    for (size_t i = begin; i < MIN(begin + lead, end); i++) prefetch_row(&array, indices[i]);
+    return (row_walk){array, indices, lead, items_in(BURST_LINES, item_bytes), begin, end};
+}
 
 INLINE row_walk walk_of(row_array array, const uint32_t *indices, size_t begin, size_t end)
 {
-    return (row_walk){array, indices, pace_of(begin, end, array.bytes)};
+    return walk_among(array, indices, begin, end, array.bytes);
 }
 
 INLINE void walk_prefetch(row_walk *walk, size_t position)
 {
-    if (burst_is_due(&walk->progress, position))
-        prefetch_rows(&walk->array, walk->indices, next_burst(&walk->progress, position));
+    size_t ahead = position + walk->lead;
+    if (ahead >= walk->end) return;
+    if (position >= walk->due) {
+        walk->due = position + walk->burst;
+        for (size_t i = ahead, end = MIN(ahead + walk->burst, walk->end); i < end; i++) {
+            prefetch_line(row_at(&walk->array, walk->indices[i]));
+            if (BURSTS_FETCH_WHOLE_ROWS) prefetch_tail(&walk->array, walk->indices[i]);
+        }
+    }
+    if (!BURSTS_FETCH_WHOLE_ROWS) prefetch_tail(&walk->array, walk->indices[ahead]);
 }
 
 INLINE void *walk_row(const row_walk *walk, size_t position)
