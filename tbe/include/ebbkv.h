@@ -39,7 +39,7 @@
 extern "C" {
 #endif
 
-#define EBB_VERSION "0.1.0"
+#define EBB_VERSION "0.2.0"
 
 /* ---- Errors and logs ---- */
 
