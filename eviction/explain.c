@@ -27,6 +27,17 @@ static uint32_t next_grower(const check_records *records, uint32_t last)
     return found;
 }
 
+static void explain_thresholds(explainer *self, const rank_record *rank, uint32_t triggers)
+{
+    const eviction_policy *policy = self->monitor->policy;
+    if (triggers & TRIGGER_FREE_MEM)
+        ADD_TO_CAUSE(self, "; `below` is %s",
+                     size_label(free_mem_levels(policy, rank->total).threshold).chars);
+    if (triggers & TRIGGER_MEM_UTIL)
+        ADD_TO_CAUSE(self, "; `above` is %s",
+                     size_label(mem_util_levels(policy, rank->share).threshold).chars);
+}
+
 static void explain_memory(explainer *self, const rank_record *rank, const check_records *records,
                            const double *keep_shares)
 {
@@ -37,6 +48,7 @@ static void explain_memory(explainer *self, const rank_record *rank, const check
     if (rank->peak_bytes > rank->total / 100)
         ADD_TO_CAUSE(self, ", of which the trainer's peak takes %s",
                      size_label(rank->peak_bytes).chars);
+    explain_thresholds(self, rank, history_latest(history)->triggers);
     ADD_TO_CAUSE(self, "; the store holds %s and grows by %s a step",
                  size_label(rank->store_bytes).chars, size_label(rank->growth_bytes).chars);
     double all = 0;

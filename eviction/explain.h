@@ -8,7 +8,7 @@
 typedef struct explainer {
     memory_monitor *monitor;
     uint32_t rank;
-    char cause[512];          /* of the latest round */
+    char cause[768];          /* of the latest round */
     uint64_t expired_on_disk; /* so far, as far as the log has told */
     uint64_t shortfalls;      /* in this spell of pressure */
     uint64_t step_of_shortfall;

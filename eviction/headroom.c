@@ -145,13 +145,16 @@ static status sweep_until_clear(headroom *self, int64_t bytes, outlook *ahead)
             break;
     }
     if (ahead->spare >= 0) return STATUS_OK;
+    int64_t total = reading_total(&monitor->reading), free_bytes = reading_free(&monitor->reading);
+    int64_t held = (int64_t)monitor_store_bytes(monitor);
     return FAIL(
         STATUS_NO_MEMORY,
         "out of memory: the call needs %s, %s of %s is free, and %s must stay free. No more "
-        "rows can leave: the store holds %s, in buffers, open batches and `keep` tables",
-        size_label(bytes).chars, size_label(reading_free(&monitor->reading)).chars,
-        size_label(reading_total(&monitor->reading)).chars, size_label(floor_of(monitor)).chars,
-        size_label((int64_t)monitor_store_bytes(monitor)).chars);
+        "rows can leave: the store holds %s, in buffers, open batches and `keep` tables. The "
+        "trainer or other programs hold %s",
+        size_label(bytes).chars, size_label(free_bytes).chars, size_label(total).chars,
+        size_label(floor_of(monitor)).chars, size_label(held).chars,
+        size_label(MAX(total - free_bytes - held, 0)).chars);
 }
 
 static status spill_for(headroom *self, int64_t bytes, outlook *ahead)
@@ -191,7 +194,7 @@ static int64_t cost_of_starting_disk(headroom *self)
     bool starts = !self->used_disk && shard_uses_disk(monitor->shard);
     self->used_disk |= starts;
     if (!starts || shard_disk_usage(monitor->shard).files) return 0;
-    return MIN((int64_t)(10 * MIB), reading_total(&monitor->reading) / 12);
+    return MIN(DISK_START_BYTES, reading_total(&monitor->reading) / 12);
 }
 
 void headroom_step(headroom *self)

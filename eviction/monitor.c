@@ -91,7 +91,7 @@ int64_t monitor_first_spill_cost(const memory_monitor *monitor)
     if (shard_uses_disk(monitor->shard) || !monitor_evictable_bytes(monitor)) return 0;
     int64_t total = reading_total(&monitor->reading);
     if (monitor->reading.mappings_count) return MIN(THREADS_ADDRESS_SPACE, total / 3);
-    return MIN((int64_t)(10 * MIB), total / 6);
+    return MIN(DISK_START_BYTES, total / 6);
 }
 
 status monitor_shed_buffers(memory_monitor *monitor)

@@ -73,7 +73,10 @@ uint64_t monitor_evictable_bytes(const memory_monitor *monitor);
 /* How much more than at the last reading the trainer may take within a step. */
 int64_t monitor_peak_ahead(const memory_monitor *monitor);
 
-/* What the first spill will take before it frees anything: RocksDB's code, threads and buffers. */
+/* RocksDB's code, threads and buffers, roughly. */
+#define DISK_START_BYTES ((int64_t)(10 * MIB))
+
+/* What the first spill will take before it frees anything. */
 int64_t monitor_first_spill_cost(const memory_monitor *monitor);
 
 /* Since open. */

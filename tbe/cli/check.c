@@ -163,9 +163,12 @@ static void report_table(const settings *in_force, const table_settings *table, 
         report_rows("target", "ID_COUNT's target:", policy->rows_target, in_memory, out);
     }
     if (policy->min_rows) report_rows("min_rows", "min_rows:", policy->min_rows, in_memory, out);
-    if (in_force->disk_limit.value > 0)
+    if (in_force->disk_limit.value > 0) {
         report_rows("disk", "alone in disk.limit:", (uint64_t)in_force->disk_limit.value / on_disk,
                     on_disk, out);
+        if (policy->action == ACTION_SPILL)
+            text_append(&out->plain, "#   Past disk.limit, its oldest rows are forgotten.\n");
+    }
     json_close(&out->json);
 }
 

@@ -238,6 +238,7 @@ static void a_target_out_of_reach_warns_at_doubling_intervals(void **state)
     assert_int_equal(logs_count(EBB_LOG_WARNING, "MEM_UTIL cannot reach its target"), 7);
     assert_non_null(strstr(logs_last(EBB_LOG_WARNING, "step 64"), "`action: keep`"));
     assert_non_null(strstr(logs_last(EBB_LOG_INFO, "round 1,"), "MEM_UTIL on rank 0 ("));
+    assert_non_null(strstr(logs_last(EBB_LOG_INFO, "round 1,"), "`above` is 1.0 MiB"));
     close_store(store);
 }
 

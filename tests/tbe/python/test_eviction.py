@@ -103,6 +103,7 @@ def test_check_gives_the_rows_and_bytes_that_a_store_then_has(open_store, tmp_pa
     forecast = report["tables"]["t"]
     assert 0.85 * 2**30 < forecast["memory"]["bytes"] <= report["room_bytes"] <= 0.9 * 2**30
     assert re.search(rf"above: +2000 rows, {forecast['above']['bytes'] / 1024:.1f} KiB", text)
+    assert "Past disk.limit, its oldest rows are forgotten" in text
 
     store = open_store(table, **policy)
     train(store, np.arange(2000))
