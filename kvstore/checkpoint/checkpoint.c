@@ -14,6 +14,7 @@
 #include <unistd.h>
 
 #define FOLDER_NAME "%06" PRIu64 "-step-%" PRIu64
+#define SHARD_FOLDER "rank-%u"
 #define COMMITTED "MANIFEST"
 #define UNCOMMITTED "MANIFEST.tmp"
 #define MAX_MANIFEST_BYTES (256 * MIB)
@@ -35,8 +36,8 @@ status checkpoint_folder(const char *path, checkpoint_id id, file_path *folder)
 static status shard_path(const char *path, checkpoint_id id, uint32_t rank, const char *name,
                          file_path *entry)
 {
-    return path_format(entry, "%s/checkpoints/" FOLDER_NAME "/rank-%u%s%s", path, id.serial,
-                       id.step, rank, *name ? "/" : "", name);
+    return path_format(entry, "%s/checkpoints/" FOLDER_NAME "/" SHARD_FOLDER "%s%s", path,
+                       id.serial, id.step, rank, *name ? "/" : "", name);
 }
 
 status checkpoint_shard_folder(const char *path, checkpoint_id id, uint32_t rank, file_path *folder)
@@ -204,20 +205,6 @@ static status compare_digests(const char *file, file_digest found, file_digest e
     return STATUS_OK;
 }
 
-status checkpoint_read_manifest(const char *path, checkpoint_id id, manifest *stored)
-{
-    *stored = (manifest){0};
-    file_path file;
-    TRY(entry_path(path, id, COMMITTED, &file));
-    buffer bytes = {0};
-    size_t size;
-    status result =
-        missing_is_damage(file_read(file.chars, MAX_MANIFEST_BYTES, &bytes, &size), file.chars);
-    if (result == STATUS_OK) result = manifest_decode(bytes.data, size, file.chars, stored);
-    buffer_free(&bytes);
-    return result;
-}
-
 /* A manifest ends with the checksum of all before it, and the checksum of such a whole is a
  * constant. So one is named by that last word. */
 static file_digest digest_of_manifest(const buffer *bytes, size_t size)
@@ -225,12 +212,25 @@ static file_digest digest_of_manifest(const buffer *bytes, size_t size)
     return (file_digest){size, crc32c(0, bytes->data, size - MIN(size, sizeof(uint32_t)))};
 }
 
-status checkpoint_read_shard(const char *path, checkpoint_id id, const manifest *stored,
-                             uint32_t rank, shard_manifest *shard)
+static status read_manifest(const char *folder, manifest *stored, file_digest *digest)
 {
-    *shard = (shard_manifest){0};
     file_path file;
-    TRY(shard_path(path, id, rank, "SHARD", &file));
+    TRY(path_format(&file, "%s/" COMMITTED, folder));
+    buffer bytes = {0};
+    size_t size;
+    status result =
+        missing_is_damage(file_read(file.chars, MAX_MANIFEST_BYTES, &bytes, &size), file.chars);
+    if (result == STATUS_OK) result = manifest_decode(bytes.data, size, file.chars, stored);
+    if (result == STATUS_OK && digest) *digest = digest_of_manifest(&bytes, size);
+    buffer_free(&bytes);
+    return result;
+}
+
+static status read_shard(const char *folder, const manifest *stored, uint32_t rank,
+                         shard_manifest *shard)
+{
+    file_path file;
+    TRY(path_format(&file, "%s/" SHARD_FOLDER "/SHARD", folder, rank));
     buffer bytes = {0};
     size_t size;
     status result =
@@ -244,6 +244,55 @@ status checkpoint_read_shard(const char *path, checkpoint_id id, const manifest 
     if (result == STATUS_OK && (stored->version == 1) != (shard->rules != NULL))
         result = FAIL(STATUS_CORRUPT, "%s is damaged: it has another format version", file.chars);
     buffer_free(&bytes);
+    return result;
+}
+
+status checkpoint_read_manifest(const char *path, checkpoint_id id, manifest *stored)
+{
+    *stored = (manifest){0};
+    file_path folder;
+    TRY(checkpoint_folder(path, id, &folder));
+    return read_manifest(folder.chars, stored, NULL);
+}
+
+status checkpoint_read_shard(const char *path, checkpoint_id id, const manifest *stored,
+                             uint32_t rank, shard_manifest *shard)
+{
+    *shard = (shard_manifest){0};
+    file_path folder;
+    TRY(checkpoint_folder(path, id, &folder));
+    return read_shard(folder.chars, stored, rank, shard);
+}
+
+static status visit_shard(const shard_manifest *shard, uint32_t rank, file_digest own,
+                          file_visitor *visit, void *context)
+{
+    file_path name;
+    TRY(path_format(&name, SHARD_FOLDER "/SHARD", rank));
+    TRY(visit(context, name.chars, own));
+    for (uint32_t i = 0; i < shard->file_count; i++) {
+        TRY(path_format(&name, SHARD_FOLDER "/%s", rank, shard->files[i].name));
+        TRY(visit(context, name.chars, shard->files[i].digest));
+    }
+    return STATUS_OK;
+}
+
+status checkpoint_visit_files(const char *folder, file_visitor *visit, void *context,
+                              uint64_t *step)
+{
+    manifest stored = {0};
+    file_digest digest;
+    status result = read_manifest(folder, &stored, &digest);
+    if (result == STATUS_OK) result = visit(context, COMMITTED, digest);
+    for (uint32_t rank = 0; result == STATUS_OK && rank < stored.ranks; rank++) {
+        shard_manifest shard = {0};
+        result = read_shard(folder, &stored, rank, &shard);
+        if (result == STATUS_OK)
+            result = visit_shard(&shard, rank, stored.shards[rank], visit, context);
+        shard_manifest_free(&shard);
+    }
+    *step = stored.step;
+    manifest_free(&stored);
     return result;
 }
 
@@ -375,7 +424,7 @@ status checkpoint_measure(const char *path, uint32_t rank, uint32_t ranks, uint6
 
 /* ---- Writing ---- */
 
-status checkpoint_begin(const char *path, uint64_t step, checkpoint_id *id)
+static status next_id(const char *path, uint64_t step, checkpoint_id *id)
 {
     checkpoint_id *ids;
     size_t count;
@@ -388,8 +437,14 @@ status checkpoint_begin(const char *path, uint64_t step, checkpoint_id *id)
             (void)checkpoint_remove(path, ids[i]);
     }
     free(ids);
+    return STATUS_OK;
+}
+
+status checkpoint_begin(const char *path, uint64_t step, checkpoint_id *id)
+{
     file_path folder;
     file_path marker;
+    TRY(next_id(path, step, id));
     TRY(checkpoint_folder(path, *id, &folder));
     TRY(entry_path(path, *id, UNCOMMITTED, &marker));
     TRY(folder_create(folder.chars));
@@ -494,6 +549,34 @@ status checkpoint_commit(const char *path, checkpoint_id id, const manifest *sto
     if (result == STATUS_OK) result = file_write(file.chars, bytes.data, size);
     buffer_free(&bytes);
     return result == STATUS_OK ? rename_manifest(path, id, UNCOMMITTED, COMMITTED) : result;
+}
+
+static status sync_listed(void *folder, const char *name, file_digest digest)
+{
+    file_path file;
+    struct stat info;
+    TRY(path_format(&file, "%s/%s", (const char *)folder, name));
+    if (stat(file.chars, &info) != 0)
+        return missing_is_damage(file_error("look at", file.chars), file.chars);
+    TRY(compare_digests(file.chars, (file_digest){(uint64_t)info.st_size, digest.crc}, digest));
+    TRY(file_sync(file.chars));
+    *strrchr(file.chars, '/') = '\0';
+    return file_sync(file.chars);
+}
+
+status checkpoint_adopt(const char *path, const char *folder)
+{
+    uint64_t step;
+    checkpoint_id id;
+    file_path parent;
+    file_path target;
+    TRY(checkpoint_visit_files(folder, sync_listed, (void *)folder, &step));
+    TRY(path_format(&parent, "%s/checkpoints", path));
+    TRY(folder_create(parent.chars));
+    TRY(next_id(path, step, &id));
+    TRY(checkpoint_folder(path, id, &target));
+    TRY(file_rename(folder, target.chars));
+    return file_sync(parent.chars);
 }
 
 static status remove_shard(void *folder, const char *name)

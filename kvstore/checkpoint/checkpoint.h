@@ -47,6 +47,13 @@ status checkpoint_read_manifest(const char *path, checkpoint_id id, manifest *st
 status checkpoint_read_shard(const char *path, checkpoint_id id, const manifest *stored,
                              uint32_t rank, shard_manifest *shard);
 
+/* `name` is a file's path in its checkpoint's folder. */
+typedef status file_visitor(void *context, const char *name, file_digest digest);
+
+/* Visits all files of the checkpoint in `folder`, its manifests too. It reads only those. */
+status checkpoint_visit_files(const char *folder, file_visitor *visit, void *context,
+                              uint64_t *step);
+
 /* Checks the size and checksum of each of a shard's files. Table files that `known`, which may be
  * NULL, lists alike were checked before, and are not read again. */
 status checkpoint_verify_shard(const char *path, checkpoint_id id, uint32_t rank,
@@ -84,6 +91,10 @@ status checkpoint_write_shard(const char *path, checkpoint_id id, uint32_t rank,
                               file_digest *digest);
 
 status checkpoint_commit(const char *path, checkpoint_id id, const manifest *stored);
+
+/* Makes a copy of a checkpoint the path's newest, by renaming its folder. It checks the manifests
+ * and the files' sizes, and syncs them. */
+status checkpoint_adopt(const char *path, const char *folder);
 
 /* Removes a checkpoint, complete or not, unless a reader holds it. */
 status checkpoint_remove(const char *path, checkpoint_id id);

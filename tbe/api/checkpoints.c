@@ -1,7 +1,6 @@
 /* Checkpoints. */
 #include "tbe/api/checkpoints.h"
 
-#include "kvstore/base/crc32c.h"
 #include "tbe/checkpoint/choose.h"
 #include "tbe/checkpoint/restore.h"
 #include "tbe/checkpoint/save.h"
@@ -185,9 +184,4 @@ ebb_status ebb_checkpoints(ebb_store *store, uint64_t *steps, size_t capacity, s
     for (size_t i = 0; i < MIN(capacity, *count); i++) steps[i] = ids[i].step;
     free(ids);
     return EBB_OK;
-}
-
-uint32_t ebb_checksum(uint32_t so_far, const void *bytes, size_t count)
-{
-    return crc32c(so_far, bytes, count);
 }

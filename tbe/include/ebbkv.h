@@ -406,9 +406,6 @@ ebb_status ebb_compact(ebb_store *store);
  * `capacity` of them, and sets *count to how many there are. */
 ebb_status ebb_checkpoints(ebb_store *store, uint64_t *steps, size_t capacity, size_t *count);
 
-/* The CRC-32C by which a checkpoint lists its files. `so_far` is that of the bytes before, or 0. */
-uint32_t ebb_checksum(uint32_t so_far, const void *bytes, size_t count);
-
 /* Routed. Moves a readonly store to the newest checkpoint. Lookups go on meanwhile, each sees one
  * checkpoint, and the cache stays warm. `step`, which may be NULL, gets the step now served. */
 ebb_status ebb_refresh(ebb_store *store, uint64_t *step);
@@ -420,6 +417,30 @@ typedef struct ebb_refresh_options {
 
 /* As ebb_refresh. */
 ebb_status ebb_refresh_with(ebb_store *store, const ebb_refresh_options *options, uint64_t *step);
+
+/* ---- Copying checkpoints between paths. All local, and with no store ---- */
+
+typedef struct ebb_path ebb_path;
+
+/* With `writer`, it creates the path and locks it as a trainer does. Use it on one thread. */
+ebb_status ebb_path_open(const char *path, bool writer, ebb_path **opened);
+void ebb_path_close(ebb_path *path);
+
+/* Gives the folder of the checkpoint at *step, or else of the newest. Nothing prunes that one until
+ * the next hold or the close. Free *folder with ebb_free. */
+ebb_status ebb_path_hold(ebb_path *path, const uint64_t *step, char **folder);
+
+/* For a writer. Renames `folder`, a copy of a checkpoint on the same file system, to be the path's
+ * newest. It checks the manifests and the files' sizes first. With no `folder` it adds none. Either
+ * way, it then keeps only the newest `keep` steps. */
+ebb_status ebb_path_add(ebb_path *path, const char *folder, uint32_t keep);
+
+/* What a checkpoint's manifests list, as {"files": {"rank-0/SHARD": [SIZE, CRC], ...}, "step": N}.
+ * The CRC of a MANIFEST or a SHARD leaves out its last 4 bytes, which repeat it. */
+ebb_status ebb_checkpoint_files(const char *folder, char **json);
+
+/* That CRC-32C. `so_far` is that of the bytes before, or 0. */
+uint32_t ebb_checksum(uint32_t so_far, const void *bytes, size_t count);
 
 /* ---- Statistics. All are this rank's, and count from open. They run beside lookups ---- */
 

@@ -1,5 +1,6 @@
 """Carries errors, log lines and signal handlers' exceptions across the boundary with C."""
 
+import ctypes
 import itertools
 import logging
 import threading
@@ -65,6 +66,16 @@ def call(
     if statuses[0] != 0:
         message = lib.ebb_last_error().decode(errors="replace")
         raise BY_STATUS.get(statuses[0], Error)(message) from failure
+
+
+def returned_text(caller: Callable[..., object], *arguments: Any) -> bytes:
+    """Has `caller` make a call whose last argument receives text."""
+    result = ctypes.c_char_p()
+    try:
+        caller(*arguments, result)
+        return result.value or b""
+    finally:
+        lib.ebb_free(result)
 
 
 def _is_interrupted(_context: int) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from . import _arguments, _fbgemm
 from ._abi import lib
-from ._calls import call
+from ._calls import call, returned_text
 from ._errors import ConfigError
 
 Layer = _arguments.Path | Mapping[str, Any] | tuple[Any, ...]  # the last: a KVZCHTBEConfig
@@ -72,11 +72,6 @@ def built(sources: list[Layer]) -> Iterator[ctypes.c_void_p]:
 
 def describe(sources: list[Layer]) -> dict[str, Any]:
     """Every setting that would be in force."""
-    text = ctypes.c_char_p()
-    try:
-        with built(sources) as config:
-            call(lib.ebb_config_describe, config, text)
-        settings: dict[str, Any] = json.loads(text.value or b"")
-        return settings
-    finally:
-        lib.ebb_free(text)
+    with built(sources) as config:
+        settings: dict[str, Any] = json.loads(returned_text(call, lib.ebb_config_describe, config))
+    return settings

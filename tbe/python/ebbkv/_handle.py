@@ -12,7 +12,7 @@ from typing import Any
 
 from . import _abi, _config
 from ._abi import lib
-from ._calls import call, interrupted
+from ._calls import call, interrupted, returned_text
 from ._errors import Error, StateError
 
 
@@ -60,13 +60,7 @@ class Handle:
             self._call(function, pointer, *arguments, on_success=on_success)
 
     def text(self, function: Callable[..., int], *arguments: Any) -> str:
-        """Calls a function whose last argument receives text."""
-        result = ctypes.c_char_p()
-        try:
-            self.call(function, *arguments, result)
-            return (result.value or b"").decode()
-        finally:
-            lib.ebb_free(result)
+        return returned_text(self.call, function, *arguments).decode()
 
     def drop(self, ticket: int) -> None:
         """Has the next call release a batch. A finalizer may run inside one of our callbacks."""

@@ -5,19 +5,69 @@ URL/checkpoints/000007-step-1200.json    a checkpoint's files. It is written las
 """
 
 import contextlib
+import dataclasses
 import json
 import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ._checkpoint_files import FILE_PATTERN, MANIFEST, Checkpoint, Content, Listing
-from ._errors import CorruptError, DiskError, Error, IncompatibleError, InvalidArgumentError
+from ._checkpoint_files import MANIFEST, Content, Listing, listing_of
+from ._errors import (
+    CorruptError,
+    DiskError,
+    Error,
+    IncompatibleError,
+    InvalidArgumentError,
+    NotFoundError,
+)
 
 _VERSION = 1
+_FILE_PATTERN = r"MANIFEST|rank-\d+/\w[\w.-]*"
 _KEY_PATTERN = r"[0-9a-f]{8}-[0-9]+-\w[\w.-]*"
 _UNFINISHED = "unfinished"
+
+
+@dataclasses.dataclass(frozen=True, order=True)
+class Checkpoint:
+    """The newest is the one with the highest serial, whatever its step."""
+
+    serial: int
+    step: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.serial:06}-step-{self.step}"
+
+    @staticmethod
+    def named(name: str) -> "Checkpoint | None":
+        match = re.fullmatch(r"([0-9]+)-step-([0-9]+)", name)
+        found = match and Checkpoint(int(match[1]), int(match[2]))
+        return found if found and found.serial and found.name == name else None
+
+
+def choose(kept: Sequence[Checkpoint], step: int | None, where: object) -> Checkpoint:
+    """`kept` is oldest first."""
+    for checkpoint in reversed(kept):
+        if step in (None, checkpoint.step):
+            return checkpoint
+    if step is None:
+        raise NotFoundError(f"{where} has no checkpoint")
+    steps = ", ".join(str(checkpoint.step) for checkpoint in kept) or "none"
+    raise NotFoundError(f"{where} has no checkpoint at step {step}; it has: {steps}")
+
+
+def successor(existing: Sequence[Checkpoint], step: int) -> Checkpoint:
+    return Checkpoint(1 + max((each.serial for each in existing), default=0), step)
+
+
+def newest(kept: Sequence[Checkpoint], count: int) -> list[Checkpoint]:
+    """The newest checkpoint of each of the newest steps."""
+    by_step: dict[int, Checkpoint] = {}
+    for checkpoint in reversed(kept):
+        by_step.setdefault(checkpoint.step, checkpoint)
+    return list(by_step.values())[:count]
 
 
 class Remote:
@@ -107,11 +157,8 @@ class Remote:
             index = json.loads(text)
             if index["version"] > _VERSION:
                 raise IncompatibleError(f"{self}/{name} is of a later release: upgrade ebbkv")
-            listing = {
-                path: Content(posixpath.basename(path), int(size), int(crc))
-                for path, (size, crc) in index["files"].items()
-            }
-            if MANIFEST not in listing or not all(re.fullmatch(FILE_PATTERN, p) for p in listing):
+            listing = listing_of(index["files"])
+            if MANIFEST not in listing or not all(re.fullmatch(_FILE_PATTERN, p) for p in listing):
                 raise ValueError("it does not list a checkpoint's files")
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise CorruptError(f"{self}/{name} is damaged: {error!r}. Remove it") from None

@@ -12,9 +12,9 @@ from typing import Any, TypedDict
 
 from . import _arguments
 from . import _checkpoint_files as files
-from ._checkpoint_files import Checkpoint, Content, Listing, LocalPath
+from ._checkpoint_files import Content, Listing, LocalPath
 from ._errors import CorruptError, DiskError, Error, InvalidArgumentError, NotFoundError
-from ._remote import Remote
+from ._remote import Checkpoint, Remote, choose, newest, successor
 
 # A backend may hold a whole file in memory for each.
 _PARALLEL_FILES = 4
@@ -92,7 +92,7 @@ def _move_all(
 
 
 def _prune(remote: Remote, kept: list[Checkpoint], keep: int, keys: Collection[str]) -> None:
-    staying = files.newest(kept, keep)
+    staying = newest(kept, keep)
     needed = {content.key for each in staying for content in remote.read_listing(each).values()}
     remote.remove_checkpoints([each for each in kept if each not in staying])
     remote.remove_files([key for key in keys if key not in needed])
@@ -114,9 +114,8 @@ def push(
     """
     _check_numbers(step, keep)
     local, remote = _open_both(path, url, storage_options)
-    with _disk_errors(), local.held(step) as checkpoint:
-        folder = local.folder(checkpoint)
-        listing = files.read_listing(folder)
+    with _disk_errors(), local.held(step) as folder:
+        step, listing = files.read_listing(folder)
         sources = {content: folder / name for name, content in listing.items()}
 
         def send(content: Content) -> None:
@@ -128,10 +127,10 @@ def push(
         remote.create()
         sizes = remote.file_sizes()
         absent = [content for content in sources if sizes.get(content.key) != content.size]
-        moved = _move_all("push", checkpoint.step, absent, send)
+        moved = _move_all("push", step, absent, send)
     kept = remote.checkpoints()
     if not kept or remote.read_listing(kept[-1]) != listing:
-        kept.append(files.successor(kept, checkpoint.step))
+        kept.append(successor(kept, step))
         remote.commit(kept[-1], listing)
     _prune(remote, kept, keep, sizes)
     return moved
@@ -147,20 +146,25 @@ def _has_size(file: Path, content: Content) -> bool:
         return False
 
 
-def _files_at_hand(local: LocalPath, listing: Listing) -> tuple[dict[Content, Path], bool]:
-    """Those of the files that local checkpoints have, and whether the newest is this one, whole."""
+def _whole_files(folder: Path) -> Listing:
+    try:
+        _, listed = files.read_listing(folder)
+    except CorruptError:
+        return {}
+    return {name: content for name, content in listed.items() if _has_size(folder / name, content)}
+
+
+def _files_at_hand(local: LocalPath) -> dict[Content, Path]:
     found: dict[Content, Path] = {}
-    wanted, is_newest = set(listing.values()), False
-    for checkpoint in local.checkpoints():
-        folder = local.folder(checkpoint)
-        try:
-            own = files.read_listing(folder)
-        except CorruptError:
-            own = {}
-        whole = {n: c for n, c in own.items() if c in wanted and _has_size(folder / n, c)}
-        found |= {content: folder / name for name, content in whole.items()}
-        is_newest = whole == listing
-    return found, is_newest
+    for folder in local.folders():
+        found |= {content: folder / name for name, content in _whole_files(folder).items()}
+    return found
+
+
+def _is_newest(local: LocalPath, listing: Listing) -> bool:
+    with contextlib.suppress(NotFoundError), local.held(None) as folder:
+        return _whole_files(folder) == listing
+    return False
 
 
 def pull(
@@ -179,7 +183,7 @@ def pull(
     """
     _check_numbers(step, keep)
     local, remote = _open_both(path, url, storage_options)
-    checkpoint = files.choose(remote.checkpoints(), step, remote)
+    checkpoint = choose(remote.checkpoints(), step, remote)
     listing = remote.read_listing(checkpoint)
     # A file takes its key as its name here once it is whole.
     incoming = local.path / "incoming"
@@ -195,14 +199,15 @@ def pull(
         files.sync(partial)
         os.rename(partial, incoming / content.key)
 
-    with _disk_errors(), local.locked():
-        at_hand, is_newest = _files_at_hand(local, listing)
-        sources = {content: incoming / content.key for content in listing.values()} | at_hand
+    with _disk_errors(), local.locked() as add:
+        at_hand = _files_at_hand(local)
+        sources = {each: at_hand.get(each, incoming / each.key) for each in listing.values()}
         absent = [content for content, file in sources.items() if not _has_size(file, content)]
         incoming.mkdir(exist_ok=True)
         moved = _move_all("pull", checkpoint.step, absent, fetch)
-        if not is_newest:
-            local.add(checkpoint.step, listing, sources)
-        local.prune(keep)
+        folder = None if _is_newest(local, listing) else incoming / "checkpoint"
+        if folder:
+            files.lay_out(folder, listing, sources)
+        add(folder, keep)
         shutil.rmtree(incoming)
     return moved

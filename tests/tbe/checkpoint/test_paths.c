@@ -123,6 +123,69 @@ static void it_copies_where_it_cannot_link(void **state)
     io_watch(NULL, NULL);
 }
 
+/* ---- Copying checkpoints ---- */
+
+static long changes_left;
+
+static int fail_when_due(const io_call *call)
+{
+    return call->kind > IO_READ_AT && --changes_left == 0 ? EIO : 0;
+}
+
+static void copy_checkpoint(const char *path, uint64_t step, const char *to)
+{
+    ebb_path *source;
+    char *folder;
+    assert_ok(ebb_path_open(path, false, &source));
+    assert_ok(ebb_path_hold(source, &step, &folder));
+    assert_refused(ebb_path_add(source, NULL, 1), EBB_BAD_STATE, "only a writer");
+    assert_ok((ebb_status)folder_remove(to));
+    copy_tree(folder, to);
+    ebb_free(folder);
+    ebb_path_close(source);
+}
+
+static void a_copy_is_added_whole_or_not_at_all(void **state)
+{
+    file_path from = path_of("%s/from", (char *)*state), to = path_of("%s/to", (char *)*state);
+    file_path copy = path_of("%s/copy", (char *)*state);
+    ebb_store *store = open_store_with(AT(.path = from.chars), JOB_TABLES);
+    for (int saved = 0; saved < 2; saved++) {
+        job_train(store, 1);
+        assert_ok(ebb_checkpoint(store, NULL, NULL));
+    }
+    close_store(store);
+    table_contents expected[] = {job_reference(1), job_reference(2)};
+
+    ebb_path *target;
+    assert_ok(ebb_path_open(to.chars, true, &target));
+    assert_true(is_locked(to.chars));
+    copy_checkpoint(from.chars, 1, copy.chars);
+    assert_int_equal(truncate(path_of("%s/rank-0/CURRENT", copy.chars).chars, 1), 0);
+    assert_refused(ebb_path_add(target, copy.chars, 1), EBB_CORRUPT, "CURRENT is damaged");
+    assert_refused(ebb_path_add(target, copy.chars, 0), EBB_INVALID_ARGUMENT, "keep");
+
+    unsigned outcomes[2] = {0};
+    for (long doomed = 1; changes_left <= 0; doomed += long_tests() ? 1 : 3) {
+        copy_checkpoint(from.chars, 1, copy.chars);
+        assert_ok(ebb_path_add(target, copy.chars, 1));
+        copy_checkpoint(from.chars, 2, copy.chars);
+        changes_left = doomed;
+        io_watch(*state, fail_when_due);
+        ebb_status added = ebb_path_add(target, copy.chars, 1);
+        io_watch(NULL, NULL);
+        store = open_store_with(AT(.path = to.chars, .readonly = true), "threads: 1");
+        uint64_t step = stats_of(store).step;
+        assert_in_range(step, added == EBB_OK ? 2 : 1, 2);
+        assert_contents(job_contents(store), expected[step - 1]);
+        outcomes[step - 1]++;
+        close_store(store);
+    }
+    assert_true(outcomes[0] > 1 && outcomes[1] > 1);
+    ebb_path_close(target);
+    assert_false(is_locked(to.chars));
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -130,6 +193,7 @@ int main(void)
         FOLDER_TEST(copying_the_path_keeps_the_lock),
         FOLDER_TEST(a_url_is_refused),
         FOLDER_TEST(it_copies_where_it_cannot_link),
+        FOLDER_TEST(a_copy_is_added_whole_or_not_at_all),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

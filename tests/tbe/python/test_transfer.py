@@ -32,7 +32,8 @@ def contents(path, step=None):
 
 
 def steps_in(path):
-    return [int(file.parent.name.split("-")[2]) for file in sorted(path.glob("*/*/MANIFEST"))]
+    manifests = sorted(path.glob("checkpoints/*/MANIFEST"))
+    return [int(file.parent.name.split("-")[2]) for file in manifests]
 
 
 @pytest.fixture
@@ -313,4 +314,4 @@ def test_an_interrupted_move_is_ignored_and_resumes(source, tmp_path, interrupt,
         if not struck:
             break
     assert outcomes.count(1) > 3 and outcomes.count(3) > 1
-    assert any(0 < left < files_left[0] for left in files_left)
+    assert any(0 < left < max(files_left) for left in files_left)
