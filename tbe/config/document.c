@@ -38,6 +38,18 @@ static uint32_t line_at(const builder *build, size_t offset)
     return line;
 }
 
+/* JSON that people annotate has them. Returns 0 if no line starts with one. */
+static uint32_t line_of_slash_comment(const builder *build)
+{
+    bool starts_line = true;
+    for (size_t i = 0; i + 1 < build->length; i++) {
+        const char *at = build->yaml + i;
+        if (starts_line && at[0] == '/' && at[1] == '/') return line_at(build, i);
+        starts_line = *at == '\n' || (starts_line && *at == ' ');
+    }
+    return 0;
+}
+
 static status syntax_error(builder *build)
 {
     const yaml_parser_t *parser = &build->parser;
@@ -61,6 +73,10 @@ static status syntax_error(builder *build)
     if (no_break)
         status_set_message("%s. Line %u has a no-break space, where YAML needs a plain one",
                            status_message(), line_at(build, (size_t)(no_break - build->yaml)));
+    uint32_t comment = line_of_slash_comment(build);
+    if (comment)
+        status_set_message("%s. Line %u starts with //, but a comment starts with #",
+                           status_message(), comment);
     return STATUS_BAD_CONFIG;
 }
 

@@ -87,6 +87,7 @@ static const struct {
     {"seed: 1\ntables: [{name: t\n", "not valid YAML"},
     {"eviction:\n\torder: lru", ":2: not valid YAML: indent with spaces, not tabs"},
     {"```yaml\nseed: 1\n```", ":1: not valid YAML: remove the backticks"},
+    {"// exported\n{\n  \"seed\": 1\n}", "Line 1 starts with //"},
     {"seed:\u00a01\nthreads: 2", "Line 1 has a no-break space"},
     {"{\"path\": \"\\ud83d\\u0041\"}", "invalid Unicode"},
     {"seed: 1\n---\nseed: 2", ":3: expected one YAML document"},
