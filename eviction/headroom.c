@@ -62,7 +62,7 @@ static int64_t cost_of_spilling(const memory_monitor *monitor)
     int64_t writer = MIN((int64_t)(2 * MIB), floor_of(monitor));
     int64_t buffers = (int64_t)MIN(3 * MIB, 2 * disk.write_buffer_bytes);
     int64_t unfilled = MAX(buffers - (int64_t)disk.in_flight_bytes, 0);
-    return MIN(writer + unfilled, half_of_below(monitor)) + monitor_first_spill_cost(monitor);
+    return MIN(writer + unfilled, half_of_below(monitor)) + monitor_spill_reserve(monitor);
 }
 
 /* What would be left above the floor after a call. */
@@ -129,7 +129,7 @@ static status sweep_until_clear(headroom *self, int64_t bytes, outlook *ahead)
         int64_t lacking = 4 * floor_of(monitor) - ahead->at_peak;
         int64_t wanted = lacking / (sweeps ? 1 : ahead->sharers) +
                          MAX(margin_of(monitor) - 4 * floor_of(monitor), 0) +
-                         monitor_first_spill_cost(monitor);
+                         monitor_spill_reserve(monitor);
         status result = sweep_now(
             self,
             (round_goal){.kind = ROUND_EMERGENCY, .leave_bytes = (double)wanted, .floors = floors});

@@ -11,6 +11,10 @@ static const double BURST_KEPT_PER_STEP = 0.99965;
 /* The stacks and the allocator's arenas of the disk tier's threads, which are mapped but unused. */
 static const int64_t THREADS_ADDRESS_SPACE = 400 * MIB;
 
+/* RocksDB 11 maps 13 MiB for a moment to start a file, and aborts if it cannot. The writer and the
+ * collector may do so at once. */
+static const int64_t NEW_FILES_ADDRESS_SPACE = 26 * MIB;
+
 status monitor_init(memory_monitor *monitor, amount limit, uint32_t ranks)
 {
     uint32_t table_count = shard_table_count(monitor->shard);
@@ -86,10 +90,12 @@ int64_t monitor_peak_ahead(const memory_monitor *monitor)
                       monitor->reading.resident - (int64_t)monitor_store_bytes(monitor));
 }
 
-int64_t monitor_first_spill_cost(const memory_monitor *monitor)
+int64_t monitor_spill_reserve(const memory_monitor *monitor)
 {
-    if (shard_uses_disk(monitor->shard) || !monitor_evictable_bytes(monitor)) return 0;
+    if (!monitor_evictable_bytes(monitor)) return 0;
     int64_t total = reading_total(&monitor->reading);
+    if (shard_uses_disk(monitor->shard))
+        return monitor->reading.mappings_count ? MIN(NEW_FILES_ADDRESS_SPACE, total / 6) : 0;
     if (monitor->reading.mappings_count) return MIN(THREADS_ADDRESS_SPACE, total / 3);
     return MIN(DISK_START_BYTES, total / 6);
 }
@@ -208,7 +214,7 @@ void monitor_fill_record(memory_monitor *monitor, uint32_t table_scale, rank_rec
     }
     /* Write buffers drain, and new rows fill the slabs' slack first: neither calls for eviction. */
     const memory_reading *reading = monitor_read(monitor);
-    int64_t in_passing = in_flight + slack - monitor_first_spill_cost(monitor);
+    int64_t in_passing = in_flight + slack - monitor_spill_reserve(monitor);
     rank->shared_free = reading->shared_free + in_passing;
     rank->limit_free = reading->limit == INT64_MAX ? INT64_MAX : reading->limit_free + in_passing;
     rank->pool = reading->pool;

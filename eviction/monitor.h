@@ -76,8 +76,8 @@ int64_t monitor_peak_ahead(const memory_monitor *monitor);
 /* RocksDB's code, threads and buffers, roughly. */
 #define DISK_START_BYTES ((int64_t)(10 * MIB))
 
-/* What the first spill will take before it frees anything. */
-int64_t monitor_first_spill_cost(const memory_monitor *monitor);
+/* What a spill may take before it frees anything. The first takes the most. */
+int64_t monitor_spill_reserve(const memory_monitor *monitor);
 
 /* Since open. */
 row_growth monitor_growth(const memory_monitor *monitor);
