@@ -23,6 +23,10 @@ status monitor_init(memory_monitor *monitor, amount limit, uint32_t ranks)
     TRY(history_init(&monitor->history, table_count));
     TRY(peak_init(&monitor->peak, monitor->source));
     TRY(meminfo_read(monitor->source, 0, &monitor->reading));
+    /* With no room set aside for it, a thread's arena could take all that is free at any moment. */
+    if (monitor->reading.mappings_count &&
+        reading_total(&monitor->reading) / 3 < THREADS_ADDRESS_SPACE)
+        alloc_share_arenas();
     monitor_set_policy(monitor, limit, ranks);
     return meminfo_read(monitor->source, monitor->limit, &monitor->reading);
 }

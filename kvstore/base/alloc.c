@@ -89,3 +89,8 @@ void alloc_purge(void)
     malloc_trim(0);
 #endif
 }
+
+void alloc_share_arenas(void)
+{
+    mallopt(M_ARENA_MAX, 1);
+}

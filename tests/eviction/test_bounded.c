@@ -3,6 +3,7 @@
 #include "tests/support/process.h"
 #include "tests/support/stores.h"
 
+#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -178,10 +179,14 @@ static void a_load_that_fits_starts_no_round(void)
 static void a_load_that_goes_on_is_paced_and_drops_nothing(void)
 {
     trainer self = trainer_open("{action: drop}");
-    load(&self, ROOM * 3 / 2, true);
-    assert_int_equal(stats_of(self.store).emergencies, 0);
+    /* Starting RocksDB 11 takes more than is set aside for it, and may take an emergency. */
+    load(&self, ROOM * 7 / 8, true);
+    ebb_store_stats started = stats_of(self.store);
+    assert_true(started.rounds > 1 && started.emergencies <= 1);
+    load(&self, ROOM * 5 / 8, true);
+    assert_int_equal(stats_of(self.store).emergencies, started.emergencies);
     assert_in_range(take_peak_resident_bytes(), 0, self.limit);
-    assert_int_equal(logs_count(EBB_LOG_WARNING, ""), 0);
+    assert_int_equal(logs_count(EBB_LOG_WARNING, ""), started.emergencies);
     train(&self, 20, 0, 0);
     /* Training has made 8 rows, and may drop about as many. */
     assert_in_range(stats_of_table(self.store, "t").dropped, 0, 10);
@@ -200,7 +205,7 @@ static void a_load_that_fills_memory_leaves_room_for_the_first_step(void)
 
 /* ---- The scheduler's limits ---- */
 
-static void overfill_under(int resource, const char *field, int64_t room)
+static int64_t status_bytes(const char *field)
 {
     char line[256];
     long kib = 0;
@@ -208,9 +213,19 @@ static void overfill_under(int resource, const char *field, int64_t room)
     while (fgets(line, sizeof line, file))
         if (strncmp(line, field, strlen(field)) == 0) kib = strtol(line + strlen(field), NULL, 10);
     assert_int_equal(fclose(file), 0);
-    rlim_t cap = (rlim_t)(kib * 1024 + room);
+    return kib * 1024;
+}
+
+static trainer open_under(int resource, const char *field, int64_t room)
+{
+    rlim_t cap = (rlim_t)(status_bytes(field) + room);
     assert_int_equal(setrlimit(resource, &(struct rlimit){cap, cap}), 0);
-    trainer self = {.store = open_store("{threads: 1, tables: [{name: t, dim: %d}]}", DIM)};
+    return (trainer){.store = open_store("{threads: 1, tables: [{name: t, dim: %d}]}", DIM)};
+}
+
+static void overfill_under(int resource, const char *field, int64_t room)
+{
+    trainer self = open_under(resource, field, room);
     assert_in_range(stats_of(self.store).free_bytes, room * 3 / 4, room);
     train(&self, (int)(room * 9 / 8 / (4 * BATCH * DIM * 4)), 4 * BATCH, 0);
     assert_true(stats_of_table(self.store, "t").spilled > self.next_id / 5);
@@ -220,6 +235,24 @@ static void overfill_under(int resource, const char *field, int64_t room)
 static void a_limit_on_address_space_is_a_limit(void)
 {
     overfill_under(RLIMIT_AS, "VmSize:", long_tests() ? GIB : 256 * MIB);
+}
+
+static void *allocate_a_little(void *unused)
+{
+    (void)unused;
+    return zeroed(1, 64);
+}
+
+static void under_a_small_limit_a_thread_maps_no_arena(void)
+{
+    open_under(RLIMIT_AS, "VmSize:", 256 * MIB);
+    int64_t before = status_bytes("VmSize:");
+    pthread_t thread;
+    void *allocated;
+    assert_int_equal(pthread_create(&thread, NULL, allocate_a_little, NULL), 0);
+    assert_int_equal(pthread_join(thread, &allocated), 0);
+    assert_in_range(status_bytes("VmSize:") - before, 0, 63 * MIB);
+    free(allocated);
 }
 
 static void a_limit_on_data_is_a_limit(void)
@@ -266,6 +299,7 @@ int main(int argc, char **argv)
         IN_CHILD(a_load_that_goes_on_is_paced_and_drops_nothing),
         IN_CHILD(a_load_that_fills_memory_leaves_room_for_the_first_step),
         IN_CHILD(a_limit_on_address_space_is_a_limit),
+        IN_CHILD(under_a_small_limit_a_thread_maps_no_arena),
         IN_CHILD(a_limit_on_data_is_a_limit),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
