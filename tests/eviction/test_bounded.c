@@ -4,7 +4,6 @@
 #include "tests/support/stores.h"
 
 #include <pthread.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -204,17 +203,6 @@ static void a_load_that_fills_memory_leaves_room_for_the_first_step(void)
 }
 
 /* ---- The scheduler's limits ---- */
-
-static int64_t status_bytes(const char *field)
-{
-    char line[256];
-    long kib = 0;
-    FILE *file = fopen("/proc/self/status", "r");
-    while (fgets(line, sizeof line, file))
-        if (strncmp(line, field, strlen(field)) == 0) kib = strtol(line + strlen(field), NULL, 10);
-    assert_int_equal(fclose(file), 0);
-    return kib * 1024;
-}
 
 static trainer open_under(int resource, const char *field, int64_t room)
 {

@@ -16,7 +16,7 @@ bool long_tests(void)
     return wanted && strcmp(wanted, "1") == 0;
 }
 
-static int64_t status_bytes(const char *key)
+int64_t status_bytes(const char *key)
 {
     FILE *file = fopen("/proc/self/status", "r");
     assert_non_null(file);

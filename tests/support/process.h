@@ -17,6 +17,9 @@
 /* Whether EBBKV_LONG_TESTS=1 asks for the full sizes. */
 bool long_tests(void);
 
+/* A size in /proc/self/status, such as "VmSize:". */
+int64_t status_bytes(const char *key);
+
 int64_t resident_bytes(void);
 
 /* The highest resident set since the last call. */
