@@ -15,6 +15,11 @@ static const int64_t THREADS_ADDRESS_SPACE = 400 * MIB;
  * collector may do so at once. */
 static const int64_t NEW_FILES_ADDRESS_SPACE = 26 * MIB;
 
+static int64_t room_for_threads(const memory_reading *reading)
+{
+    return MIN(THREADS_ADDRESS_SPACE, reading_total(reading) / 3);
+}
+
 status monitor_init(memory_monitor *monitor, amount limit, uint32_t ranks)
 {
     uint32_t table_count = shard_table_count(monitor->shard);
@@ -25,7 +30,7 @@ status monitor_init(memory_monitor *monitor, amount limit, uint32_t ranks)
     TRY(meminfo_read(monitor->source, 0, &monitor->reading));
     /* With no room set aside for it, a thread's arena could take all that is free at any moment. */
     if (monitor->reading.mappings_count &&
-        reading_total(&monitor->reading) / 3 < THREADS_ADDRESS_SPACE)
+        room_for_threads(&monitor->reading) < THREADS_ADDRESS_SPACE)
         alloc_share_arenas();
     monitor_set_policy(monitor, limit, ranks);
     return meminfo_read(monitor->source, monitor->limit, &monitor->reading);
@@ -96,12 +101,11 @@ int64_t monitor_peak_ahead(const memory_monitor *monitor)
 
 int64_t monitor_spill_reserve(const memory_monitor *monitor)
 {
-    if (!monitor_evictable_bytes(monitor)) return 0;
-    int64_t total = reading_total(&monitor->reading);
-    if (shard_uses_disk(monitor->shard))
-        return monitor->reading.mappings_count ? MIN(NEW_FILES_ADDRESS_SPACE, total / 6) : 0;
-    if (monitor->reading.mappings_count) return MIN(THREADS_ADDRESS_SPACE, total / 3);
-    return MIN(DISK_START_BYTES, total / 6);
+    const memory_reading *reading = &monitor->reading;
+    bool started = shard_uses_disk(monitor->shard);
+    if ((started && !reading->mappings_count) || !monitor_evictable_bytes(monitor)) return 0;
+    if (!started && reading->mappings_count) return room_for_threads(reading);
+    return MIN(started ? NEW_FILES_ADDRESS_SPACE : DISK_START_BYTES, reading_total(reading) / 6);
 }
 
 status monitor_shed_buffers(memory_monitor *monitor)

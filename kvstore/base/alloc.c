@@ -92,5 +92,7 @@ void alloc_purge(void)
 
 void alloc_share_arenas(void)
 {
+#ifdef __GLIBC__
     mallopt(M_ARENA_MAX, 1);
+#endif
 }

@@ -34,6 +34,5 @@ size_t buffers_bytes(buffer *const *buffers, size_t count, bool freeing);
 /* Asks the process's allocator to give its free pages back to the OS. */
 void alloc_purge(void);
 
-/* From now on, the process's new threads share the allocator's arenas, and map none of their own.
- */
+/* From now on, the process's new threads share the allocator's arenas, and map none. */
 void alloc_share_arenas(void);
