@@ -4,6 +4,9 @@ add_c_test(test_memory $<TARGET_OBJECTS:overfill>)
 add_c_test(test_emergency $<TARGET_OBJECTS:overfill>)
 add_c_test(test_set_policy $<TARGET_OBJECTS:overfill>)
 add_c_test(test_bounded)
+# Starting RocksDB 11 takes more than is set aside for it.
+target_compile_definitions(test_bounded PRIVATE
+  EMERGENCIES_TO_START_DISK=$<VERSION_GREATER_EQUAL:${rocksdb_version},11>)
 add_c_test(test_compete)
 add_c_test(test_clock)
 add_c_test(test_policies)

@@ -178,10 +178,9 @@ static void a_load_that_fits_starts_no_round(void)
 static void a_load_that_goes_on_is_paced_and_drops_nothing(void)
 {
     trainer self = trainer_open("{action: drop}");
-    /* Starting RocksDB 11 takes more than is set aside for it, and may take an emergency. */
     load(&self, ROOM * 7 / 8, true);
     ebb_store_stats started = stats_of(self.store);
-    assert_true(started.rounds > 1 && started.emergencies <= 1);
+    assert_true(started.rounds > 1 && started.emergencies <= EMERGENCIES_TO_START_DISK);
     load(&self, ROOM * 5 / 8, true);
     assert_int_equal(stats_of(self.store).emergencies, started.emergencies);
     assert_in_range(take_peak_resident_bytes(), 0, self.limit);
