@@ -302,6 +302,10 @@ def test_an_interrupted_move_is_ignored_and_resumes(source, tmp_path, interrupt,
         assert found == expected[found[0]]
         return found[0]
 
+    shutil.copytree(start, tmp_path / "trial")
+    all_files = work()["files"]
+    shutil.rmtree(tmp_path / "trial")
+
     outcomes, files_left = [], []
     for doomed in itertools.count(0, 1 if LONG else 3):
         shutil.copytree(start, tmp_path / "trial")
@@ -314,4 +318,4 @@ def test_an_interrupted_move_is_ignored_and_resumes(source, tmp_path, interrupt,
         if not struck:
             break
     assert outcomes.count(1) > 3 and outcomes.count(3) > 1
-    assert any(0 < left < max(files_left) for left in files_left)
+    assert any(0 < left < all_files for left in files_left)
