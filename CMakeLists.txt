@@ -22,6 +22,7 @@ set(CMAKE_ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
 include(GNUInstallDirs)
 include(tbe/cmake/dependencies.cmake)
+include(tbe/cmake/shared.cmake)
 
 # Contraction is off so that results do not depend on the compiler: fused operations are explicit.
 set(c_options -Wall -Wextra -Wshadow -Wstrict-prototypes -Wvla -ffp-contract=off -fno-math-errno

@@ -18,8 +18,7 @@ SAME(EBB_POOL_NONE, POOLING_NONE);
 SAME(EBB_TRIGGER_ID_COUNT, TRIGGER_ID_COUNT);
 SAME(EBB_TRIGGER_MANUAL, TRIGGER_MANUAL);
 
-/* No struct will ever be this large, so such a size is garbage. */
-enum { MAX_STRUCT_BYTES = 4096, MAX_NESTING = 8 };
+enum { MAX_NESTING = 8 };
 
 /* The stores that this thread is inside a call of. A callback may call other stores. */
 static _Thread_local const ebb_store *entered[MAX_NESTING];
@@ -78,37 +77,29 @@ status check_index(size_t index, size_t count, const char *things)
                 count, things);
 }
 
-static status size_of_struct(const void *given, size_t least, const char *name, size_t *size)
+static status check_size(const void *given, size_t size, const char *name)
 {
     TRY(require(given, name));
-    memcpy(size, given, sizeof *size);
-    if (*size < least || *size > MAX_STRUCT_BYTES)
-        return FAIL(STATUS_INVALID_ARGUMENT, "%s.size is %zu: set it to the struct's sizeof", name,
-                    *size);
-    return STATUS_OK;
+    size_t given_size;
+    memcpy(&given_size, given, sizeof given_size);
+    if (given_size == size) return STATUS_OK;
+    return FAIL(STATUS_INVALID_ARGUMENT,
+                "%s.size is %zu, not %zu: set it to the struct's sizeof, and build against the "
+                "ebbkv.h of " EBB_VERSION,
+                name, given_size, size);
 }
 
-status import_struct(void *copy, size_t size, size_t first_size, const void *given,
-                     const char *name)
+status import_struct(void *copy, size_t size, const void *given, const char *name)
 {
-    size_t given_size;
-    TRY(size_of_struct(given, first_size, name, &given_size));
-    for (size_t i = size; i < given_size; i++)
-        if (((const char *)given)[i])
-            return FAIL(STATUS_INVALID_ARGUMENT, "%s uses a field that ebbkv %s does not have",
-                        name, EBB_VERSION);
-    memset(copy, 0, size);
-    memcpy(copy, given, MIN(size, given_size));
-    memcpy(copy, &size, sizeof size);
+    TRY(check_size(given, size, name));
+    memcpy(copy, given, size);
     return STATUS_OK;
 }
 
 status export_struct(void *given, const void *filled, size_t size, const char *name)
 {
-    size_t given_size;
-    TRY(size_of_struct(given, sizeof(size_t) + 1, name, &given_size));
-    memset(given, 0, given_size);
-    memcpy(given, filled, MIN(size, given_size));
-    memcpy(given, &given_size, sizeof given_size);
+    TRY(check_size(given, size, name));
+    memcpy(given, filled, size);
+    memcpy(given, &size, sizeof size);
     return STATUS_OK;
 }

@@ -77,7 +77,7 @@ static status import_gradients(ebb_gradient **copies, const ebb_gradient *gradie
     if (count) TRY(require(gradients, "gradients"));
     TRY(ALLOC(*copies, count));
     for (size_t i = 0; i < count; i++) {
-        TRY(IMPORT(&(*copies)[i], (const char *)gradients + i * gradients->size, "gradient"));
+        TRY(IMPORT(&(*copies)[i], &gradients[i], "gradient"));
         for (size_t earlier = 0; earlier < i; earlier++)
             if ((*copies)[earlier].batch == (*copies)[i].batch)
                 return FAIL(STATUS_INVALID_ARGUMENT, "backward names batch %" PRIu64 " twice",

@@ -30,7 +30,7 @@ endforeach()
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/ebbkv)
 install(EXPORT ebbkv NAMESPACE ebbkv:: FILE ebbkv-targets.cmake DESTINATION ${package_folder})
-write_basic_package_version_file(ebbkv-config-version.cmake COMPATIBILITY AnyNewerVersion)
+write_basic_package_version_file(ebbkv-config-version.cmake COMPATIBILITY SameMinorVersion)
 install(FILES ${CMAKE_CURRENT_LIST_DIR}/ebbkv-config.cmake
               ${PROJECT_BINARY_DIR}/ebbkv-config-version.cmake DESTINATION ${package_folder})
 

@@ -1,6 +1,5 @@
 # libebbkv, shared and static, from the objects of ebbkv_core. Both show only the public calls.
 
-set(exports ${CMAKE_CURRENT_LIST_DIR}/exports.map)
 set(public_headers $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/tbe/include>
                    $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 
@@ -9,9 +8,9 @@ add_dependencies(ebbkv ebbkv_core)
 target_include_directories(ebbkv INTERFACE ${public_headers})
 target_link_libraries(ebbkv PRIVATE ebbkv_dependencies)
 # It registers an exit handler, so dlclose must not unmap it.
-target_link_options(ebbkv PRIVATE LINKER:--version-script=${exports} LINKER:-z,nodelete)
-set_target_properties(ebbkv PROPERTIES LINK_DEPENDS ${exports} VERSION ${PROJECT_VERSION}
-                                       SOVERSION ${PROJECT_VERSION_MAJOR})
+target_link_options(ebbkv PRIVATE LINKER:-z,nodelete)
+export_public_calls(ebbkv)
+set_library_version(ebbkv)
 
 # One relocatable object with its internal names made local, so that they cannot clash with a user's.
 set(merged ${CMAKE_CURRENT_BINARY_DIR}/ebbkv.o)

@@ -273,8 +273,7 @@ ebb_status ebb_mpi_comm_create(MPI_Comm mpi, ebb_comm **comm)
 {
     if (!comm) return refuse(EBB_INVALID_ARGUMENT, "`comm` is NULL");
     *comm = NULL;
-    /* `size` ends with the first release's fields, so that any program can copy the struct. */
-    mpi_comm opened = {.callbacks = {.size = offsetof(ebb_comm, all_to_all_device) + sizeof(void *),
+    mpi_comm opened = {.callbacks = {.size = sizeof(ebb_comm),
                                      .all_reduce = all_reduce,
                                      .all_to_all = all_to_all,
                                      .poll = poll_channel,

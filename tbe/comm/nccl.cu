@@ -383,8 +383,7 @@ status nccl_create(const ebb_nccl_options *options, ebb_comm **comm)
     nccl_comm *self;
     TRY(create(&self));
     if (options->host) self->host = *options->host;
-    /* `size` ends with the first release's fields, so that any program can copy the struct. */
-    self->table.size = offsetof(ebb_comm, all_to_all_device) + sizeof(void *);
+    self->table.size = sizeof(ebb_comm);
     self->table.context = self;
     self->table.rank = options->rank;
     self->table.world_size = options->world_size;

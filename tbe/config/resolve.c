@@ -303,7 +303,6 @@ static status resolve_path(const view *keys, config_key key, char **path)
 static status resolve_all(const ebb_config *config, settings *resolved)
 {
     const view *keys = &(view){config, &config->merged.top, &config->merged.top};
-    const char *direct = getenv("EBBKV_DIRECT_READS");
     *resolved = (settings){
         .keep_checkpoints = (uint32_t)VALUE_OR(keys, KEY_KEEP_CHECKPOINTS, count, 2),
         .seed = find(keys, KEY_SEED)->count,
@@ -314,7 +313,7 @@ static status resolve_all(const ebb_config *config, settings *resolved)
         .timeout_seconds = VALUE_OR(keys, KEY_TIMEOUT, span.length, 600),
         .memory_limit = find(keys, KEY_MEMORY_LIMIT)->size,
         .disk_limit = find(keys, KEY_DISK_LIMIT)->size,
-        .direct_reads = VALUE_OR(keys, KEY_DIRECT_READS, on, direct && strcmp(direct, "1") == 0),
+        .direct_reads = find(keys, KEY_DIRECT_READS)->on,
         .device_memory = VALUE_OR(keys, KEY_MEMORY_DEVICE, size, ((amount){0.25, true}))};
     TRY(resolve_path(keys, KEY_PATH, &resolved->path));
     TRY(resolve_path(keys, KEY_SCRATCH, &resolved->scratch));

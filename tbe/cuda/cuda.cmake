@@ -8,14 +8,14 @@ function(add_cuda_library name language)
                                     ${PROJECT_SOURCE_DIR}/tbe/cuda/*.cu)
   set(entry ${PROJECT_SOURCE_DIR}/tbe/cuda/library.cu ${PROJECT_SOURCE_DIR}/tbe/comm/nccl.cu
             ${PROJECT_SOURCE_DIR}/tbe/comm/nccl_library.cu)
-  set(exports ${PROJECT_SOURCE_DIR}/tbe/cuda/exports.map)
   list(REMOVE_ITEM parts ${entry})
   set_source_files_properties(${parts} ${entry} PROPERTIES LANGUAGE ${language})
   add_library(${name}_parts STATIC ${parts})
   add_library(${name} SHARED ${entry})
   target_link_libraries(${name} PRIVATE ${name}_parts ${CMAKE_DL_LIBS})
-  target_link_options(${name} PRIVATE LINKER:--version-script=${exports})
-  set_target_properties(${name} PROPERTIES OUTPUT_NAME ebbkv_cuda LINK_DEPENDS ${exports})
+  export_public_calls(${name})
+  # No program links it, so it needs no SOVERSION: libebbkv loads it and compares their versions.
+  set_target_properties(${name} PROPERTIES OUTPUT_NAME ebbkv_cuda)
 endfunction()
 
 if(NOT EBBKV_CUDA OR EBBKV_SANITIZE)

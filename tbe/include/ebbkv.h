@@ -14,8 +14,7 @@
  *
  *     ebb_input input = {.size = sizeof input, .ids = ids, ...};
  *
- * Later releases add fields only at the end, and a new field's zero means what the struct meant
- * without it. The library neither reads nor writes past `size`, so a program needs no rebuild.
+ * Any other size is refused, so rebuild a program for each minor release of the library.
  *
  * Memory. Arrays belong to the caller and are not used after the call returns. With
  * `device: cuda:N`, those of ebb_input, ebb_output and ebb_gradient are device pointers.
@@ -39,7 +38,7 @@
 extern "C" {
 #endif
 
-#define EBB_VERSION "0.2.0"
+#define EBB_VERSION "0.3.0"
 
 /* ---- Errors and logs ---- */
 

@@ -19,6 +19,9 @@ from ctypes import (
 from pathlib import Path
 from typing import Any, ClassVar
 
+# The minor release whose ebbkv.h this file follows.
+RELEASE = "0.3"
+
 CHANNELS = 2
 COMM_FAILED, COMM_DONE, COMM_PENDING = range(3)
 STATS_JSON, STATS_PROMETHEUS = range(2)
@@ -149,7 +152,6 @@ _ByIds = (_Handle, c_char_p, c_void_p, c_size_t)
 
 # The result's type, then the arguments'.
 _PROTOTYPES: dict[str, tuple[Any, ...]] = {
-    "version": (c_char_p,),
     "last_error": (c_char_p,),
     "set_log": (None, LogFn, c_void_p),
     "free": (None, c_void_p),
@@ -205,6 +207,10 @@ def _load() -> ctypes.CDLL:
     path = os.environ.get("EBBKV_LIBRARY") or str(Path(__file__).with_name("libebbkv.so"))
     try:
         library = ctypes.CDLL(path)
+        library.ebb_version.restype = c_char_p
+        version = library.ebb_version().decode()
+        if not version.startswith(f"{RELEASE}."):
+            raise OSError(f"{path} is of release {version}, and this package of {RELEASE}")
         for name, (result, *arguments) in _PROTOTYPES.items():
             function = getattr(library, f"ebb_{name}")
             function.restype, function.argtypes = result, arguments

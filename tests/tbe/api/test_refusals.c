@@ -149,16 +149,26 @@ static void too_many_ids(void **state)
     resources_uncap();
 }
 
-static void a_struct_from_a_later_release(void **state)
+static void a_struct_of_another_size(void **state)
 {
     (void)state;
-    struct {
-        ebb_input input;
-        uint64_t addition;
-    } later = {INPUT_WITH(size, sizeof later), 0};
-    assert_ok(ebb_prefetch(store, &later.input));
-    later.addition = 1;
-    assert_invalid(forward(&later.input, &call.output), "uses a field that ebbkv");
+    for (int extra = -8; extra <= 8; extra += 16) {
+        assert_input_refused(INPUT_WITH(size, sizeof(ebb_input) + extra), "build against");
+
+        ebb_gradient gradients[] = {opened.gradient, opened.gradient};
+        gradients[1].size += extra;
+        assert_invalid(ebb_backward(store, gradients, 2, 1), "gradient.size is");
+
+        ebb_store_stats stats = {.size = sizeof stats + extra, .step = 77};
+        assert_invalid(ebb_stats(store, &stats), "stats.size is");
+        assert_int_equal(stats.step, 77);
+
+        ebb_store *none;
+        ebb_comm *made, comm = {.size = sizeof comm + extra, .world_size = 1};
+        assert_invalid(try_open(&none, &(ebb_open_options){.comm = &comm}, "{}"), "comm.size is");
+        ebb_nccl_options nccl = {.size = sizeof nccl, .host = &comm};
+        assert_invalid(ebb_nccl_comm_create(&nccl, &made), "host.size is");
+    }
 }
 
 static void gradients_that_are_not_finite(void **state)
@@ -255,7 +265,7 @@ int main(void)
         REFUSES(bad_inputs),
         REFUSES(bad_outputs),
         REFUSES(too_many_ids),
-        REFUSES(a_struct_from_a_later_release),
+        REFUSES(a_struct_of_another_size),
         REFUSES(gradients_that_are_not_finite),
         REFUSES(bad_batches),
         REFUSES(bad_rows),

@@ -384,21 +384,16 @@ static void direct_reads_give_the_same_rows(void **state)
     int probe = open(path_of("%s/probe", (char *)*state).chars, O_CREAT | O_RDWR | O_DIRECT, 0600);
     if (probe < 0) skip();
     close(probe);
-    static const char *const cases[][2] = {{"", "0"},
-                                           {"disk: {direct_reads: true}", "0"},
-                                           {"", "1"},
-                                           {"disk: {direct_reads: no}", "1"}};
+    static const char *const cases[] = {"", "disk: {direct_reads: true}"};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        setenv("EBBKV_DIRECT_READS", cases[i][1], 1);
         ebb_store *store =
-            open_store(JOB_TABLES SPILLING "scratch: %s\n%s", (char *)*state, cases[i][0]);
-        unsetenv("EBBKV_DIRECT_READS");
+            open_store(JOB_TABLES SPILLING "scratch: %s\n%s", (char *)*state, cases[i]);
         job_train(store, 12);
         assert_ok(ebb_evict(store));
         assert_contents(job_contents(store), job_reference(12));
         int direct = 0;
         assert_ok(folder_visit("/proc/self/fd", count_direct, &direct));
-        assert_int_equal(direct > 0, i == 1 || i == 2);
+        assert_int_equal(direct > 0, i == 1);
         close_store(store);
     }
 }

@@ -17,11 +17,11 @@ cp "$here"/consumer/* "$here/../../../docs/examples/trainer.c" .
 
 echo "The libraries export what the header declares, and nothing else"
 declared() { $CC -E -P "$@" prefix/include/ebbkv.h | grep -oE '\bebb_[a-z_]+\(' | tr -d '(' | sort -u; }
-exported() { nm --defined-only "$@" | awk 'NF == 3 && $2 != "A" { sub(/@.*/, "", $3); print $3 }' | sort; }
+exported() { nm --defined-only "$@" | awk 'NF == 3 { print $3 }' | sort; }
 diff <(declared) <(exported -D "$lib/libebbkv.so")
 diff <(declared) <(exported -g "$lib/libebbkv.a")
-[[ $(nm -D "$lib/libebbkv.so") == *ebb_open@@EBBKV_0.1* ]]
-[[ $(readelf -d "$lib/libebbkv.so") == *"soname: [libebbkv.so.0]"* ]]
+minor=$(pkg-config --modversion ebbkv | cut -d . -f 1,2)
+[[ $(readelf -d "$lib/libebbkv.so") == *"soname: [libebbkv.so.$minor]"* ]]
 [[ $(readelf -d "$lib/libebbkv.so") != *@(jemalloc|libmpi|libcuda)* ]]
 
 echo "The trainer builds by pkg-config, learns, and reads rows back from disk"
@@ -40,11 +40,12 @@ $CC trainer.c "${flags[@]/#-lebbkv/-l:libebbkv.a}" -o trainer_static
 losses_match ./trainer_static
 
 echo "And by the CMake package"
-cmake -S . -B build -DCMAKE_PREFIX_PATH="$work/prefix" >/dev/null
+cmake -S . -B build -DCMAKE_PREFIX_PATH="$work/prefix" -DRELEASE="$minor" >/dev/null
 cmake --build build >/dev/null
 losses_match build/shared
 losses_match build/static
 [[ $(readelf -d build/static) != *libebbkv* ]]
+[[ $(cmake build -DRELEASE=0.2 2>&1 | tr -s ' \n' ' ') == *'compatible with requested version "0.2"'* ]]
 
 echo "The commands run from the prefix"
 [[ $(prefix/bin/ebbkv --version) == "ebbkv $(pkg-config --modversion ebbkv)" ]]
@@ -52,6 +53,7 @@ echo "The commands run from the prefix"
 if [[ -e $lib/libebbkv_mpi.so ]]; then
     echo "The MPI library links both ways"
     diff <(declared -DMPI_VERSION | grep ^ebb_mpi_) <(exported -D "$lib/libebbkv_mpi.so")
+    [[ $(readelf -d "$lib/libebbkv_mpi.so") == *"soname: [libebbkv_mpi.so.$minor]"* ]]
     [[ $(mpirun -n 2 build/ranks) == "2 ranks" ]]
     read -ra flags <<<"$(pkg-config --cflags --libs ebbkv-mpi)"
     mpicc ranks.c "${flags[@]}" -o ranks

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+import ebbkv
 from support import run_python
 
 USE = """
@@ -46,6 +47,12 @@ def test_a_missing_library_is_named():
     command = [sys.executable, "-c", "import ebbkv"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert "ImportError: cannot load libebbkv: /nowhere/libebbkv.so" in result.stderr
+
+
+def test_a_library_of_another_release_is_refused(monkeypatch):
+    monkeypatch.setattr(ebbkv._abi, "RELEASE", "0.2")
+    with pytest.raises(ImportError, match=f"is of release {ebbkv.__version__}, and this package"):
+        ebbkv._abi._load()
 
 
 def test_an_unclosed_store_leaves_no_files_at_exit(tmp_path):

@@ -59,8 +59,12 @@ def test_prometheus_text_has_the_same_numbers(store):
     for tier, hits in [("device", 0), ("memory", 7), ("disk", 30)]:
         assert samples["ebbkv_hits_total", NAME, tier] == hits
         assert samples["ebbkv_hit_rate", NAME, tier] == hits / 1040
-    assert samples["ebbkv_spilled_total", NAME, None] == 1000
-    assert samples["ebbkv_rows_in_memory", NAME, None] == 30
+    of_table = {"rows_in_memory": 30, "inserts_total": 1000, "spilled_total": 1000}
+    of_table |= {"unknown_total": 3, "dropped_total": 0}
+    assert {name: samples[f"ebbkv_{name}", NAME, None] for name in of_table} == of_table
+    of_rank = {"step": 3, "world_size": 1, "open_batches": 0, "round_active": 0}
+    of_rank |= {"rounds_total": 1, "emergencies_total": 0}
+    assert {name: samples[f"ebbkv_{name}", None, None] for name in of_rank} == of_rank
     assert samples["ebbkv_disk_wait_seconds_total", None, None] == stats["disk_wait_seconds"] > 0
     assert samples["ebbkv_rank_wait_seconds_total", None, None] == stats["rank_wait_seconds"]
     assert ("ebbkv_disk_bytes", None, None) in samples

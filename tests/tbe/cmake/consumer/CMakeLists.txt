@@ -2,7 +2,7 @@
 cmake_minimum_required(VERSION 3.20)
 project(consumer C)
 
-find_package(ebbkv 0.1 REQUIRED OPTIONAL_COMPONENTS mpi)
+find_package(ebbkv ${RELEASE} REQUIRED OPTIONAL_COMPONENTS mpi)
 
 add_executable(shared trainer.c)
 target_link_libraries(shared ebbkv::ebbkv)

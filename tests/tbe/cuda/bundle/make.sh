@@ -32,7 +32,7 @@ fi
 (
     cd "$root"
     find kvstore eviction tbe \( -name '*.h' -o -name '*.cu' -o -name '*.cuh' \) \
-        -exec cp --parents -t "$bundle/src" tbe/cuda/exports.map {} +
+        -exec cp --parents -t "$bundle/src" tbe/cmake/exports.map {} +
     find tbe/python/ebbkv tests/tbe/python bench/cuda -name '*.py' \
         -exec cp --parents -t "$bundle/src" pyproject.toml {} +
 )

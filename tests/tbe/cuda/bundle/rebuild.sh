@@ -11,5 +11,5 @@ sources=({kvstore/cuda,tbe/cuda,tbe/comm}/*.cu)
 mkdir -p "$output"/{kvstore/cuda,tbe/cuda,tbe/comm}
 printf '%s\n' "${sources[@]}" | xargs -P "$(nproc)" -I {} "${nvcc[@]}" -c {} -o "$output/{}.o"
 objects=("${sources[@]/#/$output/}")
-"${nvcc[@]}" -shared "${objects[@]/%/.o}" -Xlinker=--version-script=tbe/cuda/exports.map -ldl \
+"${nvcc[@]}" -shared "${objects[@]/%/.o}" -Xlinker=--version-script=tbe/cmake/exports.map -ldl \
     -o "$output/libebbkv_cuda.so"
