@@ -22,8 +22,10 @@ from torchrec.distributed import DistributedModelParallel
 import ebbkv
 import ebbkv.torch
 from ebbkv import _abi
+from workloads import WORKLOADS
 
-TABLES, DIM, SAMPLES, BAG, ZIPF = 8, 64, 2048, 10, 1.05
+HOT = WORKLOADS["hot"]
+TABLES, DIM, SAMPLES, BAG = HOT.tables, HOT.dim, HOT.batch, HOT.bag
 NAMES = [f"t{index}" for index in range(TABLES)]
 BATCHES = 64  # too many to stay in the CPU's caches
 
@@ -35,7 +37,7 @@ def scattered(ranks: NDArray[np.int64]) -> NDArray[np.int64]:
 
 
 def draw_batches(rows: int) -> list[torch.Tensor]:
-    bounds = np.cumsum(np.arange(1, rows + 1) ** -ZIPF)
+    bounds = np.cumsum(np.arange(1, rows + 1) ** -HOT.zipf)
     draws = np.random.default_rng(0).uniform(0, bounds[-1], (BATCHES, TABLES * SAMPLES * BAG))
     return list(torch.from_numpy(scattered(np.searchsorted(bounds, draws))))
 
@@ -139,7 +141,7 @@ def time_sharders(args: Any, tables: list[Any], *data: Any) -> dict[str, list[fl
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=1_000_000, help="in each table")
+    parser.add_argument("--rows", type=int, default=HOT.rows, help="in each table")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--turns", type=int, default=25)
     parser.add_argument("--steps", type=int, default=32, help="in a turn")

@@ -212,7 +212,7 @@ static void set_options(rocksdb_baseline *baseline)
     rocksdb_options_set_level_compaction_dynamic_level_bytes(baseline->options, true);
     rocksdb_options_set_memtable_prefix_bloom_size_ratio(baseline->options, 0.02);
     rocksdb_options_set_memtable_whole_key_filtering(baseline->options, true);
-    rocksdb_options_set_use_direct_reads(baseline->options, direct_reads_wanted());
+    rocksdb_options_set_use_direct_reads(baseline->options, baseline->load->direct_reads);
     baseline->reading = rocksdb_readoptions_create();
     baseline->writing = rocksdb_writeoptions_create();
     rocksdb_writeoptions_disable_WAL(baseline->writing, true);

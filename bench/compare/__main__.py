@@ -11,8 +11,12 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from .workloads import WORKLOADS, Data
+from workloads import WORKLOADS
 
+from .data import Data
+
+# The baselines are pooling tables of a fixed size, all in memory.
+WORKLOAD_NAMES = [name for name, each in WORKLOADS.items() if each.pooled and not each.evicts]
 BASELINE_NAMES = ["fbgemm", "fbgemm-zch", "fbgemm-inference", "fbgemm-inference-fp16", "pytorch"]
 HEADING = (
     "workload  threads  call    peer                   ebbkv M ids/s  peer M ids/s  "
@@ -33,10 +37,10 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     add = parser.add_argument
-    add("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    add("--workloads", nargs="+", choices=WORKLOAD_NAMES, default=WORKLOAD_NAMES)
     add("--peers", nargs="+", choices=BASELINE_NAMES, default=BASELINE_NAMES)
-    add("--threads", nargs="+", type=_positive, default=[1, 2], help="of each contender")
-    add("--turns", type=_positive, default=7, help="of each contender")
+    add("--threads", nargs="+", type=_positive, default=[1, 2], help="of each side")
+    add("--turns", type=_positive, default=7, help="of each side")
     add("--steps", type=_positive, default=8, help="timed in each turn")
     add("--rows", type=_positive, help="of each table, in place of the workload's")
     add("--seed", type=_positive, default=1, help="of the ids")

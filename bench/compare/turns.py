@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from . import fbgemm_simd
-from .contenders import (
-    Contender,
+from .data import Batch, Data
+from .engines import (
     Ebbkv,
+    Engine,
     Fbgemm,
     FbgemmInference,
     FbgemmInferenceFp16,
@@ -18,9 +19,8 @@ from .contenders import (
     PyTorch,
     Trainer,
 )
-from .workloads import Batch, Data
 
-BASELINES: dict[str, Callable[[Data, int], Contender]] = {
+BASELINES: dict[str, Callable[[Data, int], Engine]] = {
     "fbgemm": Fbgemm,
     "fbgemm-zch": FbgemmZch,
     "fbgemm-inference": FbgemmInference,
@@ -47,7 +47,7 @@ class Result:
     output_difference: float
 
 
-def _check(ours: Trainer, baseline: Contender, name: str, data: Data) -> float:
+def _check(ours: Trainer, baseline: Engine, name: str, data: Data) -> float:
     """The baseline's largest difference from ebbkv, before and after training on one batch."""
     batch = data.draw()
     largest = 0.0
@@ -87,8 +87,8 @@ def compare(data: Data, name: str, threads: int, turns: int, steps: int) -> list
             seconds: tuple[list[float], list[float]] = ([], [])
             for _ in range(turns):
                 batches = [data.draw() for _ in range(LEAD_IN + steps)]
-                for taken, contender in zip(seconds, (ours, baseline), strict=True):
-                    taken.append(_time_turn(getattr(contender, call), batches))
+                for taken, engine in zip(seconds, (ours, baseline), strict=True):
+                    taken.append(_time_turn(getattr(engine, call), batches))
             ratios = np.divide(seconds[1], seconds[0]).tolist()
             speeds = (turn_ids / statistics.median(taken) for taken in seconds)
             spread = (statistics.median(ratios), min(ratios), max(ratios))

@@ -243,7 +243,7 @@ static status measure(evict_run *run, invocation *call)
 
 status evict_mode(invocation *call)
 {
-    evict_run run = {.options = {.workload = WORKLOAD_DRIFT,
+    evict_run run = {.options = {.workload = WORKLOAD_drift,
                                  .trigger = ALL_TRIGGERS,
                                  .action = ACTION_DROP,
                                  .period = 100,

@@ -184,7 +184,7 @@ static status measure(const cache_options *options, invocation *call)
 
 status cache_mode(invocation *call)
 {
-    cache_options options = {.workload = WORKLOAD_SEQUENCE, .device = "cuda:0"};
+    cache_options options = {.workload = WORKLOAD_sequence, .device = "cuda:0"};
     flag_group groups[] = {
         {cache_flags, &options}, {workload_flags, &options.load}, {common_flags, &call->options}};
     command line = {"Usage: ebbkv-bench cache [FLAG...]\n\n"

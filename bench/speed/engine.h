@@ -51,12 +51,3 @@ status bench_device_find(const char *name, const bench_device **found);
 status cuda_device_open(int ordinal, const bench_device **found);
 
 baseline_open_fn dense_baseline_open, traffic_limit_open, rocksdb_baseline_open;
-
-/* The store and the RocksDB baseline both read past the page cache when this is 1. */
-#define DIRECT_READS_VARIABLE "EBBKV_DIRECT_READS"
-
-static inline bool direct_reads_wanted(void)
-{
-    const char *value = getenv(DIRECT_READS_VARIABLE);
-    return value && strcmp(value, "1") == 0;
-}

@@ -66,7 +66,7 @@ static status measure(store_engine *store, timeline *line, const workload *load,
 
 status grow_mode(invocation *call)
 {
-    workload load = workload_named(WORKLOAD_UNIFORM);
+    workload load = workload_named(WORKLOAD_uniform);
     load.tables = 1, load.rows = 40000000, load.batch = 16384, load.new_ids = 0.25;
     load.grows = true;
     flag_group groups[] = {{workload_flags, &load}, {common_flags, &call->options}};

@@ -28,7 +28,7 @@ typedef struct qps_options {
     workload load;
     uint64_t turn;
     const char *device;
-    bool direct_reads, prefetch, no_prefetch, no_lookup, no_reference;
+    bool prefetch, no_prefetch, no_lookup, no_reference;
 } qps_options;
 
 #define AT(field) offsetof(qps_options, field)
@@ -42,7 +42,8 @@ static const flag qps_flags[] = {
     {"steps", FLAG_COUNT, AT(load.steps), "N", "timed steps (300; drift 3000; tiered 100)", 1, 1e8},
     {"warmup", FLAG_COUNT, AT(load.warmup), "N", "steps before those (20; tiered 200)", 0, 1e8},
     {"turn", FLAG_COUNT, AT(turn), "N", "timed steps in a turn (20)", 1, 1e8},
-    {"direct-reads", FLAG_SWITCH, AT(direct_reads), "", "read from disk past the page cache", 0, 0},
+    {"direct-reads", FLAG_SWITCH, AT(load.direct_reads), "", "read from disk past the page cache",
+     0, 0},
     {"prefetch", FLAG_SWITCH, AT(prefetch), "", "prefetch each next batch (with a memory share)", 0,
      0},
     {"no-prefetch", FLAG_SWITCH, AT(no_prefetch), "", "do not prefetch, even with a memory share",
@@ -327,7 +328,6 @@ static status run_and_report(qps_run *run, invocation *call)
     TRY(choose_baseline(options, &call->options));
     call->running = true;
 
-    if (options->direct_reads) setenv(DIRECT_READS_VARIABLE, "1", 1);
     run->sides = options->baseline == BASELINE_NONE ? 1 : SIDES;
     report *results = &call->results;
     own_tables_report(&run->own, &options->load, choice_at(WORKLOAD_NAMES, options->workload).chars,
@@ -335,7 +335,7 @@ static status run_and_report(qps_run *run, invocation *call)
     report_count(results, "threads", call->options.threads);
     report_string(results, "device", options->device);
     report_string(results, "peer", choice_at(BASELINES, options->baseline).chars);
-    report_flag(results, "direct_reads", direct_reads_wanted());
+    report_flag(results, "direct_reads", options->load.direct_reads);
     status result = store_engine_close(&run->store, measure(run, &call->options, results));
     if (run->baseline) run->baseline->close(run->baseline);
     feeder_free(&run->baseline_feed);

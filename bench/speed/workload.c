@@ -23,37 +23,26 @@ const flag workload_flags[] = {
     {"pooling", FLAG_CHOICE, AT(pooling), POOLINGS, "(sum)", 0, 0},
     {0}};
 
+#define INITIALIZER(name, TABLES, ROWS, DIM, BATCH, BAG, ZIPF, NEW_IDS, LIMIT, SHARE, OPTIMIZER,   \
+                    POOLING, WARMUP, STEPS)                                                        \
+    {.tables = (TABLES),                                                                           \
+     .rows = (ROWS),                                                                               \
+     .dim = (DIM),                                                                                 \
+     .batch = (BATCH),                                                                             \
+     .bag = (BAG),                                                                                 \
+     .zipf = (ZIPF),                                                                               \
+     .new_ids = (NEW_IDS),                                                                         \
+     .memory_limit = (LIMIT),                                                                      \
+     .memory_share = (SHARE),                                                                      \
+     .optimizer = OPTIMIZER_##OPTIMIZER,                                                           \
+     .pooling = POOLING_##POOLING,                                                                 \
+     .warmup = (WARMUP),                                                                           \
+     .steps = (STEPS)},
+
 workload workload_named(workload_name name)
 {
-    workload load = {.tables = 8, .rows = 1000000, .dim = 64, .batch = 2048, .bag = 10};
-    load.zipf = 1.05;
-    load.optimizer = OPTIMIZER_ROWWISE_ADAGRAD;
-    load.warmup = 20;
-    load.steps = 300;
-    switch (name) {
-    case WORKLOAD_HOT:
-        break;
-    case WORKLOAD_UNIFORM:
-        load.zipf = 0;
-        break;
-    case WORKLOAD_ONEHOT:
-        load.tables = 26, load.dim = 16, load.batch = 4096, load.bag = 1;
-        break;
-    case WORKLOAD_WIDE:
-        load.tables = 32, load.rows = 100000, load.dim = 128, load.batch = 512, load.bag = 20;
-        break;
-    case WORKLOAD_DRIFT:
-        load.rows = 200000, load.new_ids = 0.01, load.memory_limit = "1GiB", load.steps = 3000;
-        break;
-    case WORKLOAD_TIERED:
-        load.memory_share = 0.25, load.warmup = 200, load.steps = 100;
-        break;
-    case WORKLOAD_SEQUENCE:
-        load.tables = 10, load.dim = 128, load.batch = 104858, load.bag = 1, load.steps = 100;
-        load.pooling = POOLING_NONE, load.optimizer = OPTIMIZER_SGD;
-        break;
-    }
-    return load;
+    static const workload named[] = {WORKLOADS(INITIALIZER)};
+    return named[name];
 }
 
 status workload_check(const workload *load)
@@ -89,6 +78,7 @@ void workload_config(const workload *load, text *defaults, text *fixed)
     if (load->memory_share > 0)
         text_append(fixed, "eviction: {triggers: {MEM_UTIL: {above: %" PRIu64 "B}}}\n",
                     workload_memory_bytes(load));
+    if (load->direct_reads) text_append(fixed, "disk: {direct_reads: true}\n");
     if (load->parts) {
         if (load->table_layer) text_append(defaults, "%s", load->table_layer);
         /* The config's path has real checkpoints, which a run would resume and then replace. */

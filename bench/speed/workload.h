@@ -3,25 +3,15 @@
 
 #include "bench/base/flags.h"
 #include "bench/base/report.h"
+#include "bench/workloads.h"
 #include "kvstore/row/hash.h"
 #include "tbe/kernels/model.h"
 
-#define WORKLOAD_NAMES "hot|uniform|onehot|wide|drift|tiered|sequence"
 #define OPTIMIZERS "sgd|adagrad|rowwise_adagrad|adam|partial_rowwise_adam"
 #define DTYPES "fp32|fp16|bf16"
 #define POOLINGS "sum|mean|none"
 
 enum { MAX_BATCH_IDS = 1 << 28, MAX_TABLE_ROWS = 2000000000 };
-
-typedef enum workload_name {
-    WORKLOAD_HOT,
-    WORKLOAD_UNIFORM,
-    WORKLOAD_ONEHOT,
-    WORKLOAD_WIDE,
-    WORKLOAD_DRIFT,
-    WORKLOAD_TIERED,
-    WORKLOAD_SEQUENCE
-} workload_name;
 
 typedef struct workload_feature {
     uint64_t dim, bag;
@@ -40,6 +30,7 @@ typedef struct workload {
     unsigned dtype;           /* a dtype */
     unsigned pooling;         /* a pooling */
     uint64_t warmup, steps;
+    bool direct_reads; /* the store and the RocksDB baseline both read past the page cache */
 
     /* The user's own tables have these, and ignore `dim`, `optimizer`, `dtype` and `pooling`. */
     const struct workload *parts; /* each table alone, with the bags of its features as one */

@@ -28,7 +28,7 @@ static void every_row_of_a_skewed_workload_is_drawn(void **state)
 {
     (void)state;
     enum { ROWS = 300, IDS = 100000 };
-    workload load = workload_named(WORKLOAD_HOT);
+    workload load = workload_named(WORKLOAD_hot);
     load.tables = 1, load.rows = ROWS, load.batch = IDS, load.bag = 1;
     id_stream stream = {0};
     assert_ok(stream_init(&stream, &load));
@@ -44,7 +44,7 @@ static void each_new_id_retires_a_live_one(void **state)
 {
     (void)state;
     enum { ROWS = 500, IDS = 250, STEPS = 100 };
-    workload load = workload_named(WORKLOAD_DRIFT);
+    workload load = workload_named(WORKLOAD_drift);
     load.tables = 1, load.rows = ROWS, load.batch = IDS, load.bag = 1;
     id_stream stream = {0};
     assert_ok(stream_init(&stream, &load));
@@ -69,7 +69,7 @@ static void the_baselines_group_by_row_in_input_order(void **state)
     (void)state;
     enum { IDS = 1000, DISTINCT = 50 };
     for (uint64_t rows = 100; rows <= 1000000000; rows *= 10) {
-        workload load = workload_named(WORKLOAD_HOT);
+        workload load = workload_named(WORKLOAD_hot);
         load.rows = rows, load.batch = IDS, load.bag = 1;
         uint32_t slots[IDS];
         for (size_t i = 0; i < IDS; i++) slots[i] = rows - (i * 7 % DISTINCT) * (rows / 51);
@@ -164,7 +164,7 @@ static void names_stay_text_in_svg_and_json(void **state)
     (void)state;
     const char *name = "</text><a b=\"&\\\n";
     trace runs[] = {made_up_trace(0), made_up_trace(PERIOD / 2)};
-    workload load = workload_named(WORKLOAD_DRIFT);
+    workload load = workload_named(WORKLOAD_drift);
     text svg = {0};
     plot_draw(&(plot){name, name, {name, name}, runs, &load}, &svg);
     assert_null(strstr(svg.bytes.data, "<a"));

@@ -1,8 +1,9 @@
 """The timed modes at tiny sizes, and the command line. No test depends on a time."""
 
+import runpy
 from xml.etree import ElementTree
 
-from running import BenchCase, run
+from running import ROOT, BenchCase, run
 
 TINY = "--tables 3 --rows 3000 --batch 64 --steps 6 --turn 2 --warmup 2"
 
@@ -24,6 +25,29 @@ class Qps(BenchCase):
                 ours = call["ebbkv"]
                 self.assertAlmostEqual(ours["ids_per_second"] / ours["qps"], 3 * bag, places=4)
                 self.assertEqual(set(call["speed_over_peer"]), {"median", "least", "most"})
+
+    def test_python_reads_the_workloads_that_c_has(self):
+        workloads = runpy.run_path(ROOT / "bench" / "workloads.py")["WORKLOADS"]
+        self.assertIn(f"--workload {'|'.join(workloads)}\n", run("qps", "--help").stdout.decode())
+        for name, ours in workloads.items():
+            got = self.report(
+                f"qps --workload {name} --rows 10 --batch 1 --steps 1 --warmup 0 --peer none "
+                "--memory-share 0 --memory-limit auto"
+            )
+            self.assertEqual(
+                (got["tables"], got["dim"], got["bag"], got["zipf"], got["pooling"] != "none"),
+                (ours.tables, ours.dim, ours.bag, ours.zipf, ours.pooled),
+            )
+        self.assertEqual((workloads["wide"].rows, workloads["wide"].batch), (100_000, 512))
+        self.assertEqual(
+            [name for name in workloads if workloads[name].evicts], ["drift", "tiered"]
+        )
+
+    def test_direct_reads_reach_the_store(self):
+        for flags, wanted in ("", False), ("--direct-reads", True):
+            got = self.report(f"qps {TINY} {flags}")
+            self.assertEqual(got["direct_reads"], wanted)
+            self.assertEqual(got["config"]["disk"]["direct_reads"], wanted)
 
     def test_the_traffic_limit_is_timed_but_not_compared(self):
         for flags in ("--threads 2", "--pooling none --dim 13 --optimizer adam"):

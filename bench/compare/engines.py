@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 import ebbkv
 
-from .workloads import Batch, Data, Floats
+from .data import Batch, Data, Floats
 
 LEARNING_RATE = 0.01
 EPS = 1e-8
@@ -29,7 +29,7 @@ EPS = 1e-8
 T = TypeVar("T")
 
 
-class Contender(ABC):
+class Engine(ABC):
     dtype = "fp32"
 
     @abstractmethod
@@ -37,7 +37,7 @@ class Contender(ABC):
         """The pooled output, in one or more blocks of columns."""
 
 
-class Trainer(Contender):
+class Trainer(Engine):
     rowwise_adagrad = True  # if so, its rows stay the same as ebbkv's while it trains
 
     @abstractmethod
@@ -171,7 +171,7 @@ class FbgemmZch(Fbgemm):
         return torch.cat([self._find(ids, table) for ids, table in lines])
 
 
-class FbgemmInference(Contender):
+class FbgemmInference(Engine):
     """The dense table that FBGEMM serves with."""
 
     def __init__(self, data: Data, threads: int) -> None:

@@ -1,30 +1,14 @@
-"""The workloads of ebbkv-bench whose rows all fit in memory, and their batches."""
+"""The ids, rows and batches that ebbkv and its baselines are given."""
 
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from workloads import Workload
+
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]
-
-
-@dataclass(frozen=True)
-class Workload:
-    tables: int
-    rows: int
-    dim: int
-    batch: int
-    bag: int
-    zipf: float  # 0 is uniform
-
-
-WORKLOADS = {
-    "hot": Workload(8, 1_000_000, 64, 2048, 10, 1.05),
-    "uniform": Workload(8, 1_000_000, 64, 2048, 10, 0),
-    "onehot": Workload(26, 1_000_000, 16, 4096, 1, 1.05),
-    "wide": Workload(32, 100_000, 128, 512, 20, 1.05),
-}
 
 
 @dataclass(frozen=True)
@@ -51,7 +35,8 @@ class Data:
         self._first_rows = self._small_values((workload.rows + workload.tables, workload.dim))
         chances = np.cumsum(np.arange(1.0, workload.rows + 1) ** -workload.zipf)
         self._chances = chances / chances[-1]
-        # Popular ids are not neighbours in any table.
+        # Every engine is filled in the order of `ids`, which has nothing to do with popularity.
+        # Rows in order of first sight would put the popular ones together, and be faster to read.
         self._row_at = self._random.permutation(workload.rows)
 
     def _small_values(self, shape: tuple[int, int]) -> Floats:
