@@ -17,6 +17,7 @@ endif()
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.c)
 add_library(test_support STATIC ${support_sources})
 target_link_libraries(test_support PUBLIC ebbkv_core ${CMOCKA_LIBRARY})
+set_property(SOURCE support/process.c PROPERTY COMPILE_DEFINITIONS SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
 # Builds NAME.c and any further sources into a test. Exit status 77 skips it.
 function(add_c_test name)

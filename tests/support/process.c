@@ -16,6 +16,27 @@ bool long_tests(void)
     return wanted && strcmp(wanted, "1") == 0;
 }
 
+/* Outside a git checkout, the release stands in for the commit. */
+static void read_commit(char commit[16])
+{
+    FILE *git = popen("git -C '" SOURCE_DIR "' rev-parse HEAD 2>/dev/null", "r");
+    assert_non_null(git);
+    if (fscanf(git, "%12s", commit) != 1) memcpy(commit, EBB_VERSION, sizeof EBB_VERSION);
+    (void)pclose(git);
+}
+
+uint64_t sampling_seed(void)
+{
+    char commit[16];
+    const char *seed = getenv("EBBKV_TEST_SEED");
+    if (!seed) {
+        read_commit(commit);
+        seed = commit;
+    }
+    print_message("EBBKV_TEST_SEED=%s samples these points again\n", seed);
+    return hash_of_string(0, seed);
+}
+
 int64_t status_bytes(const char *key)
 {
     FILE *file = fopen("/proc/self/status", "r");

@@ -17,6 +17,10 @@
 /* Whether EBBKV_LONG_TESTS=1 asks for the full sizes. */
 bool long_tests(void);
 
+/* The seed of a test that can afford only a sample of its kill or fault points. It differs by
+ * commit, so that all points get their turn. It is printed, and EBBKV_TEST_SEED sets it. */
+uint64_t sampling_seed(void);
+
 /* A size in /proc/self/status, such as "VmSize:". */
 int64_t status_bytes(const char *key);
 

@@ -207,8 +207,8 @@ static void fail_each(table_contents (*job)(const char *folder), const char *fol
 
     long runs = 0;
     long errors = 0;
-    if (SANITIZED) stride *= 7;
-    for (doomed = 1;; doomed += long_tests() ? 1 : stride) {
+    if (long_tests()) stride = 1;
+    for (doomed = 1 + (long)(sampling_seed() % (uint64_t)stride);; doomed += stride) {
         attempts = 0;
         reported = false;
         logs_capture();
@@ -217,41 +217,45 @@ static void fail_each(table_contents (*job)(const char *folder), const char *fol
             fail_msg("fault %ld changed the rows", (long)doomed);
         if (allocations_outstanding() != outstanding || count_entries("/proc/self/fd") != files)
             fail_msg("fault %ld leaked", (long)doomed);
+        if (attempts < doomed) break;
         runs++;
         errors += reported;
-        if (attempts < doomed) break;
     }
     print_message("%ld runs up to fault %ld; a call reported %ld of them\n", runs, (long)doomed,
                   errors);
-    /* Most single I/O faults meet a background thread, which tries again. */
-    assert_true(doomed > 200 && errors > runs / (io && !lasting ? 16 : 4));
+    assert_true(doomed > 200 && errors > runs / 4);
     ebb_set_log(NULL, NULL);
     io_watch(NULL, NULL);
 }
 
 static void one_allocation_fails(void **state)
 {
-    fail_each(run_job, *state, false, false, 29);
+    fail_each(run_job, *state, false, false, SANITIZED ? 199 : 29);
 }
 
 static void allocations_keep_failing(void **state)
 {
-    fail_each(run_job, *state, false, true, 67);
+    fail_each(run_job, *state, false, true, SANITIZED ? 467 : 67);
 }
 
+/* Background threads meet almost half of these faults, and try again. A sample of under 50 runs
+ * could then have too few reported ones by chance. */
 static void one_io_fails(void **state)
 {
-    fail_each(run_job, *state, true, false, 43);
+    fail_each(run_job, *state, true, false, SANITIZED ? 73 : 43);
 }
 
 static void ios_keep_failing(void **state)
 {
-    fail_each(run_job, *state, true, true, 101);
+    fail_each(run_job, *state, true, true, SANITIZED ? 701 : 101);
 }
 
 static void a_conversion_meets_each_kind(void **state)
 {
-    for (int kind = 0; kind < 4; kind++) fail_each(run_conversion, *state, kind / 2, kind % 2, 41);
+    fail_each(run_conversion, *state, false, false, 41);
+    fail_each(run_conversion, *state, false, true, SANITIZED ? 97 : 41);
+    fail_each(run_conversion, *state, true, false, 11); /* 50 runs, as in one_io_fails */
+    fail_each(run_conversion, *state, true, true, SANITIZED ? 97 : 41);
 }
 
 static int fail_reads(const io_call *call)
@@ -259,8 +263,7 @@ static int fail_reads(const io_call *call)
     return call->kind == IO_READ_AT && strikes() ? EIO : 0;
 }
 
-/* The jobs above have too few rows for a listing to go from one part of the index on to the next.
- */
+/* The jobs above have too few rows for a listing to span two parts of the index. */
 static void a_failed_read_does_not_end_a_listing_quietly(void **state)
 {
     enum { ROWS = 5000 };

@@ -211,7 +211,7 @@ static void survives_kills(const char *folder, int ranks, const char *action)
     job->is_reference = false;
     start_afresh(job);
 
-    uint64_t seed = hash_of_string((uint64_t)ranks, action);
+    uint64_t seed = hash_of_string(sampling_seed() + (uint64_t)ranks, action);
     unsigned hits[PHASES + 1] = {0};
     unsigned wanted = long_tests() ? 200 : SANITIZED ? 3 : 10;
     for (unsigned runs = 0; runs - hits[PHASES] < wanted; runs++) {

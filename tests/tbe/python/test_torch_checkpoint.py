@@ -112,11 +112,18 @@ def test_a_background_save_that_fails_leaves_the_last_one(tmp_path):
 
 
 def test_save_links_the_row_files_and_leaves_the_path_alone(tmp_path):
-    job = Job(path=tmp_path / "path")
+    # Each row goes to disk once. Dead rows would have the collector delete the store's own links.
+    job = Job(
+        path=tmp_path / "path", eviction={"triggers": {"ID_COUNT": {"above": 500, "target": 0}}}
+    )
+    job.store.write("t", range(100, 400), torch.rand(300, 4))
+    job.store.evict()
     expected = job.train(3)
     save(job.state, tmp_path / "save")
-    # The store may already have collected some, but not those with the newest rows.
-    assert any(file.stat().st_nlink > 1 for file in tmp_path.glob("save/**/*.sst"))
+    files = {file: file.read_bytes() for file in tmp_path.glob("save/**/*.sst")}
+    for row in job.store.read("t", range(400))[0]:
+        [row_file] = [file for file, content in files.items() if row.tobytes() in content]
+        assert row_file.stat().st_nlink > 1
     assert job.store.checkpoints() == []
     for used in ("path", "save/ebbkv"):
         with pytest.raises(ebbkv.InvalidArgumentError, match="new dir"):
