@@ -1,69 +1,66 @@
-/* Lays a description of settings out as YAML, for people to read. */
+/* Prints a description of settings as YAML, for people to read. JSON is YAML, so libyaml loads the
+ * description and emits it again, and this file only chooses each node's style. */
 #include "tbe/cli/commands.h"
-#include "tbe/config/document.h"
 #include "tbe/config/words.h"
 
 #include <string.h>
+#include <yaml.h>
 
-/* A value with more nodes than this is spread over lines. */
-enum { MAX_FLOW_NODES = 13 };
+/* A list or a map with more nodes than this is spread over lines. */
+enum { MAX_FLOW_NODES = 13, NO_LINE_WIDTH = -1 };
 
-static void append_flow(text *out, const document *tree, const node *value, const char *key)
+/* Returns how many nodes the subtree has. */
+static size_t restyle(yaml_document_t *document, int index)
 {
+    /* Users' own text keeps its quotes, so that no reader takes the name "no" for a boolean. */
     static const char *const free_text_keys[] = {"name", "path", "scratch", NULL};
-    if (value->kind == NODE_SCALAR && word_index(key, free_text_keys) >= 0) {
-        text_append_json(out, document_text(tree, value));
-        return;
-    }
-    if (value->kind == NODE_SCALAR || value->kind == NODE_NULL) {
-        text_append(out, "%s", document_text(tree, value));
-        return;
-    }
-    bool is_map = value->kind == NODE_MAP;
-    text_append(out, is_map ? "{" : "[");
-    for (const node *at = document_node(tree, value->child); at;
-         at = document_node(tree, at->next)) {
-        const char *inner_key = is_map ? document_text(tree, at) : "";
-        if (is_map) {
-            text_append(out, "%s: ", inner_key);
-            at = document_node(tree, at->next);
+    yaml_node_t *node = yaml_document_get_node(document, index);
+    size_t nodes = 1;
+    if (node->type == YAML_SCALAR_NODE) {
+        node->data.scalar.style = YAML_ANY_SCALAR_STYLE;
+    } else if (node->type == YAML_SEQUENCE_NODE) {
+        for (const yaml_node_item_t *item = node->data.sequence.items.start;
+             item < node->data.sequence.items.top; item++)
+            nodes += restyle(document, *item);
+        if (nodes > MAX_FLOW_NODES) node->data.sequence.style = YAML_BLOCK_SEQUENCE_STYLE;
+    } else {
+        for (const yaml_node_pair_t *pair = node->data.mapping.pairs.start;
+             pair < node->data.mapping.pairs.top; pair++) {
+            const yaml_char_t *key = yaml_document_get_node(document, pair->key)->data.scalar.value;
+            nodes += restyle(document, pair->key);
+            bool is_free_text = word_index((const char *)key, free_text_keys) >= 0;
+            nodes += is_free_text ? 1 : restyle(document, pair->value);
         }
-        append_flow(out, tree, at, inner_key);
-        if (at->next) text_append(out, ", ");
+        if (nodes > MAX_FLOW_NODES) node->data.mapping.style = YAML_BLOCK_MAPPING_STYLE;
     }
-    text_append(out, is_map ? "}" : "]");
+    return nodes;
 }
 
-/* The first line's indent has been written already. */
-static void append_block(text *out, const document *tree, const node *parent, int indent)
+static int append_emitted(void *out, unsigned char *bytes, size_t count)
 {
-    bool is_map = parent->kind == NODE_MAP;
-    for (const node *at = document_node(tree, parent->child); at;
-         at = document_node(tree, at->next)) {
-        const char *key = is_map ? document_text(tree, at) : "";
-        if (is_map) at = document_node(tree, at->next);
-        text_append(out, "%s%s", key, is_map ? ":" : "-");
-        bool is_flow = at->weight <= MAX_FLOW_NODES;
-        if (is_flow || !is_map)
-            text_append(out, " ");
-        else
-            text_append(out, "\n%*s", indent + 2, "");
-        if (is_flow)
-            append_flow(out, tree, at, key);
-        else
-            append_block(out, tree, at, indent + 2);
-        if (at->next) text_append(out, "\n%*s", indent, "");
-    }
+    text_append_bytes(out, bytes, count);
+    return true;
 }
 
 status append_as_yaml(text *out, const char *json)
 {
-    document tree = {0};
-    status result = document_parse(&tree, json, strlen(json));
-    if (result == STATUS_OK) {
-        append_block(out, &tree, document_node(&tree, tree.root), 0);
-        text_append(out, "\n");
+    yaml_parser_t parser = {0};
+    yaml_emitter_t emitter = {0};
+    yaml_document_t document;
+    bool done = yaml_parser_initialize(&parser) && yaml_emitter_initialize(&emitter);
+    if (done) {
+        yaml_parser_set_input_string(&parser, (const unsigned char *)json, strlen(json));
+        yaml_emitter_set_output(&emitter, append_emitted, out);
+        yaml_emitter_set_unicode(&emitter, true);
+        yaml_emitter_set_width(&emitter, NO_LINE_WIDTH);
+        done = yaml_parser_load(&parser, &document);
     }
-    document_free(&tree);
-    return result;
+    if (done) {
+        restyle(&document, 1);
+        done = yaml_emitter_dump(&emitter, &document); /* which frees the document */
+    }
+    yaml_emitter_delete(&emitter);
+    yaml_parser_delete(&parser);
+    /* The JSON is the library's own, so only an allocation can fail. */
+    return done ? STATUS_OK : FAIL(STATUS_NO_MEMORY, "out of memory while printing the settings");
 }
