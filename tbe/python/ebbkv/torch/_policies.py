@@ -14,7 +14,7 @@ Settings = dict[str, Any]
 
 _NEVER = 10**18  # the highest count that a config takes
 _MINUTES_PER_SCORE_DECAY = 24 * 60
-_CHECKS_PER_ITERATION = 100  # ITERATION's default
+_DEFAULT_ITERATION_STEPS = 10_000  # rounded up to a whole number of checks
 
 _OPTIONS = {
     *("training_id_eviction_trigger_count", "training_id_keep_count", "enable_eviction"),
@@ -117,7 +117,8 @@ def _rounds(table: Any, world_size: int, settings: Settings | None) -> _Rounds:
     steps = None
     if "ITERATION" in triggers:
         iteration = shared["triggers"]["ITERATION"]
-        default = _CHECKS_PER_ITERATION * shared["check_interval"]
+        interval = shared["check_interval"]
+        default = math.ceil(_DEFAULT_ITERATION_STEPS / interval) * interval
         steps = default if iteration == "off" else iteration["every"]
     return _Rounds(triggers, above if "ID_COUNT" in triggers else 0, target, steps)
 

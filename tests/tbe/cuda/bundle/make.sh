@@ -31,9 +31,9 @@ fi
 
 (
     cd "$root"
-    find kvstore eviction tbe \( -name '*.h' -o -name '*.cu' -o -name '*.cuh' \) \
+    find kvstore eviction tbe bench \( -name '*.h' -o -name '*.cu' -o -name '*.cuh' \) \
         -exec cp --parents -t "$bundle/src" tbe/cmake/exports.map {} +
-    find tbe/python/ebbkv tests/tbe/python bench/cuda -name '*.py' \
+    find tbe/python/ebbkv tests/tbe/python bench -name '*.py' \
         -exec cp --parents -t "$bundle/src" pyproject.toml {} +
 )
 
