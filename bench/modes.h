@@ -16,6 +16,13 @@ typedef struct invocation {
 /* Prints the help if that is wanted, and otherwise parses the arguments. */
 status invocation_parse(invocation *call, const command *line);
 
+/* Passes on a result that every rank has, so that a failure needs no MPI_Abort. */
+static inline status invocation_fail_together(invocation *call, status result)
+{
+    call->failed_together = result != STATUS_OK;
+    return result;
+}
+
 status qps_mode(invocation *call);
 status sweep_mode(invocation *call);
 status cache_mode(invocation *call);

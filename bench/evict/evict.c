@@ -1,6 +1,5 @@
 /* The evict mode: what rounds cost ranks in lockstep, when they evict together and each alone. */
 #include "bench/base/ranks.h"
-#include "bench/base/svg.h"
 #include "bench/evict/limits.h"
 #include "bench/evict/plot.h"
 #include "bench/speed/own_tables.h"
@@ -15,7 +14,7 @@ typedef struct evict_options {
     unsigned workload, trigger, action;
     uint64_t period, repeats;
     double phase, dense_ms;
-    svg_file plot;
+    plot_file plot;
 } evict_options;
 
 #define AT(field) offsetof(evict_options, field)
@@ -34,7 +33,8 @@ static const flag evict_flags[] = {
     {"steps", FLAG_COUNT, AT(load.steps), "N", "timed steps in each run (8 periods)", 1, 1e7},
     {"repeats", FLAG_COUNT, AT(repeats), "N", "of each pair of runs; the median pair is shown (1)",
      1, MAX_REPEATS},
-    {"plot", FLAG_STRING, AT(plot.path), "FILE.svg", "draw the first trigger's runs", 0, 0},
+    {"plot", FLAG_STRING, AT(plot.path), "FILE.svg", "draw the first trigger's runs, with gnuplot",
+     0, 0},
     {0}};
 
 typedef struct evict_run {
@@ -186,15 +186,15 @@ static status write_plot(evict_run *run, unsigned trigger, const trace *pair, do
     char title[128], subtitle[512];
     (void)snprintf(title, sizeof title, "%s rounds on %u rank%s: together, and each alone",
                    choice_at(TRIGGERS, trigger).chars, ranks_count(), ranks_count() > 1 ? "s" : "");
-    (void)snprintf(
-        subtitle, sizeof subtitle,
-        "%" PRIu64 " tables, %zu ids a rank and step, %s of rows a period, action: %s, "
-        "%g ms of dense model. Ranks start %.2g of a period apart.",
-        load->tables, workload_batch_ids(load), size_label((int64_t)run->sizes.period_bytes).chars,
-        choice_at(ACTIONS, options->action).chars, options->dense_ms, phase / ranks_count());
-    text svg = {0};
-    plot_draw(&(plot){title, subtitle, {"sync: all_reduce", "sync: local"}, pair, load}, &svg);
-    return svg_file_write(&run->options.plot, &svg);
+    (void)snprintf(subtitle, sizeof subtitle,
+                   "%" PRIu64 " table%s, %zu ids a rank and step, %s of rows a period, action: %s, "
+                   "%g ms of dense model. Ranks start %.2g of a period apart.",
+                   load->tables, load->tables > 1 ? "s" : "", workload_batch_ids(load),
+                   size_label((int64_t)run->sizes.period_bytes).chars,
+                   choice_at(ACTIONS, options->action).chars, options->dense_ms,
+                   phase / ranks_count());
+    rounds_plot picture = {title, subtitle, {"sync: all_reduce", "sync: local"}, pair, load};
+    return rounds_plot_write(&picture, &run->options.plot);
 }
 
 static status measure_trigger(evict_run *run, unsigned trigger, report *results)
@@ -224,16 +224,14 @@ static status measure(evict_run *run, invocation *call)
     for (size_t i = 0; load->parts && i < load->tables; i++) run->own.parts[i].ranks_apart = true;
     call->running = true;
 
-    TRY(svg_file_open(&options->plot));
+    TRY(invocation_fail_together(call, plot_file_open(&options->plot)));
     own_tables_report(&run->own, load, choice_at(WORKLOAD_NAMES, options->workload).chars, results);
     report_string(results, "action", choice_at(ACTIONS, options->action).chars);
     report_count(results, "period", options->period);
     report_real(results, "dense_ms", options->dense_ms);
     run->sizes = (limits){.load = load, .period = options->period, .action = options->action};
     TRY(limits_measure(&run->sizes, &run->common));
-    status feasible = limits_check(&run->sizes, options->trigger);
-    call->failed_together = feasible != STATUS_OK;
-    TRY(feasible);
+    TRY(invocation_fail_together(call, limits_check(&run->sizes, options->trigger)));
     report_bytes(results, "period_bytes", (uint64_t)run->sizes.period_bytes);
     for (unsigned trigger = 0; trigger < ALL_TRIGGERS; trigger++)
         if (options->trigger == ALL_TRIGGERS || options->trigger == trigger)
@@ -274,7 +272,7 @@ status evict_mode(invocation *call)
     run.common = call->options;
 
     status result = measure(&run, call);
-    svg_file_close(&run.options.plot);
+    plot_file_close(&run.options.plot);
     for (size_t repeat = 0; repeat < run.options.repeats; repeat++)
         for (unsigned sync = 0; sync < SYNCS; sync++) trace_free(&run.pairs[repeat][sync]);
     limits_free(&run.sizes);

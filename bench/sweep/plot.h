@@ -1,7 +1,7 @@
-/* Draws a sweep as SVG: QPS, hit rate and disk traffic at each value. */
+/* Draws a sweep: QPS, hit rate and disk traffic at each value. */
 #pragma once
 
-#include "kvstore/base/text.h"
+#include "bench/base/gnuplot.h"
 
 /* The figures of a value that gave no result are NaN. */
 typedef struct sweep_point {
@@ -10,5 +10,5 @@ typedef struct sweep_point {
     double read_bytes, written_bytes; /* in a step, over all ranks */
 } sweep_point;
 
-void sweep_plot_draw(const char *key, const char *subtitle, const sweep_point *points, size_t count,
-                     text *svg);
+status sweep_plot_write(const char *key, const char *subtitle, const sweep_point *points,
+                        size_t count, plot_file *file);

@@ -1,6 +1,5 @@
 /* The sweep mode: the same batches on a new store for each value of one config key. */
 #include "bench/base/ranks.h"
-#include "bench/base/svg.h"
 #include "bench/speed/own_tables.h"
 #include "bench/speed/trial.h"
 #include "bench/sweep/plot.h"
@@ -16,7 +15,7 @@ typedef struct sweep_run {
     workload load;
     const char *key, *values;
     trial_options each;
-    svg_file plot;
+    plot_file plot;
 
     own_tables own;
     common_options common; /* its last setting is the point's */
@@ -31,7 +30,7 @@ static const flag sweep_flags[] = {
     {"key", FLAG_STRING, AT(key), "KEY", "the config key to vary (memory.limit)", 0, 0},
     {"values", FLAG_STRING, AT(values), "VALUE,...",
      "(for memory.limit: auto, and room for 3/4, 1/2, 1/4 and 1/8 of the rows)", 0, 0},
-    {"plot", FLAG_STRING, AT(plot.path), "FILE.svg", "draw the results", 0, 0},
+    {"plot", FLAG_STRING, AT(plot.path), "FILE.svg", "draw the results, with gnuplot", 0, 0},
     {"workload", FLAG_CHOICE, AT(workload), WORKLOAD_NAMES,
      "(hot, or the tables of --config); the next group of flags overrides its parameters", 0, 0},
     {"device", FLAG_STRING, AT(each.device), "cpu|cuda:N", "(cpu)", 0, 0},
@@ -166,9 +165,7 @@ static status write_plot(sweep_run *run)
                    load->tables, load->tables > 1 ? "s" : "", ranks_count(),
                    ranks_count() > 1 ? "s" : "", workload_batch_ids(load), load->steps,
                    run->each.prefetch ? "with" : "without");
-    text svg = {0};
-    sweep_plot_draw(run->key, subtitle, run->points, run->count, &svg);
-    return svg_file_write(&run->plot, &svg);
+    return sweep_plot_write(run->key, subtitle, run->points, run->count, &run->plot);
 }
 
 static status measure(sweep_run *run, invocation *call)
@@ -187,7 +184,7 @@ static status measure(sweep_run *run, invocation *call)
     run->common = call->options;
     run->common.settings.count++;
     for (size_t i = 0; i < run->count; i++) TRY(check_value(run, run->points[i].value));
-    TRY(svg_file_open(&run->plot));
+    TRY(invocation_fail_together(call, plot_file_open(&run->plot)));
     report *results = &call->results;
     own_tables_report(&run->own, &run->load, choice_at(WORKLOAD_NAMES, run->workload).chars,
                       results);
@@ -222,7 +219,7 @@ status sweep_mode(invocation *call)
     TRY(invocation_parse(call, &line));
 
     status result = measure(&run, call);
-    svg_file_close(&run.plot);
+    plot_file_close(&run.plot);
     buffer_free(&run.setting.bytes);
     own_tables_close(&run.own);
     return result;

@@ -20,7 +20,8 @@ function(add_bench_test case)
 endfunction()
 
 foreach(case test_train.MadeUpLogs test_modes.Qps test_modes.Grow test_modes.CommandLine
-             test_own_tables.Tables test_own_tables.Logs test_own_tables.Sweep)
+             test_own_tables.Tables test_own_tables.Logs test_own_tables.Sweep
+             test_plots.Plots)
   add_bench_test(${case})
 endforeach()
 # A sanitizer's own memory would count against the limits that these set.
@@ -32,4 +33,4 @@ if(NOT EBBKV_SANITIZE)
 endif()
 mark_slow(18 bench.test_train.Demo bench.test_modes.Evict)
 mark_slow(5 bench.test_train.MadeUpLogs bench.test_modes.Qps bench.test_train.RealLogs
-          bench.test_modes.Overfill bench.test_own_tables.Limits)
+          bench.test_modes.Overfill bench.test_own_tables.Limits bench.test_plots.Plots)

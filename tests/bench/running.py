@@ -12,9 +12,9 @@ BUILD = Path(os.environ.get("EBBKV_BUILD", ROOT / "build"))
 DATA = Path(os.environ.get("EBBKV_DATA", ROOT.parent / "shared" / "data"))
 
 
-def run(*arguments, ranks=1, stdin=b""):
+def run(*arguments, ranks=1, stdin=b"", through=()):
     launcher = ["mpirun", "-n", str(ranks)] if ranks > 1 else []
-    command = [*launcher, BUILD / "bin" / "ebbkv-bench", *arguments]
+    command = [*launcher, *through, BUILD / "bin" / "ebbkv-bench", *arguments]
     return subprocess.run(command, input=stdin, capture_output=True, timeout=300, check=False)
 
 

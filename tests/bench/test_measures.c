@@ -4,6 +4,8 @@
 #include "bench/train/model.h"
 #include "tests/support/testing.h"
 
+#include <unistd.h>
+
 static void zipf_follows_its_law(void **state)
 {
     (void)state;
@@ -165,11 +167,14 @@ static void names_stay_text_in_svg_and_json(void **state)
     const char *name = "</text><a b=\"&\\\n";
     trace runs[] = {made_up_trace(0), made_up_trace(PERIOD / 2)};
     workload load = workload_named(WORKLOAD_drift);
-    text svg = {0};
-    plot_draw(&(plot){name, name, {name, name}, runs, &load}, &svg);
-    assert_null(strstr(svg.bytes.data, "<a"));
-    assert_non_null(strstr(svg.bytes.data, ">&#60;/text&#62;&#60;a b=&#34;&#38;\\ <"));
-    buffer_free(&svg.bytes);
+    plot_file file = {"a temporary file", tmpfile()};
+    FILE *written = fdopen(dup(fileno(file.file)), "r");
+    assert_ok(rounds_plot_write(&(rounds_plot){name, name, {name, name}, runs, &load}, &file));
+    static char svg[1 << 20];
+    assert_true(pread(fileno(written), svg, sizeof svg - 1, 0) > 0);
+    assert_int_equal(fclose(written), 0);
+    assert_null(strstr(svg, "<a"));
+    assert_non_null(strstr(svg, ">&lt;/text&#x3e;&lt;a b=\"&#x26;&#x5c; <"));
     for (size_t i = 0; i < COUNT_OF(runs); i++) trace_free(&runs[i]);
 
     report results = {.json = true};

@@ -1,7 +1,6 @@
 """The timed modes at tiny sizes, and the command line. No test depends on a time."""
 
 import runpy
-from xml.etree import ElementTree
 
 from running import ROOT, BenchCase, run
 
@@ -115,11 +114,9 @@ class Overfill(BenchCase):
 
 class Evict(BenchCase):
     def test_rounds_are_together_only_with_all_reduce(self):
-        plot = self.folder / "plot.svg"
         got = self.report(
             "evict --tables 2 --rows 1000 --dim 512 --batch 50 --new-ids 40% --period 40 "
-            "--steps 120 --plot",
-            plot,
+            "--steps 120",
             ranks=2,
         )
         for trigger in ("FREE_MEM", "MEM_UTIL", "ID_COUNT", "ITERATION"):
@@ -129,8 +126,6 @@ class Evict(BenchCase):
             sizes = [row["ranks"] for row in got[trigger]["projection_not_measured"]]
             self.assertEqual(sizes, [64, 1024])
         self.assertEqual(got["ID_COUNT"]["runs"][1]["share_together"], 0)
-        # For each of the two runs: the job's QPS, and each rank's memory.
-        self.assertEqual(len(ElementTree.parse(plot).findall("{*}polyline")), 6)
 
 
 class CommandLine(BenchCase):

@@ -1,7 +1,6 @@
 """The user's own tables and logs in qps, evict and sweep. No test depends on a time."""
 
 import random
-from xml.etree import ElementTree
 
 from running import BenchCase
 
@@ -141,12 +140,12 @@ class Logs(OwnCase):
 
 class Sweep(OwnCase):
     def test_each_value_gives_the_figures_of_qps(self):
-        config, plot = self.file("config", TABLES), self.folder / "plot.svg"
+        config = self.file("config", TABLES)
         flags = f"{TINY} --set eviction.check_interval=2 --config"
         values = ["off", "{above: 2000, target: 1500}", "{above: 500}"]
         got = self.report(
             f"sweep --key eviction.triggers.ID_COUNT {flags}",
-            *(config, "--values", ", ".join(values), "--plot", plot),
+            *(config, "--values", ", ".join(values)),
         )
         self.assertEqual([point["value"] for point in got["points"]], values)
         whole, some, few = got["points"]
@@ -156,9 +155,6 @@ class Sweep(OwnCase):
         self.assertTrue(1 > some["hit_rate"] > few["hit_rate"])
         self.assertTrue(0 < some["read_mib_per_step"] < few["read_mib_per_step"])
         self.assertEqual(few["hit_rate"], self.report(f"qps {TIGHT} {flags}", config)["hit_rate"])
-        picture = ElementTree.parse(plot)
-        self.assertEqual(len(picture.findall("{*}circle")), 4 * len(values))
-        self.assertLessEqual(set(values), {text.text for text in picture.findall("{*}text")})
 
     def test_bad_values_are_refused(self):
         config = self.file("config", TABLES)
