@@ -69,12 +69,12 @@ static status time_checkpoint(checkpoint_run *run, cost *taken)
     uint64_t before;
     uint64_t after;
     TRY(bytes_written(&before));
-    before = ranks_count_up(before);
+    before = ranks_sum_counts(before);
     double started = monotonic_seconds();
     TRY_EBB(ebb_checkpoint(run->opened.store, NULL, NULL));
     taken->seconds = ranks_max(monotonic_seconds() - started);
     TRY(bytes_written(&after));
-    taken->bytes = ranks_count_up(after) - before;
+    taken->bytes = ranks_sum_counts(after) - before;
     return STATUS_OK;
 }
 
@@ -108,7 +108,7 @@ static status train_until_listed(checkpoint_run *run, uint64_t step, step_times 
         uint64_t steps[1024];
         size_t count;
         TRY_EBB(ebb_checkpoints(run->opened.store, steps, COUNT_OF(steps), &count));
-        listed = ranks_count_up(count && steps[MIN(count, COUNT_OF(steps)) - 1] == step);
+        listed = ranks_sum_counts(count && steps[MIN(count, COUNT_OF(steps)) - 1] == step);
     }
     return STATUS_OK;
 }
@@ -208,7 +208,7 @@ status checkpoint_mode(invocation *call)
 
     status result = bench_store_close(&run.opened, measure(&run, call));
     /* A barrier, so that the folder is removed only once every rank has closed its files. */
-    if (result == STATUS_OK) ranks_count_up(0);
+    if (result == STATUS_OK) ranks_sum_counts(0);
     if (ranks_self() == 0) (void)folder_remove(run.path.chars);
     buffer_free(&run.layer.bytes);
     zipf_free(&run.law);

@@ -30,7 +30,7 @@ command=(mpirun -n 2 "$bench" train --memory-limit "auto,${limit_mib}MiB" "${fla
 cat <<END
 Two ranks train a click model on ${log:-a generated stream of drifting ids}. Rank 1 has only $limit_mib MiB.
 There are no eviction settings: when rank 1 runs short, both ranks start a FREE_MEM round at the
-same step. Rank 1 moves the coldest rows of every table to RocksDB, and rank 0 has room to spare.
+same step. Rank 1 moves the coldest rows of every table to disk, and rank 0 has room to spare.
 
 \$ ${command[*]}
 

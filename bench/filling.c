@@ -64,7 +64,7 @@ void single_ids_draw(single_ids *call, const zipf *law, uint64_t *state)
 {
     const zipf_band *last = &law->bands[law->band_count - 1];
     uint64_t rows = (uint64_t)last->first + last->width;
-    /* A prime above any count of rows, so this permutes them. */
+    /* The stride is a prime above any count of rows, so multiplying by it permutes the rows. */
     const uint64_t stride = UINT64_C(4294967311) % rows;
     for (size_t i = 0; i < call->input.num_ids; i++)
         call->ids[i] = zipf_draw(law, state) * stride % rows;

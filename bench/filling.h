@@ -4,7 +4,7 @@
 #include "bench/base/setup.h"
 #include "bench/base/zipf.h"
 
-/* Appends the config of a store at `path` with that table. */
+/* Appends the config of a store at `path` with one table, named `rows`. */
 void describe_table(text *layer, uint32_t dim, const char *path);
 
 /* Overwrites a random share of this rank's rows, and ends a step. */
@@ -21,5 +21,5 @@ typedef struct single_ids {
 status single_ids_init(single_ids *call, size_t count, uint32_t dim);
 void single_ids_free(single_ids *call);
 
-/* The popular ids are spread over the table. */
+/* Draws the call's ids by `law`. The popular ids are spread over the table. */
 void single_ids_draw(single_ids *call, const zipf *law, uint64_t *state);

@@ -47,7 +47,7 @@ static status check_rows(const overfill_run *run, size_t count)
     return STATUS_OK;
 }
 
-/* Each chunk is a write and a step. Making up the rows is not timed. */
+/* Times an ebb_write and an ebb_step for each chunk of rows. Generating the rows is not timed. */
 static status insert(overfill_run *run, uint64_t first, uint64_t end, double *seconds)
 {
     for (; first < end; first += CHUNK_ROWS) {

@@ -23,7 +23,7 @@ typedef struct serve_run {
     bench_store trainer, reader;
     zipf law;
 
-    background thread; /* looks up without a rest. Its lock guards what follows */
+    background thread; /* looks up without a rest; thread.lock guards the fields below */
     double *samples;   /* seconds for each lookup */
     size_t sample_count;
     failure failed;
@@ -72,7 +72,7 @@ static void *look_up_behind(void *argument)
     return NULL;
 }
 
-/* Of the lookups that have ended since the last call. */
+/* Summarizes the times of the lookups that have ended since the last call. */
 static status take_samples(serve_run *run, summary *seconds)
 {
     pthread_mutex_lock(&run->thread.lock);
@@ -120,7 +120,7 @@ static status measure(serve_run *run, invocation *call)
     describe_table(&run->layer, (uint32_t)run->dim, run->path.chars);
     TRY(zipf_init(&run->law, (uint32_t)run->rows, run->exponent));
     TRY(ALLOC(run->samples, MOST_SAMPLES));
-    /* The flags are the reader's. */
+    /* The user's flags apply to the reader, and not to the trainer. */
     TRY(bench_store_open(&run->trainer, &(common_options){.threads = 1}, layers, 1,
                          (uint32_t)run->dim));
     TRY(publish(run, 1, call->options.seed));

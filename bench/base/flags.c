@@ -93,7 +93,7 @@ typedef struct flag_index {
     void *values[MAX_FLAGS];
 } flag_index;
 
-/* Also empties every list. */
+/* Fills `known` from the groups of `line`, and empties the lists of an earlier parse. */
 static status index_flags(const command *line, flag_index *known)
 {
     int count = 0;

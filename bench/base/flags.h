@@ -48,7 +48,7 @@ typedef struct command {
 /* words[0] is the mode's name. Parsing again sets the same values, and starts the lists anew. */
 status flags_parse(const command *line, int count, char **words);
 
-/* Whether words that flags_parse has accepted have --NAME. */
+/* Whether --NAME is among `words`. Call it only after flags_parse has accepted them. */
 bool flags_have(int count, char **words, const char *name);
 
 /* Reads the value of a FLAG_COUNT or FLAG_REAL, as flags_parse does. */

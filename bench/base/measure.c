@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Not getrusage, whose peak includes that of the program that started this one. */
+/* Reads /proc, since getrusage's peak includes the memory of the process that started this one. */
 static uint64_t process_bytes(const char *field)
 {
     FILE *file = fopen("/proc/self/status", "re");

@@ -11,7 +11,7 @@
 
 static int self, count = 1;
 
-/* Without MPI there is one rank, on which none of these calls is made. */
+/* Makes an MPI call only if there are several ranks, which a build without MPI never has. */
 #ifdef BENCH_MPI
 #define AMONG_RANKS(call) (count > 1 ? (void)(call) : (void)0)
 #else
@@ -21,7 +21,7 @@ static int self, count = 1;
 void ranks_start(void)
 {
 #ifdef BENCH_MPI
-    /* Started alone, MPI would spend time and memory on a launcher of its own. */
+    /* Without mpirun, MPI_Init would spend time and memory on starting a launcher. */
     static const char *const signs[] = {"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"};
     bool launched = false;
     for (size_t i = 0; i < COUNT_OF(signs); i++) launched |= getenv(signs[i]) != NULL;
@@ -84,7 +84,7 @@ double ranks_sum(double value)
     return value;
 }
 
-uint64_t ranks_count_up(uint64_t value)
+uint64_t ranks_sum_counts(uint64_t value)
 {
     return (uint64_t)ranks_sum((double)value);
 }

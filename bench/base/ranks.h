@@ -7,7 +7,7 @@
 
 void ranks_start(void);
 
-/* Collective, unless `abandon`, which ends the other ranks too. */
+/* Collective. With `abandon`, one rank may call it alone, and the other ranks are killed. */
 void ranks_stop(bool abandon);
 
 unsigned ranks_self(void);
@@ -26,6 +26,6 @@ void ranks_gather(const void *mine, size_t bytes, void *all);
 void ranks_broadcast(void *data, size_t bytes);
 
 /* The reductions below also act as barriers. */
-uint64_t ranks_count_up(uint64_t value);
+uint64_t ranks_sum_counts(uint64_t value);
 double ranks_sum(double value);
 double ranks_max(double value);

@@ -7,11 +7,11 @@ enum { REPORT_MAX_DEPTH = 8 };
 
 typedef enum report_scope { SCOPE_SECTION, SCOPE_TABLE, SCOPE_ROW } report_scope;
 
-/* Set `json`, and zero the rest. */
+/* To start a report, set `json` and zero the other fields. */
 typedef struct report {
     bool json;
-    json_writer writer; /* with `json` */
-    text out;           /* without it */
+    json_writer writer; /* the output, if `json` is set */
+    text out;           /* the output otherwise */
     text cells; /* of the open table, each ended by a NUL; its first row names the columns */
     text first_row;
     size_t columns, rows;

@@ -46,7 +46,7 @@ static status add_setting(ebb_config *config, const char *setting)
     return result;
 }
 
-/* Every rank sets the last limit that is its own or an earlier rank's. */
+/* `limits` has a size for each rank. Ranks past the end of the list take the last size. */
 static status add_memory_limit(ebb_config *config, const char *limits)
 {
     for (unsigned rank = 0; rank < ranks_self() && strchr(limits, ','); rank++)
@@ -194,7 +194,8 @@ status bench_store_report_settings(const bench_store *opened, report *results)
     ebb_store_stats stats = {.size = sizeof stats};
     TRY_EBB(ebb_stats(opened->store, &stats));
     report_bytes(results, "memory_limit", stats.total_bytes);
-    /* Each top-level key has a line of its own, and `tables` comes after this one. */
+    /* Each top-level key has a line of its own. `eviction` is not the last, so a comma ends its
+     * line. */
     char *policy;
     TRY(alloc_string(&policy, strstr(opened->described, policy_key) + strlen(policy_key)));
     *strstr(policy, ",\n") = '\0';

@@ -41,18 +41,19 @@ status bench_config_resolve(const common_options *options, mode_layers layers, s
 status bench_folder_create(const char *parent, file_path *path);
 
 typedef struct bench_store {
-    bool readonly; /* the caller's to set */
+    bool readonly; /* set by the caller, before bench_store_open */
     ebb_store *store;
     ebb_comm *comm;
     char *described;
 } bench_store;
 
-/* Collective. Zero `opened` first, and close it even if this fails. The store must end up with
- * that many features of `dim`, since that is what the mode will feed it. 0 is any dim. */
+/* Collective. Zero `opened` first, and close it even if this fails. Refuses a config that does not
+ * have the `features` and the `dim` that the mode will feed. A `dim` of 0 allows any. */
 status bench_store_open(bench_store *opened, const common_options *options, mode_layers layers,
                         size_t features, uint32_t dim);
 
-/* Collective. Gives `result` or, if that is success, the result of the closing checkpoint. */
+/* Collective. Closes the store, with a checkpoint if `result` is STATUS_OK. Returns the first
+ * failure. */
 status bench_store_close(bench_store *opened, status result);
 
 /* Whether the store or any table has `key: word`. */

@@ -10,7 +10,8 @@ static uint32_t band_width(uint32_t first, uint32_t places)
     return CLAMP(first / 1024, 1, places - first);
 }
 
-/* `shares` average 1. Each band below 1 is topped up from one above. */
+/* Builds the alias table. `shares` average 1, and each band with less than 1 is topped up from a
+ * band with more. */
 static void pair_bands(zipf *law, double *shares)
 {
     uint32_t count = law->band_count, giver = 0;
@@ -21,7 +22,7 @@ static void pair_bands(zipf *law, double *shares)
             law->bands[taker].keep_below = (uint32_t)(fmax(shares[taker], 0) * 0x1p32);
             law->bands[taker].alias = giver;
             shares[giver] -= 1 - shares[taker];
-            if (giver > next) break; /* its own turn is still to come */
+            if (giver > next) break; /* the outer loop has yet to reach `giver` */
         }
     }
 }

@@ -21,8 +21,8 @@ typedef struct zipf_band {
     uint32_t keep_below, alias;
 } zipf_band;
 
-/* Draws place p of [0, places) in proportion to (p + 1)^-exponent. Bands are a thousandth of their
- * place wide, which bounds the error. An exponent of 0 is uniform. */
+/* Draws place p of [0, places) in proportion to (p + 1)^-exponent. The band that starts at p is
+ * about p / 1024 wide, which bounds the error. An exponent of 0 is uniform. */
 typedef struct zipf {
     zipf_band *bands;
     uint32_t band_count;
@@ -35,7 +35,7 @@ static inline uint32_t zipf_draw(const zipf *law, uint64_t *state)
 {
     uint64_t bits = draw_bits(state);
     uint32_t band = (uint32_t)(((bits >> 32) * law->band_count) >> 32);
-    /* By a mask, since a branch here could not be predicted. */
+    /* A mask chooses the alias, since a branch here could not be predicted. */
     uint32_t to_alias = -(uint32_t)((uint32_t)bits >= law->bands[band].keep_below);
     band ^= (band ^ law->bands[band].alias) & to_alias;
     return law->bands[band].first +

@@ -7,7 +7,8 @@ typedef struct dense_table {
     void *memory;
     row_view rows;
 
-    /* The traffic limit's: the batch's distinct rows, in order, spread evenly over its bags. */
+    /* Only for the traffic limit: the batch's distinct rows, in order, spread evenly over the bags.
+     */
     row_groups distinct;
     int64_t *offsets;
 } dense_table;
@@ -107,7 +108,7 @@ static status list_all_rows(engine *self, const step_data *data)
     return workers_run(&((dense_baseline *)self)->team, list_rows, self, data);
 }
 
-/* ---- Both ---- */
+/* ---- Shared by the dense baseline and the traffic limit ---- */
 
 static status lookup(engine *self, const step_data *data)
 {

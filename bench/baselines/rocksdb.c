@@ -44,7 +44,7 @@ typedef struct rocksdb_baseline {
     uint64_t step;
 } rocksdb_baseline;
 
-/* Takes over RocksDB's message. */
+/* Turns RocksDB's error message into a status, and frees the message. */
 static status from_rocksdb(char *error)
 {
     if (!error) return STATUS_OK;
@@ -101,7 +101,8 @@ static status write_and_destroy(const rocksdb_baseline *baseline, rocksdb_writeb
     return from_rocksdb(error);
 }
 
-/* Takes over the value and the error that came for key `index`. */
+/* Copies the value that RocksDB gave for key `index` into the key's slot, or returns the key's
+ * error. */
 static status accept_value(fetched_rows *fetched, size_t index)
 {
     TRY(from_rocksdb(fetched->errors[index]));
@@ -233,7 +234,8 @@ static status open_database(rocksdb_baseline *baseline)
     return from_rocksdb(error);
 }
 
-/* In key order, which is several times as fast. Slot 1 of the table's rows holds each in turn. */
+/* Writes a table's first rows in key order, which is several times as fast as random order. Each
+ * row is built in slot 1. */
 static status fill_table(rocksdb_baseline *baseline, size_t table, row_key *keys)
 {
     size_t count = baseline->load->rows;

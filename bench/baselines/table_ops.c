@@ -69,7 +69,7 @@ void table_ops_pool(const table_work *work, const row_view *rows, const uint32_t
 {
     const workload *load = work->load;
     size_t count = workload_table_ids(load);
-    /* All tables have bags of the same lengths, so the first one's offsets serve. */
+    /* All tables have bags of the same lengths, so every table uses the offsets of table 0. */
     bag_list list = {slots, NULL, data->offsets, load->batch, load->pooling == POOLING_MEAN, false};
     if (load->pooling == POOLING_NONE)
         work->kernels->gather(rows, slots, NULL, count, data->output + table * count * load->dim);
@@ -80,7 +80,8 @@ void table_ops_pool(const table_work *work, const row_view *rows, const uint32_t
 
 enum { MAX_DIGIT_BITS = 11, MAX_DIGITS = 3 };
 
-/* A radix sort by row, with all digits counted in one pass. Gives keys of a row above its term. */
+/* A radix sort by row, with all digits counted in one pass. Each key that it returns has a row in
+ * the high 32 bits, and a term in the low 32. */
 static const uint64_t *sort_by_row(table_work *work, const uint32_t *rows, const uint32_t *terms)
 {
     size_t count = workload_table_ids(work->load);
@@ -114,7 +115,7 @@ void table_ops_group(table_work *work, const uint32_t *rows, const uint32_t *ter
 {
     size_t count = workload_table_ids(work->load), distinct = 0;
     const uint64_t *keys = sort_by_row(work, rows, terms);
-    /* Without a branch, which Zipf ids would defeat. */
+    /* The loop has no branch, since Zipf ids would make one unpredictable. */
     uint32_t previous = NO_SLOT;
     for (size_t i = 0; i < count; i++) {
         uint32_t row = (uint32_t)(keys[i] >> 32);
@@ -134,7 +135,8 @@ void table_ops_update(table_work *work, const row_view *rows, const uint32_t *sl
     const workload *load = work->load;
     gradient_groups gradients = {work->packed.data, groups->terms, NULL,
                                  groups->starts,    groups->count, 0};
-    /* Packed, a table's gradients stay in the cache. At the output's stride they share few sets. */
+    /* Packing keeps a table's gradients in the CPU's cache. At the output's stride they would
+     * compete for a few cache sets. */
     if (load->pooling == POOLING_NONE)
         gradients.gradients = data->gradient + table * workload_table_ids(load) * load->dim;
     else

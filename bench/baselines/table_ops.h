@@ -5,7 +5,8 @@
 #include "bench/speed/engine.h"
 #include "tbe/kernels/kernels.h"
 
-/* A table's part of a batch, sorted by row. */
+/* A table's part of a batch, grouped by row. A term is the index of a vector that belongs to one
+ * id, such as the gradient of the id's bag. */
 typedef struct row_groups {
     uint32_t *rows;   /* distinct */
     uint32_t *starts; /* group g is terms[starts[g] .. starts[g + 1]) */
@@ -17,7 +18,7 @@ typedef struct row_groups {
 typedef struct table_work {
     const workload *load;
     const cpu_kernels *kernels;
-    row_groups groups; /* for whoever does not need to keep them */
+    row_groups groups; /* scratch, for a caller that keeps no groups between calls */
     uint64_t *keys[2];
     uint32_t *gradient_rows; /* the term of each id in an update */
     uint64_t *hashes;        /* only seed the rounding of half floats */

@@ -16,8 +16,8 @@ class Batch:
     """The same ids in three forms, with a line for each table."""
 
     ids: Integers  # scattered over 64 bits
-    rows: Integers  # their places in a dense table
-    short_rows: NDArray[np.int32]  # the same, as FBGEMM serves them
+    rows: Integers  # each id's row in a dense table
+    short_rows: NDArray[np.int32]  # `rows` as int32, for FBGEMM's inference operator
 
 
 class Data:

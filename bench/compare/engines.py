@@ -38,7 +38,7 @@ class Engine(ABC):
 
 
 class Trainer(Engine):
-    rowwise_adagrad = True  # if so, its rows stay the same as ebbkv's while it trains
+    rowwise_adagrad = True  # with this optimizer, outputs match ebbkv's after training too
 
     @abstractmethod
     def train(self, batch: Batch) -> None: ...
@@ -79,7 +79,7 @@ class Shares:
         self._pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
 
     def part(self, array: NDArray[Any], share: int) -> torch.Tensor:
-        """A share's lines of an array that has one for each table."""
+        """The lines of `array`, which has one for each table, that belong to thread `share`."""
         return torch.from_numpy(array[self.tables[share].start : self.tables[share].stop])
 
     def run(self, work: Callable[[int], T]) -> list[T]:
@@ -136,7 +136,7 @@ class Fbgemm(Trainer):
 
 
 class FbgemmZch(Fbgemm):
-    """The same behind FBGEMM's zero_collision_hash, with half of its slots free.
+    """The dense table behind FBGEMM's zero_collision_hash, with half of its slots free.
 
     On the CPU that operator only finds ids, so it is spared the inserts that training adds.
     """
@@ -204,7 +204,7 @@ class FbgemmInferenceFp16(FbgemmInference):
 
 
 class PyTorch(Trainer):
-    """A sparse EmbeddingBag for each table, with Adagrad. Their outputs are left apart."""
+    """A sparse EmbeddingBag for each table, with Adagrad. The outputs are not concatenated."""
 
     rowwise_adagrad = False
 

@@ -1,7 +1,7 @@
-"""Lets FBGEMM see the CPU's instruction sets. Import this before anything that loads it.
+"""Lets FBGEMM see the CPU's instruction sets. Import this module before fbgemm_gpu.
 
-PyTorch's wheel has two copies of cpuinfo, in libtorch and libc10, and fills only the first. FBGEMM
-binds to the second, finds no AVX2, and trains with its scalar kernels, seven times slower.
+PyTorch's wheel has two copies of cpuinfo, in libtorch and libc10, and initializes only libtorch's.
+FBGEMM binds to libc10's, finds no AVX2, and trains with its scalar kernels, seven times slower.
 """
 
 import ctypes

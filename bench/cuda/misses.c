@@ -69,7 +69,7 @@ static void empty_caches(void)
         (void)((volatile char *)run.ballast.data)[at];
 }
 
-/* Distinct rows in no order: one from each stretch of ids, the stretches taken by a prime stride.
+/* Draws distinct rows in no order: one from each range of ids, with a prime stride over the ranges.
  */
 static void draw_misses(void)
 {
@@ -80,7 +80,7 @@ static void draw_misses(void)
     run.step++;
 }
 
-/* The rows that a step checks out are its victims too, once they have left the CPU's caches. */
+/* Checks rows out, empties the CPU's caches, and checks the same rows in again as victims. */
 static status time_step(miss_server *server, double nanoseconds[FIGURES])
 {
     empty_caches();

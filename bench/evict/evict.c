@@ -48,7 +48,7 @@ typedef struct evict_run {
     row_traffic traffic[MAX_REPEATS][SYNCS];
 } evict_run;
 
-/* Puts this rank nearer its limit than the ranks before it. */
+/* Adds unused rows, more on each higher rank, so that the ranks reach their limits out of phase. */
 static status add_head_start(evict_run *run)
 {
     double ahead = run->options.phase * ranks_self() / ranks_count();
@@ -112,7 +112,8 @@ static status run_pairs(evict_run *run, unsigned trigger, report *results)
     return STATUS_OK;
 }
 
-/* Reports all_reduce's loss over local's, and gives the repeat in which that is the median. */
+/* Reports the ratio of all_reduce's lost time to local's. Returns the repeat with the median ratio.
+ */
 static size_t report_loss_ratio(const evict_run *run, report *results)
 {
     size_t repeats = run->options.repeats, chosen = 0;
@@ -220,7 +221,8 @@ static status measure(evict_run *run, invocation *call)
     double new_ids = load->new_ids * (double)(workload_batch_ids(load) * options->period);
     if (!load->log && new_ids < (double)load->tables)
         return FAIL(STATUS_INVALID_ARGUMENT, "--new-ids is too low for the tables to grow");
-    /* While the ranks' ids drift apart, tables of different sizes speed up differently. */
+    /* Each rank gets its own ids from the start. Shared ids would retire sooner in small tables
+     * than in large ones, and the tables' growth rates would change during the run. */
     for (size_t i = 0; load->parts && i < load->tables; i++) run->own.parts[i].ranks_apart = true;
     call->running = true;
 
@@ -267,7 +269,8 @@ status evict_mode(invocation *call)
     if (call->options.memory_limits || load->memory_share > 0)
         return FAIL(STATUS_INVALID_ARGUMENT, "evict sets its own memory limits; use --period");
     if (!load->steps) load->steps = 8 * run.options.period;
-    /* Two periods of growth and the first round, which differs from the rest. */
+    /* The warm-up covers two periods of growth, and the first round, which is unlike later rounds.
+     */
     load->warmup = 2 * run.options.period + 3 * run.options.period / 4;
     run.common = call->options;
 

@@ -30,7 +30,8 @@ static status watch_growth(limits *sizes, store_engine *store)
     const workload *load = sizes->load;
     uint64_t period = sizes->period, interval = check_interval(sizes, ID_COUNT);
     uint64_t nearly = MAX(period / interval, 1) * interval - interval / 2;
-    /* The ranks' ids drift apart, so the periods that are measured are in the middle of a run. */
+    /* Growth changes as the ranks' ids drift apart, so skip to the batches of the middle of a run.
+     */
     for (uint64_t step = period; step < (load->warmup + load->steps) / 2; step++)
         TRY(feeder_advance(&store->feed));
     ebb_table_stats first, second;
@@ -96,13 +97,14 @@ static double headroom(const limits *sizes)
 
 uint64_t limits_warmup(const limits *sizes, unsigned trigger)
 {
-    /* Rows may fill the headroom before the first round. A log has no steps to spare for that. */
+    /* Rows may fill the headroom first, which delays the first round. A log may be too short for a
+     * longer warm-up. */
     bool is_later = trigger == FREE_MEM && !sizes->load->log;
     double periods = is_later ? floor(headroom(sizes) / sizes->period_bytes) : 0;
     return sizes->load->warmup + (uint64_t)periods * sizes->period;
 }
 
-/* Each table's own count or none, and the action that the report names. */
+/* Overrides each table's action, and its ID_COUNT, which is off unless it is the trigger. */
 static void write_tables(const limits *sizes, unsigned trigger, text *policy)
 {
     text_append(policy, "tables:\n");

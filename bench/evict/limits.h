@@ -1,9 +1,7 @@
-/* Limits that give a round about every `period` steps, for any workload.
- *
- * A store that starts empty and has no limit holds, after n steps, the ids of the last n steps. A
- * round that leaves as many rows as it held after one period leaves the ids of the last period. One
- * period later the store has the ids of two, those that came back included. So one run without a
- * limit gives each trigger's target and its threshold. */
+/* Limits that give a round about every `period` steps, for any workload. They come from one run
+ * with no limit, from an empty store. A trigger's target is that store's size after one period, so
+ * a round leaves the ids of the last period. Its threshold is the size after two periods, which is
+ * reached one period after the round, even if evicted ids come back. */
 #pragma once
 
 #include "bench/speed/store_engine.h"

@@ -47,7 +47,8 @@ round_cost trace_cost(const trace *whole)
     return cost;
 }
 
-/* Lets the round that starts at samples[start] delay the steps from `offset` on, in a cycle. */
+/* Raises `delays` to the ebb_step times of the round that starts at samples[start]. The round is
+ * placed at `offset`, and wraps around at `period`. */
 static void replay_round(const trace *whole, size_t start, double *delays, size_t period,
                          size_t offset)
 {

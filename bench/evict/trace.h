@@ -31,7 +31,7 @@ typedef struct round_cost {
 
 round_cost trace_cost(const trace *whole);
 
-/* The QPS of `ranks` ranks, as a share of that without rounds. Each replays the time that ebb_step
- * took in measured rounds, and each step waits for the slowest. Their rounds start evenly over
- * `phase` of the time from one round to the next. */
+/* Projects the QPS of `ranks` ranks, as a share of their QPS without rounds. Each rank replays the
+ * times that ebb_step took in measured rounds, and each step waits for the slowest rank. The ranks'
+ * rounds start evenly over `phase` of the time from one round to the next. */
 status trace_project(const trace *whole, size_t ranks, double phase, double *share);

@@ -12,8 +12,8 @@
 
 #define DIGITS "0123456789"
 
-/* The bytes of the blank at `at`, or 0. A no-break space is one, and a space or a tab unless it
- * separates. */
+/* The length in bytes of the blank at `at`, or 0. A blank is a no-break space, or a space or tab
+ * that is not the separator. */
 static size_t blank_at(const char *at, const char *separator)
 {
     if (*at == ' ' || *at == '\t') return *at != *separator;
@@ -38,8 +38,8 @@ static void trim_end(char *start, const char *end, const char *separator)
     *kept = '\0';
 }
 
-/* Moves the text in the quotes at *cursor up to *end, and *cursor to the separator or line's end.
- */
+/* Unquotes the cell at *cursor in place. Sets *end to the end of the cell's text, and moves *cursor
+ * to the next separator or the end of the line. */
 static status unquote(char **cursor, char **end, const char *separator)
 {
     char *from = *cursor + 1, *to = *cursor;
@@ -150,7 +150,7 @@ static bool parse_iso_date(const char *cell, double *seconds)
     return rest && !*rest && seconds_of_date(date, seconds);
 }
 
-/* As seconds, this would be past the year 5000. */
+/* A time this large is in milliseconds: as seconds, it would be past the year 5000. */
 static const double FIRST_MILLISECONDS = 1e11;
 
 bool cell_is_milliseconds(const char *cell)

@@ -15,7 +15,8 @@ typedef struct cells {
     size_t filled; /* cells up to the last that is not empty */
 } cells;
 
-/* Splits `line` in place. Takes off quotes, and the spaces around each cell. */
+/* Splits `line` in place. Takes off quotes, and the spaces around each cell. libcsv would need as
+ * much code, and has no separator of two bytes, such as MovieLens's "::". */
 status cells_split(char *line, const char *separator, cells *row);
 
 /* A number with a decimal point or a decimal comma. */
@@ -36,5 +37,5 @@ status cell_hour(const char *cell, double *seconds);
 /* A whole number that fits 64 bits is its own id, however it is padded. Other text is hashed. */
 status cell_id(const char *cell, uint64_t *id);
 
-/* An id for a count, which is shared by larger counts that are close to each other. */
+/* Buckets a count by its logarithm, so that large counts that are close share an id. */
 status cell_count_id(const char *cell, uint64_t *id);

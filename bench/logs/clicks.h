@@ -15,7 +15,7 @@ typedef struct click_options {
 typedef struct click_log {
     log_reader reader;
     click_options options;
-    double scale; /* the highest rating that fits a `liked` that was guessed, or 0 */
+    double scale; /* the top of the rating scale, if `liked` was guessed from it; else 0 */
     buffer held;  /* examples that were read ahead */
     size_t held_count, held_given;
     double latest;

@@ -139,7 +139,7 @@ static int compare_names(const void *left, const void *right)
     return strcmp(*(const char *const *)left, *(const char *const *)right);
 }
 
-/* Leaves only the published columns, if they are all there. */
+/* If `names` has all of Avazu's published columns, removes the other names. */
 static void ignore_added_columns(const char **names, size_t *count)
 {
     static const char published[] =
@@ -246,7 +246,7 @@ static bool has_width(const cells *row, size_t columns)
            (row->count == columns + 1 && row->filled < columns);
 }
 
-/* A file without a header is read as if it had the published one with as many columns. */
+/* A file without a header gets the published header that has the same number of columns. */
 static status map_row(const cells *row, log_layout *layout, bool *is_row)
 {
     static const char *const published[] = {

@@ -11,7 +11,7 @@
 
 enum { BUFFER_BYTES = 4 * MAX_LINE_BYTES };
 
-/* Moves what is left to the front, and reads more after it. */
+/* Moves the unread bytes to the front of the buffer, and fills the rest from the file. */
 static status refill(line_reader *reader)
 {
     size_t kept = reader->end - reader->start;

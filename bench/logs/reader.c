@@ -80,7 +80,8 @@ static status read_line(log_reader *reader, const char *line, example *read, boo
     return STATUS_OK;
 }
 
-/* After a line of LINE_ROW, the message is that of its refusal. */
+/* The error for a line that gives no layout. For a LINE_ROW, call it right after read_line has
+ * failed, since it extends read_line's message. */
 static status unknown_line(const log_reader *reader, line_kind kind)
 {
     if (kind == LINE_ROW)
@@ -95,8 +96,9 @@ static status unknown_line(const log_reader *reader, line_kind kind)
                 "(40) log, or a header with a label; --columns names the columns of any other log");
 }
 
-/* Reads up to the header, or the first row. Other lines are a title only if a header follows: above
- * a row, one may be a bad row or a header that is not understood. */
+/* Reads up to the header, or the first row. An unknown line is skipped as a title only if a header
+ * follows. If a row follows, the line is refused, since it may be a bad row or an unknown header.
+ */
 static status find_layout(log_reader *reader)
 {
     uint64_t titles[MAX_TITLE_LINES];

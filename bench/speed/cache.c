@@ -1,5 +1,6 @@
 /* The cache mode: a GPU's step times as its cache shrinks. As in NVIDIA's DynamicEmb benchmark, the
- * same batches first warm the cache and are then timed, and its size is a share of their rows. */
+ * same batches first warm the cache and are then timed. The cache holds a share of the rows that
+ * those batches touch. */
 #include "bench/base/measure.h"
 #include "bench/base/ranks.h"
 #include "bench/modes.h"
@@ -170,7 +171,7 @@ static status measure(const cache_options *options, invocation *call)
     TRY(count_touched(load, call->options.seed, &touched));
     report_count(&call->results, "rows_touched", touched);
     report_table(&call->results, "cases");
-    /* Twice the rows, so that hardly a set of the cache overflows. */
+    /* The cache gets twice as many slots as there are rows, so that few of its sets overflow. */
     if (is_wanted(options, ALL_ROWS))
         TRY(time_store(options, call, "all rows", 2 * load->tables * load->rows, true));
     if (is_wanted(options, ALL_TOUCHED))
@@ -192,7 +193,7 @@ status cache_mode(invocation *call)
                     groups, COUNT_OF(groups), NULL};
     TRY(invocation_parse(call, &line));
     if (call->wants_help) return STATUS_OK;
-    /* Now that the workload is known, the flags go over its parameters. */
+    /* Parse again, so that the flags override the named workload's parameters. */
     options.load = workload_named(options.workload);
     TRY(invocation_parse(call, &line));
     TRY(workload_check(&options.load));

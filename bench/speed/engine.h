@@ -10,7 +10,7 @@
 /* One step's arrays, all on the device. */
 typedef struct step_data {
     const uint64_t *ids;
-    const uint64_t *next_ids; /* those of the step after this one */
+    const uint64_t *next_ids; /* the next step's ids, for prefetch */
     const uint32_t *rows;     /* for baselines: each id's slot in a dense table, from 1 */
     const int64_t *offsets;   /* features * batch + 1 */
     const float *gradient;    /* workload_output_floats, as is the output */
@@ -27,14 +27,14 @@ typedef struct engine {
     status (*prepare)(struct engine *self, const step_data *data); /* not timed; may be NULL */
 } engine;
 
-/* Sets *opened as soon as there is something to close, and so perhaps before failing. */
+/* Opens a baseline. If it sets *opened, the caller must close that engine, even after a failure. */
 typedef status baseline_open_fn(const workload *load, unsigned threads, engine **opened);
 
 typedef struct bench_device {
     /* Zeroed, and already resident. *memory is NULL on failure. */
     status (*allocate)(size_t bytes, void **memory);
     void (*release)(void *memory, size_t bytes);
-    /* Between the host and the device, either way, and done on return. */
+    /* Copies between the host and the device, in either direction, and waits for the copy. */
     status (*copy)(void *to, const void *from, size_t bytes);
     /* Waits for queued work. */
     status (*finish)(void);

@@ -74,7 +74,8 @@ static status replay_batch(feeder *feed, double *time)
     return replay_time(load->log, index, time);
 }
 
-/* The next batch becomes the current one, and a new one is drawn in the place of the old. */
+/* Makes the next batch current, and draws a new next batch into the arrays of the finished batch.
+ */
 status feeder_advance(feeder *feed)
 {
     size_t count = workload_batch_ids(feed->load);

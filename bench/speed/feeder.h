@@ -29,10 +29,10 @@ typedef struct feeder {
 status feeder_init(feeder *feed, const workload *load, const bench_device *device, bool with_rows);
 void feeder_free(feeder *feed);
 
-/* Moves `values`, which it frees, to the device, and points *pointer_address at them. */
+/* Copies `values` to the device, points *pointer_address at the copy, and frees `values`. */
 status feeder_add_constant(feeder *feed, void *values, size_t bytes, void *pointer_address);
 
-/* Feeders of one workload that are started alike give the same batches. */
+/* Two feeders with the same workload and `seed` give the same batches. */
 status feeder_start(feeder *feed, uint64_t seed);
 
 /* Moves to the next batch. */

@@ -3,7 +3,7 @@
 #include "bench/modes.h"
 #include "bench/speed/timeline.h"
 
-/* Time per id at a size is the median of this many steps, which end there. */
+/* The time per id at a table size is the median of the last STEPS_AT_A_SIZE steps before it. */
 enum { STEPS_AT_A_SIZE = 20, STAGES = 10 };
 
 typedef struct stage {
@@ -17,7 +17,7 @@ static status grow_to(store_engine *store, timeline *line, size_t end, stage *re
     while (line->count < end) TRY(timeline_step(line, store));
     ebb_table_stats totals;
     TRY(bench_store_totals(&store->opened, &totals));
-    reached->rows = ranks_count_up(totals.rows_in_memory);
+    reached->rows = ranks_sum_counts(totals.rows_in_memory);
     summary last = timeline_summary(line, end - MIN(end, STEPS_AT_A_SIZE), end, ALL_STEPS);
     reached->id_nanoseconds = last.median * 1e9 / (double)workload_batch_ids(store->load);
     reached->worst_seconds = timeline_summary(line, first, end, ALL_STEPS).most;

@@ -46,7 +46,7 @@ static status check_flags(const invocation *call, bool from_config, bool from_lo
                         "needs a --config that gives tables a dim, and no --workload");
 }
 
-/* A fault in a file is not one of usage, and has the exit status of a run that failed. */
+/* Gives an error in a file the exit status of a failed run, and not that of a bad flag. */
 static status as_failed_run(invocation *call, status result)
 {
     call->running = result != STATUS_OK;
@@ -98,7 +98,7 @@ static status name_tables_for_fields(own_tables *own, workload *load)
     return layer->result;
 }
 
-/* The name may hold an equals sign. */
+/* Whether `word` is NAME=N for this `name`, which may itself contain an equals sign. */
 static bool is_size_of(const char *word, const char *name)
 {
     const char *equals = strrchr(word, '=');

@@ -18,15 +18,16 @@ typedef struct own_tables {
     text table_layer;
 } own_tables;
 
-/* They go with log_flags, whose values are source.clicks. */
+/* A mode that takes these flags must also take log_flags, with source.clicks for their values. */
 extern const flag own_table_flags[];
 
-/* Collective. Once the flags are parsed, gives `load` the user's tables if they ask for that, and
- * checks it. With `fits_log`, steps that no flag has set are fitted to the length of the log. Zero
- * `own` before parsing, and close it after the last use of `load`, even if this fails. */
+/* Collective. Call it after parsing the flags. Gives `load` the tables of --config or --log, if
+ * any, and checks `load`. With `fits_log`, the defaults of --steps and --warmup follow the log's
+ * length. Zero `own` before parsing, and close it after the last use of `load`, even if this fails.
+ */
 status own_tables_open(own_tables *own, invocation *call, workload *load, bool fits_log);
 void own_tables_close(own_tables *own);
 
-/* Adds the workload, which is called `name` if it is a named one. */
+/* Reports the workload. `name` is used unless the tables are the user's own. */
 void own_tables_report(const own_tables *own, const workload *load, const char *name,
                        report *results);

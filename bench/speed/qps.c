@@ -14,8 +14,8 @@ enum { STORE, BASELINE, SIDES };
 enum {
     WINDOWS = 10,
     COMPARED_STEPS = 3,
-    /* A baseline has no rounds to settle into. After this many steps RocksDB's cache is full and it
-       is compacting. */
+    /* A baseline has no rounds, so its warm-up is short. After this many steps, RocksDB has filled
+       its cache and is compacting. */
     BASELINE_WARMUP = 30,
     /* Untimed at the start of a turn, to win the CPU's caches back from the other side. */
     LEAD_IN = 2,
@@ -152,7 +152,7 @@ static status output_difference(qps_run *run, double *difference)
     return result;
 }
 
-/* Of this rank's last output, which depends on every update so far. */
+/* Reports the checksum of this rank's last output, which depends on every update so far. */
 static status report_output_crc(qps_run *run, report *results)
 {
     size_t bytes = workload_output_floats(&run->options.load) * sizeof(float);
@@ -175,7 +175,8 @@ static status open_baseline(qps_run *run, const common_options *common, report *
     TRY(feeder_init(&run->baseline_feed, load, device, true));
     TRY(feeder_start(&run->baseline_feed, common->seed));
     for (size_t side = 0; side < SIDES; side++) TRY(run_untimed(run, side, true, COMPARED_STEPS));
-    /* A baseline learns from its own rank's batches only, and gives a new id the old one's row. */
+    /* Outputs can match only on one rank with no new ids: a baseline learns from one rank's
+     * batches, and gives a new id the row of the id that retired. */
     double difference = NAN;
     if (ranks_count() == 1 && load->new_ids == 0 && run->options.baseline != BASELINE_TRAFFIC)
         TRY(output_difference(run, &difference));
@@ -204,8 +205,8 @@ static status report_row_bytes(qps_run *run, report *results)
     return STATUS_OK;
 }
 
-/* Whether any rows left memory, and what it would take to keep them. */
-static status weigh_rows(qps_run *run)
+/* Sets `evicted`, and `needed_bytes`: the memory that all rows would take. */
+static status measure_needed_memory(qps_run *run)
 {
     row_traffic whole;
     TRY(row_traffic_read(&run->store, &whole));
@@ -269,14 +270,14 @@ static status measure(qps_run *run, const common_options *common, report *result
     TRY(row_traffic_since(&run->store, &traffic));
     report_real(results, "hit_rate", row_traffic_hit_rate(&traffic));
     if (load->log) TRY(report_row_bytes(run, results)); /* its tables were empty at first */
-    TRY(weigh_rows(run));
+    TRY(measure_needed_memory(run));
     TRY(report_output_crc(run, results));
     if (!options->no_lookup)
         TRY(time_in_turns(run, false, MIN(load->steps, MOST_STEADY_STEPS), results));
 
     report_section(results, "eviction");
     report_count(results, "rounds", after.rounds - before.rounds);
-    report_count(results, "emergencies", ranks_count_up(after.emergencies - before.emergencies));
+    report_count(results, "emergencies", ranks_sum_counts(after.emergencies - before.emergencies));
     report_real(results, "disk_wait_seconds", after.disk_wait_seconds - before.disk_wait_seconds);
     timeline_report_rounds(&run->line, load, results);
     report_end(results);
@@ -359,7 +360,7 @@ status qps_mode(invocation *call)
                     groups, COUNT_OF(groups), NULL};
     TRY(invocation_parse(call, &line));
     if (call->wants_help) return STATUS_OK;
-    /* Now that the workload is known, the flags go over its parameters. */
+    /* Parse again, so that the flags override the named workload's parameters. */
     options->load = workload_named(options->workload);
     TRY(invocation_parse(call, &line));
 

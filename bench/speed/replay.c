@@ -60,7 +60,7 @@ void replay_close(replay *log)
     log->file = NULL;
 }
 
-/* In words of 8 bytes, from the start of a batch. */
+/* `first` and `count` are in words of 8 bytes, from the start of batch `index`. */
 static status read_words(const replay *log, uint64_t index, size_t first, size_t count, void *words)
 {
     uint64_t start = index * (1 + log->schema.field_count * log->batch) + first;

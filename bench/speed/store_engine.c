@@ -82,7 +82,8 @@ status store_engine_run_untimed(store_engine *store, size_t steps)
     return STATUS_OK;
 }
 
-/* Writes those of `count` ids that are this rank's. */
+/* Writes the rows of `count` serials from `first_serial` on, but skips ids that another rank owns.
+ */
 static status write_rows(store_engine *store, uint64_t table, uint64_t first_serial, size_t count)
 {
     uint64_t ids[FILL_ROWS];
@@ -115,7 +116,7 @@ status store_engine_fill(store_engine *store)
             uint64_t rows = workload_part(load, table)->rows;
             if (done < rows) TRY(write_rows(store, table, done, MIN(FILL_ROWS, rows - done)));
         }
-        /* Rounds keep the store within its memory on the way. */
+        /* A step lets rounds run, which keep the store within its memory while it fills. */
         TRY_EBB(ebb_step(store->opened.store, NULL, NULL));
     }
     return read_round_state(store);

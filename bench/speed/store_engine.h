@@ -11,7 +11,7 @@ typedef struct store_engine {
     feeder feed;
     bool prefetch;
     double dense_seconds; /* slept between forward and backward, in place of a dense model */
-    bool lockstep;        /* ranks wait for each other at the end of a step, as that model would */
+    bool lockstep;        /* ranks wait for each other after a step, as in a real trainer */
     bool routed;
     size_t batch_ids, pooled_floats;
     float **output_rows;
@@ -34,7 +34,8 @@ typedef struct step_sample {
 status store_engine_open(store_engine *store, const workload *load, const common_options *options,
                          const char *device_name, const char *policy);
 
-/* The two halves of store_engine_open. A log's tables, and those that grow, stay empty. */
+/* store_engine_open is these two calls. store_engine_fill leaves the tables empty if the workload
+ * has a `log` or `grows`. */
 status store_engine_open_empty(store_engine *store, const workload *load,
                                const common_options *options, const char *device_name,
                                const char *policy);

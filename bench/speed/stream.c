@@ -70,8 +70,8 @@ static void name_ids(const workload *load, uint64_t table, uint64_t *serials)
             workload_id(load->first_table + table, serials[i] + own * (serials[i] >= first_new));
 }
 
-/* Draws among the rows that the table has. Each pass over a batch is a tight loop, since threads
- * that write to disk go on for as long as drawing takes. */
+/* Draws among the rows that the table has. Drawing must be fast: it is not timed, so the store's
+ * disk threads get that time for free. */
 static void draw_rows(id_stream *stream, uint64_t *drawn)
 {
     const zipf law = stream->law;

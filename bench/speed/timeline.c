@@ -80,7 +80,8 @@ void timeline_report_rounds(const timeline *line, const workload *load, report *
     /* Between rounds, ebb_step has nothing to do but the check. */
     report_real(results, "check_percent", 100 * step_call_seconds / between_seconds);
     report_count(results, "steps_inside_rounds", inside_steps);
-    /* Until the first round the tables are smaller and nothing is on disk, so steps are unlike. */
+    /* Steps before the first round are left out: the tables are smaller then, and nothing is on
+     * disk. */
     summary inside = timeline_summary(line, first_round, line->count, INSIDE_ROUNDS);
     summary between = timeline_summary(line, first_round, line->count, BETWEEN_ROUNDS);
     report_real(results, "qps_inside_rounds", qps_at(load, inside.mean));

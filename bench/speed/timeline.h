@@ -21,10 +21,10 @@ void timeline_free(timeline *line);
 /* Times the store's next training step, and adds it. */
 status timeline_step(timeline *line, store_engine *store);
 
-/* Of the steps in [first, end) that pass the filter, in seconds. */
+/* Summarizes the seconds of the steps in [first, end) that pass the filter. */
 summary timeline_summary(const timeline *line, size_t first, size_t end, step_filter filter);
 
-/* Over all ranks. */
+/* Samples a second over all ranks, at the given time for a step. */
 double qps_at(const workload *load, double step_seconds);
 
 /* Adds QPS and the percentiles of step time. */

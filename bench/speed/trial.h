@@ -14,7 +14,7 @@ typedef struct row_traffic {
 /* Collective. */
 status row_traffic_read(const store_engine *store, row_traffic *now);
 
-/* Collective. Replaces a reading with what has happened since. */
+/* Collective. Pass a result of row_traffic_read. It becomes the counts since that call. */
 status row_traffic_since(const store_engine *store, row_traffic *reading);
 
 /* The share of the batches' distinct ids whose rows were in memory. */

@@ -156,7 +156,8 @@ void workload_report(const workload *load, report *results)
 
 const float *workload_first_row(uint64_t id)
 {
-    /* Windows on one random sequence, since billions of draws would take longer than the run. */
+    /* Rows are overlapping slices of one random array, since drawing billions of values would take
+     * longer than the run. */
     enum { STARTS = 8192 };
     static float values[STARTS + ROW_MAX_DIM];
     static uint64_t state;

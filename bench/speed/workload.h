@@ -22,8 +22,8 @@ typedef struct workload_feature {
 typedef struct workload {
     uint64_t tables, rows, dim, batch, bag;
     double zipf;              /* 0: uniform */
-    double new_ids;           /* the share of each batch. Each retires a random live id... */
-    bool grows;               /* ...unless the tables start empty, and grow to `rows` */
+    double new_ids;           /* the share of a batch's ids that are new; each retires a live id */
+    bool grows;               /* the tables grow from empty to `rows`, and no id retires */
     const char *memory_limit; /* or NULL */
     double memory_share;      /* MEM_UTIL as a share of the rows' bytes, or 0 */
     unsigned optimizer;       /* an optimizer_type */
@@ -32,17 +32,16 @@ typedef struct workload {
     uint64_t warmup, steps;
     bool direct_reads; /* the store and the RocksDB baseline both read past the page cache */
 
-    /* The user's own tables have these, and ignore `dim`, `optimizer`, `dtype` and `pooling`. */
-    const struct workload *parts; /* each table alone, with the bags of its features as one */
+    /* Only for the user's own tables, which ignore `dim`, `optimizer`, `dtype` and `pooling`. */
+    const struct workload *parts; /* a workload for each table; its `bag` sums the features' bags */
     const workload_feature *features;
     size_t feature_count;
     const struct replay *log; /* gives the ids, or is NULL */
     const char *table_layer;  /* the YAML of tables that are named for a log's fields, or NULL */
-    /* Of a part. */
+    /* Set only in an element of `parts`. */
     const char *name;
     uint64_t first_table;
-    bool ranks_apart; /* the ranks share no id, as they do not once all their first ids have retired
-                       */
+    bool ranks_apart; /* no two ranks share an id */
 } workload;
 
 extern const flag workload_flags[];
@@ -52,10 +51,11 @@ workload workload_named(workload_name name);
 /* Refuses flags that are each in range, but too large together. */
 status workload_check(const workload *load);
 
-/* The layers of bench_store_open. */
+/* Appends the workload's config to the two layers that bench_store_open takes. */
 void workload_config(const workload *load, text *defaults, text *fixed);
 
-/* YAML that takes away every limit, and all else that starts a round while the host has memory. */
+/* Appends a layer that turns off every limit and trigger, so that a round starts only if the host
+ * runs out of memory. */
 void workload_without_limits(const workload *load, text *layer);
 
 /* Starts the entry of a table in a list of `tables`. The caller adds keys and the closing brace. */
@@ -86,7 +86,7 @@ static inline workload_feature workload_feature_at(const workload *load, size_t 
     return load->parts ? load->features[index] : alike;
 }
 
-/* A batch is feature-major, so each table's ids lie together. Of a part, or of a named workload. */
+/* One table's ids in a batch, where they lie together. Pass a part or a named workload. */
 static inline size_t workload_table_ids(const workload *load)
 {
     return load->batch * load->bag;
@@ -100,8 +100,8 @@ static inline size_t workload_batch_ids(const workload *load)
     return count;
 }
 
-/* The pooled features come first, side by side. The rows of each other feature then lie together.
- */
+/* The size of the output: first the pooled features, side by side, and then a block of rows for
+ * each unpooled feature. */
 static inline size_t workload_output_floats(const workload *load)
 {
     size_t floats = 0;
@@ -124,8 +124,8 @@ static inline uint64_t workload_id(uint64_t table, uint64_t serial)
     return id ^ (id >> 32);
 }
 
-/* The store takes a step after each FILL_ROWS of its first rows. A baseline counts those steps too,
- * since Adam's update depends on the count. */
+/* While the store is filled, it takes a step after every FILL_ROWS rows. A baseline counts those
+ * steps too, since Adam's update depends on the count. */
 enum { FILL_ROWS = 1024 };
 
 static inline uint64_t workload_fill_steps(const workload *load)

@@ -18,7 +18,7 @@ typedef struct sweep_run {
     plot_file plot;
 
     own_tables own;
-    common_options common; /* its last setting is the point's */
+    common_options common; /* the last of common.settings is KEY=VALUE for the current point */
     text setting;
     sweep_point points[MAX_POINTS];
     size_t count;
@@ -72,7 +72,7 @@ static status choose_value(sweep_run *run, const char *value)
     return run->setting.result;
 }
 
-/* The batches are laid out once, for all values. */
+/* Every value must give the same features and dims, since the batches are laid out only once. */
 static bool has_same_layout(const workload *load, const settings *resolved)
 {
     if (resolved->feature_count != workload_feature_count(load)) return false;
@@ -85,7 +85,7 @@ static bool has_same_layout(const workload *load, const settings *resolved)
     return true;
 }
 
-/* So that a typo in the last value does not cost the runs before it. */
+/* All values are checked before the first run, so that a typo in a late value wastes no runs. */
 static status check_value(sweep_run *run, const char *value)
 {
     TRY(choose_value(run, value));
@@ -144,8 +144,8 @@ static status measure_point(sweep_run *run, sweep_point *point, report *results)
     TRY(choose_value(run, point->value));
     trial done;
     status result = trial_run(&run->load, &run->common, &run->each, &done);
-    /* That a limit is too low is a result. One of several ranks may fail alone, and cannot go on.
-     */
+    /* On one rank, running out of memory is a result. On several it stops the sweep, since one rank
+     * may have failed alone. */
     if (result == STATUS_NO_MEMORY && ranks_count() == 1)
         (void)fprintf(stderr, "ebbkv-bench: %s=%s: %s\n", run->key, point->value, status_message());
     else if (result != STATUS_OK)
@@ -213,7 +213,7 @@ status sweep_mode(invocation *call)
         groups, COUNT_OF(groups), NULL};
     TRY(invocation_parse(call, &line));
     if (call->wants_help) return STATUS_OK;
-    /* Now that the workload is known, the flags go over its parameters. */
+    /* Parse again, so that the flags override the named workload's parameters. */
     run.load = workload_named(run.workload);
     run.load.warmup = WARMUP;
     TRY(invocation_parse(call, &line));

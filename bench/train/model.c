@@ -5,8 +5,8 @@
 
 static const double BIAS_RATE = 0.1;
 
-/* Adagrad's first step moves every element by the whole rate, so the rate falls with the number of
- * weights in a sum, and the products of factors are scaled down by theirs. */
+/* Adagrad's first step moves every element by the whole rate. To keep the logit's step small, the
+ * rate falls with the number of fields, and pair_scale with the number of factors. */
 double model_learning_rate(const click_model *model)
 {
     return 0.4 / sqrt((double)model->fields);

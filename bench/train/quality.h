@@ -1,5 +1,5 @@
-/* How good the predictions were over the second half of a stream whose length is not known. They
- * wait in a temporary file, so that memory use does not grow with it. */
+/* AUC and log loss over the second half of a stream whose length is not known. The predictions wait
+ * in a temporary file, so that memory use does not grow with the stream. */
 #pragma once
 
 #include "bench/base/report.h"

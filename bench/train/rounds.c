@@ -36,7 +36,7 @@ status round_log_observe(round_log *rounds, ebb_store *store, bool round_started
     }
     rounds->active = stats.round_active && rounds->count <= MAX_LISTED_ROUNDS;
     if (rounds->count > MAX_LISTED_ROUNDS) return STATUS_OK;
-    /* The round before is read again too, since a new one can cut it short. */
+    /* The previous round is read again too, since a new round can end it early. */
     for (size_t back = 1; back <= MIN(rounds->count, 2); back++) {
         ebb_round_stats *round = &rounds->listed[rounds->count - back].stats;
         round->size = sizeof *round;
@@ -54,11 +54,11 @@ static status report_tables(ebb_store *store, report *results)
         TRY(table_stats_at(store, index, &name, &stats));
         report_row(results);
         report_string(results, "name", name);
-        report_count(results, "inserts", ranks_count_up(stats.inserts));
-        report_count(results, "rows_in_memory", ranks_count_up(stats.rows_in_memory));
-        report_count(results, "spilled", ranks_count_up(stats.spilled));
-        report_count(results, "dropped", ranks_count_up(stats.dropped));
-        report_count(results, "disk_reads", ranks_count_up(stats.disk_reads));
+        report_count(results, "inserts", ranks_sum_counts(stats.inserts));
+        report_count(results, "rows_in_memory", ranks_sum_counts(stats.rows_in_memory));
+        report_count(results, "spilled", ranks_sum_counts(stats.spilled));
+        report_count(results, "dropped", ranks_sum_counts(stats.dropped));
+        report_count(results, "disk_reads", ranks_sum_counts(stats.disk_reads));
         report_end(results);
     }
     report_end(results);

@@ -12,8 +12,8 @@ const flag log_flags[] = {
      "put the log in order of time, in memory", 0, 0},
     {0}};
 
-/* Each generated field has this many places, drawn by Zipf's law. The id in a place gives way to a
- * new one after its lifetime in examples, and the places do so at evenly spread times. */
+/* Each generated field has a fixed number of places, drawn by Zipf's law. A place gets a new id
+ * after a lifetime, counted in examples. The places change ids at evenly spread times. */
 enum { PLACES = 200000, LIFETIME = 400000, EXAMPLES_PER_SECOND = 100 };
 
 static const log_schema generated_schema = {"generated", true, 4, {"user", "item", "query", "ad"}};

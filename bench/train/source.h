@@ -13,7 +13,7 @@ typedef struct source_options {
     uint64_t batch;
 } source_options;
 
-/* For a click_options. */
+/* The values of these flags go in a click_options. */
 extern const flag log_flags[];
 
 typedef struct example_batch {

@@ -156,7 +156,7 @@ static status learn(trainer *run, const shared_batch *batch)
     ebb_output output = {.size = sizeof output, .pooled = run->rows, .pooled_len = floats};
     ebb_gradient gradient = {.size = sizeof gradient, .pooled = run->rows, .pooled_len = floats};
     TRY_EBB(ebb_forward(store, &batch->input, &output, &gradient.batch));
-    /* The store takes the mean over the ranks, which makes this the sum over the whole batch. */
+    /* The store averages gradients over the ranks. This weight turns that into the batch's sum. */
     float weight = (float)ranks_count();
     for (size_t i = 0; i < batch->count; i++)
         run->own_logits[i] = model_predict(&run->model, run->rows + i * width, run->sums,

@@ -315,8 +315,7 @@ static void sorting_spans_files_and_keeps_ties_in_order(void **state)
     assert_refused(read_files(2, usual, &got), STATUS_INVALID_ARGUMENT, "not those of the avazu");
 }
 
-/* The label, then counts of 10, 11, ... with the first one given, then ids of which the last is
- * empty. */
+/* Reads one Criteo row: the label, `first`, the counts 11 to 22, and ids. The last id is empty. */
 static status read_criteo(const char *separator, bool header, bool reversed, const char *first,
                           reading *got)
 {

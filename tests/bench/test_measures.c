@@ -65,7 +65,7 @@ static void each_new_id_retires_a_live_one(void **state)
     stream_free(&stream);
 }
 
-/* Two digits, and three. */
+/* The sizes make the radix sort use two digits, and then three. */
 static void the_baselines_group_by_row_in_input_order(void **state)
 {
     (void)state;
