@@ -23,14 +23,15 @@ typedef struct workload {
     uint64_t tables, rows, dim, batch, bag;
     double zipf;              /* 0: uniform */
     double new_ids;           /* the share of a batch's ids that are new; each retires a live id */
-    bool grows;               /* the tables grow from empty to `rows`, and no id retires */
     const char *memory_limit; /* or NULL */
     double memory_share;      /* MEM_UTIL as a share of the rows' bytes, or 0 */
     unsigned optimizer;       /* an optimizer_type */
     unsigned dtype;           /* a dtype */
     unsigned pooling;         /* a pooling */
+    bool grows;               /* the tables grow from empty to `rows`, and no id retires */
+    bool direct_reads;        /* the store and the RocksDB baseline bypass the page cache */
+    bool ranks_apart;         /* in a part: no two ranks share an id */
     uint64_t warmup, steps;
-    bool direct_reads; /* the store and the RocksDB baseline both read past the page cache */
 
     /* Only for the user's own tables, which ignore `dim`, `optimizer`, `dtype` and `pooling`. */
     const struct workload *parts; /* a workload for each table; its `bag` sums the features' bags */
@@ -41,7 +42,6 @@ typedef struct workload {
     /* Set only in an element of `parts`. */
     const char *name;
     uint64_t first_table;
-    bool ranks_apart; /* no two ranks share an id */
 } workload;
 
 extern const flag workload_flags[];
