@@ -1,6 +1,6 @@
 /* ebbkv: an embedded store for the embedding tables of recommender trainers.
  *
- * Any 64-bit id gets its own row. Hot rows live in memory and cold rows in RocksDB. A trainer
+ * Any 64-bit id gets its own row. Hot rows live in memory and cold rows on disk. A trainer
  * builds a config, opens a store, and repeats:
  *
  *     ebb_forward    ids -> pooled rows, and a batch
