@@ -6,19 +6,20 @@ gradients and SGD, since it has no row-wise Adagrad.
 
 import argparse
 import statistics
+import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
-# Tables, dim, samples, and ids in a bag. 0 is one id with no pooling.
-SHAPES = {"sequence": (10, 128, 104858, 0), "hot": (8, 64, 2048, 10)}
-ZIPF = 1.05
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from workloads import WORKLOADS
 
 
-def draw_ids(tables: int, rows: int, count: int) -> torch.Tensor:
+def draw_ids(tables: int, rows: int, count: int, zipf: float) -> torch.Tensor:
     """Popular rows are scattered over each table."""
-    shares = torch.arange(1, rows + 1, dtype=torch.float64).pow(-ZIPF).cumsum(0)
+    shares = torch.arange(1, rows + 1, dtype=torch.float64).pow(-zipf).cumsum(0)
     ranks = torch.searchsorted(shares, torch.rand(tables, count, dtype=torch.float64) * shares[-1])
     return (ranks * 2654435761 % rows + torch.arange(tables)[:, None] * rows).flatten()
 
@@ -35,12 +36,13 @@ def median_ms(work: Callable[[torch.Tensor], object], batches: list[torch.Tensor
     return 1e3 * statistics.median(times[len(batches) :])
 
 
-def measure(name: str, rows: int, samples: int | None, steps: int) -> None:
-    tables, dim, usual_samples, bag = SHAPES[name]
-    count = (samples or usual_samples) * max(bag, 1)
-    batches = [draw_ids(tables, rows, count) for _ in range(steps)]
+def measure(name: str, rows: int | None, samples: int | None, steps: int) -> None:
+    workload = WORKLOADS[name]
+    tables, rows, dim, bag = workload.tables, rows or workload.rows, workload.dim, workload.bag
+    count = (samples or workload.batch) * bag
+    batches = [draw_ids(tables, rows, count, workload.zipf) for _ in range(steps)]
     module: torch.nn.Module
-    if bag:
+    if workload.pooled:
         module = torch.nn.EmbeddingBag(tables * rows, dim, mode="sum", sparse=True)
         batches = [ids.view(-1, bag) for ids in batches]
     else:
@@ -62,12 +64,12 @@ def measure(name: str, rows: int, samples: int | None, steps: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda:0")
-    parser.add_argument("--rows", type=int, default=1_000_000, help="of each table")
+    parser.add_argument("--rows", type=int, help="of each table, in place of the workload's")
     parser.add_argument("--batch", type=int, help="samples, in place of the workload's")
     parser.add_argument("--steps", type=int, default=50)
     options = parser.parse_args()
     torch.manual_seed(0)
-    for name in SHAPES:
+    for name in ("sequence", "hot"):
         with torch.device(options.device):
             measure(name, options.rows, options.batch, options.steps)
 
