@@ -16,7 +16,7 @@ void gnuplot_define_string(text *definitions, const char *variable, const char *
     for (const unsigned char *at = (const unsigned char *)words; *at; at++) {
         /* gnuplot lets "&#x" and "]]>" through to the SVG, where they are markup, and release 6
          * expands "\U+". All other bytes go in octal, so that none is a quote or a backtick. */
-        if (strchr("<", *at))
+        if (strchr("&>\\", *at))
             text_append(definitions, "&#x%x;", *at);
         else
             text_append(definitions, "\\%03o", *at < ' ' ? ' ' : *at);
