@@ -77,8 +77,8 @@ status cache_probe(row_cache *cache, work_queue *queue, const grouping *groups, 
     TRY(LAUNCH(probe_sets, queue->stream, MAX(groups->keys, tables + 1), cache->sets,
                resolution_of(cache), census, census + tables + 1));
     TRY(cache->host_census.read(queue, census, census_size));
-    /* A call like the last one that missed will miss too. The host has nothing else to do while the
-     * GPU finishes the step before. */
+    /* A call with the same purpose as the last that missed will likely miss too. So take in the
+     * pending victims now, while the host is idle and the GPU finishes the previous step. */
     return purpose == cache->victims_purpose ? cache_settle(cache, queue) : STATUS_OK;
 }
 
@@ -244,8 +244,8 @@ KERNEL install_rows(cache_view cache, resolution call, uint32_t team_size, uint3
     call.slots[group] = slot;
 }
 
-/* Marks the rows that an update is to change. If `touches`, it also counts the uses of the hits.
- * The host has counted those of the misses. */
+/* Marks the rows that an update is to change. With `touches`, also counts the hits' uses. The host
+ * has already counted the misses' uses. */
 KERNEL mark_used(cache_view cache, resolution call, bool touches, moment now, uint8_t *has_row)
 {
     uint64_t group = thread_index();
@@ -299,8 +299,8 @@ status cache_return_uncached(row_cache *cache, work_queue *queue)
     TRY(queue_read(queue, staged, cache->arrivals.data(), arrival_bytes(cache)));
     TRY(queue_wait(queue));
 
-    /* All records go back. Those of cached rows are as the host sent them, and so do no harm. The
-     * requests have served their purpose, so their arrays are free. */
+    /* All records go back to the host. Cached rows' records are unchanged, so returning them does
+     * no harm. The requests' arrays are no longer needed, and are reused. */
     reply_arrays returned = replies_in(cache, staged);
     request_arrays room(cache->host_requests.data(), cache->misses);
     const uint32_t *starts = cache->miss_starts.data();

@@ -30,10 +30,10 @@ struct row_cache {
     cache_view sets;
     uint64_t slot_count;
 
-    counter clock;       /* the stamp of the latest probe's hits. Its victims have the next one */
-    counter last_loss;   /* no row with a later stamp has left */
+    counter clock;       /* the stamp of the latest probe's hits; its victims get clock + 1 */
+    counter last_loss;   /* no row with a later stamp has left the cache */
     uint8_t dirty_flags; /* every dirty flag that some slot may have set */
-    bool holds_rows;     /* perhaps */
+    bool holds_rows;     /* false only if the cache is known to be empty */
     bool marked;         /* `rows` is still right, and its cached rows are still marked dirty */
 
     /* The call under way. */
@@ -92,12 +92,14 @@ status cache_clear(row_cache *cache, work_queue *queue);
 
 /* ---- cache.cu ---- */
 
-/* The segments of `groups` are tables. `uses` is by group. If it is null, each key is one use. */
+/* The segments of `groups` are tables. `uses` is by group. Without `uses`, a key is one use.
+ */
 status cache_probe(row_cache *cache, work_queue *queue, const grouping *groups, row_purpose purpose,
                    const row_use *uses);
 status cache_locate(row_cache *cache, work_queue *queue);
 
-/* FOR_TRAINING, the hits are used at *now unless that is null, and `has_row` is filled by group. */
+/* FOR_TRAINING, records a use of each hit at *now, unless `now` is null, and fills `has_row` by
+ * group. */
 status cache_commit(row_cache *cache, work_queue *queue, const moment *now, uint8_t *has_row);
 
 /* Resolves rows FOR_UPDATE without the host, and so with no wait. Misses get no row. */
@@ -108,7 +110,8 @@ status cache_return_uncached(row_cache *cache, work_queue *queue);
 
 /* ---- Bringing the host's copies up to date: flush.cu ---- */
 
-/* These two send the dirty victims of the `missed` rows on their way. A wait lies between them. */
+/* To send the dirty victims of the `missed` rows to the host, call cache_count_victims, then
+ * queue_wait, then cache_send_victims. */
 status cache_count_victims(row_cache *cache, work_queue *queue);
 status cache_send_victims(row_cache *cache, work_queue *queue);
 

@@ -35,7 +35,7 @@ SHARED_INLINE uint32_t record_state_parts(const row_shape *shape)
     return (shape->state_floats > 0) + (shape->state_floats > shape->dim);
 }
 
-/* From the start of the weights. */
+/* The offset of a part of the optimizer's state, from the start of the weights. */
 SHARED_INLINE uint32_t record_state_offset(const row_shape *shape, uint32_t part)
 {
     return padded_weight_bytes(shape) + part * padded_float_bytes(shape);
@@ -58,11 +58,11 @@ typedef struct row_use {
 /* The rows that the cache lacks. They are distinct, and in table order. */
 typedef struct row_requests {
     row_purpose purpose;
-    const uint32_t *table_starts; /* and last the number of rows */
+    const uint32_t *table_starts; /* ends with the number of rows */
     const uint64_t *hashes;
-    const uint32_t *counts; /* these two FOR_TRAINING */
+    const uint32_t *counts; /* counts and scores are set only FOR_TRAINING */
     const float *scores;
-    const uint8_t *has_slot; /* the cache has made room for it */
+    const uint8_t *has_slot; /* whether the cache has made room for the row */
 } row_requests;
 
 typedef enum reply_kind {

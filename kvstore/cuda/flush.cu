@@ -132,7 +132,7 @@ static status write_back(row_cache *cache, work_queue *queue, Chooser choose, si
         TRY(queue_wait(queue));
         check_in(cache, queue, rows, may_repeat);
     }
-    /* Last, so that a failure above loses nothing. */
+    /* The flags are cleared last, so that a failed transfer loses nothing. */
     return LAUNCH(clear_chosen<Chooser>, queue->stream, choose.count, cache->sets, choose);
 }
 

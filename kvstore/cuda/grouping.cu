@@ -22,7 +22,8 @@ KERNEL insert_keys(key_set set, uint32_t count, uint32_t *entry_of)
     uint64_t hash = set.hashes[position];
     uint32_t at = (uint32_t)multiply_high(hash_combine(segment, hash), set.size);
     for (;; at = at + 1 == set.size ? 0 : at + 1) {
-        /* A plain read first spares a hot id its atomics. An old value names the same key. */
+        /* A plain read first spares a hot id its atomics. A stale entry names the same key.
+         */
         uint32_t other = *(volatile uint32_t *)&set.entries[at];
         if (other == VACANT) other = atomicCAS(&set.entries[at], VACANT, position);
         if (other == VACANT) break;
@@ -42,7 +43,7 @@ KERNEL make_sort_keys(key_set set, uint32_t count, uint32_t *numbers, uint64_t *
     numbers[position] = (uint32_t)position;
 }
 
-/* Segments from `first` to `last` start at `group`: all but the last are empty. */
+/* Makes the segments from `first` to `last` start at `group`, so only `last` can have groups. */
 static __device__ void start_segments(const group_view &groups, uint32_t first, uint32_t last,
                                       uint32_t group)
 {

@@ -16,7 +16,7 @@ struct group_view {
     uint32_t *starts;         /* group g is order[starts[g] .. starts[g + 1]) */
     uint64_t *hashes;         /* by group */
     uint32_t *segments;       /* by group */
-    uint32_t *segment_starts; /* the first group of each segment, and last the number of groups */
+    uint32_t *segment_starts; /* each segment's first group, and then the number of groups */
 
     __device__ uint32_t count() const
     {
@@ -33,7 +33,7 @@ struct grouping : group_view {
     }
 };
 
-/* The input, and room to work. */
+/* The keys to group, and the scratch arrays for grouping them. */
 struct grouper {
     device_array<uint64_t> hashes;
     device_array<uint32_t> segments;

@@ -13,8 +13,8 @@ typedef struct host_calls {
     status (*buffer_reserve)(buffer *array, size_t bytes);
     void (*buffer_free)(buffer *array);
 
-    /* Finds the rows. To make room it may flush and recall cached rows, except the call's own. It
-     * changes nothing else. The requests' arrays stay valid until the call ends. */
+    /* Finds the requested rows. To make room, `locate` may flush and recall cached rows, except the
+     * call's own, and changes nothing else. The requests' arrays stay valid until the call ends. */
     status (*locate)(void *context, const row_requests *requests);
 
     /* Answers the located requests, and creates and counts their rows FOR_TRAINING. */
@@ -23,7 +23,7 @@ typedef struct host_calls {
     /* Every cached row is also in host memory, where it may be stale. Overwrites those copies. */
     void (*check_in)(void *context, const returned_rows *rows);
 
-    /* Asked over and over while the host waits for the GPU. */
+    /* Called repeatedly while the host waits for the GPU. A failure ends the wait. */
     status (*keep_waiting)(void *context, double seconds);
 
     /* Finishes checking the call under way, given where each feature's ids start. */

@@ -17,8 +17,8 @@ struct listed_kernel {
 template <auto kernel>
 inline const listed_kernel kernel_listing{reinterpret_cast<const void *>(kernel)};
 
-/* Loads them all onto the current device. CUDA would load each at its first launch, and might then
- * wait for an NCCL kernel that is itself waiting for another rank. */
+/* Loads every listed kernel onto the current device. CUDA would load each at its first launch, and
+ * might then wait for an NCCL kernel that is itself waiting for another rank. */
 status kernels_load();
 
 template <auto kernel, typename... Args>
@@ -88,7 +88,8 @@ static inline uint32_t team_size_for(uint32_t dim)
     return size;
 }
 
-/* How many of the first `count` indices satisfy `holds`, which is true and then false. */
+/* Binary search: how many of the first `count` indices satisfy `holds`, which must be true for a
+ * prefix of them. */
 template <typename Predicate>
 __device__ uint32_t count_while(uint32_t count, Predicate holds)
 {

@@ -8,7 +8,7 @@ enum { WRITE_ROOM = 400 << 10 };
 status cuda_status(cudaError_t result, const char *call)
 {
     if (result == cudaSuccess) return STATUS_OK;
-    (void)cudaGetLastError(); /* or CUB would report it again, as its own */
+    (void)cudaGetLastError(); /* clears the error, which CUB would report as its own */
     return FAIL(STATUS_DEVICE_ERROR, "CUDA error in %s: %s", call, cudaGetErrorString(result));
 }
 
@@ -128,7 +128,7 @@ static size_t with_room_to_grow(size_t bytes)
     return round_up(bytes + bytes / 4 + 1, 256);
 }
 
-/* In stream order, because cudaFree would wait for the whole device. */
+/* Allocates and frees in stream order, because cudaFree would wait for the whole device. */
 status device_block::reserve_bytes(cudaStream_t stream, size_t bytes)
 {
     if (start && bytes <= capacity) return STATUS_OK;

@@ -49,7 +49,8 @@ struct work_queue {
     pinned_block written;
     size_t written_bytes;
 
-    /* A stream can be stuck behind a rank that has died, so the host has a say in every wait. */
+    /* A stream can be stuck behind a rank that has died, so every wait calls this, and ends if it
+     * fails. */
     status (*keep_waiting)(void *context, double seconds);
     void *context;
 };
@@ -57,7 +58,7 @@ struct work_queue {
 status queue_open(work_queue *queue);
 void queue_close(work_queue *queue);
 
-/* What `later` is given from now on runs after all that `earlier` has been given so far. */
+/* Makes future work on `later` wait for all work that is on `earlier` now. */
 status stream_follow(cudaStream_t later, cudaStream_t earlier, cudaEvent_t marker);
 
 /* The host sync: waits for all work so far. */
@@ -72,7 +73,7 @@ status queue_write(work_queue *queue, void *to, const void *from, size_t bytes);
 /* Copies from pinned memory, which is free again after the next queue_wait. */
 status queue_send(work_queue *queue, void *to, const void *from, size_t bytes);
 
-/* Copies into pinned memory. It is there after the next queue_wait. */
+/* Copies into pinned memory. The bytes are there after the next queue_wait. */
 status queue_read(work_queue *queue, void *to, const void *from, size_t bytes);
 
 status queue_fill(work_queue *queue, void *to, int byte, size_t bytes);
@@ -145,7 +146,7 @@ struct host_array : private host_block {
     }
 };
 
-/* For structs that hold such arrays. They start zeroed. */
+/* Allocates a zeroed struct that has the array types above as members. */
 template <typename T>
 status create(T **object)
 {

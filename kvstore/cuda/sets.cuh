@@ -46,7 +46,7 @@ struct set_address {
 
 struct cache_view {
     const cached_table *tables;
-    const uint32_t *pools; /* the first table of each, in the order of their slots */
+    const uint32_t *pools; /* the first table of each pool, in the order of their slots */
     uint32_t pool_count;
     uint8_t *tags, *dirty_flags;
     counter *stamps;

@@ -27,7 +27,7 @@ status sort_pairs(work_queue *queue, device_block *scratch, const uint64_t *keys
     });
 }
 
-/* With its own sum, or a 32-bit count, CUB's scan spills registers on sm_90. */
+/* With CUB's own sum, or a 32-bit count, CUB's scan spills registers on sm_90. */
 struct add {
     __device__ uint32_t operator()(uint32_t a, uint32_t b) const
     {
@@ -70,7 +70,8 @@ status count_distinct_so_far(work_queue *queue, device_block *scratch, const uin
     });
 }
 
-/* CUB does not name its kernels, so this runs them. Few keys and many have different ones. */
+/* CUB's kernels have no public names, so sort_load loads them by running them. CUB uses different
+ * kernels for few keys and for many. */
 status sort_load(work_queue *queue)
 {
     constexpr uint32_t MANY = 1 << 14;

@@ -52,10 +52,10 @@ __attribute__((target("avx"))) static void stream_copies(const copy_list *list)
 
 /* How one table's rows are copied. */
 typedef struct copier {
-    row_set set; /* a copy, which no store can change */
+    row_set set; /* a copy, so the compiler knows that no store changes it */
     size_t weight_bytes, part_bytes;
     uint32_t parts;
-    bool streams; /* only whole lines are worth it */
+    bool streams; /* uses streaming stores, which pay only for whole cache lines */
 } copier;
 
 static copier copier_for(const row_shard *shard, uint32_t table)
@@ -195,7 +195,8 @@ static void overwrite_rows(const check_in_job *job, const record_span *span, siz
         block touched = block_at(first, end, turn, TOUCH),
               near = block_at(first, end, turn, PREFETCH),
               copied = block_at(first, end, turn, COPY);
-        /* A row that is to be streamed to stays out of the cache. Its neighbour shares its page. */
+        /* A row that gets streaming stores must stay out of the CPU's cache. So touch its
+         * neighbour, which loads the same page's TLB entry. */
         for (size_t i = touched.first; i < touched.end; i++)
             if (has_values) touch_values(&how, slots[i] ^ how.streams);
         for (size_t i = touched.first; i < touched.end; i++) prefetch_line(&meta[slots[i]]);
@@ -238,7 +239,7 @@ void shard_check_in(row_shard *shard, thread_pool *pool, const returned_rows *ro
 {
     size_t pieces = divide_up(rows->count, ROWS_PER_TASK);
     if (rows->may_repeat) pool = NULL;
-    /* All are found first, as the index reads the metadata that is written next. */
+    /* Find all rows before copying any: a lookup reads the metadata that the copies overwrite. */
     (void)pool_run(pool, pieces, run_piece, &(check_in_job){shard, rows, find_rows});
     for (const record_span *span = rows->spans; span < rows->spans + rows->span_count; span++)
         if (shard->capture && span->count)

@@ -5,8 +5,8 @@
 #include "tbe/store/store.h"
 
 typedef enum access_mode {
-    ACCESS_SHARED,    /* beside other such calls */
-    ACCESS_WATCHER,   /* the same, and its time is not counted */
+    ACCESS_SHARED,    /* beside other shared calls */
+    ACCESS_WATCHER,   /* as ACCESS_SHARED, but not counted in seconds_in_calls */
     ACCESS_EXCLUSIVE, /* alone */
     ACCESS_WRITER,    /* alone, and not on a readonly store */
     ACCESS_RECOVERY   /* alone, and even after a restore has failed */

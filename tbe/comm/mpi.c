@@ -27,7 +27,7 @@ typedef struct transfer {
 
 typedef struct mpi_channel {
     MPI_Comm mpi;
-    transfer *transfers; /* those from `done` to `count` are under way */
+    transfer *transfers; /* [done, count) are under way */
     size_t done, count, capacity;
 } mpi_channel;
 
@@ -116,7 +116,7 @@ static bool arrived_whole(mpi_comm *comm, const transfer *finished, const MPI_St
                 finished->receive_bytes);
 }
 
-/* Testing any request moves all of them along. */
+/* MPI_Test on any one request makes progress on all requests. */
 static int poll_channel(void *context, int channel_index)
 {
     mpi_comm *comm = context;

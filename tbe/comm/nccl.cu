@@ -1,8 +1,8 @@
 /* Each channel has a non-blocking NCCL communicator of its own, which can therefore be aborted.
  *
- * NCCL kernels wait for their peers while they hold part of the GPU, so those of two communicators
- * can deadlock unless all ranks run them in one order. Every operation here therefore follows the
- * trainer's stream, and the trainer's stream follows it. */
+ * NCCL kernels wait for their peers while they hold part of the GPU, so the kernels of two
+ * communicators can deadlock unless all ranks run them in one order. Every operation here therefore
+ * follows the trainer's stream, and the trainer's stream follows it. */
 #include "tbe/comm/nccl.cuh"
 
 #include "tbe/comm/nccl_library.cuh"
@@ -140,8 +140,9 @@ static status begin(nccl_comm *self, nccl_channel *channel, cudaStream_t stream)
     return stream_follow(stream, self->trainer, channel->marker);
 }
 
-/* The store polls a call's operation to its end. During a check it returns to the trainer, whose
- * next collective must come after the check on every rank. */
+/* A check must be launched before this returns, so that the trainer's next collective follows the
+ * check on every rank. The store itself polls other operations to their end.
+ */
 static status end(nccl_comm *self, nccl_channel *channel)
 {
     return channel == &self->channels[EBB_CHANNEL_CHECK] ? await_launch(self, channel)
@@ -256,8 +257,9 @@ static int poll_channel(void *context, int index)
     return self->host.all_reduce ? self->host.poll(self->host.context, index) : EBB_COMM_FAILED;
 }
 
-/* Ends the kernels that wait for other ranks, and so frees the trainer's stream. In one group,
- * because an abort by itself waits for the device, and so for the other channel's kernel. */
+/* Ends the kernels that wait for other ranks, and so frees the trainer's stream. Both channels
+ * abort in one NCCL group, because a single abort waits for the device, and so for the other
+ * channel's kernel. */
 static void abort_nccl(nccl_comm *self)
 {
     if (!self->channels[EBB_CHANNEL_CALLS].comm) return;
@@ -395,7 +397,7 @@ status nccl_create(const ebb_nccl_options *options, ebb_comm **comm)
     self->table.all_to_all_device = all_to_all_device;
     self->device = options->device;
     self->trainer = static_cast<cudaStream_t>(options->stream);
-    /* That handle names another stream on each thread. The legacy one is in order with them all. */
+    /* cudaStreamPerThread differs by thread. The legacy stream is in order with all of those. */
     if (self->trainer == cudaStreamPerThread) self->trainer = cudaStreamLegacy;
     self->timeout_seconds = options->timeout_seconds;
     status result = connect_ranks(self, options->id);
@@ -410,7 +412,7 @@ status nccl_create(const ebb_nccl_options *options, ebb_comm **comm)
     return result;
 }
 
-/* Lets what this rank has sent reach the others first. */
+/* Waits until what this rank has sent has reached the other ranks. */
 static bool finalize(nccl_comm *self, nccl_channel *channel)
 {
     bool ready = false;

@@ -17,7 +17,7 @@ status nccl_load()
 {
     static std::mutex lock;
     static bool loaded;
-    std::lock_guard<std::mutex> held(lock);
+    std::lock_guard<std::mutex> locked(lock);
     if (loaded) return STATUS_OK;
     /* Given a bare name, the loader first takes a copy that the process has, from any folder. */
     void *handle = dlopen("libnccl.so.2", RTLD_NOW);

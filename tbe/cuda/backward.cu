@@ -160,7 +160,7 @@ status reserve_chunks(const kernel_context *context, uint32_t count, device_arra
     return chunks->reserve(context->queue, divide_up(count, CHUNK_TERMS) * chunk_stride(context));
 }
 
-/* Sums the chunks. A kernel with a team for each group comes next. */
+/* Sums the hot ids' chunks. Call this before any kernel that has a team sum each group. */
 static status begin_sums(const kernel_context *context, const grouping *groups,
                          const gradient_term *terms, float *chunks, gradient_sums *sums)
 {
@@ -266,8 +266,8 @@ __launch_bounds__(BLOCK_THREADS, 3) void update(kernel_context context, gradient
     row_shape shape = context.tables[table].shape;
     const update_rule *rule = &rules[table];
 
-    /* A row-wise optimizer needs the whole gradient first. Each member keeps one quad of it, which
-     * is all of it up to dim 128. The rest is summed twice. */
+    /* A row-wise optimizer needs the whole gradient first. Each thread keeps one quad of the
+     * gradient, which covers dims up to 128. Further columns are summed twice. */
     bool is_rowwise = optimizer_is_rowwise(rule->type);
     quad kept = {};
     float rate = 0;

@@ -24,7 +24,7 @@ struct packing {
     device_array<char *> items; /* the address of each, after list_items or copy_weights */
 };
 
-/* Both ends of an all-to-all. */
+/* What this rank sends and receives in an all-to-all. */
 struct exchange {
     packing sent, received;
 };
@@ -92,7 +92,8 @@ struct gpu_engine {
     pinned_array<char> staged_send, staged_receive;
 };
 
-/* Runs `body` on `stream`, after the engine's earlier calls. Inside a call it just runs. */
+/* Runs `body` on `stream`, after the engine's earlier calls. Nested in another call, runs `body`
+ * directly. */
 template <typename Body>
 status as_call(gpu_engine *engine, cudaStream_t stream, Body body)
 {
@@ -140,15 +141,15 @@ status pack_items(gpu_engine *engine, packing *packed, item_kind kind, const uin
 
 status list_items(gpu_engine *engine, packing *packed);
 
-/* The engine's later work finds `received` filled. */
+/* Starts the all-to-all. `received` is filled before any later work of the engine runs. */
 status run_exchange(gpu_engine *engine, exchange *both);
 
 /* Fails on all ranks if `mine` is a failure on any. */
 status agree(gpu_engine *engine, status mine);
 
 /* Sends the batch's distinct keys to their owners, which group them as `asked` and add up their
- * uses. `mine` is this rank's result so far. The return value is common to all ranks. If it is
- * STATUS_OK, *grouped gets this rank's own result of the grouping. */
+ * uses. `mine` is this rank's result so far. The return value is common to all ranks. On success,
+ * *grouped gets this rank's own result of the grouping. */
 status send_keys(gpu_engine *engine, gpu_batch *batch, status mine, status *grouped);
 
 /* Copies the weights of rows[group_of[i]], or of rows[i] if group_of is null, to item i. */

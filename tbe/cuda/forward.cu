@@ -68,8 +68,8 @@ static __device__ void gather(const team &us, const bag_view &bags, const placem
 
 enum { POOLS = 1, GATHERS = 2 };
 
-/* The first teams take a bag each, and the rest an id each. A call with one kind of feature does
- * not pay for the other's registers. */
+/* The first teams take a bag each, and the rest an id each. `work` is a template parameter, so that
+ * a call with only pooled or only unpooled features uses fewer registers. */
 template <int work>
 KERNEL write_output(bag_view bags, const placement *places, id_rows rows, uint32_t team_size)
 {

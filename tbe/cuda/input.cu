@@ -23,7 +23,7 @@ KERNEL make_keys(bag_view bags, input_checks checks, uint32_t table_count, uint3
 {
     if (checks.verdict) check_input(bags, checks, thread_index());
     int64_t position = (int64_t)thread_index();
-    /* Ids without bags are a fault of the offsets. */
+    /* If there are ids but no bags, check_input reports bad offsets. */
     if (position >= bags.id_count || bags.samples == 0) return;
     uint32_t bag = count_while(bags.feature_count * bags.samples - 1,
                                [&](uint32_t i) { return bags.offsets[i + 1] <= position; });

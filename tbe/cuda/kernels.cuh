@@ -39,9 +39,10 @@ struct alignas(16) placement {
     float weight;
 };
 
-/* What only kernels can see. They write it straight to pinned memory, which spares a copy. */
+/* Faults that only kernels can detect. Kernels write them straight to pinned memory, which spares a
+ * copy. */
 struct device_verdict {
-    counter faulty_call;     /* the last that had bad offsets, or a value that is not finite */
+    counter faulty_call;     /* the last call with bad offsets, or a value that is not finite */
     uint32_t skipped_update; /* stays set until a later call reports it */
     uint32_t not_finite;     /* a copy of the flag, for an update that waits for it */
 };
@@ -51,7 +52,7 @@ struct device_verdict {
 struct input_checks {
     device_verdict *verdict; /* pinned. Null: no checks */
     counter call;
-    int64_t *feature_starts;       /* pinned. Gets each feature's first id, and last their number */
+    int64_t *feature_starts;       /* pinned. Gets each feature's first id, then the id count */
     const float *weights, *scores; /* must be finite, unless null */
 };
 
@@ -63,8 +64,8 @@ status place_ids(const kernel_context *context, bag_view bags, input_checks chec
 /* `scores` may be null. */
 status count_uses(work_queue *queue, const grouping *groups, const float *scores, row_use *uses);
 
-/* Writes the keys that were grouped into `keys` again, from `first` on. Those that are not
- * updatable get the segment after the last. */
+/* Writes the keys that were grouped into `keys` again, from `first` on. Keys that are not updatable
+ * go to an extra, last segment. */
 status restore_keys(work_queue *queue, const grouping *groups, const uint8_t *updatable,
                     grouper *keys, uint32_t first);
 
@@ -138,8 +139,8 @@ status square_gradients(const kernel_context *context, const grouping *groups,
                         const gradient_term *terms, float *chunks, float *squares,
                         double *partial_sums);
 
-/* Applies the sum of group g's terms to rows[g], unless that is null. If the flag `not_finite` is
- * set, it only notes that in the pinned `verdict`. */
+/* Applies the sum of group g's terms to rows[g], and skips null rows. If the flag `not_finite` is
+ * set, changes no row and records the skipped update in the pinned `verdict`. */
 status update_rows(const kernel_context *context, const grouping *groups,
                    const gradient_term *terms, float *chunks, char *const *rows,
                    const update_rule *rules, const uint32_t *not_finite, device_verdict *verdict);

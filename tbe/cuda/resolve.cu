@@ -97,7 +97,7 @@ static bool keeps_rows(const gpu_engine *engine, const device_input *input)
     return is_routed(engine, input) || (input->purpose == FOR_TRAINING && input->arrays->weights);
 }
 
-/* The last step that can fail for lack of memory or disk. */
+/* Locates the misses. No later step of the call can fail for lack of memory or disk. */
 static status locate(gpu_engine *engine, const device_input *input, gpu_batch *batch)
 {
     if (is_routed(engine, input)) {
@@ -180,7 +180,8 @@ status engine_resolve(gpu_engine *engine, const device_input *input, gpu_batch *
     });
 }
 
-/* The batch's arrays are kept for a later batch, whose work follows whatever still reads them. */
+/* Keeps the batch's arrays for reuse. That is safe, since a later batch's kernels run after any
+ * that still read the arrays. */
 void engine_release(gpu_engine *engine, gpu_batch *batch)
 {
     batch->next_spare = engine->spares;

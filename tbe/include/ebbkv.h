@@ -163,7 +163,7 @@ typedef struct ebb_nccl_options {
     double timeout_seconds; /* for the ranks to meet and to part. 0: ten minutes */
 } ebb_nccl_options;
 
-/* Writes EBB_NCCL_ID_BYTES, for the caller to pass to all ranks. Like the next two calls, it needs
+/* Writes EBB_NCCL_ID_BYTES, for the caller to pass to all ranks. All ebb_nccl_ calls need
  * libebbkv_cuda and libnccl.so.2 at run time. */
 ebb_status ebb_nccl_id(void *id);
 
@@ -266,8 +266,8 @@ ebb_status ebb_forward(ebb_store *store, const ebb_input *input, const ebb_outpu
 ebb_status ebb_lookup(ebb_store *store, const ebb_input *input, const ebb_output *output);
 
 /* Local. Starts the disk reads of a future batch, which any number of calls may describe, and never
- * changes a result. Ids that other ranks own reach them with the next ebb_forward, so call it
- * before the forward of the batch before. */
+ * changes a result. Ids that other ranks own reach them with the next ebb_forward, so call
+ * ebb_prefetch before the previous batch's ebb_forward. */
 ebb_status ebb_prefetch(ebb_store *store, const ebb_input *input);
 
 /* The gradient of a batch's ebb_output, laid out like it. */
@@ -425,8 +425,8 @@ typedef struct ebb_path ebb_path;
 ebb_status ebb_path_open(const char *path, bool writer, ebb_path **opened);
 void ebb_path_close(ebb_path *path);
 
-/* Gives the folder of the checkpoint at *step, or else of the newest. Nothing prunes that one until
- * the next hold or the close. Free *folder with ebb_free. */
+/* Gives the folder of the checkpoint at *step, or else of the newest, and pins it: nothing prunes
+ * it until the next ebb_path_hold or ebb_path_close. Free *folder with ebb_free. */
 ebb_status ebb_path_hold(ebb_path *path, const uint64_t *step, char **folder);
 
 /* For a writer. Renames `folder`, a copy of a checkpoint on the same file system, to be the path's
@@ -438,7 +438,7 @@ ebb_status ebb_path_add(ebb_path *path, const char *folder, uint32_t keep);
  * The CRC of a MANIFEST or a SHARD leaves out its last 4 bytes, which repeat it. */
 ebb_status ebb_checkpoint_files(const char *folder, char **json);
 
-/* That CRC-32C. `so_far` is that of the bytes before, or 0. */
+/* The CRC-32C that ebb_checkpoint_files lists. `so_far` is the CRC of the earlier bytes, or 0. */
 uint32_t ebb_checksum(uint32_t so_far, const void *bytes, size_t count);
 
 /* ---- Statistics. All are this rank's, and count from open. They run beside lookups ---- */

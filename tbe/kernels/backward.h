@@ -112,7 +112,8 @@ INLINE void update_as(row_view rows, const uint32_t *slots, const uint64_t *hash
     }
 }
 
-/* The default optimizer has code of its own. The others share theirs, to keep the build short. */
+/* The default optimizer has code of its own. The other optimizers share one function, to keep the
+ * build short. */
 static __attribute__((noinline)) void
 update_rowwise_adagrad(const row_view *rows, const uint32_t *slots, const uint64_t *hashes,
                        const gradient_groups *groups, const update_rule *rule)

@@ -118,7 +118,8 @@ SHARED_INLINE float rowwise_step(optimizer_type type, const update_rule *rule, f
 }
 
 /* Returns the new weights. `first` is their h or m, at state[i], and `second` is Adam's v, at
- * state[dim + i]. Those two and `row_rate` are ignored by an optimizer that has no use for them. */
+ * state[dim + i]. An optimizer ignores any of `first`, `second` and `row_rate` that it has no use
+ * for. */
 SHARED_INLINE floats optimizer_step(optimizer_type type, const update_rule *rule, float row_rate,
                                     floats weights, floats gradients, floats *first, floats *second)
 {

@@ -1,10 +1,10 @@
 /* Fetching rows before they are needed. A row is usually a miss in both the cache and the TLB, so
  * the kernels' speed is set by how many are on their way at once.
  *
- * A prefetch that misses the TLB holds up all that follows it, so only those that lie close
- * together overlap. Each row's first line is therefore fetched in a burst, by a loop that does
- * nothing else. Zen 3 is a sixth faster if the other lines then go out one row at a time, beside
- * the work. Zen 4 and 5 are a tenth faster if they go out in the burst too.
+ * A prefetch that misses the TLB holds up all that follows it, so prefetches overlap only if they
+ * are issued close together. Each row's first line is therefore fetched in a burst, by a loop that
+ * does nothing else. Zen 3 is a sixth faster if the other lines then go out one row at a time,
+ * beside the work. Zen 4 and 5 are a tenth faster if they go out in the burst too.
  *
  *     ... done ...|<- lead: fetched ->|<- burst: fetched now ->|
  *                 ^ due                                         */

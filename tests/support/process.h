@@ -41,6 +41,7 @@ void ballast_free(void *ballast, size_t bytes);
 /* Forgets the lines so far, and collects the library's from now on. */
 void logs_capture(void);
 
-/* How many of them, at that ebb_log_level, contain `part`; and the last of those, or "". */
+/* Of the captured lines at an ebb_log_level that contain `part`: their count, and the last or "".
+ */
 size_t logs_count(int level, const char *part);
 const char *logs_last(int level, const char *part);

@@ -39,10 +39,10 @@ void call_free(simple_call *call);
 /* Forward, which also sets a gradient that depends on the output and on the ids. */
 ebb_status call_forward(simple_call *call, ebb_store *store);
 
-/* That, and backward. */
+/* call_forward, and then backward. */
 ebb_status call_train(simple_call *call, ebb_store *store);
 
-/* call_train in one go. They do not end the step, and return a digest of the output. */
+/* Each makes a call and trains it, and returns a digest of the output. The step does not end. */
 uint64_t train_ids(ebb_store *store, const char *feature, const uint64_t *ids, size_t count);
 uint64_t train_range(ebb_store *store, const char *feature, uint64_t first, size_t count);
 

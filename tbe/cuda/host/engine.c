@@ -82,7 +82,7 @@ static status exchange(void *context, const void *send, const uint64_t *send_byt
                        const uint64_t *receive_bytes, void *const *stream)
 {
     collective *group = device_of(context)->base.parts.group;
-    /* The group's arrays outlive an operation that is given up on. */
+    /* Copied, since an abandoned exchange may read the sizes after the caller has returned. */
     memcpy(group->send_bytes, send_bytes, group->comm->ranks * sizeof *send_bytes);
     memcpy(group->receive_bytes, receive_bytes, group->comm->ranks * sizeof *receive_bytes);
     if (!stream) return collective_exchange(group, send, receive);
@@ -133,7 +133,7 @@ static status resolve(device_engine *self, const ebb_input *input, const ebb_out
     status result = describe_input(self);
     if (result != STATUS_OK)
         return purpose == FOR_PREFETCH ? result : engine_refuse(&self->base, result);
-    /* Until this returns, the spare has no batch on the GPU, and so names the call under way. */
+    /* spare->on_gpu stays NULL during `resolve`, where a NULL batch means the call under way. */
     gpu_batch *on_gpu = NULL;
     result = self->library->resolve(self->gpu, &self->input, &on_gpu);
     self->spare->on_gpu = on_gpu;
@@ -253,7 +253,7 @@ static status set_decay(engine *base)
 
 /* ---- The shard's upper cache ---- */
 
-/* The most host memory that a flush may take. The share is below the floor of free memory. */
+/* The most host memory that a flush may take. This is less than calls must leave free. */
 static size_t transfer_bytes(const device_engine *self)
 {
     return MIN((size_t)monitor_budget(self->base.parts.room->monitor) / 64, 256 * MIB);
@@ -282,7 +282,7 @@ static status take_back(void *context, uint32_t table, const uint64_t *hashes, s
                                     transfer_bytes(self));
 }
 
-/* It only fails with the CUDA context, and then so does every lookup. */
+/* Clearing fails only if the CUDA context is broken, and then every lookup fails too. */
 static void clear(void *context)
 {
     (void)device_of(context)->library->clear(device_of(context)->gpu);

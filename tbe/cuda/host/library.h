@@ -1,5 +1,5 @@
-/* The boundary between libebbkv and libebbkv_cuda. The first never links the second, and exports
- * nothing to it, so each hands the other a table of functions. Both come from one release. */
+/* The boundary between libebbkv and libebbkv_cuda. Neither links the other, so each hands the other
+ * a table of functions. Both come from one release. */
 #pragma once
 
 #include "eviction/policy.h"
@@ -62,7 +62,7 @@ typedef struct device_update {
 
 /* The distinct rows of this rank that a batch uses, in host memory until the engine's next call. */
 typedef struct batch_rows {
-    const uint32_t *table_starts; /* and last the number of rows */
+    const uint32_t *table_starts; /* ends with the number of rows */
     const uint64_t *hashes;
     const uint8_t *updatable; /* NULL for the call under way */
 } batch_rows;
@@ -75,7 +75,8 @@ typedef struct device_library {
     status (*open)(const device_setup *setup, gpu_engine **engine);
     /* Batches must be released first. Returns whether a skipped update has gone unreported. */
     bool (*close)(gpu_engine *engine);
-    /* The host memory that rows pass through. Outside a call, it can be freed first. */
+    /* Returns the bytes of the pinned transfer buffers. With `freeing`, frees them first, unless a
+     * call is under way. */
     size_t (*pinned_bytes)(gpu_engine *engine, bool freeing);
 
     /* Forward, lookup or prefetch. *batch is set FOR_TRAINING. */

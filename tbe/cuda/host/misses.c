@@ -111,7 +111,8 @@ static reply_kind reply_for(const miss_server *self, bool has_slot, bool in_memo
     row_purpose purpose = self->requests.purpose;
     if (!in_memory && purpose != FOR_READING) return REPLY_NONE;
     if (!has_slot) return purpose == FOR_PREFETCH ? REPLY_NONE : REPLY_UNCACHED;
-    /* A lookup leaves rows on disk. Only a reader, which changes none, may cache them even so. */
+    /* A lookup leaves rows on disk. Only a reader, which changes no row, may cache such rows on the
+     * GPU. */
     if (!in_memory && !shard_is_cache(self->parts->shard)) return REPLY_UNCACHED;
     return is_new ? REPLY_NEW : REPLY_RECORD;
 }

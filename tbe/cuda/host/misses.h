@@ -14,10 +14,10 @@ typedef struct miss_server {
     /* The call under way. */
     row_requests requests; /* `hashes` is NULL between calls */
     bool no_touch;
-    bool reserving; /* it is making room for the call's new rows */
+    bool reserving; /* the shard is making room for the call's new rows */
 } miss_server;
 
-/* Free it even after a failure. */
+/* Call misses_free even if misses_init fails. */
 status misses_init(miss_server *self, const row_parts *parts, router *routes);
 void misses_free(miss_server *self);
 size_t misses_bytes(const miss_server *self);

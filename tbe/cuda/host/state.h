@@ -12,14 +12,14 @@ typedef struct device_batch {
     gpu_batch *on_gpu;
     bool pinned;
     buffer hashes;
-    size_t updatable; /* rows, as the GPU has it */
+    size_t updatable; /* how many rows the GPU takes to be updatable */
 } device_batch;
 
 typedef struct device_engine {
     engine base;
     const device_library *library;
     gpu_engine *gpu;
-    pthread_mutex_t lookups; /* they share the store's lock, but change the cache */
+    pthread_mutex_t lookups; /* lookups share the store's lock, but change the cache */
     device_batch *spare;     /* takes the next call's plan */
     miss_server misses;
 

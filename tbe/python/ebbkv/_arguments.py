@@ -72,7 +72,7 @@ def _mixed_integers(values: Any, what: str) -> NDArray[np.uint64]:
 
 def integers(values: ArrayLike, what: str) -> NDArray[np.int64]:
     """One dimension of 64-bit integers. Unsigned ones keep their bits."""
-    # The general way takes as long as a whole small lookup does in C.
+    # A shortcut: the general conversion takes as long as a small lookup does in C.
     if type(values) is np.ndarray and values.ndim == 1 and values.flags.carray:
         if values.dtype is _INT64:
             return values
@@ -113,7 +113,7 @@ def destination(out: Floats | None, shape: tuple[int, int]) -> Floats:
 
 
 def address(array: NDArray[Any] | None) -> int | None:
-    """Of a contiguous array. from_buffer is three times as fast, but takes only writable ones."""
+    """A contiguous array's address. from_buffer is three times as fast, if it is writable."""
     if array is None:
         return None
     if array.flags.writeable:

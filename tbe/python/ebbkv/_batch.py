@@ -52,7 +52,7 @@ class Selection:
     def input(self, **fields: Any) -> _abi.Input:
         """A copy of a ready struct, which is several times cheaper than a new one."""
         struct = _abi.Input.from_buffer_copy(self._input)
-        struct.names = self._input  # keeps them alive
+        struct.names = self._input  # keeps the features' names alive
         for field, value in fields.items():
             setattr(struct, field, value)
         return struct

@@ -14,26 +14,26 @@ from ._errors import BY_STATUS, Error
 logger = logging.getLogger("ebbkv")
 
 
-class _Held(threading.local):
+class _Deferred(threading.local):
     """What this thread's callbacks raised. An exception cannot pass through C."""
 
     interrupt: BaseException | None = None  # raised when the call returns
     failure: BaseException | None = None  # the cause of the call's own error
 
 
-_held = _Held()
+_deferred = _Deferred()
 
 
-def _hold_interrupt(error: BaseException) -> None:
-    _held.interrupt = error
+def _defer_interrupt(error: BaseException) -> None:
+    _deferred.interrupt = error
 
 
-def hold(error: BaseException) -> None:
+def defer(error: BaseException) -> None:
     """Keeps a communicator's exception for the end of the call that is under way."""
     if isinstance(error, Exception):
-        _held.failure = error
+        _deferred.failure = error
     else:
-        _held.interrupt = error
+        _deferred.interrupt = error
 
 
 def call(
@@ -53,12 +53,12 @@ def call(
         if threading.get_ident() != threading.main_thread().ident:
             run()
         elif has_comm:
-            _signals.shielding(run, _hold_interrupt)
+            _signals.shielding(run, _defer_interrupt)
         else:
-            _signals.rescuing(run, _log.__code__, _hold_interrupt)
+            _signals.rescuing(run, _log.__code__, _defer_interrupt)
     finally:
-        interrupt, failure = _held.interrupt, _held.failure
-        _held.interrupt = _held.failure = None
+        interrupt, failure = _deferred.interrupt, _deferred.failure
+        _deferred.interrupt = _deferred.failure = None
         if on_success and statuses == [0]:
             on_success()
     if interrupt:
@@ -79,7 +79,7 @@ def returned_text(caller: Callable[..., object], *arguments: Any) -> bytes:
 
 
 def _is_interrupted(_context: int) -> bool:
-    return _held.interrupt is not None
+    return _deferred.interrupt is not None
 
 
 def _log(_context: int, level: int, message: bytes) -> None:
@@ -87,7 +87,7 @@ def _log(_context: int, level: int, message: bytes) -> None:
         severity = logging.WARNING if level >= _abi.LOG_WARNING else logging.INFO
         logger.log(severity, "%s", message.decode(errors="replace"))
     except BaseException as error:
-        _held.interrupt = error
+        _deferred.interrupt = error
 
 
 interrupted = _abi.InterruptedFn(_is_interrupted)

@@ -22,7 +22,7 @@ _CHUNK_BYTES = 1 << 20
 
 @dataclasses.dataclass(frozen=True)
 class Content:
-    """What tells one file from another, wherever it lies."""
+    """Identifies a file by its name, size and CRC, wherever it lies."""
 
     name: str
     size: int
@@ -38,7 +38,7 @@ Listing = Mapping[str, Content]
 
 
 def listing_of(files: Mapping[str, Sequence[int]]) -> Listing:
-    """From each file's size and CRC."""
+    """Makes a Listing from each file's size and CRC."""
     return {
         path: Content(posixpath.basename(path), int(size), int(crc))
         for path, (size, crc) in files.items()
@@ -46,7 +46,7 @@ def listing_of(files: Mapping[str, Sequence[int]]) -> Listing:
 
 
 def read_listing(folder: Path) -> tuple[int, Listing]:
-    """A checkpoint's step, and the files that its manifests name. Only they are read."""
+    """A checkpoint's step, and the files that its manifests name. Reads only the manifests."""
     listed = json.loads(returned_text(call, lib.ebb_checkpoint_files, os.fsencode(folder)))
     return listed["step"], listing_of(listed["files"])
 
@@ -108,11 +108,11 @@ class LocalPath:
             lib.ebb_path_close(handle)
 
     def folders(self) -> list[Path]:
-        """Of all checkpoints, complete or not."""
+        """The folders of all checkpoints, complete or not."""
         return sorted(filter(Path.is_dir, self.path.glob("checkpoints/*")))
 
     @contextlib.contextmanager
-    def held(self, step: int | None) -> Iterator[Path]:
+    def pinned(self, step: int | None) -> Iterator[Path]:
         """Picks a checkpoint's folder, and keeps a trainer from pruning it meanwhile."""
         wanted = None if step is None else ctypes.c_uint64(step)
         with self._opened(writer=False) as handle:

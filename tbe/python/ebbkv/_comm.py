@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _abi
-from ._calls import hold
+from ._calls import defer
 
 
 class Communicator(abc.ABC):
@@ -78,7 +78,7 @@ def callbacks(comm: Communicator) -> _abi.Comm:
             try:
                 return body(*arguments)
             except BaseException as error:
-                hold(error)
+                defer(error)
                 text = f"{type(error).__name__}: {error}".encode(errors="replace")
                 reason.value = text[: len(reason) - 1]
                 return _abi.COMM_FAILED

@@ -63,7 +63,7 @@ class Handle:
         return returned_text(self.call, function, *arguments).decode()
 
     def drop(self, ticket: int) -> None:
-        """Has the next call release a batch. A finalizer may run inside one of our callbacks."""
+        """Queues a batch for release in the next call, since a finalizer may run in a callback."""
         self._dropped.append(ticket)
 
     def _release_dropped(self) -> None:

@@ -31,7 +31,7 @@ _UNFINISHED = "unfinished"
 
 @dataclasses.dataclass(frozen=True, order=True)
 class Checkpoint:
-    """The newest is the one with the highest serial, whatever its step."""
+    """A checkpoint at a URL. The newest has the highest serial, whatever its step."""
 
     serial: int
     step: int
@@ -58,7 +58,7 @@ def choose(kept: Sequence[Checkpoint], step: int | None, where: object) -> Check
     raise NotFoundError(f"{where} has no checkpoint at step {step}; it has: {steps}")
 
 
-def successor(existing: Sequence[Checkpoint], step: int) -> Checkpoint:
+def next_checkpoint(existing: Sequence[Checkpoint], step: int) -> Checkpoint:
     return Checkpoint(1 + max((each.serial for each in existing), default=0), step)
 
 
@@ -83,7 +83,7 @@ class Remote:
         self._root: str = root.rstrip("/")
 
     def __str__(self) -> str:
-        """Without any password that the URL had."""
+        """The URL, without any password that it had."""
         return str(self._fs.unstrip_protocol(self._root))
 
     @contextlib.contextmanager
@@ -119,7 +119,7 @@ class Remote:
     # ---- Files ----
 
     def file_sizes(self) -> dict[str, int]:
-        """By key. A backend that writes in place may have left a file short."""
+        """Each file's size, by key. A backend that writes in place may have left a file short."""
         sizes = self._sizes_in("files")
         return {key: size for key, size in sizes.items() if re.fullmatch(_KEY_PATTERN, key)}
 
@@ -131,7 +131,7 @@ class Remote:
             self._fs.put_file(str(file), path)
 
     def get(self, content: Content, file: Path) -> bool:
-        """False if it is not there."""
+        """Fetches a file. Returns False if the URL lacks it."""
         with self._at("fetch", f"files/{content.key}") as path:
             try:
                 self._fs.get_file(path, str(file))

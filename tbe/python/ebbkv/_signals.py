@@ -12,20 +12,20 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
-Hold = Callable[[BaseException], None]
+Defer = Callable[[BaseException], None]
 
 _SIGNALS = sorted(signal.valid_signals())
 _sigaction = ctypes.CDLL(None).sigaction
 _Action = ctypes.c_char * 256  # more than a struct sigaction
 
 
-def rescuing(run: Callable[[], None], callback: CodeType, hold: Hold) -> None:
-    """Takes back what ctypes drops from `callback`, which must have no result to lose."""
+def rescuing(run: Callable[[], None], callback: CodeType, defer: Defer) -> None:
+    """Calls `run`, and defers exceptions that ctypes drops from `callback`, which returns void."""
     previous = sys.unraisablehook
 
     def hook(dropped: Any) -> None:
         if dropped.exc_traceback and dropped.exc_traceback.tb_frame.f_code is callback:
-            hold(dropped.exc_value)
+            defer(dropped.exc_value)
         else:
             previous(dropped)
 
@@ -47,8 +47,8 @@ def _swap_python_handler(number: int, handler: object) -> None:
         _sigaction(number, action, None)
 
 
-def shielding(run: Callable[[], None], hold: Hold) -> None:
-    """Runs handlers as usual but holds their exceptions, for callbacks that must run whole."""
+def shielding(run: Callable[[], None], defer: Defer) -> None:
+    """Calls `run`, and defers signal handlers' exceptions, so that callbacks run to their end."""
     handlers = {
         number: handler
         for number, handler in zip(_SIGNALS, map(signal.getsignal, _SIGNALS), strict=True)
@@ -56,21 +56,21 @@ def shielding(run: Callable[[], None], hold: Hold) -> None:
     }
     running = True
 
-    def holding(number: int, frame: FrameType | None) -> None:
+    def deferring(number: int, frame: FrameType | None) -> None:
         try:
             handlers[number](number, frame)
         except BaseException as error:
             if not running:
                 raise
-            hold(error)
+            defer(error)
 
     try:
         for number in handlers:
-            _swap_python_handler(number, holding)
+            _swap_python_handler(number, deferring)
         run()
     finally:
         running = False
         for number, handler in handlers.items():
-            # A handler may have installed its own successor.
-            if signal.getsignal(number) is holding:
+            # A handler may have installed another handler, which then stays.
+            if signal.getsignal(number) is deferring:
                 _swap_python_handler(number, handler)

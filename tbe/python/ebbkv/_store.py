@@ -185,7 +185,7 @@ class Store:
     def prefetch(
         self, ids: ArrayLike, offsets: ArrayLike, *, features: Sequence[str] | None = None
     ) -> None:
-        """Starts the disk reads of a future batch. Call it before the forward of the one before."""
+        """Starts the disk reads of a future batch. Call it before the previous batch's forward."""
         request = Request(self._select(features), ids, offsets)
         self._handle.call(lib.ebb_prefetch, request.struct)
 
@@ -249,7 +249,7 @@ class Store:
         """Ends a step, at `now` seconds or the wall clock's time. True if a round starts here."""
         clock = None if now is None else ctypes.c_double(_arguments.real(now, "now"))
         round_started = ctypes.c_bool()
-        # By steps and not by time, so that all ranks tell their followers at once.
+        # Polls by steps and not by time, so that all ranks tell their followers at once.
         is_due = self._steps_followed is not None and next(self._steps_followed) % _POLL_STEPS == 0
         self._handle.call(lib.ebb_step, clock, round_started)
         if is_due and not self.stats()["checkpoint_active"]:

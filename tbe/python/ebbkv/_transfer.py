@@ -14,9 +14,9 @@ from . import _arguments
 from . import _checkpoint_files as files
 from ._checkpoint_files import Content, Listing, LocalPath
 from ._errors import CorruptError, DiskError, Error, InvalidArgumentError, NotFoundError
-from ._remote import Checkpoint, Remote, choose, newest, successor
+from ._remote import Checkpoint, Remote, choose, newest, next_checkpoint
 
-# A backend may hold a whole file in memory for each.
+# Few, since a backend may keep each whole file in memory.
 _PARALLEL_FILES = 4
 
 
@@ -114,7 +114,7 @@ def push(
     """
     _check_numbers(step, keep)
     local, remote = _open_both(path, url, storage_options)
-    with _disk_errors(), local.held(step) as folder:
+    with _disk_errors(), local.pinned(step) as folder:
         step, listing = files.read_listing(folder)
         sources = {content: folder / name for name, content in listing.items()}
 
@@ -130,7 +130,7 @@ def push(
         moved = _move_all("push", step, absent, send)
     kept = remote.checkpoints()
     if not kept or remote.read_listing(kept[-1]) != listing:
-        kept.append(successor(kept, step))
+        kept.append(next_checkpoint(kept, step))
         remote.commit(kept[-1], listing)
     _prune(remote, kept, keep, sizes)
     return moved
@@ -162,7 +162,7 @@ def _files_at_hand(local: LocalPath) -> dict[Content, Path]:
 
 
 def _is_newest(local: LocalPath, listing: Listing) -> bool:
-    with contextlib.suppress(NotFoundError), local.held(None) as folder:
+    with contextlib.suppress(NotFoundError), local.pinned(None) as folder:
         return _whole_files(folder) == listing
     return False
 
@@ -185,7 +185,7 @@ def pull(
     local, remote = _open_both(path, url, storage_options)
     checkpoint = choose(remote.checkpoints(), step, remote)
     listing = remote.read_listing(checkpoint)
-    # A file takes its key as its name here once it is whole.
+    # A fetched file is renamed from KEY.partial to KEY once it is whole.
     incoming = local.path / "incoming"
 
     def fetch(content: Content) -> None:

@@ -46,7 +46,7 @@ void reference_count(const reference_term *terms, size_t count, reference_clock 
     }
 }
 
-void reference_hold(reference_term *terms, size_t count)
+void reference_pin(reference_term *terms, size_t count)
 {
     for (reference_term *term = terms; term < terms + count; term++) {
         term->admitted = term->table->rows[term->row].admitted;

@@ -58,7 +58,7 @@ void reference_erase(reference_table *table, size_t row);
 
 /* Forward: count every rank's terms, and then note which of them will get a gradient. */
 void reference_count(const reference_term *terms, size_t count, reference_clock now);
-void reference_hold(reference_term *terms, size_t count);
+void reference_pin(reference_term *terms, size_t count);
 
 /* Adds to `output`. */
 void reference_pool(const reference_term *terms, size_t count, double *output);

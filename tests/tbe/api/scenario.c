@@ -203,7 +203,7 @@ static void play_forward(player *self)
     *call = draw_call(self);
     for (int r = 0; r < self->ranks; r++)
         reference_count(call->ranks[r].terms, call->ranks[r].ids, self->now);
-    for (int r = 0; r < self->ranks; r++) reference_hold(call->ranks[r].terms, call->ranks[r].ids);
+    for (int r = 0; r < self->ranks; r++) reference_pin(call->ranks[r].terms, call->ranks[r].ids);
     submit(self, call, true);
     const rank_call *own = &call->ranks[self->rank];
     call->weight_grads = zeroed(own->ids, sizeof(double));

@@ -188,7 +188,7 @@ def _look_up(tape: Tape, owner: Owner, prepare: Callable[[], Bags]) -> torch.Ten
 def embed(
     tape: Tape, owner: Owner, prepare: Callable[[], Bags], training: bool, touch: bool
 ) -> torch.Tensor:
-    """`prepare` runs in here, so that bad input on one rank is an error on all."""
+    """Calls `prepare` itself, so that bad input on one rank is an error on all."""
     _refuse_tracers()
     if training and (torch.is_grad_enabled() or _is_first_checkpointed_pass()):
         return _train(tape, owner, prepare, touch)

@@ -4,7 +4,7 @@
     FOLDER/state-ID/        DCP's data files, and rows.json, which names the rows' checkpoints
     FOLDER/ebbkv/           the first store's checkpoint; further stores are in ebbkv-1, ...
 
-A save writes beside the one before it, and removes that only after its own commit.
+A save writes beside the previous save, which it removes only after its own commit.
 """
 
 import contextlib
@@ -93,7 +93,7 @@ def _local_folder(folder: _arguments.Path) -> Path:
 
 
 def _markers(flat: Mapping[str, Any]) -> dict[Store, dict[str, Marker]]:
-    """By store, in an order that all ranks share."""
+    """Groups the markers by store, in an order that all ranks share."""
     found: dict[Store, dict[str, Marker]] = {}
     for key in sorted(flat):
         if isinstance(marker := flat[key], Marker):
@@ -177,7 +177,7 @@ class PendingSave:
     def checkpoint_ended(self, store: Store) -> None:
         self._unfinished.remove(store)
         if self._ranks.leads and not self._unfinished:
-            # Removing the last save takes a while. The interpreter waits for this at its exit.
+            # Removing the last save takes a while. The interpreter waits for the thread at exit.
             pool = ThreadPoolExecutor(1, "ebbkv-save")
             self._commit = pool.submit(self._commit_if_whole)
             pool.shutdown(wait=False)
@@ -315,7 +315,7 @@ class _Saved:
 
 @contextlib.contextmanager
 def _only(checkpoint: Path, ranks: _Ranks) -> Iterator[tuple[Path, int]]:
-    """A path and a step that name this checkpoint, though a killed save left one of that step."""
+    """A path and a step that name `checkpoint`, even if a killed save left another of its step."""
     rows, step = checkpoint.parents[1], checkpoint.name.rpartition("-")[2]
     same_step = [other for other in _checkpoints(rows) if other.name.endswith(f"-{step}")]
     if checkpoint not in same_step:

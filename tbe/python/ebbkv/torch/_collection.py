@@ -70,7 +70,7 @@ class _Collection(StoreModule):
         return {table.name: f"{holder}.{table.name}.weight" for table in self._configs}
 
     def prefetch(self, features: Any) -> None:
-        """Starts the disk reads of a future batch. Call it before the forward of the one before."""
+        """Starts the disk reads of a future batch. Call it before the previous batch's forward."""
         self._prefetch(self._lookup.ids_only(features))
 
 

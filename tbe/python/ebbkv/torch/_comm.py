@@ -16,7 +16,7 @@ from .._abi import CHANNELS
 from .._comm import Communicator
 from .._errors import StateError
 
-# The store keeps the time, by the config's `timeout`.
+# The store itself enforces the config's `timeout`.
 _NO_TIMEOUT = datetime.timedelta(days=20)
 
 # A Comm's groups last as long as their parent. Closing them sooner would cut off a slower rank.
@@ -35,7 +35,7 @@ def _device_words(address: int, size: int) -> torch.Tensor:
     # At least one word, since PyTorch finds the GPU by the address.
     shape = (max(size // 4, 1),)
     interface = {"data": (address, False), "shape": shape, "typestr": "<i4", "version": 2}
-    with torch._C.DisableTorchFunction():  # or a default device would get a copy
+    with torch._C.DisableTorchFunction():  # else torch would copy it to a default device
         words = torch.as_tensor(types.SimpleNamespace(__cuda_array_interface__=interface))
     return words[: size // 4]
 
@@ -78,7 +78,7 @@ class Comm(Communicator):
         earlier.append(self._groups)
         self._work: dict[int, Any] = {}
         self.moves_device_memory = _uses_nccl(parent)
-        # Weakly, as destroy_process_group ends a group by dropping it.
+        # A weak reference, since destroy_process_group ends a group by dropping it.
         self._parent = weakref.ref(parent)
 
     def all_reduce(self, channel: int, values: NDArray[np.int64]) -> None:

@@ -92,7 +92,7 @@ class Embedding(_OneFeature):
         return torch.nested.nested_tensor_from_jagged(rows, input.offsets(), input.lengths())
 
     def prefetch(self, input: torch.Tensor) -> None:
-        """Starts the disk reads of a future batch. Call it before the forward of the one before."""
+        """Starts the disk reads of a future batch. Call it before the previous batch's forward."""
         self._prefetch(self._bags(input, None))
 
 
@@ -167,5 +167,5 @@ class EmbeddingBag(_OneFeature):
         return self._embed(lambda: self._bags(input, offsets, per_sample_weights, scores), touch)
 
     def prefetch(self, input: torch.Tensor, offsets: torch.Tensor | None = None) -> None:
-        """Starts the disk reads of a future batch. Call it before the forward of the one before."""
+        """Starts the disk reads of a future batch. Call it before the previous batch's forward."""
         self._prefetch(self._bags(input, offsets))

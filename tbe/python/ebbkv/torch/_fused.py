@@ -86,11 +86,11 @@ class BackwardUpdate:
         self._updater = Updater(store)
         self._updater.tape.fused = weakref.WeakMethod(self._schedule)
         self._updater.tape.patience = None
-        # As a fused table does, each starts at its configured rate even after a resume.
+        # Each table starts at its configured rate even after a resume, as a fused table does.
         self.groups: dict[str, dict[str, Any]] = {
             table["name"]: {"lr": table["optimizer"]["lr"]} for table in store.config["tables"]
         }
-        # Autograd holds the callback while its pass runs, and drops it if that fails.
+        # Autograd keeps the callback alive during the pass, and drops it if the pass fails.
         self._queued: weakref.ref[Callable[[], None]] | None = None
 
     def _schedule(self) -> None:
@@ -109,7 +109,7 @@ class BackwardUpdate:
         updater, tape = self._updater, self._updater.tape
         with tape.handle.failing_together(lib.ebb_all_reduce, None, 1):
             updater.send_learning_rates(self.groups.items())
-            updater.held_grads()
+            updater.checked_grads()
         batches, dropped, _ = updater.agree()
         try:
             updater.apply(batches, 1.0)

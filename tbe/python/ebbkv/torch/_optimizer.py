@@ -22,7 +22,7 @@ class _NoState(collections.defaultdict[torch.Tensor, Any]):
     """The rows' optimizer state is in the store."""
 
     def __bool__(self) -> bool:
-        # The only point at which those functions ask us anything before they raise a KeyError.
+        # get_state_dict and set_state_dict call only this before they would raise a KeyError.
         if sys._getframe(1).f_globals["__name__"] == "torch.distributed.checkpoint.state_dict":
             raise UnsupportedError(
                 "get_state_dict and set_state_dict take only optimizers of a model's parameters. "
@@ -89,7 +89,7 @@ class Optimizer(torch.optim.Optimizer):
         self.param_groups[0]["params"][0].grad = self._probe
 
     def _scaled(self) -> bool:
-        """Whether a GradScaler has had a hand in this step."""
+        """Whether a GradScaler has unscaled or is running this step."""
         return hasattr(self, "found_inf") or self._probe.found_inf is not None
 
     def _grad_scale(self) -> float:
@@ -134,13 +134,13 @@ class Optimizer(torch.optim.Optimizer):
             )
 
     def _update(self) -> bool:
-        """Returns whether the step counts. As in PyTorch's Adam, one that overflowed does not."""
+        """Returns whether the step counts. As in PyTorch's Adam, an overflowed step does not."""
         tape, updater, scaled = self._tape, self._updater, self._scaled()
         with tape.handle.failing_together(lib.ebb_all_reduce, None, 1):
             self._check_step()
             updater.send_learning_rates((group["table"], group) for group in self.param_groups)
-            grads = updater.held_grads()
-            # On a GPU the store would report it only in a later call.
+            grads = updater.checked_grads()
+            # On a GPU the store would report an overflow only in a later call.
             overflow = scaled and not all(torch.isfinite(grad.sum()) for grad in grads)
         batches, dropped, overflow = updater.agree(overflow, scaled)
         step_counts = not overflow
@@ -163,7 +163,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _rows_norm(self) -> float:
         with self._tape.handle.failing_together(lib.ebb_all_reduce, None, 1):
-            self._updater.held_grads()
+            self._updater.checked_grads()
         self._clipped_as_given = not self._scaled()
         try:
             return self._updater.norm(self._updater.agree()[0]) * self._grad_scale()

@@ -9,7 +9,7 @@ class ScaleProbe(torch.Tensor):
     """A gradient of 1, which a scaler unscales in place of ours, so that it holds the factor.
 
     It also keeps the flag in which the scaler looks for an overflow, since only our step learns of
-    one, on any rank, and the scale must then back off.
+    an overflow on any rank, and the scale must then back off.
     """
 
     found_inf: torch.Tensor | None = None

@@ -95,7 +95,7 @@ class _Moves:
 
 
 def _under_top_level(entries: list[dict[str, Any]], given: list[_config.Layer]) -> list[Any]:
-    """Drops each table's optimizer keys that `given` sets at the top level, so that those hold."""
+    """Drops each table's optimizer keys that `given` sets at the top level, so `given` wins."""
     probes = [
         {"type": "sgd", "lr": 1, "eps": 1, "beta1": 0, "beta2": 0, "weight_decay": 0},
         {"type": "adam", "lr": 2, "eps": 2, "beta1": 0.5, "beta2": 0.5, "weight_decay": 1},

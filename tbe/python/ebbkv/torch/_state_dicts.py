@@ -44,7 +44,7 @@ def flat(dicts: Mapping[str, Any]) -> dict[str, Any]:
 def check_present(
     state: Mapping[str, Any], dicts: Mapping[str, Any], entries: Mapping[str, Any], folder: Path
 ) -> None:
-    """An optimizer's state is left out, as `fitted` shapes it after what was saved."""
+    """Refuses a save that lacks a key of `dicts`. Optimizers' state is left to `fitted`."""
     exempt = tuple(f"{name}.state." for name, _ in _optimizers(state))
     for key, value in flat(dicts).items():
         if isinstance(value, Marker) or key.startswith(exempt):
@@ -75,7 +75,7 @@ def _parameters(optimizer: Any, prefix: str) -> Iterator[tuple[Any, str, torch.n
 
 
 def fitted(optimizer: Any, name: str, entries: Mapping[str, Any]) -> dict[str, Any]:
-    """Its state_dict, with a place for just the state that was saved.
+    """The optimizer's state_dict, with a place for just the state that was saved.
 
     An optimizer makes its state in its first step, and DCP would load nothing into a new one.
     """

@@ -117,8 +117,8 @@ class WarmStart:
     def run(self) -> None:
         """Replaces this rank's rows of the table. Row numbers become ids."""
         store, name = self._store, self._table.name
-        for held, _ in store.items(name):
-            store.erase(name, held)
+        for old_ids, _ in store.items(name):
+            store.erase(name, old_ids)
         for ids in blocks(self._weight.shape[0], self._table.dim):
             numbers = np.arange(ids.start, ids.stop)
             mine = store.owner(numbers) == store.rank

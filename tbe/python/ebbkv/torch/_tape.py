@@ -30,7 +30,7 @@ class Owner:
 
     names: list[str]
     requires_grad: bool = True
-    parameter: torch.nn.Parameter | None = None  # if there is one, it decides `trains`
+    parameter: torch.nn.Parameter | None = None  # if set, it decides `trains`
     trains_in_eval: bool = False
 
     @property
@@ -62,7 +62,7 @@ class Pending:
         self.grad, self.grad_version, self.grad_stream = grad, grad._version, current_stream(grad)
 
     def checked_grad(self) -> torch.Tensor:
-        """For use on the current stream. It is held, not copied, so it must be unchanged."""
+        """The gradient, ready for the current stream. It is no copy, so a change is refused."""
         assert self.grad is not None
         if self.grad._version != self.grad_version:
             raise StateError(
@@ -92,7 +92,7 @@ class Tape:
         self.handle = store._handle
         self.device = _device_of(store)
         self.features = store.features
-        # By these two, a compiled or exported program finds its store.
+        # A compiled or exported program finds its store by the token and the path.
         self.token = uuid.uuid4().hex
         self.path = os.path.realpath(store._path) if store._path else ""
         # Routed ranks must keep the same batches open, so they release only in a step, by vote.
@@ -137,7 +137,7 @@ class Tape:
             schedule()
 
     def make_room(self, owner: Owner) -> None:
-        """Comes before each training forward."""
+        """Call before each training forward. Warns of, or refuses, too many passes with no step."""
         self.release_dropped()
         passes = self._since_step[owner]
         if self.patience and passes >= self.patience and self._has_had_gradients:

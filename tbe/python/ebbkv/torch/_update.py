@@ -30,7 +30,7 @@ class Updater:
                 self.store.set_lr(lr, table)
                 self._lr_in_store[table] = lr
 
-    def held_grads(self) -> list[torch.Tensor]:
+    def checked_grads(self) -> list[torch.Tensor]:
         return [batch.checked_grad() for batch in self.tape.pending if batch.grad is not None]
 
     def agree(

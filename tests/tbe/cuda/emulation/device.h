@@ -8,7 +8,7 @@
 namespace emulation
 {
 /* One lock guards the whole device. */
-std::unique_lock<std::recursive_mutex> hold_device();
+std::unique_lock<std::recursive_mutex> lock_device();
 
 /* Device memory is accessible only while enqueued work runs. */
 void expose_memory(bool exposed);

@@ -105,13 +105,13 @@ void emulation::expose_memory(bool exposed)
 
 bool emulation::is_device_memory(const void *pointer, size_t bytes)
 {
-    auto held = hold_device();
+    auto locked = lock_device();
     return block_holding(device_blocks, pointer, bytes);
 }
 
 cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes)
 {
-    auto held = emulation::hold_device();
+    auto locked = emulation::lock_device();
     *free_bytes = *total_bytes = TOTAL;
     for (auto &[start, used] : device_blocks) *free_bytes -= footprint(used.bytes);
     return cudaSuccess;
@@ -119,7 +119,7 @@ cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes)
 
 cudaError_t cudaMalloc(void **pointer, size_t bytes)
 {
-    auto held = emulation::hold_device();
+    auto locked = emulation::lock_device();
     char *gap = arena();
     for (auto &[start, used] : device_blocks) {
         if (size_t(start - GUARD - gap) >= footprint(bytes)) break;
@@ -146,7 +146,7 @@ cudaError_t cudaMallocAsync(void **pointer, size_t bytes, cudaStream_t)
 
 cudaError_t cudaFree(void *pointer)
 {
-    auto held = emulation::hold_device();
+    auto locked = emulation::lock_device();
     cudaDeviceSynchronize();
     if (pointer) release(pointer);
     return cudaSuccess;
@@ -163,7 +163,7 @@ cudaError_t cudaFreeAsync(void *pointer, cudaStream_t stream)
 
 cudaError_t cudaMallocHost(void **pointer, size_t bytes)
 {
-    auto held = emulation::hold_device();
+    auto locked = emulation::lock_device();
     if (allocation_fails() || posix_memalign(pointer, GUARD, bytes) != 0)
         return cudaErrorMemoryAllocation;
     memset(*pointer, 0xff, bytes);
@@ -174,7 +174,7 @@ cudaError_t cudaMallocHost(void **pointer, size_t bytes)
 
 cudaError_t cudaFreeHost(void *pointer)
 {
-    auto held = emulation::hold_device();
+    auto locked = emulation::lock_device();
     cudaDeviceSynchronize();
     if (!pinned_blocks.erase(static_cast<char *>(pointer))) return cudaErrorInvalidValue;
     free(pointer);
@@ -184,7 +184,7 @@ cudaError_t cudaFreeHost(void *pointer)
 
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes *attributes, const void *pointer)
 {
-    auto held = emulation::hold_device();
+    auto locked = emulation::lock_device();
     if (const block *found = block_holding(device_blocks, pointer, 1))
         *attributes = {cudaMemoryTypeDevice, found->device};
     else if (block_holding(pinned_blocks, pointer, 1))
@@ -197,7 +197,7 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes *attributes, const vo
 
 cudaError_t cudaMemcpy(void *to, const void *from, size_t bytes, cudaMemcpyKind kind)
 {
-    auto held = emulation::hold_device();
+    auto locked = emulation::lock_device();
     cudaError_t result = copy(to, from, bytes, kind, nullptr);
     return result == cudaSuccess ? cudaStreamSynchronize(nullptr) : result;
 }
@@ -205,7 +205,7 @@ cudaError_t cudaMemcpy(void *to, const void *from, size_t bytes, cudaMemcpyKind 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream)
 {
-    auto held = emulation::hold_device();
+    auto locked = emulation::lock_device();
     if (kind != cudaMemcpyDeviceToDevice &&
         !block_holding(pinned_blocks, kind == cudaMemcpyDeviceToHost ? to : from, bytes))
         return cudaErrorInvalidValue;

@@ -125,7 +125,7 @@ static void stop_launching(ncclComm_t comm)
 
 static void launch(ncclComm_t comm)
 {
-    auto held = emulation::hold_device();
+    auto locked = emulation::lock_device();
     stop_launching(comm);
     comm->kernels->unfinished++;
     emulation::nccl_kernels++;
@@ -189,7 +189,7 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm)
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm)
 {
-    auto held = emulation::hold_device();
+    auto locked = emulation::lock_device();
     if (comm->polls_to_launch > 0) stop_launching(comm);
     comm->kernels->aborted = true;
     emulation::nccl_kernels -= comm->kernels->unfinished;

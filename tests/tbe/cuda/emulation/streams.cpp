@@ -94,7 +94,7 @@ void reach(CUevent_st point)
 }
 } // namespace
 
-std::unique_lock<std::recursive_mutex> emulation::hold_device()
+std::unique_lock<std::recursive_mutex> emulation::lock_device()
 {
     static std::recursive_mutex lock;
     return std::unique_lock<std::recursive_mutex>(lock);
@@ -108,7 +108,7 @@ void emulation::die(const char *why)
 
 void emulation::enqueue(cudaStream_t stream, std::function<bool()> work)
 {
-    auto held = hold_device();
+    auto locked = lock_device();
     join(stream)->waiting.push_back(std::move(work));
     if (is_eager()) try_to_reach(end_of(stream_of(stream)));
 }
@@ -121,14 +121,14 @@ bool emulation::is_eager()
 
 void emulation::reserve_stream(cudaStream_t stream, bool reserved)
 {
-    auto held = hold_device();
+    auto locked = lock_device();
     stream_of(stream)->reserved = reserved;
 }
 
 void emulation::launch(cudaStream_t stream, const void *kernel, int count,
                        std::function<void()> work)
 {
-    auto held = hold_device();
+    auto locked = lock_device();
     emulation_seen.launches += count;
     if (loaded_kernels.emplace(current_device, kernel).second) {
         if (nccl_kernels > 0) die("loading a kernel would wait for NCCL, and so for other ranks");
@@ -142,7 +142,7 @@ void emulation::launch(cudaStream_t stream, const void *kernel, int count,
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, const void *kernel)
 {
-    auto held = emulation::hold_device();
+    auto locked = emulation::lock_device();
     loaded_kernels.emplace(current_device, kernel);
     *attributes = {};
     return cudaSuccess;
@@ -179,7 +179,7 @@ cudaError_t cudaSetDevice(int device)
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned)
 {
-    auto held = emulation::hold_device();
+    auto locked = emulation::lock_device();
     *stream = &streams.emplace_back();
     return cudaSuccess;
 }
@@ -191,7 +191,7 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream)
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream)
 {
-    auto held = emulation::hold_device();
+    auto locked = emulation::lock_device();
     emulation_seen.host_syncs++;
     reach(end_of(join(stream)));
     return cudaSuccess;
@@ -199,7 +199,7 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream)
 
 cudaError_t cudaDeviceSynchronize()
 {
-    auto held = emulation::hold_device();
+    auto locked = emulation::lock_device();
     emulation_seen.host_syncs++;
     for (CUstream_st &stream : streams) reach(end_of(&stream));
     return cudaSuccess;
@@ -222,7 +222,7 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags)
 
 cudaError_t cudaEventDestroy(cudaEvent_t event)
 {
-    auto held = emulation::hold_device();
+    auto locked = emulation::lock_device();
     if (event->time) reach(*event);
     delete event->time;
     delete event;
@@ -231,7 +231,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event)
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream)
 {
-    auto held = emulation::hold_device();
+    auto locked = emulation::lock_device();
     auto *time = event->time;
     if (time)
         emulation::enqueue(stream, [=] {
@@ -245,7 +245,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream)
 
 cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end)
 {
-    auto held = emulation::hold_device();
+    auto locked = emulation::lock_device();
     if (!start->time || !end->time) return cudaErrorInvalidValue;
     if (end->stream->done < end->position) return cudaErrorNotReady;
     *milliseconds = std::chrono::duration<float, std::milli>(*end->time - *start->time).count();
@@ -254,7 +254,7 @@ cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEve
 
 cudaError_t cudaEventQuery(cudaEvent_t event)
 {
-    auto held = emulation::hold_device();
+    auto locked = emulation::lock_device();
     if (event->queried) return try_to_reach(*event) ? cudaSuccess : cudaErrorNotReady;
     event->queried = true;
     emulation_seen.host_syncs++;
