@@ -16,8 +16,8 @@ check = ctest --test-dir $(1) -j $(JOBS) --output-on-failure --no-tests=error $(
 # For the builds that only tests use.
 CHECKED = -DEBBKV_ASSERTIONS=ON -DCMAKE_C_FLAGS_RELEASE=-O1
 
-.PHONY: all test test-c quick demo compare gpu-bundle lint sanitize asan tsan asan-build tsan-build \
-        fuzz install clean
+.PHONY: all test test-all test-c quick demo compare gpu-bundle lint sanitize asan tsan asan-build \
+        tsan-build fuzz install clean
 .NOTPARALLEL:
 
 all:
@@ -25,14 +25,17 @@ all:
 	$(call configure,$(BUILD))
 	$(call compile,$(BUILD),products)
 
-test-c:
+test-c: LEFT_OUT = -LE 'ci_only|python'
+test: LEFT_OUT = -LE ci_only
+test: export PYTEST_ADDOPTS += -m 'not ci_only'
+test-all: LEFT_OUT = -LE in_bundle
+test test-all test-c:
 	@.ci/packages build mpi test python
+	$(if $(filter-out test-c,$@),@tests/tbe/python/venv.sh >/dev/null)
 	$(call configure,$(BUILD))
 	$(call compile,$(BUILD))
-	$(call check,$(BUILD),$(CTEST_FLAGS))
-
-test: test-c
-	tests/tbe/python/run.sh $(abspath $(BUILD))
+	$(call check,$(BUILD),$(LEFT_OUT) $(CTEST_FLAGS))
+	@sed -nE '/^(SKIPPED|=+ .* passed)/p' $(BUILD)/Testing/Temporary/LastTest.log
 
 # The Python tests that need no PyTorch.
 quick: PYTHON_TESTS = $(patsubst %,tests/tbe/python/test_%.py,store communicator signals stats_text cli)

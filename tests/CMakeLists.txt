@@ -39,6 +39,15 @@ function(mark_slow seconds)
   endforeach()
 endfunction()
 
+# mark_ci_only(TESTS...) leaves this folder's tests out of `make test`, but not `make test-all`.
+function(mark_ci_only)
+  foreach(name ${ARGN})
+    if(TEST ${name})
+      set_property(TEST ${name} APPEND PROPERTY LABELS ci_only)
+    endif()
+  endforeach()
+endfunction()
+
 if(MPI_C_FOUND)
   add_library(mpi_world STATIC support/mpi/world.c)
   target_link_libraries(mpi_world PUBLIC test_support ebbkv_mpi)

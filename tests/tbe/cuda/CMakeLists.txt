@@ -91,7 +91,8 @@ endif()
 add_cuda_test(test_bundle ${CMAKE_CURRENT_SOURCE_DIR}/test_bundle.sh ${PROJECT_BINARY_DIR}
               ${nccl_header})
 mark_slow(50 test_bundle)
-# test_bundle runs these too, so .ci/run leaves them out.
+mark_ci_only(test_bundle)
+# test_bundle runs these too, so `make test-all` leaves them out.
 foreach(topic ${topics_emulated} bench)
   set_property(TEST test_${topic}_emulated APPEND PROPERTY LABELS in_bundle)
 endforeach()

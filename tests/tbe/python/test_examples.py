@@ -26,6 +26,7 @@ def test_the_blocks_of_a_page_run_in_order(pages, tmp_path):
     assert run_python("\n".join(blocks), cwd=tmp_path)
 
 
+@pytest.mark.ci_only
 def test_the_click_model_learns_and_resumes_exactly(tmp_path):
     def train(folder, epochs):
         script = EXAMPLES / "click_model.py"
@@ -41,6 +42,7 @@ def test_the_click_model_learns_and_resumes_exactly(tmp_path):
     assert len(resumed) == 2 and resumed[1] < 0.6
 
 
+@pytest.mark.ci_only
 def test_dlrm_trains_under_torchrun_with_uneven_data(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -89,6 +91,7 @@ def test_the_server_follows_a_trainer(tmp_path):
     assert server.returncode == 0
 
 
+@pytest.mark.ci_only
 def test_the_overhead_benchmark_runs():
     sizes = ("--rows=100", "--turns=1", "--steps=1")
     results = json.loads(run(sys.executable, ROOT / "bench/torch_overhead.py", *sizes, "--json"))

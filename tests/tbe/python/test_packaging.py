@@ -17,7 +17,10 @@ WITHOUT_CUDA = "--config-settings=cmake.define.EBBKV_CUDA=OFF"  # nvcc would tak
 # Compiling the kernels takes most of an optimized build, and has no bearing on what a wheel holds.
 UNOPTIMIZED = "--config-settings=cmake.define.CMAKE_C_FLAGS_RELEASE=-O0"
 
-pytestmark = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
+pytestmark = [
+    pytest.mark.ci_only,
+    pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout"),
+]
 
 
 @pytest.fixture(scope="module")
