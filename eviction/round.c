@@ -314,13 +314,16 @@ status round_advance(eviction_round *sweep, uint64_t done, uint64_t slices)
 void round_end(eviction_round *sweep)
 {
     row_shard *shard = sweep->shard;
+    expiry_rule *rules = NULL;
     sweep->expires_on_disk = false;
+    (void)ALLOC(rules, shard_table_count(shard));
     for (uint32_t t = 0; t < shard_table_count(shard); t++) {
         const expiry_rule *rule = &sweep->contenders[t].ranking.rule;
-        if (expiry_is_set(&rule->limits)) {
-            shard_expire_on_disk(shard, t, rule);
-            sweep->expires_on_disk |= shard_uses_disk(shard);
-        }
+        if (rules) rules[t] = *rule;
+        sweep->expires_on_disk |= expiry_is_set(&rule->limits) && shard_uses_disk(shard);
         shard_trim(shard, t, sweep->progress == 1 && !has_many_tables(sweep));
     }
+    /* After a failure, the next round's rules expire those rows. */
+    if (rules) (void)shard_expire_on_disk(shard, rules);
+    free(rules);
 }

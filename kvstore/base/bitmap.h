@@ -20,8 +20,14 @@ static inline void bit_flip(uint64_t *bitmap, uint32_t place)
     bitmap[place / 64] ^= UINT64_C(1) << place % 64;
 }
 
-/* Writes only if the bit changes. The bitmap may be NULL. */
-static inline void bit_put(uint64_t *bitmap, uint32_t place, bool value)
+/* How many bits in [first, end) are set. The bitmap may be NULL. */
+static inline uint32_t bits_between(const uint64_t *bitmap, uint32_t first, uint32_t end)
 {
-    if (bitmap && bit_at(bitmap, place) != value) bit_flip(bitmap, place);
+    uint32_t count = 0;
+    for (uint32_t place = first; bitmap && place < end; place = place / 64 * 64 + 64) {
+        uint64_t word = bitmap[place / 64] >> place % 64;
+        if (end - place < 64) word &= (UINT64_C(1) << (end - place)) - 1;
+        count += (uint32_t)__builtin_popcountll(word);
+    }
+    return count;
 }

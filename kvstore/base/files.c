@@ -83,11 +83,15 @@ static status stream_file(const char *path, chunk_sink sink, void *context)
     return result;
 }
 
-static status digest_chunk(void *context, const void *bytes, size_t count)
+void digest_add(file_digest *digest, const void *bytes, size_t count)
 {
-    file_digest *digest = context;
     digest->size += count;
     digest->crc = crc32c(digest->crc, bytes, count);
+}
+
+static status digest_chunk(void *digest, const void *bytes, size_t count)
+{
+    digest_add(digest, bytes, count);
     return STATUS_OK;
 }
 
@@ -169,6 +173,15 @@ status file_copy(const char *from, const char *to)
     new_file out;
     TRY(create_file(to, &out));
     return finish_file(&out, stream_file(from, write_chunk, &out));
+}
+
+status file_copy_open(int file, const char *from, const char *to)
+{
+    /* Opened anew, since the descriptor may be for direct reads. */
+    file_path same;
+    TRY(path_format(&same, "/proc/self/fd/%d", file));
+    status result = file_copy(same.chars, to);
+    return result == STATUS_OK ? result : FAIL(result, "copying %s: %s", from, status_message());
 }
 
 status file_sync(const char *path)

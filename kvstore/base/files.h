@@ -28,12 +28,22 @@ typedef struct file_digest {
     uint32_t crc;
 } file_digest;
 
+void digest_add(file_digest *digest, const void *bytes, size_t count);
+
+static inline bool digests_match(file_digest one, file_digest other)
+{
+    return one.size == other.size && one.crc == other.crc;
+}
+
 status file_measure(const char *path, file_digest *digest);
 status file_read(const char *path, size_t size_limit, buffer *contents, size_t *size);
 
-/* file_write and file_copy create a file, and sync it. */
+/* These three create a file, and sync it. */
 status file_write(const char *path, const void *bytes, size_t count);
 status file_copy(const char *from, const char *to);
+
+/* Copies from an open file, which may have been deleted. `from` is for messages. */
+status file_copy_open(int file, const char *from, const char *to);
 
 /* Writes to an open file. `path` is for messages. */
 status file_append(int file, const char *path, const void *bytes, size_t count);

@@ -1,8 +1,6 @@
 #include "kvstore/checkpoint/checkpoint.h"
 
-#include "kvstore/base/crc32c.h"
 #include "kvstore/base/sort.h"
-#include "kvstore/disk/rocksdb/blobs.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -14,12 +12,8 @@
 #include <unistd.h>
 
 #define FOLDER_NAME "%06" PRIu64 "-step-%" PRIu64
-#define SHARD_FOLDER "rank-%u"
-#define COMMITTED "MANIFEST"
-#define UNCOMMITTED "MANIFEST.tmp"
-#define MAX_MANIFEST_BYTES (256 * MIB)
 
-/* A trainer can prune the newest checkpoint between a reader's listing and its hold. */
+/* A trainer can prune the newest checkpoint between a reader's listing and its pin. */
 enum { CHOOSE_ATTEMPTS = 100 };
 
 static status entry_path(const char *path, checkpoint_id id, const char *name, file_path *entry)
@@ -33,16 +27,10 @@ status checkpoint_folder(const char *path, checkpoint_id id, file_path *folder)
     return entry_path(path, id, "", folder);
 }
 
-static status shard_path(const char *path, checkpoint_id id, uint32_t rank, const char *name,
-                         file_path *entry)
-{
-    return path_format(entry, "%s/checkpoints/" FOLDER_NAME "/" SHARD_FOLDER "%s%s", path,
-                       id.serial, id.step, rank, *name ? "/" : "", name);
-}
-
 status checkpoint_shard_folder(const char *path, checkpoint_id id, uint32_t rank, file_path *folder)
 {
-    return shard_path(path, id, rank, "", folder);
+    return path_format(folder, "%s/checkpoints/" FOLDER_NAME "/" SHARD_FOLDER, path, id.serial,
+                       id.step, rank);
 }
 
 /* ---- Listing ---- */
@@ -93,8 +81,7 @@ static status note_folder(void *context, const char *name)
     return STATUS_OK;
 }
 
-/* Complete or not. */
-static status list_folders(const char *path, checkpoint_id **ids, size_t *count)
+status checkpoint_list_all(const char *path, checkpoint_id **ids, size_t *count)
 {
     file_path parent;
     TRY(path_format(&parent, "%s/checkpoints", path));
@@ -114,7 +101,7 @@ static status list_folders(const char *path, checkpoint_id **ids, size_t *count)
 status checkpoint_list(const char *path, checkpoint_id **ids, size_t *count)
 {
     size_t folders;
-    TRY(list_folders(path, ids, &folders));
+    TRY(checkpoint_list_all(path, ids, &folders));
     status result = STATUS_OK;
     *count = 0;
     for (size_t i = 0; i < folders && result == STATUS_OK; i++) {
@@ -146,31 +133,31 @@ static status find_checkpoint(const char *path, const uint64_t *step, checkpoint
                 *step, steps);
 }
 
-void checkpoint_release_hold(int *hold)
+void checkpoint_unpin(int *pin)
 {
-    if (*hold == NO_HOLD) return;
-    flock(*hold, LOCK_UN); /* a forked child may share it */
-    close(*hold);
-    *hold = NO_HOLD;
+    if (*pin == NO_PIN) return;
+    flock(*pin, LOCK_UN); /* a forked child may share it */
+    close(*pin);
+    *pin = NO_PIN;
 }
 
-/* False if the opposite kind of hold is taken. Where the file system has no such locks, a reader
+/* False if the opposite kind of pin is taken. Where the file system has no such locks, a reader
  * that loses the race gets an error for a missing file. */
-static bool take_hold(const char *folder, int kind, int *hold)
+static bool take_pin(const char *folder, int kind, int *pin)
 {
-    *hold = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    return *hold == NO_HOLD || flock(*hold, kind) == 0 || errno != EWOULDBLOCK;
+    *pin = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    return *pin == NO_PIN || flock(*pin, kind) == 0 || errno != EWOULDBLOCK;
 }
 
-status checkpoint_hold(const char *path, checkpoint_id id, int *hold)
+status checkpoint_pin(const char *path, checkpoint_id id, int *pin)
 {
     file_path folder;
     TRY(checkpoint_folder(path, id, &folder));
-    if (take_hold(folder.chars, LOCK_SH | LOCK_NB, hold) && *hold != NO_HOLD) return STATUS_OK;
-    return file_error("hold", folder.chars);
+    if (take_pin(folder.chars, LOCK_SH | LOCK_NB, pin) && *pin != NO_PIN) return STATUS_OK;
+    return file_error("pin", folder.chars);
 }
 
-status checkpoint_find(const char *path, const uint64_t *step, checkpoint_id *id, int *hold)
+status checkpoint_find(const char *path, const uint64_t *step, checkpoint_id *id, int *pin)
 {
     for (int attempt = 0; attempt < CHOOSE_ATTEMPTS; attempt++) {
         file_path folder;
@@ -178,248 +165,14 @@ status checkpoint_find(const char *path, const uint64_t *step, checkpoint_id *id
         if (!id->serial) return STATUS_OK;
         TRY(checkpoint_folder(path, *id, &folder));
         bool committed = false;
-        if (take_hold(folder.chars, LOCK_SH | LOCK_NB, hold))
+        if (take_pin(folder.chars, LOCK_SH | LOCK_NB, pin))
             TRY(is_committed(path, *id, &committed));
         if (committed) return STATUS_OK;
-        checkpoint_release_hold(hold);
+        checkpoint_unpin(pin);
         usleep(1000);
     }
     return FAIL(STATUS_IO_ERROR,
                 "the checkpoints in %s keep being pruned before they can be opened", path);
-}
-
-/* ---- Reading ---- */
-
-static status missing_is_damage(status result, const char *file)
-{
-    return result == STATUS_NOT_FOUND ? FAIL(STATUS_CORRUPT, "%s is missing", file) : result;
-}
-
-static status compare_digests(const char *file, file_digest found, file_digest expected)
-{
-    if (found.size != expected.size)
-        return FAIL(STATUS_CORRUPT, "%s is damaged: it has %" PRIu64 " bytes, not %" PRIu64, file,
-                    found.size, expected.size);
-    if (found.crc != expected.crc)
-        return FAIL(STATUS_CORRUPT, "%s is damaged: its checksum does not match", file);
-    return STATUS_OK;
-}
-
-/* A manifest ends with the checksum of all before it, and the checksum of such a whole is a
- * constant. So one is named by that last word. */
-static file_digest digest_of_manifest(const buffer *bytes, size_t size)
-{
-    return (file_digest){size, crc32c(0, bytes->data, size - MIN(size, sizeof(uint32_t)))};
-}
-
-static status read_manifest(const char *folder, manifest *stored, file_digest *digest)
-{
-    file_path file;
-    TRY(path_format(&file, "%s/" COMMITTED, folder));
-    buffer bytes = {0};
-    size_t size;
-    status result =
-        missing_is_damage(file_read(file.chars, MAX_MANIFEST_BYTES, &bytes, &size), file.chars);
-    if (result == STATUS_OK) result = manifest_decode(bytes.data, size, file.chars, stored);
-    if (result == STATUS_OK && digest) *digest = digest_of_manifest(&bytes, size);
-    buffer_free(&bytes);
-    return result;
-}
-
-static status read_shard(const char *folder, const manifest *stored, uint32_t rank,
-                         shard_manifest *shard)
-{
-    file_path file;
-    TRY(path_format(&file, "%s/" SHARD_FOLDER "/SHARD", folder, rank));
-    buffer bytes = {0};
-    size_t size;
-    status result =
-        missing_is_damage(file_read(file.chars, MAX_MANIFEST_BYTES, &bytes, &size), file.chars);
-    if (result == STATUS_OK)
-        result =
-            compare_digests(file.chars, digest_of_manifest(&bytes, size), stored->shards[rank]);
-    if (result == STATUS_OK) result = shard_manifest_decode(bytes.data, size, file.chars, shard);
-    if (result == STATUS_OK && shard->table_count != stored->table_count)
-        result = FAIL(STATUS_CORRUPT, "%s is damaged: it lists other tables", file.chars);
-    if (result == STATUS_OK && (stored->version == 1) != (shard->rules != NULL))
-        result = FAIL(STATUS_CORRUPT, "%s is damaged: it has another format version", file.chars);
-    buffer_free(&bytes);
-    return result;
-}
-
-status checkpoint_read_manifest(const char *path, checkpoint_id id, manifest *stored)
-{
-    *stored = (manifest){0};
-    file_path folder;
-    TRY(checkpoint_folder(path, id, &folder));
-    return read_manifest(folder.chars, stored, NULL);
-}
-
-status checkpoint_read_shard(const char *path, checkpoint_id id, const manifest *stored,
-                             uint32_t rank, shard_manifest *shard)
-{
-    *shard = (shard_manifest){0};
-    file_path folder;
-    TRY(checkpoint_folder(path, id, &folder));
-    return read_shard(folder.chars, stored, rank, shard);
-}
-
-static status visit_shard(const shard_manifest *shard, uint32_t rank, file_digest own,
-                          file_visitor *visit, void *context)
-{
-    file_path name;
-    TRY(path_format(&name, SHARD_FOLDER "/SHARD", rank));
-    TRY(visit(context, name.chars, own));
-    for (uint32_t i = 0; i < shard->file_count; i++) {
-        TRY(path_format(&name, SHARD_FOLDER "/%s", rank, shard->files[i].name));
-        TRY(visit(context, name.chars, shard->files[i].digest));
-    }
-    return STATUS_OK;
-}
-
-status checkpoint_visit_files(const char *folder, file_visitor *visit, void *context,
-                              uint64_t *step)
-{
-    manifest stored = {0};
-    file_digest digest;
-    status result = read_manifest(folder, &stored, &digest);
-    if (result == STATUS_OK) result = visit(context, COMMITTED, digest);
-    for (uint32_t rank = 0; result == STATUS_OK && rank < stored.ranks; rank++) {
-        shard_manifest shard = {0};
-        result = read_shard(folder, &stored, rank, &shard);
-        if (result == STATUS_OK)
-            result = visit_shard(&shard, rank, stored.shards[rank], visit, context);
-        shard_manifest_free(&shard);
-    }
-    *step = stored.step;
-    manifest_free(&stored);
-    return result;
-}
-
-/* The same table file in another manifest of the same database, or NULL. */
-static const stored_file *same_file(const shard_manifest *other, const char *name, const char *file)
-{
-    const stored_file *listed =
-        other && database_file_is_immutable(name) ? shard_manifest_find(other, name) : NULL;
-    struct stat info;
-    return listed && stat(file, &info) == 0 && (uint64_t)info.st_size == listed->digest.size
-               ? listed
-               : NULL;
-}
-
-status checkpoint_verify_shard(const char *path, checkpoint_id id, uint32_t rank,
-                               const shard_manifest *shard, const shard_manifest *known)
-{
-    for (const stored_file *listed = shard->files; listed < shard->files + shard->file_count;
-         listed++) {
-        file_path file;
-        TRY(shard_path(path, id, rank, listed->name, &file));
-        const stored_file *checked = same_file(known, listed->name, file.chars);
-        if (checked && compare_digests(file.chars, checked->digest, listed->digest) == STATUS_OK)
-            continue;
-        file_digest found;
-        TRY(missing_is_damage(file_measure(file.chars, &found), file.chars));
-        TRY(compare_digests(file.chars, found, listed->digest));
-    }
-    return STATUS_OK;
-}
-
-status checkpoint_verify(const char *path, checkpoint_id id)
-{
-    manifest stored;
-    status result = checkpoint_read_manifest(path, id, &stored);
-    for (uint32_t rank = 0; result == STATUS_OK && rank < stored.ranks; rank++) {
-        shard_manifest shard;
-        result = checkpoint_read_shard(path, id, &stored, rank, &shard);
-        if (result == STATUS_OK) result = checkpoint_verify_shard(path, id, rank, &shard, NULL);
-        shard_manifest_free(&shard);
-    }
-    manifest_free(&stored);
-    return result;
-}
-
-status checkpoint_advise(const char *path, checkpoint_id id, status result)
-{
-    if (result != STATUS_CORRUPT && result != STATUS_INCOMPATIBLE) return result;
-    failure damage;
-    failure_capture(&damage, result);
-    checkpoint_id *ids;
-    size_t count;
-    if (checkpoint_list(path, &ids, &count) != STATUS_OK) return failure_raise(&damage);
-    while (count && (ids[count - 1].serial >= id.serial ||
-                     checkpoint_verify(path, ids[count - 1]) != STATUS_OK))
-        count--;
-    if (count)
-        status_set_message("%s. The checkpoint at step %" PRIu64 " is still whole: open that step",
-                           damage.message, ids[count - 1].step);
-    else
-        status_set_message("%s. No older checkpoint is whole", damage.message);
-    free(ids);
-    return result;
-}
-
-status checkpoint_clone_shard(const char *path, checkpoint_id id, uint32_t rank,
-                              const shard_manifest *shard, const char *folder)
-{
-    TRY(folder_create(folder));
-    for (const stored_file *listed = shard->files; listed < shard->files + shard->file_count;
-         listed++) {
-        file_path from;
-        file_path to;
-        TRY(shard_path(path, id, rank, listed->name, &from));
-        TRY(path_format(&to, "%s/%s", folder, listed->name));
-        if (!database_file_is_immutable(listed->name) || link(from.chars, to.chars) != 0)
-            TRY(file_copy(from.chars, to.chars));
-    }
-    return STATUS_OK;
-}
-
-typedef struct file_census {
-    file_path folder;
-    uint32_t rank, ranks;
-    buffer files; /* sort_items of inode and size */
-    size_t count;
-} file_census;
-
-static status count_file(void *context, const char *name)
-{
-    file_census *census = context;
-    file_path file;
-    struct stat info;
-    TRY(path_format(&file, "%s/%s", census->folder.chars, name));
-    if (stat(file.chars, &info) != 0) return STATUS_OK;
-    TRY(buffer_extend(&census->files, 2 * (census->count + 1) * sizeof(sort_item)));
-    ((sort_item *)census->files.data)[census->count++] = (sort_item){info.st_ino, info.st_size};
-    return STATUS_OK;
-}
-
-static status count_shards(const char *path, checkpoint_id id, file_census *census)
-{
-    for (uint32_t rank = census->rank;; rank += census->ranks) {
-        size_t before = census->count;
-        TRY(checkpoint_shard_folder(path, id, rank, &census->folder));
-        TRY(folder_visit(census->folder.chars, count_file, census));
-        if (census->count == before) return STATUS_OK;
-    }
-}
-
-status checkpoint_measure(const char *path, uint32_t rank, uint32_t ranks, uint64_t *bytes)
-{
-    checkpoint_id *ids;
-    size_t count;
-    TRY(list_folders(path, &ids, &count));
-    file_census census = {.rank = rank, .ranks = ranks};
-    status result = STATUS_OK;
-    for (size_t i = 0; i < count && result == STATUS_OK; i++)
-        result = count_shards(path, ids[i], &census);
-    sort_item *files = census.files.data;
-    sort_items(files, census.count);
-    uint64_t sum = 0;
-    for (size_t i = drop_repeated_keys(files, census.count); files && i--;) sum += files[i].value;
-    if (result == STATUS_OK) *bytes = sum;
-    buffer_free(&census.files);
-    free(ids);
-    return result;
 }
 
 /* ---- Writing ---- */
@@ -428,7 +181,7 @@ static status next_id(const char *path, uint64_t step, checkpoint_id *id)
 {
     checkpoint_id *ids;
     size_t count;
-    TRY(list_folders(path, &ids, &count));
+    TRY(checkpoint_list_all(path, &ids, &count));
     *id = (checkpoint_id){count ? ids[count - 1].serial + 1 : 1, step};
     /* What a killed writer left may take the room that this one needs. */
     for (size_t i = 0; i < count; i++) {
@@ -450,82 +203,6 @@ status checkpoint_begin(const char *path, uint64_t step, checkpoint_id *id)
     TRY(folder_create(folder.chars));
     TRY(file_write(marker.chars, "", 0));
     return file_sync(folder.chars);
-}
-
-typedef struct shard_writer {
-    const char *path;
-    checkpoint_id id;
-    uint32_t rank;
-    const char *staged;
-    const shard_ancestor *ancestor;
-    shard_manifest *shard;
-    buffer files;
-} shard_writer;
-
-static status bring_over(const shard_writer *writer, const char *name, file_digest *digest)
-{
-    file_path from;
-    file_path to;
-    TRY(path_format(&from, "%s/%s", writer->staged, name));
-    TRY(shard_path(writer->path, writer->id, writer->rank, name, &to));
-    const shard_ancestor *ancestor = writer->ancestor;
-    const stored_file *known = same_file(ancestor ? &ancestor->shard : NULL, name, from.chars);
-    bool linked = ancestor && database_file_is_immutable(name) && link(from.chars, to.chars) == 0;
-    if (!linked && known) {
-        /* Scratch is on another file system, but the last checkpoint has this file. */
-        file_path earlier;
-        TRY(shard_path(writer->path, ancestor->id, writer->rank, name, &earlier));
-        linked = link(earlier.chars, to.chars) == 0;
-    }
-    if (!linked) TRY(file_copy(from.chars, to.chars));
-    if (known) {
-        *digest = known->digest;
-        return STATUS_OK;
-    }
-    if (linked) TRY(file_sync(to.chars));
-    return file_measure(from.chars, digest);
-}
-
-static status add_file(void *context, const char *name)
-{
-    shard_writer *writer = context;
-    shard_manifest *shard = writer->shard;
-    if (!database_file_is_needed(name)) return STATUS_OK;
-    TRY(buffer_extend(&writer->files, (shard->file_count + 1) * sizeof(stored_file)));
-    shard->files = writer->files.data;
-    stored_file *file = &shard->files[shard->file_count];
-    TRY(alloc_string(&file->name, name));
-    shard->file_count++;
-    return bring_over(writer, name, &file->digest);
-}
-
-status checkpoint_write_shard(const char *path, checkpoint_id id, uint32_t rank, const char *staged,
-                              const shard_ancestor *ancestor, shard_manifest *shard,
-                              file_digest *digest)
-{
-    file_path folder;
-    file_path file;
-    TRY(shard_path(path, id, rank, "SHARD", &file));
-    struct stat info;
-    TRY(entry_path(path, id, UNCOMMITTED, &folder));
-    if (stat(folder.chars, &info) != 0)
-        return FAIL(STATUS_IO_ERROR, "rank %u cannot see %s: %s. All ranks must share the path",
-                    rank, folder.chars, strerror(errno));
-    TRY(checkpoint_shard_folder(path, id, rank, &folder));
-    TRY(folder_create(folder.chars));
-    shard_writer writer = {path, id, rank, staged, ancestor, shard, {0}};
-    TRY(folder_visit(staged, add_file, &writer));
-    shard_manifest_sort(shard);
-
-    buffer bytes = {0};
-    size_t size;
-    status result = shard_manifest_encode(shard, &bytes, &size);
-    if (result == STATUS_OK) {
-        *digest = digest_of_manifest(&bytes, size);
-        result = file_write(file.chars, bytes.data, size);
-    }
-    buffer_free(&bytes);
-    return result == STATUS_OK ? file_sync(folder.chars) : result;
 }
 
 static status rename_manifest(const char *path, checkpoint_id id, const char *from, const char *to)
@@ -551,26 +228,11 @@ status checkpoint_commit(const char *path, checkpoint_id id, const manifest *sto
     return result == STATUS_OK ? rename_manifest(path, id, UNCOMMITTED, COMMITTED) : result;
 }
 
-static status sync_listed(void *folder, const char *name, file_digest digest)
+status checkpoint_move_in(const char *path, const char *folder, uint64_t step)
 {
-    file_path file;
-    struct stat info;
-    TRY(path_format(&file, "%s/%s", (const char *)folder, name));
-    if (stat(file.chars, &info) != 0)
-        return missing_is_damage(file_error("look at", file.chars), file.chars);
-    TRY(compare_digests(file.chars, (file_digest){(uint64_t)info.st_size, digest.crc}, digest));
-    TRY(file_sync(file.chars));
-    *strrchr(file.chars, '/') = '\0';
-    return file_sync(file.chars);
-}
-
-status checkpoint_adopt(const char *path, const char *folder)
-{
-    uint64_t step;
     checkpoint_id id;
     file_path parent;
     file_path target;
-    TRY(checkpoint_visit_files(folder, sync_listed, (void *)folder, &step));
     TRY(path_format(&parent, "%s/checkpoints", path));
     TRY(folder_create(parent.chars));
     TRY(next_id(path, step, &id));
@@ -588,7 +250,7 @@ static status remove_shard(void *folder, const char *name)
 }
 
 /* The marker goes last, so that what a kill leaves is incomplete rather than damaged. */
-static status remove_held(const char *path, checkpoint_id id, file_path *folder)
+static status remove_locked(const char *path, checkpoint_id id, file_path *folder)
 {
     bool committed;
     TRY(has_entry(path, id, COMMITTED, &committed));
@@ -602,11 +264,33 @@ status checkpoint_remove(const char *path, checkpoint_id id)
 {
     file_path folder;
     TRY(checkpoint_folder(path, id, &folder));
-    int hold;
-    status result = take_hold(folder.chars, LOCK_EX | LOCK_NB, &hold)
-                        ? remove_held(path, id, &folder)
+    int pin;
+    status result = take_pin(folder.chars, LOCK_EX | LOCK_NB, &pin)
+                        ? remove_locked(path, id, &folder)
                         : STATUS_OK;
-    checkpoint_release_hold(&hold);
+    checkpoint_unpin(&pin);
+    return result;
+}
+
+status checkpoint_list_surplus(const char *path, uint32_t keep, uint64_t pending,
+                               checkpoint_id **ids, size_t *count)
+{
+    size_t folders, kept = 0;
+    TRY(checkpoint_list_all(path, ids, &folders));
+    checkpoint_id *all = *ids;
+    status result = STATUS_OK;
+    /* Those that stay are swapped to the end of the list. */
+    for (size_t i = folders; i-- > 0 && result == STATUS_OK;) {
+        bool stays = all[i].serial == pending;
+        if (!stays) result = is_committed(path, all[i], &stays);
+        for (size_t k = folders - kept; k < folders; k++) stays &= all[k].step != all[i].step;
+        if (!stays || kept == keep) continue;
+        checkpoint_id staying = all[i];
+        all[i] = all[folders - ++kept];
+        all[folders - kept] = staying;
+    }
+    *count = folders - kept;
+    if (result != STATUS_OK) free(all);
     return result;
 }
 
@@ -614,18 +298,9 @@ status checkpoint_prune(const char *path, uint32_t keep)
 {
     checkpoint_id *ids;
     size_t count;
-    TRY(list_folders(path, &ids, &count));
+    TRY(checkpoint_list_surplus(path, keep, 0, &ids, &count));
     status result = STATUS_OK;
-    /* Those that stay are moved to the end of the list, which has been dealt with. */
-    for (size_t i = count, kept = 0; i-- > 0 && result == STATUS_OK;) {
-        bool stays = false;
-        result = is_committed(path, ids[i], &stays);
-        for (size_t k = count - kept; k < count; k++) stays &= ids[k].step != ids[i].step;
-        if (stays && kept < keep)
-            ids[count - ++kept] = ids[i];
-        else if (result == STATUS_OK)
-            result = checkpoint_remove(path, ids[i]);
-    }
+    while (count && result == STATUS_OK) result = checkpoint_remove(path, ids[--count]);
     free(ids);
     return result;
 }

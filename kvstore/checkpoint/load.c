@@ -22,11 +22,13 @@ static void count_marked(row_load *load, uint32_t rank, const shard_manifest *st
         sum->admitted += (uint64_t)(overlap * (double)MIN(marked->admitted, MAX_SLOT));
         sum->unadmitted += (uint64_t)(overlap * (double)MIN(marked->unadmitted, MAX_SLOT));
     }
-    load->state = (shard_manifest){.step = stored->step,
-                                   .updates = stored->updates,
-                                   .clock_started = stored->clock_started,
-                                   .second = MAX(load->state.second, stored->second),
-                                   .clock_origin = stored->clock_origin};
+    load->state =
+        (shard_manifest){.step = stored->step,
+                         .updates = stored->updates,
+                         .clock_started = stored->clock_started,
+                         .second = MAX(load->state.second, stored->second),
+                         .clock_origin = stored->clock_origin,
+                         .trainer_peak = MAX(load->state.trainer_peak, stored->trainer_peak)};
 }
 
 static status plan_rewriting(row_load *load, uint32_t first_rank, uint32_t last_rank)
@@ -55,15 +57,10 @@ static status plan_rewriting(row_load *load, uint32_t first_rank, uint32_t last_
 status load_from_own_shard(row_load *load, uint32_t rank)
 {
     const chosen_checkpoint *chosen = load->chosen;
-    if (chosen->stored.version < FORMAT_VERSION) return plan_rewriting(load, rank, rank);
-    shard_manifest *stored = &load->database->ancestor.shard;
-    load->database->ancestor.id = chosen->id;
-    TRY(checkpoint_read_shard(chosen->path, chosen->id, &chosen->stored, rank, stored));
-    TRY(checkpoint_verify_shard(chosen->path, chosen->id, rank, stored, NULL));
-    TRY(checkpoint_clone_shard(chosen->path, chosen->id, rank, stored,
-                               load->database->folder.chars));
-    count_marked(load, rank, stored);
-    return tier_adopt(load->shard->cold);
+    if (chosen->stored.version == 1) return plan_rewriting(load, rank, rank);
+    TRY(database_adopt(load->database, load->shard, chosen, rank));
+    count_marked(load, rank, &load->database->ancestor.shard);
+    return STATUS_OK;
 }
 
 status load_from_owners(row_load *load)
@@ -73,10 +70,10 @@ status load_from_owners(row_load *load)
                           hash_owner(load->shard->owned.last, ranks));
 }
 
-void load_from_view(row_load *load, const checkpoint_view *view)
+void load_from_reader(row_load *load, const checkpoint_reader *served)
 {
-    for (uint32_t i = 0; i < view->shard_count; i++)
-        count_marked(load, view->first_rank + i, &view->shards[i]);
+    for (uint32_t i = 0; i < served->shard_count; i++)
+        count_marked(load, served->first_rank + i, &served->shards[i]);
 }
 
 /* ---- What fits ---- */
@@ -121,35 +118,47 @@ static status load_row(void *context, const streamed_row *row, bool *resident)
     row_table *table = &load->shard->tables[t];
     row_meta *meta;
     TRY(table_load(table, row->hash, row->record, &meta));
-    if (!load->database) fill_label(meta, row->address, load->shard->cache_clock);
+    if (!load->database) fill_label(meta, (uint32_t)row->address, load->shard->cache_clock);
     load->room -= (int64_t)row_set_row_bytes(table_set_of(table, row->record));
     return STATUS_OK;
 }
 
 /* ---- Streaming ---- */
 
+typedef struct rewritten_row {
+    row_change change;
+    const row_record *record;
+} rewritten_row;
+
+static void copy_record(void *row, size_t index, row_record *copy)
+{
+    (void)index;
+    const rewritten_row *from = row;
+    memcpy(copy, from->record, from->change.size);
+    copy->flags &= RECORD_HAS_VECTOR;
+}
+
 static status rewrite_row(void *context, const streamed_row *row, bool *resident)
 {
-    const row_record *record = row->record;
     row_load *load = context;
-    cold_tier *cold = load->shard->cold;
+    disk_tier *tier = load->shard->tier;
     TRY(load_row(load, row, resident));
     size_t size =
-        record_size(&load->chosen->stored.tables[row->table].shape, record_weights(record));
-    TRY(tier_write_begin(cold, 1, size));
-    row_record *copy = memcpy(tier_put(cold, row->table, row->hash, size, *resident), record, size);
-    copy->flags = (record->flags & RECORD_HAS_VECTOR) | (*resident ? RECORD_RESIDENT : 0);
-    tier_write_end(cold);
-    return ++load->rewritten % BOUND_EVERY_ROWS ? STATUS_OK : tier_bound_memory(cold);
+        record_size(&load->chosen->stored.tables[row->table].shape, record_weights(row->record));
+    rewritten_row written = {{row->hash, (uint32_t)size, *resident ? CHANGE_LOAD : CHANGE_SPILL},
+                             row->record};
+    TRY(tier_write(tier, row->table, &written.change, 1, copy_record, &written));
+    return ++load->rewritten % BOUND_EVERY_ROWS ? STATUS_OK : tier_bound_memory(tier);
 }
 
 static status rewrite_shard(row_load *load, uint32_t rank)
 {
-    checkpoint_view view = {.only_streamed = true};
-    status result = view_open(load->chosen, rank, rank, &load->settings, NULL, &view);
-    if (result == STATUS_OK)
-        result = tier_stream(view.cold, load->shard->owned, STREAM_ALL, rewrite_row, load);
-    view_close(&view);
+    checkpoint_reader source = {.only_streamed = true};
+    row_stream stream = {load->shard->owned, .visit = rewrite_row, .context = load};
+    status result =
+        checkpoint_reader_open(load->chosen, rank, rank, &load->settings, NULL, &source);
+    if (result == STATUS_OK) result = reader_stream(source.rows, &stream, false);
+    checkpoint_reader_close(&source);
     return result;
 }
 
@@ -161,8 +170,9 @@ static status stream_rows(row_load *load)
     memset(load->table_of_number, 0xff, numbers * sizeof *load->table_of_number);
     for (uint32_t t = 0; t < shard->table_count; t++)
         load->table_of_number[shard->tables[t].number] = t;
-    if (!load->rewriting)
-        return tier_stream(shard->cold, shard->owned, STREAM_RESIDENT, load_row, load);
+    row_stream resident = {shard->owned, .only_resident = true, .visit = load_row, .context = load};
+    if (shard->reader) return reader_stream(shard->reader, &resident, false);
+    if (!load->rewriting) return tier_load(shard->tier, &resident);
     for (uint32_t rank = load->first_rank; rank <= load->last_rank; rank++)
         TRY(rewrite_shard(load, rank));
     return STATUS_OK;
@@ -171,12 +181,13 @@ static status stream_rows(row_load *load)
 status load_rows(row_load *load, int64_t room)
 {
     row_shard *shard = load->shard;
-    load->room = room - (int64_t)tier_memory_to_write(shard->cold, load->file_bytes);
+    load->room =
+        room - (load->rewriting ? (int64_t)view_memory_to_load(shard->tier, load->file_bytes) : 0);
     TRY(divide_room(load));
     status result = stream_rows(load);
     free(load->table_of_number);
     TRY(result);
     for (uint32_t t = 0; t < shard->table_count; t++) shard_trim(shard, t, true);
-    tier_end_loading(shard->cold);
+    if (shard->reader) reader_end_loading(shard->reader);
     return STATUS_OK;
 }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kvstore/checkpoint/database.h"
-#include "kvstore/checkpoint/view.h"
+#include "kvstore/checkpoint/reader.h"
 
 typedef struct table_quota {
     bool first;   /* the caller's: this table gets memory before those without it */
@@ -35,8 +35,8 @@ status load_from_own_shard(row_load *load, uint32_t rank);
 /* For other ranks than before: this rank's rows are written anew. */
 status load_from_owners(row_load *load);
 
-/* For a reader, whose shard already serves the view. */
-void load_from_view(row_load *load, const checkpoint_view *view);
+/* For a reader, whose shard already serves that checkpoint. */
+void load_from_reader(row_load *load, const checkpoint_reader *served);
 
 /* Puts the rows that were in memory back there, as far as `room` bytes go. */
 status load_rows(row_load *load, int64_t room);

@@ -2,10 +2,18 @@
 
 #include "kvstore/base/crc32c.h"
 #include "kvstore/disk/expiry.h"
+#include "kvstore/disk/rocksdb/data_file.h"
 
 #include <stdlib.h>
+#include <sys/random.h>
 
 enum { MAGIC_BYTES = 8, MAX_OPTIMIZER = 4 };
+
+status lineage_draw(lineage *drawn)
+{
+    if (getrandom(drawn->bytes, sizeof drawn->bytes, 0) == sizeof drawn->bytes) return STATUS_OK;
+    return FAIL(STATUS_IO_ERROR, "cannot draw a random id for the store: %m");
+}
 
 static void code_digest(codec *io, file_digest *digest)
 {
@@ -25,6 +33,26 @@ static void code_table(codec *io, stored_table *table)
     code_amount(io, &table->configured_lr);
 }
 
+/* A name must not lead out of its folder. */
+static void code_files(codec *io, stored_file **files, uint32_t *count, bool with_contents)
+{
+    CODE(io, *count);
+    if (!CODE_ARRAY(io, *files, *count)) return;
+    for (stored_file *file = *files; file < *files + *count; file++) {
+        code_string(io, &file->name);
+        code_digest(io, &file->digest);
+        if (io->result != STATUS_OK) return;
+        code_expect(io, file->name[0] && file->name[0] != '.' && !strchr(file->name, '/'));
+        code_expect(io, file == *files || strcmp(file[-1].name, file->name) < 0);
+        if (!with_contents) continue;
+        CODE(io, file->number);
+        CODE(io, file->bytes);
+        file->plain = code_choice(io, file->plain, 1);
+        code_expect(io, file->bytes <= file->digest.size &&
+                            is_table_file(file->name) == (file->bytes != 0));
+    }
+}
+
 static void code_step(codec *io, uint64_t *step)
 {
     CODE(io, *step);
@@ -41,15 +69,28 @@ static void code_manifest(codec *io, uint32_t version, void *value)
     CODE(io, stored->table_count);
     code_expect(io, stored->ranks > 0 && stored->table_count > 0);
     if (!CODE_ARRAY(io, stored->tables, stored->table_count)) return;
-    for (uint32_t t = 0; t < stored->table_count; t++) code_table(io, &stored->tables[t]);
+    for (stored_table *table = stored->tables; table < stored->tables + stored->table_count;
+         table++) {
+        code_table(io, table);
+        if (version < 3) table->steps = stored->step;
+        if (version >= 3) code_step(io, &table->steps);
+    }
     code_string(io, &stored->config);
     if (!CODE_ARRAY(io, stored->shards, stored->ranks)) return;
     for (uint32_t r = 0; r < stored->ranks; r++) code_digest(io, &stored->shards[r]);
+    if (version < 3) return;
+    CODE(io, stored->lineage);
+    code_amount(io, &stored->time);
+    stored->pruning = (prune_rule)code_choice(io, stored->pruning, PRUNE_BY_COUNT);
+    CODE(io, stored->keep);
+    code_expect(io, (stored->pruning == PRUNE_BY_COUNT) == (stored->keep > 0));
+    code_files(io, &stored->attached, &stored->attached_count, false);
 }
 
 static void code_shard(codec *io, uint32_t version, void *value)
 {
     shard_manifest *stored = value;
+    stored->version = version;
     code_step(io, &stored->step);
     CODE(io, stored->updates);
     stored->clock_started = code_choice(io, stored->clock_started, 1);
@@ -59,21 +100,15 @@ static void code_shard(codec *io, uint32_t version, void *value)
     CODE(io, stored->table_count);
     if (version == 1 && !CODE_ARRAY(io, stored->rules, stored->table_count)) return;
     if (!CODE_ARRAY(io, stored->resident, stored->table_count)) return;
+    if (version >= 3 && !CODE_ARRAY(io, stored->rows, stored->table_count)) return;
     for (uint32_t t = 0; t < stored->table_count; t++) {
         if (version == 1) code_rule(io, &stored->rules[t]);
         CODE(io, stored->resident[t].admitted);
         CODE(io, stored->resident[t].unadmitted);
+        if (version >= 3) CODE(io, stored->rows[t]);
     }
-    CODE(io, stored->file_count);
-    if (!CODE_ARRAY(io, stored->files, stored->file_count)) return;
-    for (stored_file *file = stored->files; file < stored->files + stored->file_count; file++) {
-        code_string(io, &file->name);
-        code_digest(io, &file->digest);
-        if (io->result != STATUS_OK) return;
-        /* A name must not lead out of its folder. */
-        code_expect(io, file->name[0] && file->name[0] != '.' && !strchr(file->name, '/'));
-        code_expect(io, file == stored->files || strcmp(file[-1].name, file->name) < 0);
-    }
+    if (version >= 3) CODE(io, stored->trainer_peak);
+    code_files(io, &stored->files, &stored->file_count, version >= 3);
 }
 
 /* | magic | version | body | CRC-32C of all before it | */
@@ -150,8 +185,15 @@ status shard_manifest_decode(const void *bytes, size_t size, const char *name,
     return decode(&SHARD, bytes, size, name, stored);
 }
 
+static void files_free(stored_file *files, uint32_t count)
+{
+    for (uint32_t i = 0; files && i < count; i++) free(files[i].name);
+    free(files);
+}
+
 void manifest_free(manifest *stored)
 {
+    files_free(stored->attached, stored->attached_count);
     for (uint32_t t = 0; stored->tables && t < stored->table_count; t++)
         free(stored->tables[t].name);
     free(stored->tables);
@@ -160,10 +202,17 @@ void manifest_free(manifest *stored)
     *stored = (manifest){0};
 }
 
+void shard_manifest_free_files(shard_manifest *stored)
+{
+    files_free(stored->files, stored->file_count);
+    stored->files = NULL;
+    stored->file_count = 0;
+}
+
 void shard_manifest_free(shard_manifest *stored)
 {
-    for (uint32_t i = 0; stored->files && i < stored->file_count; i++) free(stored->files[i].name);
-    free(stored->files);
+    shard_manifest_free_files(stored);
+    free(stored->rows);
     free(stored->rules);
     free(stored->resident);
     *stored = (shard_manifest){0};

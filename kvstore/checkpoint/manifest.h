@@ -1,12 +1,10 @@
-/* The two files that describe a checkpoint, and their encoding. docs/storage.md has the layout. */
+/* The two files that describe a checkpoint, and their encoding. docs/format.md has the layout. */
 #pragma once
 
-#include "kvstore/base/files.h"
-#include "kvstore/row/hash.h"
-#include "kvstore/row/record.h"
+#include "kvstore/disk/settings.h"
 
 /* The one that is written. All up to it are read. */
-enum { FORMAT_VERSION = 2 };
+enum { FORMAT_VERSION = 3 };
 
 typedef struct stored_table {
     char *name;
@@ -14,7 +12,27 @@ typedef struct stored_table {
     uint32_t optimizer;
     double lr;            /* as last set */
     double configured_lr; /* so that a resume can tell whether the config has changed it */
+    uint64_t steps;       /* for Adam's bias correction */
 } stored_table;
+
+/* Names a store, and all its checkpoints and their copies. It is all zeros before format 3. */
+typedef struct lineage {
+    uint8_t bytes[16];
+} lineage;
+
+static inline bool lineage_is_known(const lineage *id)
+{
+    return memcmp(id, &(lineage){0}, sizeof *id) != 0;
+}
+
+status lineage_draw(lineage *drawn);
+
+/* What may prune a checkpoint. */
+typedef enum prune_rule {
+    PRUNE_UNRECORDED, /* before format 3 */
+    PRUNE_NEVER,      /* a copy */
+    PRUNE_BY_COUNT    /* the newest `keep` of its path stay */
+} prune_rule;
 
 /* What all ranks share. Renaming it into place commits the checkpoint. */
 typedef struct manifest {
@@ -26,6 +44,13 @@ typedef struct manifest {
     stored_table *tables; /* by the number in their keys */
     char *config;         /* the tables' settings, as JSON */
     file_digest *shards;  /* of each rank's shard manifest */
+
+    lineage lineage;
+    double time; /* when it was started, in seconds since 1970; 0 before format 3 */
+    prune_rule pruning;
+    uint32_t keep;
+    uint32_t attached_count;
+    stored_file *attached; /* the user's files, sorted by name */
 } manifest;
 
 /* The hashes that a rank's shard may hold. */
@@ -34,11 +59,6 @@ static inline hash_range manifest_range(const manifest *stored, uint32_t rank)
     return stored->by_owner ? owner_range(rank, stored->ranks) : ALL_HASHES;
 }
 
-typedef struct stored_file {
-    char *name;
-    file_digest digest;
-} stored_file;
-
 /* Rows marked as resident, with and without vectors. There may be fewer. */
 typedef struct resident_counts {
     uint64_t admitted, unadmitted;
@@ -46,6 +66,7 @@ typedef struct resident_counts {
 
 /* One rank's part. */
 typedef struct shard_manifest {
+    uint32_t version;
     uint64_t step;
     uint64_t updates;
     uint32_t clock_started;
@@ -54,11 +75,13 @@ typedef struct shard_manifest {
     uint32_t table_count;
     expiry_rule *rules; /* by table number, like `resident`. NULL unless it is of format 1 */
     resident_counts *resident;
+    uint64_t *rows;        /* in all tiers; some may have expired. NULL before format 3 */
+    uint64_t trainer_peak; /* bytes; 0 if it is not known */
     uint32_t file_count;
     stored_file *files; /* of its database, sorted by name */
 } shard_manifest;
 
-/* Each leaves it all zeros, and accepts that. */
+/* Each leaves its manifest all zeros, and accepts one that is. */
 void manifest_free(manifest *stored);
 void shard_manifest_free(shard_manifest *stored);
 
@@ -70,9 +93,10 @@ status manifest_decode(const void *bytes, size_t size, const char *name, manifes
 status shard_manifest_decode(const void *bytes, size_t size, const char *name,
                              shard_manifest *stored);
 
-/* NULL if it lists none of that name. */
+/* NULL if the shard lists no file of that name. */
 const stored_file *shard_manifest_find(const shard_manifest *stored, const char *name);
+void shard_manifest_free_files(shard_manifest *stored);
 void shard_manifest_sort(shard_manifest *stored);
 
-/* Of the files that it lists. */
+/* The sum of the sizes of the shard's files. */
 uint64_t shard_manifest_bytes(const shard_manifest *stored);

@@ -1,249 +1,342 @@
 #include "kvstore/disk/collect.h"
 
-#include "kvstore/disk/spill.h"
+#include "kvstore/disk/sorted_index.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 
-enum { SAMPLE_ROWS = 32, ENOUGH_EXPIRED = 3 };
+enum { SAMPLE_ROWS = 32, ENOUGH_EXPIRED = 3, NAMED_ROWS = 12 };
 
-/* Copies a bitmap, which others go on clearing. Free *copy even after a failure. */
-static status copy_bits(run_set *set, const run *rows, const uint64_t *bitmap, uint64_t **copy)
+/* A file that is being read. */
+typedef struct input {
+    disk_state *state;
+    const version *files;
+    const row_file *file;
+    uint64_t *chosen; /* the rows to read */
+    size_t found;
+} input;
+
+/* Kills the row if a rule expires it. */
+static bool expires(const input *from, uint32_t place, const stored_row *row)
 {
-    TRY(ALLOC(*copy, bitmap_words(rows->rows)));
-    pthread_mutex_lock(&set->lock);
-    if (bitmap) memcpy(*copy, bitmap, bitmap_words(rows->rows) * sizeof *bitmap);
-    pthread_mutex_unlock(&set->lock);
-    return STATUS_OK;
+    uint64_t address = from->file->first_address + place;
+    bool expired =
+        rules_expire(from->files->rules, row->table, &from->files->tables->shapes[row->table],
+                     address, stored_record(row));
+    if (expired) state_expire(from->state, row->table, address);
+    return expired;
 }
 
 /* ---- Expiring ---- */
 
-typedef struct expiry_scan {
-    run_set *set;
-    run *rows;
-    expiry_rules rules;
-    uint64_t *chosen;
-    buffer scratch;
-    size_t expired;
-} expiry_scan;
-
-static status kill_if_expired(void *context, uint32_t place, const stored_row *row)
+static status count_expired(void *context, const row_section *section, uint32_t place,
+                            const stored_row *row)
 {
-    expiry_scan *scan = context;
-    run_set *set = scan->set;
-    if (!rules_expire(&scan->rules, row->table, &set->shapes[row->table],
-                      scan->rows->first_address + place, stored_record(row)))
-        return STATUS_OK;
-    scan->expired++;
-    pthread_mutex_lock(&set->lock);
-    bool resident = bit_at(scan->rows->resident, place);
-    set->tables[row->table].expired += row_kill(set, scan->rows, place, set->epoch) && !resident;
-    pthread_mutex_unlock(&set->lock);
+    (void)section;
+    input *from = context;
+    from->found += row && expires(from, place, row);
     return STATUS_OK;
 }
 
-/* Visits all the live rows that a rule holds for or, with a `stride`, about one in that many. */
-static status scan_for_expired(expiry_scan *scan, uint32_t stride)
+static bool has_rule(const input *from, const row_section *section)
 {
-    const run *rows = scan->rows;
-    free(scan->chosen);
-    TRY(copy_bits(scan->set, rows, rows->live, &scan->chosen));
-    for (uint32_t place = 0, seen = 0; stride > 1 && place < rows->rows; place++)
-        if (bit_at(scan->chosen, place) && seen++ % stride != stride / 2)
-            bit_flip(scan->chosen, place);
-    for (uint32_t i = 0; i < rows->section_count; i++)
-        if (rules_apply(&scan->rules, rows->sections[i].table, rows->first_address))
-            TRY(run_scan(rows, &rows->sections[i], scan->chosen, scan->set->shapes, &scan->scratch,
-                         kill_if_expired, scan));
-    return STATUS_OK;
+    return rules_apply(from->files->rules, section->table, from->file->first_address);
 }
 
-status run_expire(run_set *set, run *rows, bool thoroughly)
+/* Reads the live rows that a rule holds for: all of them, or a sample. Says whether that was all.
+ */
+static status scan_for_expired(input *from, bool sampling, bool *was_all)
 {
-    expiry_scan scan = {.set = set, .rows = rows};
+    const row_file *file = from->file;
+    const row_section *end = file->sections + file->section_count;
+    TRY(state_copy_live(from->state, file, &from->chosen));
     uint32_t live = 0;
-    pthread_mutex_lock(&set->lock);
-    for (uint32_t i = 0; i < rows->section_count; i++)
-        if (rules_apply(&set->rules, rows->sections[i].table, rows->first_address))
-            live += section_count_bits(&rows->sections[i], rows->live);
-    status result = live ? rules_copy(&set->rules, &scan.rules) : STATUS_OK;
-    pthread_mutex_unlock(&set->lock);
-
-    uint32_t stride = thoroughly ? 1 : live / SAMPLE_ROWS;
-    if (live && result == STATUS_OK) result = scan_for_expired(&scan, stride);
-    if (stride > 1 && result == STATUS_OK && scan.expired >= ENOUGH_EXPIRED)
-        result = scan_for_expired(&scan, 1);
-    rules_free(&scan.rules);
-    free(scan.chosen);
+    for (const row_section *each = file->sections; each < end; each++)
+        live += has_rule(from, each) ? section_count_bits(each, from->chosen) : 0;
+    uint32_t stride = sampling ? live / SAMPLE_ROWS : 1;
+    *was_all = stride <= 1;
+    for (uint32_t place = 0, seen = 0; !*was_all && place < file->rows; place++)
+        if (bit_at(from->chosen, place) && seen++ % stride != stride / 2)
+            bit_flip(from->chosen, place);
+    section_scan scan = {from->files->tables->shapes, count_expired, .context = from};
+    status result = STATUS_OK;
+    for (const row_section *each = file->sections; each < end && result == STATUS_OK; each++)
+        if (has_rule(from, each)) result = row_file_scan(file, each, from->chosen, &scan);
     buffer_free(&scan.scratch);
+    free(from->chosen);
+    return result;
+}
+
+status collect_expired(disk_state *state, const row_file *file, bool thoroughly)
+{
+    version *files = state_version(state);
+    input from = {state, files, .file = file};
+    bool was_all = true;
+    status result = files->rules ? scan_for_expired(&from, !thoroughly, &was_all) : STATUS_OK;
+    if (result == STATUS_OK && !was_all && from.found >= ENOUGH_EXPIRED)
+        result = scan_for_expired(&from, false, &was_all);
+    version_release(files);
     return result;
 }
 
 /* ---- Copying ---- */
 
-/* One section of an input. */
-typedef struct source {
-    run *rows;
-    const run_section *section;
-    const uint64_t *chosen;
-} source;
-
 typedef struct collection {
-    run_set *set;
-    run *const *inputs;
-    size_t input_count;
-    uint32_t epoch;
-    uint64_t **chosen; /* by input: the rows to copy */
-    source *sources;   /* in the order of the new run */
-    size_t source_count;
-    run *made;
-    blob_writer *writer;
-    uint64_t *hashes; /* by place in the new run */
-    uint32_t place;
-    size_t row_bytes; /* of the section that is being copied */
-    buffer scratch;
+    disk_state *state;
+    input *inputs, *current;
+    sort_item *order; /* the inputs' sections, by section_key, as an input's index above its own */
+    size_t section_count;
+    row_file_writer writer;
+    buffer hashes; /* by place in the new file */
 } collection;
 
-static status plan(collection *job, bool forgetting, sort_item **order)
+static const row_section *enter_section(collection *job, size_t index)
 {
-    bool has_resident = false;
-    TRY(ALLOC(job->chosen, job->input_count));
-    for (size_t i = 0; i < job->input_count; i++) {
-        const run *rows = job->inputs[i];
-        TRY(copy_bits(job->set, rows, forgetting ? rows->resident : rows->live, &job->chosen[i]));
-        has_resident |= rows->resident != NULL;
-        job->source_count += rows->section_count;
-    }
-    TRY(ALLOC(job->sources, job->source_count));
-    TRY(ALLOC(*order, 2 * job->source_count));
-    sort_item *item = *order;
-    for (size_t i = 0; i < job->input_count; i++)
-        for (uint32_t s = 0; s < job->inputs[i]->section_count; s++)
-            *item++ = (sort_item){section_key(&job->inputs[i]->sections[s]), i << 32 | s};
-    sort_items(*order, job->source_count);
-    for (size_t i = 0; i < job->source_count; i++) {
-        item = &(*order)[i];
-        run *rows = job->inputs[item->value >> 32];
-        job->sources[i] =
-            (source){rows, &rows->sections[(uint32_t)item->value], job->chosen[item->value >> 32]};
-        item->value = section_count_bits(job->sources[i].section, job->sources[i].chosen);
-    }
-    TRY(run_plan(job->set, *order, job->source_count, has_resident, &job->made));
-    job->made->age = job->inputs[0]->age;
-    job->made->epoch = job->epoch;
-    return ALLOC(job->hashes, job->made->rows);
+    job->current = &job->inputs[job->order[index].value >> 32];
+    return &job->current->file->sections[(uint32_t)job->order[index].value];
 }
 
-static status copy_row(void *context, uint32_t place, const stored_row *row)
+/* Gives the number of rows to copy, or more. */
+static status plan(collection *job, row_file *const *files, size_t count, uint64_t *rows)
+{
+    for (size_t i = 0; i < count; i++) job->section_count += files[i]->section_count;
+    TRY(ALLOC(job->order, 2 * job->section_count));
+    sort_item *item = job->order;
+    for (size_t i = 0; i < count; i++) {
+        job->inputs[i] = (input){job->state, .file = files[i]};
+        TRY(state_copy_live(job->state, files[i], &job->inputs[i].chosen));
+        *rows += bits_between(job->inputs[i].chosen, 0, files[i]->rows);
+        for (uint32_t s = 0; s < files[i]->section_count; s++) {
+            const row_section *section = &files[i]->sections[s];
+            *item++ = (sort_item){section_key(section->table, section->row_bytes), i << 32 | s};
+        }
+    }
+    sort_items(job->order, job->section_count);
+    return buffer_reserve(&job->hashes, *rows * sizeof(uint64_t));
+}
+
+/* Leaves `chosen` set for the rows that were copied. */
+static status copy_row(void *context, const row_section *section, uint32_t place,
+                       const stored_row *row)
+{
+    collection *job = context;
+    TRY(state_check_open(job->state));
+    if (!row || expires(job->current, place, row)) {
+        bit_flip(job->current->chosen, place);
+        return STATUS_OK;
+    }
+    ((uint64_t *)job->hashes.data)[job->writer.made.rows] = row->hash;
+    return row_file_append(&job->writer, row, section->row_bytes);
+}
+
+static status copy_rows(collection *job, const version *files)
+{
+    section_scan scan = {files->tables->shapes, copy_row, .context = job};
+    status result = STATUS_OK;
+    for (size_t i = 0; i < job->section_count && result == STATUS_OK; i++) {
+        const row_section *section = enter_section(job, i);
+        job->current->files = files;
+        result = row_file_scan(job->current->file, section, job->current->chosen, &scan);
+    }
+    buffer_free(&scan.scratch);
+    return result;
+}
+
+static status move_rows(collection *job, const row_file *made)
+{
+    uint32_t moved = 0;
+    for (size_t i = 0; i < job->section_count; i++) {
+        const row_section *section = enter_section(job, i);
+        for (uint32_t place = section->first, end = place + section->rows; place < end;) {
+            uint64_t from[PIECE_ROWS];
+            uint32_t count = 0;
+            for (; place < end && count < PIECE_ROWS; place++)
+                if (bit_at(job->current->chosen, place))
+                    from[count++] = job->current->file->first_address + place;
+            TRY(state_move(job->state, section->table, (uint64_t *)job->hashes.data + moved, from,
+                           count, made->first_address + moved));
+            moved += count;
+        }
+    }
+    ASSERT(moved == made->rows);
+    return STATUS_OK;
+}
+
+static status replace(collection *job, uint64_t rows)
+{
+    /* The addresses come first. A rule that is added after them holds for the copies too, and one
+     * that was added before is applied here. */
+    uint64_t first_address = state_reserve(job->state, rows);
+    version *files = state_version(job->state);
+    job->writer.files = files->store;
+    status result = copy_rows(job, files);
+    version_release(files);
+    version_edit edit = {.has_resident = state_measure(job->state).rows.resident != 0};
+    TRY(row_file_end(&job->writer, result, first_address, job->inputs[0].file->age,
+                     &edit.added_file));
+    if (!edit.added_file) return STATUS_OK;
+    result = state_edit(job->state, &edit, false);
+    if (result == STATUS_OK) {
+        result = move_rows(job, edit.added_file);
+        state_end_filling(job->state, edit.added_file, false);
+    }
+    row_file_release(edit.added_file);
+    return result;
+}
+
+status collect_files(disk_state *state, row_file *const *inputs, size_t count)
+{
+    collection job = {.state = state};
+    uint64_t rows = 0;
+    TRY(ALLOC(job.inputs, count));
+    status result = plan(&job, inputs, count, &rows);
+    if (result == STATUS_OK && rows) result = replace(&job, rows);
+    for (size_t i = 0; i < count; i++) free(job.inputs[i].chosen);
+    free(job.inputs);
+    free(job.order);
+    buffer_free(&job.hashes);
+    TRY(result);
+    return state_edit(state, &(version_edit){.drops_empty_files = true}, false);
+}
+
+/* ---- Purging ---- */
+
+/* Any one hash can stand for its whole table, so that other tables' rows need not be read. */
+#define WHOLE_TABLE UINT64_MAX
+
+void erasures_add(erasures *self, uint32_t table, uint64_t hash)
+{
+    filter_add(&self->keys, filter_key(table, hash));
+    filter_add(&self->keys, filter_key(table, WHOLE_TABLE));
+}
+
+static bool was_erased(const erasures *self, uint32_t table, uint64_t hash)
+{
+    return self->of_all ||
+           (self->keys.lines && filter_may_hold(&self->keys, filter_key(table, hash)));
+}
+
+static status stop_at_erased(void *erased, const row_section *section, uint32_t place,
+                             const stored_row *row)
 {
     (void)place;
-    collection *job = context;
-    if (job->set->closing) return FAIL(STATUS_INTERRUPTED, "the store is closing");
-    job->hashes[job->place++] = row->hash;
-    return blob_append(job->writer, row, job->row_bytes);
+    return !row || was_erased(erased, section->table, row->hash) ? STATUS_CORRUPT : STATUS_OK;
 }
 
-static status copy_rows(collection *job)
+static status holds_erased(disk_state *state, const version *files, const row_file *file,
+                           const erasures *erased, bool *holds)
 {
-    TRY(blob_begin(job->set->blobs, false, &job->writer));
-    for (const source *from = job->sources; from < job->sources + job->source_count; from++) {
-        job->row_bytes = from->section->row_bytes;
-        TRY(run_scan(from->rows, from->section, from->chosen, job->set->shapes, &job->scratch,
-                     copy_row, job));
-    }
-    return STATUS_OK;
+    uint64_t *dead;
+    TRY(state_copy_live(state, file, &dead));
+    for (size_t i = 0; i < bitmap_words(file->rows); i++) dead[i] = ~dead[i];
+    section_scan scan = {files->tables->shapes, stop_at_erased, .context = (void *)erased};
+    status result = STATUS_OK;
+    for (uint32_t s = 0; s < file->section_count && result == STATUS_OK; s++)
+        if (was_erased(erased, file->sections[s].table, WHOLE_TABLE))
+            result = row_file_scan(file, &file->sections[s], dead, &scan);
+    buffer_free(&scan.scratch);
+    free(dead);
+    *holds = result == STATUS_CORRUPT;
+    return *holds ? STATUS_OK : result;
 }
 
-/* Moves the keys of those of the copied rows in [first, end) that are still live. */
-static status move_keys(collection *job, const source *from, uint32_t first, uint32_t end)
+/* A damaged row cannot be trusted to name itself, so the index is searched for its address. */
+static status list_damaged(disk_state *state, const version *files, const row_file *file, text *ids)
 {
-    run_set *set = job->set;
-    run_section piece = {.first = first, .rows = end - first};
-    locator *addresses = locator_of(set, job->epoch);
-    locator_prefetch(addresses, from->section->table, job->hashes + job->place,
-                     section_count_bits(&piece, from->chosen));
-    for (uint32_t old = first; old < end; old++) {
-        if (!bit_at(from->chosen, old)) continue;
-        uint32_t place = job->place++;
-        if (!bit_at(from->rows->live, old)) continue;
-        if (address_is_outdated(set, from->section->table, job->hashes[place],
-                                from->rows->first_address + old)) {
-            row_kill(set, from->rows, old, job->epoch);
-            continue;
-        }
-        TRY(locator_put(addresses, from->section->table, job->hashes[place],
-                        job->made->first_address + place));
-        row_make_live(set, job->made, place, bit_at(from->rows->resident, old));
-        bit_put(job->made->was_resident, place, bit_at(from->rows->was_resident, old));
-        row_kill(set, from->rows, old, job->epoch);
-    }
-    return STATUS_OK;
-}
-
-static status move_all_keys(collection *job)
-{
-    run_set *set = job->set;
-    job->place = 0;
-    for (const source *from = job->sources; from < job->sources + job->source_count; from++) {
-        uint32_t end = from->section->first + from->section->rows;
-        for (uint32_t first = from->section->first; first < end; first += 2 * PIECE_ROWS) {
-            pthread_mutex_lock(&set->flushing);
-            pthread_mutex_lock(&set->changing);
-            pthread_mutex_lock(&set->lock);
-            set->moves++;
-            status result = move_keys(job, from, first, MIN(end, first + 2 * PIECE_ROWS));
-            pthread_mutex_unlock(&set->lock);
-            pthread_mutex_unlock(&set->changing);
-            pthread_mutex_unlock(&set->flushing);
-            TRY(result);
+    index_cursor cursor;
+    size_t named = 0;
+    for (uint32_t f = 0; f < files->index_count; f++) {
+        TRY(cursor_seek(&cursor, files->index[f], 0, 0));
+        while (cursor.entry && named < NAMED_ROWS) {
+            uint64_t address = cursor.entry->address;
+            if (address - file->first_address >= file->rows) address = NO_ADDRESS;
+            if (address) state_keep_live(state, 0, NULL, &address, 1);
+            if (address)
+                text_append(ids, "%sid %" PRIu64 " of \"%.40s\"", named++ ? ", " : "",
+                            id_of_hash(cursor.entry->hash),
+                            files->tables->names[cursor.entry->table]);
+            TRY(cursor_next(&cursor));
         }
     }
     return STATUS_OK;
 }
 
-static status write_copy(collection *job)
+static status name_damaged(disk_state *state, const version *files, const row_file *file)
 {
-    status result = copy_rows(job);
-    TRY(run_commit(job->set, job->made, job->writer, result));
-    result = move_all_keys(job);
-    run_seal(job->set, job->made);
+    text ids = {0};
+    status result = list_damaged(state, files, file, &ids);
+    text_append(&ids,
+                ". The next checkpoint writes such a row anew if it is in memory. Otherwise it "
+                "is lost: erase it, and the others can be saved");
+    if (result == STATUS_OK) result = ids.result;
+    if (result == STATUS_OK) {
+        status_set_message("a checksum mismatch in %.*s", (int)ids.length, (char *)ids.bytes.data);
+        result = data_file_damaged(file->data, status_message());
+    }
+    buffer_free(&ids.bytes);
     return result;
 }
 
-/* A row that is forgotten keeps its index entry, so its run must go in the same instant. Otherwise
- * a checkpoint's readers, which have no bitmaps, would find it. If a cut has opened meanwhile, the
- * run stays for a later job. */
-static void remove_input(run_set *set, run *rows)
+static bool has_any(const erasures *self)
 {
-    pthread_mutex_lock(&set->changing);
-    pthread_mutex_lock(&set->lock);
-    for (uint32_t place = 0; !set->cut_is_open && rows->live_bytes; place++)
-        set->forgotten_rows += row_kill(set, rows, place, set->epoch);
-    if (!set->cut_is_open) run_set_remove(set, rows);
-    pthread_mutex_unlock(&set->lock);
-    pthread_mutex_unlock(&set->changing);
+    return self->of_all || self->keys.lines;
 }
 
-status runs_collect(run_set *set, run *const *inputs, size_t count, bool forgetting)
+/* Gives the first file in [*address, end) that is not being filled, and moves past it. */
+static status next_file(disk_state *state, uint64_t *address, uint64_t end, version **files,
+                        row_file **file)
 {
-    /* A retired rule would not hold at a row's new address. */
-    for (size_t i = 0; i < count; i++) TRY(run_expire(set, inputs[i], true));
+    row_marks *marks;
+    TRY(state_survey(state, files, &marks));
+    ASSERT(*files);
+    *file = NULL;
+    for (uint32_t i = 0; i < (*files)->file_count && !*file; i++) {
+        const listed_file *each = &(*files)->files[i];
+        if (each->first_address >= *address && each->first_address < end && !marks[i].filling)
+            *file = each->file;
+    }
+    *address = *file ? (*file)->first_address + 1 : end;
+    free(marks);
+    return STATUS_OK;
+}
 
-    collection job = {.set = set, .inputs = inputs, .input_count = count};
-    /* The copy is before any cut that all of its inputs are before. */
-    for (size_t i = 0; i < count; i++) job.epoch = MAX(job.epoch, inputs[i]->epoch);
-    sort_item *order = NULL;
-    status result = plan(&job, forgetting, &order);
-    free(order);
-    if (result == STATUS_OK && job.made->rows)
-        result = write_copy(&job);
-    else
-        run_free(job.made);
-    for (size_t i = 0; i < count && result == STATUS_OK; i++) remove_input(set, inputs[i]);
-    for (size_t i = 0; job.chosen && i < count; i++) free(job.chosen[i]);
-    free(job.chosen);
-    free(job.sources);
-    free(job.hashes);
-    buffer_free(&job.scratch);
+static status purge_file(disk_state *state, const version *files, row_file *file,
+                         const erasures *erased, size_t budget)
+{
+    bool goes = file->data->damaged;
+    if (!goes && has_any(erased)) TRY(holds_erased(state, files, file, erased, &goes));
+    if (!goes) return STATUS_OK;
+    TRY(collect_files(state, &file, 1));
+    TRY(index_flush_if_due(state, budget, true));
+    return files_sweep(files->store);
+}
+
+/* A damaged file that is left has a damaged row that is live. */
+static status check_none_damaged(disk_state *state)
+{
+    version *files = state_version(state);
+    status result = STATUS_OK;
+    for (uint32_t i = 0; i < files->file_count && result == STATUS_OK; i++)
+        if (files->files[i].file->data->damaged)
+            result = name_damaged(state, files, files->files[i].file);
+    version_release(files);
     return result;
+}
+
+/* It holds one version at a time, so that the files that it has rewritten go at once. */
+status collect_purge(disk_state *state, const erasures *erased, size_t budget)
+{
+    TRY(index_repair(state, budget));
+    for (uint64_t address = 0, end = state_reserve(state, 0); address < end;) {
+        version *files;
+        row_file *file;
+        TRY(next_file(state, &address, end, &files, &file));
+        status result = file ? purge_file(state, files, file, erased, budget) : STATUS_OK;
+        version_release(files);
+        TRY(result);
+    }
+    bool merged;
+    TRY(index_flush(state));
+    if (has_any(erased)) TRY(index_merge(state, budget, true, &merged));
+    return check_none_damaged(state);
 }

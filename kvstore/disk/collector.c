@@ -2,26 +2,25 @@
 
 #include "kvstore/base/clock.h"
 #include "kvstore/base/threads.h"
-#include "kvstore/disk/collect.h"
 #include "kvstore/disk/sorted_index.h"
 
 #include <stdlib.h>
 
-/* With the runs that are under way, this keeps the files under twice the live bytes. Waiting that
- * long lets more rows die before their run is copied. */
+/* With the files that are under way, this keeps them all under twice the live bytes. Waiting that
+ * long lets more rows die before their file is copied. */
 static const double MOST_BYTES_PER_LIVE = 1.85;
 static const double REST_SECONDS = 1, AUDIT_TIME_SHARE = 0.1;
 
-/* Runs are joined JOIN_WIDTH at a time, and grow so that JOIN_WIDTH * FULL_RUNS hold all rows. */
-enum { JOIN_WIDTH = 8, FULL_RUNS = 1024, TOLERATED_BYTES = 32 * 1024 };
+/* Files are joined JOIN_WIDTH at a time, and grow so that JOIN_WIDTH * FULL_FILES hold all rows. */
+enum { JOIN_WIDTH = 8, FULL_FILES = 1024, TOLERATED_BYTES = 32 * 1024 };
 
 struct collector {
-    run_set *set;
-    size_t run_bytes;
-    uint64_t limit;
+    disk_state *state;
+    file_store *files;
+    _Atomic size_t budget, spill_bytes;
+    _Atomic uint64_t limit;
 
-    pthread_mutex_t working; /* one job at a time. Guards these, and comes before the set's locks */
-    buffer by_age, order;
+    pthread_mutex_t working; /* one job at a time. Guards next_audit */
     double next_audit;
 
     background thread; /* its lock guards the rest */
@@ -29,44 +28,77 @@ struct collector {
     failure failed;
 };
 
-/* ---- Choosing runs ---- */
+/* ---- Choosing files ---- */
 
-/* Runs that are next to each other in age. Collecting only such runs keeps the rows' ages. */
-typedef struct window {
-    size_t first, count;
-    bool forgets;
-} window;
-
+/* The row files that are whole and filled, oldest first. */
 typedef struct survey {
-    run **runs; /* the sealed ones, oldest first */
+    row_file **files; /* retained */
+    row_marks *marks;
     size_t count;
-    uint64_t target_bytes; /* of a new run */
-    uint64_t dead_bytes;   /* in these runs. One that is not sealed only looks dead */
+    uint64_t file_bytes; /* of these, and of the index */
+    uint64_t live_bytes, resident_bytes, dead_bytes;
+    uint64_t target_bytes; /* of a new file */
 } survey;
 
-static status take_survey(collector *self, survey *all)
+static void survey_free(survey *all)
 {
-    const run_set *set = self->set;
-    TRY(buffer_reserve(&self->order, 2 * set->run_count * sizeof(sort_item)));
-    TRY(buffer_reserve(&self->by_age, set->run_count * sizeof(run *)));
-    sort_item *order = self->order.data;
-    *all = (survey){.runs = self->by_age.data,
-                    .count = 0,
-                    .target_bytes = MAX(self->run_bytes, MIN(set->live_bytes / FULL_RUNS, GIB))};
-    for (size_t i = 0; i < set->run_count; i++)
-        if (run_at(set, i)->sealed) order[all->count++] = (sort_item){run_at(set, i)->age, i};
-    sort_items(order, all->count);
-    for (size_t i = 0; i < all->count; i++) {
-        all->runs[i] = run_at(set, order[i].value);
-        all->dead_bytes += run_bytes(all->runs[i]) - all->runs[i]->live_bytes;
+    for (size_t i = 0; i < all->count; i++) row_file_release(all->files[i]);
+    free(all->files);
+    free(all->marks);
+}
+
+static status list_by_age(const version *files, const row_marks *marks, sort_item *order,
+                          survey *all)
+{
+    size_t count = 0;
+    TRY(ALLOC(all->files, files->file_count));
+    TRY(ALLOC(all->marks, files->file_count));
+    all->file_bytes = files->file_bytes;
+    for (uint32_t i = 0; i < files->file_count; i++) {
+        const row_file *file = files->files[i].file;
+        /* A file that is being filled only looks dead, and copying may not empty a damaged one. */
+        if (marks[i].filling || (file->data->damaged && marks[i].live_bytes))
+            all->file_bytes -= file->data->digest.size;
+        else
+            order[count++] = (sort_item){file->age, i};
+    }
+    sort_items(order, count);
+    for (size_t i = 0; i < count; i++) {
+        all->files[all->count++] = row_file_retain(files->files[order[i].value].file);
+        all->marks[i] = marks[order[i].value];
+        all->live_bytes += all->marks[i].live_bytes;
+        all->resident_bytes += all->marks[i].resident_bytes;
+        all->dead_bytes += row_file_bytes(all->files[i]) - all->marks[i].live_bytes;
     }
     return STATUS_OK;
 }
 
+/* Free it even after a failure. */
+static status take_survey(const collector *self, survey *all)
+{
+    version *files;
+    row_marks *marks;
+    sort_item *order = NULL;
+    *all = (survey){0};
+    TRY(state_survey(self->state, &files, &marks));
+    status result = files ? ALLOC(order, 2 * (size_t)files->file_count) : STATUS_OK;
+    if (order) result = list_by_age(files, marks, order, all);
+    all->target_bytes = MAX(self->spill_bytes, MIN(all->live_bytes / FULL_FILES, GIB));
+    version_release(files);
+    free(marks);
+    free(order);
+    return result;
+}
+
+/* Files that are next to each other in age. Collecting only such files keeps the rows' ages. */
+typedef struct window {
+    size_t first, count;
+} window;
+
 static window first_empty(const survey *all)
 {
     for (size_t i = 0; i < all->count; i++)
-        if (!all->runs[i]->live_bytes) return (window){.first = i, .count = 1};
+        if (!all->marks[i].live_bytes) return (window){i, 1};
     return (window){0};
 }
 
@@ -78,86 +110,85 @@ static window emptiest(const survey *all)
     for (size_t first = 0; first < all->count; first++) {
         uint64_t live = 0, bytes = 0;
         for (size_t last = first; last < all->count; last++) {
-            live += all->runs[last]->live_bytes;
-            bytes += run_bytes(all->runs[last]);
+            live += all->marks[last].live_bytes;
+            bytes += row_file_bytes(all->files[last]);
             if (last > first && live > all->target_bytes) break;
             double gain = (double)(bytes - live) / ((double)live + (double)all->target_bytes / 4);
             if (gain <= best_gain) continue;
             best_gain = gain;
-            best = (window){.first = first, .count = last - first + 1};
+            best = (window){first, last - first + 1};
         }
     }
     return best;
 }
 
-static window oldest_to_forget(const survey *all)
-{
-    for (size_t i = 0; i < all->count; i++)
-        if (all->runs[i]->live_bytes > all->runs[i]->resident_bytes) return (window){i, 1, true};
-    return (window){0};
-}
-
-/* No run may be most of the window, or one large run would be copied for each few small ones. */
+/* No file may be most of the window, or one large file would be copied for each few small ones. */
 static window many_small(const survey *all)
 {
     for (size_t first = 0; first < all->count; first++) {
         uint64_t live = 0, largest = 0;
         size_t end = first;
-        for (; end < all->count && live + all->runs[end]->live_bytes <= all->target_bytes; end++) {
-            live += all->runs[end]->live_bytes;
-            largest = MAX(largest, all->runs[end]->live_bytes);
+        for (; end < all->count && live + all->marks[end].live_bytes <= all->target_bytes; end++) {
+            live += all->marks[end].live_bytes;
+            largest = MAX(largest, all->marks[end].live_bytes);
         }
-        if (end - first >= JOIN_WIDTH && largest <= live / 2)
-            return (window){.first = first, .count = end - first};
+        if (end - first >= JOIN_WIDTH && largest <= live / 2) return (window){first, end - first};
     }
     return (window){0};
 }
 
-static window choose(const collector *self, const survey *all, uint64_t file_bytes, bool compacting)
+static window choose(const survey *all, uint64_t limit)
 {
-    const run_set *set = self->set;
-    uint64_t dead = all->dead_bytes, live = set->run_bytes - dead;
-    bool over_limit = self->limit && file_bytes > self->limit;
-    bool wasteful = (double)file_bytes > MOST_BYTES_PER_LIVE * (double)live &&
-                    dead > live / 8 + TOLERATED_BYTES;
+    bool wasteful = (double)all->file_bytes > MOST_BYTES_PER_LIVE * (double)all->live_bytes &&
+                    all->dead_bytes > all->live_bytes / 8 + TOLERATED_BYTES;
+    /* Copies of rows in memory may pass the limit by themselves, and then a little waste is no
+     * cause. */
+    bool over_limit = limit && all->file_bytes > limit &&
+                      all->dead_bytes > MAX(limit / 16, all->resident_bytes / 2);
     window chosen = first_empty(all);
-    if (!chosen.count && (compacting || wasteful || (over_limit && dead > file_bytes / 8)))
-        chosen = emptiest(all);
-    if (!chosen.count && over_limit) chosen = oldest_to_forget(all);
+    if (!chosen.count && (wasteful || over_limit)) chosen = emptiest(all);
     return chosen.count ? chosen : many_small(all);
+}
+
+/* The file to forget, or NULL. The rows that are only on disk may take seven eighths of the limit,
+ * and the rest is room for dead ones. A checkpoint adds no such row, so it forgets nothing. */
+static const row_file *oldest_past_limit(const collector *self, const survey *all)
+{
+    state_usage usage = state_measure(self->state);
+    uint64_t limit = self->limit,
+             only_on_disk = usage.bytes.live - usage.bytes.resident +
+                            (usage.rows.live - usage.rows.resident) * sizeof(index_entry);
+    for (size_t i = 0; limit && only_on_disk > limit - limit / 8 && i < all->count; i++)
+        if (all->marks[i].live_bytes > all->marks[i].resident_bytes) return all->files[i];
+    return NULL;
 }
 
 /* ---- Jobs. All are called with `working` held ---- */
 
-static status collect_one(collector *self, bool compacting, bool *worked)
+static status collect_one(collector *self, bool *worked)
 {
-    run_set *set = self->set;
-    uint64_t file_bytes = blobs_measure(set->blobs).file_bytes;
     survey all;
-    pthread_mutex_lock(&set->lock);
     status result = take_survey(self, &all);
-    window chosen = result == STATUS_OK && !set->cut_is_open
-                        ? choose(self, &all, file_bytes, compacting)
-                        : (window){0};
-    pthread_mutex_unlock(&set->lock);
-    *worked = chosen.count != 0;
-    if (!*worked) return result;
-    return runs_collect(set, all.runs + chosen.first, chosen.count, chosen.forgets);
+    const row_file *forgotten = result == STATUS_OK ? oldest_past_limit(self, &all) : NULL;
+    window chosen = result == STATUS_OK && !forgotten ? choose(&all, self->limit) : (window){0};
+    if (forgotten) state_forget(self->state, forgotten);
+    if (chosen.count) result = collect_files(self->state, all.files + chosen.first, chosen.count);
+    *worked = forgotten || chosen.count;
+    survey_free(&all);
+    return result;
 }
 
 static status audit(collector *self, bool thoroughly)
 {
-    run_set *set = self->set;
     survey all;
-    pthread_mutex_lock(&set->lock);
     status result = take_survey(self, &all);
-    pthread_mutex_unlock(&set->lock);
-    TRY(result);
-    for (size_t i = 0; i < all.count && !set->closing; i++) {
-        TRY(run_expire(set, all.runs[i], thoroughly));
-        TRY(index_flush_if_due(set, false));
+    for (size_t i = 0; i < all.count && result == STATUS_OK; i++) {
+        result = collect_expired(self->state, all.files[i], thoroughly);
+        if (result == STATUS_OK) result = state_check_open(self->state);
+        if (result == STATUS_OK) result = index_flush_if_due(self->state, self->budget, false);
     }
-    return STATUS_OK;
+    survey_free(&all);
+    return result;
 }
 
 static status audit_if_due(collector *self, bool now)
@@ -173,18 +204,24 @@ static status audit_if_due(collector *self, bool now)
     return result;
 }
 
-/* The index and the runs each get a turn, so that neither can starve the other. */
-static status work_once(collector *self, bool compacting, bool *worked)
+static status tend_index(collector *self, bool *merged)
 {
-    bool collected = false, merged = false;
-    *worked = false;
-    TRY(blobs_sweep(self->set->blobs));
-    TRY(index_flush_if_due(self->set, false));
-    TRY(index_merge(self->set, false, &merged));
-    if (merged) TRY(blobs_sweep(self->set->blobs));
-    TRY(collect_one(self, compacting, &collected));
+    TRY(index_repair(self->state, self->budget));
+    TRY(index_flush_if_due(self->state, self->budget, false));
+    TRY(index_merge(self->state, self->budget, false, merged));
+    return index_fit_filters(self->state, filter_share(self->budget));
+}
+
+/* The index and the rows each get a turn, so that neither can starve the other, even by failing. */
+static status work_once(collector *self, bool *worked)
+{
+    bool merged = false, collected = false;
+    failure index;
+    failure_capture(&index, tend_index(self, &merged));
+    status result = collect_one(self, &collected);
     *worked = collected || merged;
-    return STATUS_OK;
+    status swept = files_sweep(self->files);
+    return result != STATUS_OK ? result : swept != STATUS_OK ? swept : failure_raise(&index);
 }
 
 static void *work_behind(void *argument)
@@ -198,7 +235,7 @@ static void *work_behind(void *argument)
         bool worked = false;
         pthread_mutex_lock(&self->working);
         status result = audit_if_due(self, false);
-        if (result == STATUS_OK) result = work_once(self, false, &worked);
+        if (result == STATUS_OK) result = work_once(self, &worked);
         pthread_mutex_unlock(&self->working);
 
         pthread_mutex_lock(&self->thread.lock);
@@ -213,10 +250,12 @@ static void *work_behind(void *argument)
 
 /* ---- Calls ---- */
 
-status collector_create(run_set *set, size_t run_bytes, uint64_t limit, collector **created)
+status collector_create(disk_state *state, file_store *files, const disk_settings *settings,
+                        collector **created)
 {
     TRY(ALLOC(*created, 1));
-    **created = (collector){.set = set, .run_bytes = run_bytes, .limit = limit};
+    **created = (collector){.state = state, .files = files};
+    collector_resize(*created, settings);
     pthread_mutex_init(&(*created)->working, NULL);
     background_init(&(*created)->thread);
     return STATUS_OK;
@@ -225,30 +264,16 @@ status collector_create(run_set *set, size_t run_bytes, uint64_t limit, collecto
 void collector_destroy(collector *self)
 {
     if (!self) return;
-    self->set->closing = true;
     background_destroy(&self->thread);
     pthread_mutex_destroy(&self->working);
-    buffer_free(&self->by_age);
-    buffer_free(&self->order);
     free(self);
 }
 
-void collector_resize(collector *self, size_t run_bytes, uint64_t limit)
+void collector_resize(collector *self, const disk_settings *settings)
 {
-    pthread_mutex_lock(&self->working);
-    self->run_bytes = run_bytes;
-    self->limit = limit;
-    pthread_mutex_unlock(&self->working);
-}
-
-status collector_retire_rules(collector *self)
-{
-    pthread_mutex_lock(&self->working);
-    pthread_mutex_lock(&self->set->lock);
-    status result = rules_retire(&self->set->rules, self->set->next_address);
-    pthread_mutex_unlock(&self->set->lock);
-    pthread_mutex_unlock(&self->working);
-    return result;
+    self->budget = settings->budget;
+    self->spill_bytes = write_buffer_share(settings);
+    self->limit = settings->limit;
 }
 
 void collector_wake(collector *self, bool new_rule)
@@ -268,27 +293,16 @@ void collector_settle(collector *self, double seconds)
     pthread_mutex_lock(&self->working);
     status result = audit_if_due(self, true);
     for (bool worked = true; worked && result == STATUS_OK && monotonic_seconds() < deadline;)
-        result = work_once(self, false, &worked);
+        result = work_once(self, &worked);
     pthread_mutex_unlock(&self->working);
 }
 
-static status compact(collector *self)
-{
-    run_set *set = self->set;
-    /* A checkpoint that was given up may have left outdated copies live. */
-    TRY(index_flush_now(set, true));
-    TRY(audit(self, true));
-    for (bool worked = true; worked;) TRY(work_once(self, true, &worked));
-    TRY(index_flush_now(set, false));
-    bool merged;
-    TRY(index_merge(set, true, &merged));
-    return blobs_sweep(set->blobs);
-}
-
-status collector_compact(collector *self)
+status collector_purge(collector *self, const erasures *erased)
 {
     pthread_mutex_lock(&self->working);
-    status result = compact(self);
+    status result = erased->of_all ? audit(self, true) : STATUS_OK;
+    if (result == STATUS_OK) result = collect_purge(self->state, erased, self->budget);
+    if (result == STATUS_OK) result = files_sweep(self->files);
     pthread_mutex_unlock(&self->working);
     return result;
 }

@@ -1,35 +1,34 @@
 /* The thread that looks after a trainer's files, and its choice of what to do next:
  *
  *     flush the locator      when it outgrows its share of memory
- *     collect runs           while the files take more than 1.85 times the live rows
- *     forget the oldest      while the files are past the limit
- *     join small runs        so that the files stay few
- *     merge the index
+ *     merge the index        or make it anew, if it is damaged
+ *     forget the oldest      while the rows that are only on disk are past the limit
+ *     collect row files      while the files take more than 1.85 times the live rows
+ *     join small files       so that they stay few
  *     sample for expiry      after a new rule, for at most a tenth of the time
  *
- * Neither the writer nor a step ever waits for it. */
+ * Neither the writer nor a step ever waits for it, and a checkpoint does not stop it. */
 #pragma once
 
-#include "kvstore/disk/run_set.h"
+#include "kvstore/disk/collect.h"
 
 typedef struct collector collector;
 
-/* `run_bytes` is the usual size of a spill. A `limit` of 0 is none. */
-status collector_create(run_set *set, size_t run_bytes, uint64_t limit, collector **created);
+status collector_create(disk_state *state, file_store *files, const disk_settings *settings,
+                        collector **created);
 void collector_destroy(collector *self);
-
-/* Both wait for the job under way. Nothing may be writing to the set for the second. */
-void collector_resize(collector *self, size_t run_bytes, uint64_t limit);
-status collector_retire_rules(collector *self);
+void collector_resize(collector *self, const disk_settings *settings);
 
 /* Says that there may be work, and whether a rule has changed. It starts the thread if need be. */
 void collector_wake(collector *self, bool new_rule);
 
-/* Does what is due on the caller's thread, for about `seconds` at most. */
+/* ---- These two work on the caller's thread, after the job under way ---- */
+
+/* Does what is due, for about `seconds` at most. */
 void collector_settle(collector *self, double seconds);
 
-/* Rewrites every file that has a dead or expired row or key. Nothing may be writing to the set. */
-status collector_compact(collector *self);
+/* As collect_purge. If that is `of_all` ids, it first finds every expired row. */
+status collector_purge(collector *self, const erasures *erased);
 
 /* Gives the last failure in the background, once. */
 status collector_take_failure(collector *self);

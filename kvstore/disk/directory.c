@@ -1,16 +1,18 @@
 #include "kvstore/disk/directory.h"
 
-#include "kvstore/disk/cut.h"
-#include "kvstore/disk/sorted_index.h"
-
 #include <stdlib.h>
 
-enum { MAX_RUN_ROWS = INT32_MAX };
+enum { MAX_FILE_ROWS = INT32_MAX };
 
 typedef struct directory_codec {
     codec io;
-    const row_shape *shapes;
-    uint32_t table_count; /* that the directory lists */
+    const disk_tables *tables;
+    uint32_t table_count; /* that the directory lists. A trainer may have added some */
+
+    /* Format 2 keeps each table's latest rule apart, as one that holds for every address. */
+    expiry_rule *latest;
+    stored_rule *rules;
+    uint32_t rule_count;
 } directory_codec;
 
 static bool is_decoding(const directory_codec *self)
@@ -18,40 +20,40 @@ static bool is_decoding(const directory_codec *self)
     return !self->io.out;
 }
 
-static void code_rules(directory_codec *self, expiry_rules *rules)
+static void code_rules(directory_codec *self)
 {
     codec *io = &self->io;
-    for (uint32_t t = 0; t < self->table_count; t++) code_rule(io, &rules->current[t]);
-    uint32_t count = rules->retired_count;
-    CODE(io, count);
-    if (!CODE_ARRAY(io, rules->retired, count)) return;
-    if (is_decoding(self)) rules->retired_count = count;
-    for (retired_rule *retired = rules->retired; count--; retired++) {
-        CODE(io, retired->table);
-        code_expect(io, retired->table < self->table_count);
-        CODE(io, retired->end_address);
-        code_rule(io, &retired->rule);
+    for (uint32_t t = 0; t < self->table_count; t++) code_rule(io, &self->latest[t]);
+    CODE(io, self->rule_count);
+    if (!CODE_ARRAY(io, self->rules, self->rule_count)) return;
+    for (stored_rule *each = self->rules; each < self->rules + self->rule_count; each++) {
+        CODE(io, each->table);
+        code_expect(io, each->table < self->table_count);
+        CODE(io, each->end_address);
+        code_rule(io, &each->rule);
     }
 }
 
-static void code_section(directory_codec *self, run *rows, uint32_t index)
+static void code_section(directory_codec *self, row_file *file, uint32_t index)
 {
     codec *io = &self->io;
-    run_section section = is_decoding(self) ? (run_section){0} : rows->sections[index];
+    row_section section = is_decoding(self) ? (row_section){0} : file->sections[index];
     CODE(io, section.table);
     CODE(io, section.row_bytes);
     CODE(io, section.rows);
     code_expect(io, section.table < self->table_count);
     if (!is_decoding(self) || io->result != STATUS_OK) return;
-    const row_shape *shape = &self->shapes[section.table];
+    const row_shape *shape = &self->tables->shapes[section.table];
+    const row_section *last = index ? &file->sections[index - 1] : NULL;
     code_expect(io, section.row_bytes == stored_size(shape, true) ||
                         section.row_bytes == stored_size(shape, false));
-    code_expect(io, section.rows && section.rows <= MAX_RUN_ROWS - rows->rows);
-    code_expect(io, !index || section_key(&rows->sections[index - 1]) < section_key(&section));
-    run_add_section(rows, section.table, section.row_bytes, section.rows);
+    code_expect(io, section.rows && section.rows <= MAX_FILE_ROWS - file->rows);
+    code_expect(io, !last || section_key(last->table, last->row_bytes) <
+                                 section_key(section.table, section.row_bytes));
+    row_file_add_section(file, section.table, section.row_bytes, section.rows);
 }
 
-/* It may have no bit that `within` lacks, nor any past the rows. */
+/* The bitmap may have no bit that `within` lacks, nor any past the rows. */
 static void code_bitmap(codec *io, uint64_t **bitmap, uint32_t rows, const uint64_t *within)
 {
     size_t words = bitmap_words(rows);
@@ -61,184 +63,198 @@ static void code_bitmap(codec *io, uint64_t **bitmap, uint32_t rows, const uint6
     for (size_t i = 0; within && i < words; i++) code_expect(io, !((*bitmap)[i] & ~within[i]));
 }
 
-static void code_run(directory_codec *self, run *rows)
+static void code_file(directory_codec *self, directory_file *listed)
 {
     codec *io = &self->io;
-    uint32_t sections = rows->section_count;
-    CODE(io, rows->number);
-    CODE(io, rows->first_address);
-    CODE(io, rows->age);
+    row_file *file = listed->file;
+    uint32_t sections = file->section_count;
+    CODE(io, listed->number);
+    CODE(io, file->first_address);
+    CODE(io, file->age);
     CODE(io, sections);
     code_expect(io, sections > 0);
-    if (!CODE_ARRAY(io, rows->sections, sections)) return;
-    for (uint32_t i = 0; i < sections; i++) code_section(self, rows, i);
-    bool has_resident = code_choice(io, rows->resident != NULL, 1);
-    code_bitmap(io, &rows->live, rows->rows, NULL);
-    if (has_resident) code_bitmap(io, &rows->resident, rows->rows, rows->live);
+    if (!CODE_ARRAY(io, file->sections, sections)) return;
+    for (uint32_t i = 0; i < sections; i++) code_section(self, file, i);
+    bool has_resident = code_choice(io, listed->marks.resident_bytes != 0, 1);
+    code_bitmap(io, &listed->marks.live, file->rows, NULL);
+    if (has_resident) code_bitmap(io, &listed->marks.resident, file->rows, listed->marks.live);
 }
 
 static void code_directory(directory_codec *self, directory *listed)
 {
     codec *io = &self->io;
     CODE(io, listed->next_address);
-    code_expect(io, listed->next_address != NO_ADDRESS && listed->next_address < TOMBSTONE);
-    self->table_count = code_choice(io, listed->rules.table_count, listed->rules.table_count);
-    code_rules(self, &listed->rules);
+    code_expect(io, listed->next_address != NO_ADDRESS && listed->next_address < UNWRITTEN);
+    self->table_count = code_choice(io, self->tables->count, self->tables->count);
+    code_rules(self);
 
-    CODE(io, listed->run_count);
-    if (!CODE_ARRAY(io, listed->runs, listed->run_count)) return;
+    CODE(io, listed->file_count);
+    if (!CODE_ARRAY(io, listed->files, listed->file_count)) return;
     uint64_t end = NO_ADDRESS + 1;
-    for (uint32_t i = 0; i < listed->run_count; i++) {
-        if (!CODE_ARRAY(io, listed->runs[i].rows, 1)) return;
-        run *rows = listed->runs[i].rows;
-        code_run(self, rows);
-        code_expect(io, rows->first_address >= end && rows->first_address < listed->next_address);
-        end = rows->first_address + rows->rows;
+    for (directory_file *each = listed->files; each < listed->files + listed->file_count; each++) {
+        if (!CODE_ARRAY(io, each->file, 1)) return;
+        if (is_decoding(self)) each->file->references = 1;
+        code_file(self, each);
+        code_expect(io, each->file->first_address >= end &&
+                            each->file->first_address < listed->next_address);
+        end = each->file->first_address + each->file->rows;
     }
     code_expect(io, end <= listed->next_address);
-    CODE(io, listed->segment_count);
-    if (!CODE_ARRAY(io, listed->segments, listed->segment_count)) return;
-    for (uint32_t i = 0; i < listed->segment_count; i++) CODE(io, listed->segments[i]);
+    CODE(io, listed->index_count);
+    if (!CODE_ARRAY(io, listed->index, listed->index_count)) return;
+    for (uint32_t i = 0; i < listed->index_count; i++) CODE(io, listed->index[i]);
 }
 
-status directory_decode(const void *bytes, size_t size, const row_shape *shapes,
-                        uint32_t table_count, directory *decoded)
+status directory_decode(const void *bytes, size_t size, const disk_tables *tables,
+                        directory *decoded)
 {
     *decoded = (directory){0};
-    TRY(rules_init(&decoded->rules, table_count));
-    directory_codec self = {.io = {.in = bytes, .left = size}, .shapes = shapes};
+    directory_codec self = {.io = {.in = bytes, .left = size}, .tables = tables};
+    TRY(ALLOC(self.latest, tables->count));
     code_directory(&self, decoded);
     code_expect(&self.io, self.io.left == 0);
-    return self.io.result;
+    status result = self.io.result;
+    if (result == STATUS_OK)
+        result = rules_create(tables->count, self.rules, self.rule_count, self.latest,
+                              decoded->next_address, &decoded->rules);
+    free(self.latest);
+    free(self.rules);
+    return result;
 }
 
 void directory_free(directory *self)
 {
-    for (uint32_t i = 0; self->runs && i < self->run_count; i++) run_free(self->runs[i].rows);
-    free(self->runs);
-    free(self->segments);
-    rules_free(&self->rules);
-}
-
-/* ---- Loading. No other thread has the set yet ---- */
-
-static status read_root(run_set *set, directory *listed, buffer *bytes)
-{
-    blob *root;
-    TRY(blob_attach(set->blobs, ROOT_BLOB, &root));
-    blob_discard(root);
-    TRY(buffer_reserve(bytes, blob_bytes(root)));
-    TRY(blob_read(root, 0, blob_bytes(root), bytes->data));
-    status result =
-        directory_decode(bytes->data, blob_bytes(root), set->shapes, set->table_count, listed);
-    return result == STATUS_CORRUPT ? blob_damaged(root, "its directory is malformed") : result;
-}
-
-static const segment *known_segment(const run_set *previous, const blob *file)
-{
-    for (uint32_t i = 0; previous && blob_is_inherited(file) && i < previous->index->count; i++)
-        if (blob_number(previous->index->items[i]->file) == blob_number(file))
-            return previous->index->items[i];
-    return NULL;
-}
-
-static status load_segment(run_set *set, uint32_t number, const run_set *previous)
-{
-    blob *file;
-    segment *opened = NULL;
-    TRY(blob_attach(set->blobs, number, &file));
-    const segment *known = known_segment(previous, file);
-    status result =
-        known ? segment_copy(file, known, &opened) : segment_open(file, set->table_count, &opened);
-    if (result != STATUS_OK) segment_free(opened);
-    TRY(result);
-    return index_replace(set, set->index->count, 0, opened);
-}
-
-static status take_over(run_set *set, directory *listed, bool with_index, const run_set *previous)
-{
-    for (uint32_t i = 0; i < listed->run_count; i++) {
-        run *rows = listed->runs[i].rows;
-        TRY(blob_attach(set->blobs, rows->number, &rows->file));
-        if (blob_bytes(rows->file) != run_bytes(rows))
-            return blob_damaged(rows->file, "it is not as long as its rows");
-        rows->sealed = true;
-        TRY(run_set_add(set, rows));
-        listed->runs[i].rows = NULL;
+    for (uint32_t i = 0; self->files && i < self->file_count; i++) {
+        row_file_release(self->files[i].file);
+        free(self->files[i].marks.live);
+        free(self->files[i].marks.resident);
     }
-    for (uint32_t i = 0; with_index && i < listed->segment_count; i++)
-        TRY(load_segment(set, listed->segments[i], previous));
-    rules_free(&set->rules);
-    set->rules = listed->rules;
-    listed->rules = (expiry_rules){0};
-    set->next_address = listed->next_address;
-    locator_free(&set->recent);
-    return locator_init(&set->recent, set->table_count, set->next_address);
+    free(self->files);
+    free(self->index);
+    rules_release(self->rules);
 }
 
-status directory_load(run_set *set, bool with_index, const run_set *previous)
+/* ---- Loading ---- */
+
+/* A directory has no checksums of its own, and one wrong bit would lose a row or bring one back. */
+static status read_directory(data_file *data, const disk_tables *tables, directory *listed)
+{
+    buffer bytes = {0};
+    TRY(data_file_verify(data));
+    TRY(buffer_reserve(&bytes, data->bytes));
+    status result = data_file_read(data, 0, data->bytes, bytes.data);
+    if (result == STATUS_OK) {
+        result = directory_decode(bytes.data, data->bytes, tables, listed);
+        if (result == STATUS_CORRUPT) data_file_damaged(data, "its directory is malformed");
+    }
+    buffer_free(&bytes);
+    return result;
+}
+
+static status load_index_file(version *files, uint32_t number, const version *known)
+{
+    data_file *data;
+    const index_file *same = NULL;
+    index_file *opened;
+    TRY(files_find(files->store, number, &data));
+    for (uint32_t i = 0; known && i < known->index_count; i++)
+        if (data_files_match(known->index[i]->data, data)) same = known->index[i];
+    status result = same ? index_file_copy(data, same, &opened)
+                         : index_file_open(data, files->tables->count, &opened);
+    if (result == STATUS_OK) version_add_index(files, opened);
+    index_file_release(opened);
+    data_file_release(data);
+    return result;
+}
+
+static status load_files(const directory *listed, index_loading index, version *files)
+{
+    for (const directory_file *each = listed->files; each < listed->files + listed->file_count;
+         each++) {
+        TRY(files_find(files->store, each->number, &each->file->data));
+        if (each->file->data->bytes != row_file_bytes(each->file))
+            return data_file_damaged(each->file->data, "it is not as long as its rows");
+        version_add_file(files, each->file);
+    }
+    for (uint32_t i = 0; !index.skipped && i < listed->index_count; i++)
+        TRY(load_index_file(files, listed->index[i], index.known));
+    return STATUS_OK;
+}
+
+static status load(file_store *store, const disk_tables *tables, index_loading index,
+                   directory *listed, snapshot **loaded)
+{
+    data_file *data;
+    version *files;
+    TRY(files_find(store, DIRECTORY_NUMBER, &data));
+    status result = read_directory(data, tables, listed);
+    data_file_release(data);
+    TRY(result);
+    TRY(version_create(store, tables, listed->rules, listed->file_count, listed->index_count,
+                       &files));
+    result = load_files(listed, index, files);
+    if (result != STATUS_OK) version_release(files);
+    TRY(result);
+    TRY(snapshot_create(files, listed->next_address, loaded));
+    for (uint32_t i = 0; i < listed->file_count; i++) {
+        row_marks empty = (*loaded)->marks[i];
+        (*loaded)->marks[i] = listed->files[i].marks;
+        listed->files[i].marks = empty;
+    }
+    snapshot_recount(*loaded);
+    return STATUS_OK;
+}
+
+status directory_load(file_store *store, const stored_shard *stored, const disk_tables *tables,
+                      index_loading index, snapshot **loaded)
 {
     directory listed = {0};
-    buffer bytes = {0};
-    status result = read_root(set, &listed, &bytes);
-    buffer_free(&bytes);
-    if (result == STATUS_OK) result = take_over(set, &listed, with_index, previous);
+    status result = files_adopt(store, stored);
+    if (result == STATUS_OK) result = load(store, tables, index, &listed, loaded);
     directory_free(&listed);
-    TRY(result);
-    blobs_discard_unattached(set->blobs);
-    return index_fit_filters(set);
+    files_end_adoption(store);
+    return result;
 }
 
-/* ---- Saving ---- */
+/* ---- Writing ---- */
 
-/* `blobs` has room for those of the runs and the segments, and gets the ones that are named. */
-static status encode(const run_set *set, const cut_files *files, blob **blobs, size_t *count,
-                     text *out)
+/* The listing borrows the snapshot's files and bitmaps. */
+static status encode(const snapshot *rows, directory_codec *self, directory *listed)
 {
-    directory listed = {.next_address = files->next_address,
-                        .rules = set->cut_rules,
-                        .run_count = files->run_count,
-                        .runs = files->runs};
-    for (uint32_t i = 0; i < files->run_count; i++) blobs[(*count)++] = files->runs[i].rows->file;
-    TRY(ALLOC(listed.segments, files->index->count));
-    for (uint32_t i = 0; i < files->index->count; i++) {
-        const segment *part = files->index->items[i];
-        if (!is_before_cut(set, part->epoch)) continue;
-        listed.segments[listed.segment_count++] = blob_number(part->file);
-        blobs[(*count)++] = part->file;
+    const version *files = rows->version;
+    uint32_t rule_count = files->rules ? files->rules->count : 0;
+    TRY(ALLOC(self->latest, files->tables->count));
+    TRY(ALLOC(self->rules, rule_count));
+    TRY(ALLOC(listed->files, files->file_count));
+    TRY(ALLOC(listed->index, files->index_count));
+    for (uint32_t i = 0; files->file_count && i < rule_count; i++)
+        if (files->rules->rules[i].end_address > files->files[0].first_address)
+            self->rules[self->rule_count++] = files->rules->rules[i];
+    for (uint32_t i = 0; i < files->file_count; i++) {
+        row_file *file = files->files[i].file;
+        listed->files[i] = (directory_file){file, file->data->number, rows->marks[i]};
     }
-    code_directory(&(directory_codec){.io = {.out = out}, .shapes = set->shapes}, &listed);
-    free(listed.segments);
-    return out->result;
+    for (uint32_t i = 0; i < files->index_count; i++)
+        listed->index[i] = files->index[i]->data->number;
+    code_directory(self, listed);
+    return self->io.out->result;
 }
 
-static status link_files(run_set *set, const cut_files *files, blob **blobs, const char *folder)
+status directory_write(const snapshot *rows, data_file **written)
 {
+    const version *files = rows->version;
     text out = {0};
-    size_t count = 0;
-    status result = encode(set, files, blobs, &count, &out);
-    blob_writer *writer = NULL;
-    if (result == STATUS_OK) result = blob_begin(set->blobs, true, &writer);
-    if (result == STATUS_OK) result = blob_append(writer, out.bytes.data, out.length);
+    directory_codec self = {.io = {.out = &out}, .tables = files->tables};
+    directory listed = {rows->next_address, .file_count = files->file_count,
+                        .index_count = files->index_count};
+    data_writer *writer = NULL;
+    status result = encode(rows, &self, &listed);
+    if (result == STATUS_OK) result = data_writer_begin(files->store, true, &writer);
+    if (result == STATUS_OK) result = data_writer_append(writer, out.bytes.data, out.length);
     buffer_free(&out.bytes);
-    TRY(blob_end(writer, result, &blobs[count]));
-    result = blobs_link(set->blobs, blobs, count + 1, folder);
-    blob_discard(blobs[count]);
-    return result;
-}
-
-status directory_link_cut(run_set *set, const char *folder)
-{
-    cut_files files = {0};
-    blob **blobs = NULL;
-    pthread_mutex_lock(&set->flushing);
-    status result = cut_list_files(set, &files);
-    if (result == STATUS_OK)
-        result = alloc_zeroed(&blobs, files.run_count + files.index->count + 1, sizeof(blob *));
-    if (result == STATUS_OK) result = link_files(set, &files, blobs, folder);
-    free(blobs);
-    cut_files_free(set, &files);
-    cut_close(set);
-    pthread_mutex_unlock(&set->flushing);
-    return result;
+    free(self.latest);
+    free(self.rules);
+    free(listed.files);
+    free(listed.index);
+    return data_writer_end(writer, result, written);
 }

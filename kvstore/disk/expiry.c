@@ -1,49 +1,8 @@
 #include "kvstore/disk/expiry.h"
 
+#include "kvstore/base/sort.h"
+
 #include <stdlib.h>
-
-status rules_init(expiry_rules *self, uint32_t table_count)
-{
-    *self = (expiry_rules){.table_count = table_count};
-    return ALLOC(self->current, table_count);
-}
-
-/* Gives `self` the retired rules of `from`, which may be itself, and room for more. */
-static status copy_retired(expiry_rules *self, const expiry_rules *from, size_t more)
-{
-    retired_rule *list;
-    TRY(ALLOC(list, from->retired_count + more));
-    for (uint32_t i = 0; i < from->retired_count; i++) list[i] = from->retired[i];
-    free(self->retired);
-    self->retired = list;
-    self->retired_count = from->retired_count;
-    return STATUS_OK;
-}
-
-status rules_copy(const expiry_rules *self, expiry_rules *copy)
-{
-    TRY(rules_init(copy, self->table_count));
-    memcpy(copy->current, self->current, self->table_count * sizeof *self->current);
-    return copy_retired(copy, self, 0);
-}
-
-status rules_retire(expiry_rules *self, uint64_t end_address)
-{
-    TRY(copy_retired(self, self, self->table_count));
-    for (uint32_t t = 0; t < self->table_count; t++) {
-        if (expiry_is_set(&self->current[t].limits))
-            self->retired[self->retired_count++] = (retired_rule){self->current[t], t, end_address};
-        self->current[t] = (expiry_rule){0};
-    }
-    return STATUS_OK;
-}
-
-void rules_free(expiry_rules *self)
-{
-    free(self->current);
-    free(self->retired);
-    *self = (expiry_rules){0};
-}
 
 static bool expires_all_of(const expiry_rule *rule, const expiry_rule *older)
 {
@@ -54,45 +13,73 @@ static bool expires_all_of(const expiry_rule *rule, const expiry_rule *older)
            rule->at.second >= older->at.second;
 }
 
-void rules_set(expiry_rules *self, uint32_t table, const expiry_rule *rule)
+/* `order` has the places in `listed`, by table. */
+static void fill(rule_set *self, uint32_t table_count, const stored_rule *listed,
+                 const sort_item *order, uint32_t count, const expiry_rule *by_table,
+                 uint64_t end_address)
 {
-    ASSERT(!expiry_is_set(&self->current[table].limits) ||
-           expires_all_of(rule, &self->current[table]));
-    self->current[table] = *rule;
-    for (uint32_t i = self->retired_count; i-- > 0;)
-        if (self->retired[i].table == table && expires_all_of(rule, &self->retired[i].rule))
-            self->retired[i] = self->retired[--self->retired_count];
+    for (uint32_t t = 0, next = 0; t < table_count; t++) {
+        const expiry_rule *added =
+            by_table && expiry_is_set(&by_table[t].limits) ? &by_table[t] : NULL;
+        for (; next < count && order[next].key == t; next++) {
+            const stored_rule *older = &listed[order[next].value];
+            if (!added || !expires_all_of(added, &older->rule)) self->rules[self->count++] = *older;
+        }
+        if (added) self->rules[self->count++] = (stored_rule){*added, t, end_address};
+        self->first[t + 1] = self->count;
+    }
 }
 
-void rules_prune(expiry_rules *self, uint64_t first_address)
+status rules_create(uint32_t table_count, const stored_rule *listed, uint32_t count,
+                    const expiry_rule *by_table, uint64_t end_address, rule_set **created)
 {
-    for (uint32_t i = self->retired_count; i-- > 0;)
-        if (self->retired[i].end_address <= first_address)
-            self->retired[i] = self->retired[--self->retired_count];
+    rule_set *self;
+    sort_item *order = NULL;
+    TRY(ALLOC(self, 1));
+    self->references = 1;
+    status result = ALLOC(self->rules, (size_t)count + table_count);
+    if (result == STATUS_OK) result = ALLOC(self->first, table_count + 1);
+    if (result == STATUS_OK) result = ALLOC(order, 2 * (size_t)count);
+    if (result == STATUS_OK) {
+        for (uint32_t i = 0; i < count; i++) order[i] = (sort_item){listed[i].table, i};
+        sort_items(order, count);
+        fill(self, table_count, listed, order, count, by_table, end_address);
+    }
+    free(order);
+    *created = self->count ? rules_retain(self) : NULL;
+    rules_release(self);
+    return result;
 }
 
-bool rules_apply(const expiry_rules *self, uint32_t table, uint64_t address)
+rule_set *rules_retain(rule_set *self)
 {
-    bool any = expiry_is_set(&self->current[table].limits);
-    for (uint32_t i = 0; i < self->retired_count && !any; i++)
-        any = self->retired[i].table == table && address < self->retired[i].end_address;
-    return any;
+    if (self) self->references++;
+    return self;
 }
 
-bool rules_expire_row(const expiry_rules *self, uint32_t table, const row_shape *shape,
+void rules_release(rule_set *self)
+{
+    if (!self || --self->references) return;
+    free(self->rules);
+    free(self->first);
+    free(self);
+}
+
+bool rules_apply(const rule_set *self, uint32_t table, uint64_t address)
+{
+    for (uint32_t i = self ? self->first[table] : 0; self && i < self->first[table + 1]; i++)
+        if (address < self->rules[i].end_address) return true;
+    return false;
+}
+
+bool rules_expire_row(const rule_set *self, uint32_t table, const row_shape *shape,
                       uint64_t address, const row_usage *usage, const void *weights)
 {
-    bool expired = row_has_expired(&self->current[table], shape, usage, weights);
-    for (uint32_t i = 0; i < self->retired_count && !expired; i++)
-        expired = self->retired[i].table == table && address < self->retired[i].end_address &&
-                  row_has_expired(&self->retired[i].rule, shape, usage, weights);
-    return expired;
-}
-
-bool rules_expire(const expiry_rules *self, uint32_t table, const row_shape *shape,
-                  uint64_t address, const row_record *record)
-{
-    return rules_expire_row(self, table, shape, address, &record->usage, record_weights(record));
+    for (uint32_t i = self ? self->first[table] : 0; self && i < self->first[table + 1]; i++)
+        if (address < self->rules[i].end_address &&
+            row_has_expired(&self->rules[i].rule, shape, usage, weights))
+            return true;
+    return false;
 }
 
 void code_rule(codec *io, expiry_rule *rule)

@@ -1,5 +1,4 @@
-/* A Bloom filter of one index segment's keys, so that a new id rarely costs a read. All of a key's
- * bits lie in one cache line. */
+/* A Bloom filter of keys. All of a key's bits lie in one cache line. */
 #pragma once
 
 #include "kvstore/base/cache_line.h"
@@ -20,6 +19,23 @@ static inline status filter_init(key_filter *filter, uint64_t keys, double bits_
     uint64_t lines = (uint64_t)((double)keys * bits_per_key / (8 * FILTER_LINE_BYTES)) + 1;
     *filter = (key_filter){.lines = lines, .probes = (uint32_t)CLAMP(bits_per_key * 0.65, 1, 7)};
     return slab_grow(&filter->memory, lines * FILTER_LINE_BYTES);
+}
+
+static inline void filter_free(key_filter *filter)
+{
+    slab_free(&filter->memory);
+    *filter = (key_filter){0};
+}
+
+/* Adds the keys of `from` to a filter of the same size, or makes one of all zeros a copy of it. */
+static inline status filter_merge(key_filter *into, const key_filter *from)
+{
+    if (!from->lines) return STATUS_OK;
+    TRY(slab_grow(&into->memory, from->lines * FILTER_LINE_BYTES));
+    *into = (key_filter){into->memory, from->lines, from->probes};
+    for (size_t i = 0; i < from->lines * FILTER_LINE_WORDS; i++)
+        ((uint64_t *)into->memory.base)[i] |= ((const uint64_t *)from->memory.base)[i];
+    return STATUS_OK;
 }
 
 static inline uint64_t filter_key(uint32_t table, uint64_t hash)

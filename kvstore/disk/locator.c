@@ -6,11 +6,11 @@
 #include <string.h>
 
 enum { FIRST_SLOTS = 16, SPLIT_ENTRIES = 4096, FIND_BURST = 64 };
-enum { EMPTY, DELETED, FIRST_OFFSET };
+enum { EMPTY };
 
 typedef struct __attribute__((packed)) leaf_entry {
     uint64_t key;
-    uint32_t offset; /* from the base; or EMPTY or DELETED */
+    uint32_t offset; /* from the base; or EMPTY */
 } leaf_entry;
 
 /* Linear probing that keeps the entries in key order, so that a miss ends as soon as a hit would.
@@ -83,7 +83,7 @@ static leaf_entry *probe(leaf_entry *at, uint64_t key)
 
 static uint64_t address_of(const locator *self, const leaf_entry *entry)
 {
-    return entry->offset == DELETED ? TOMBSTONE : self->base + entry->offset;
+    return self->base + entry->offset;
 }
 
 /* The prefetches have a loop of their own, so that their misses of the TLB overlap. */
@@ -208,8 +208,8 @@ static bool insert(locator *self, leaf *part, leaf_entry added)
 
 status locator_put(locator *self, uint32_t table, uint64_t hash, uint64_t address)
 {
-    uint64_t offset = address == TOMBSTONE ? DELETED : address - self->base;
-    if (address != TOMBSTONE && (offset < FIRST_OFFSET || offset > UINT32_MAX))
+    uint64_t offset = address - self->base;
+    if (offset == EMPTY || offset > UINT32_MAX)
         return FAIL(STATUS_IO_ERROR, "the index of rows on disk has not been written for too long");
     table_leaves *leaves = &self->tables[table];
     if (!leaves->count) {

@@ -7,18 +7,15 @@
 
 #include "kvstore/base/alloc.h"
 #include "kvstore/base/sort.h"
+#include "kvstore/disk/visitor.h"
 #include "kvstore/row/hash.h"
-
-/* Every row that is written gets the next address. A tombstone hides a row's older addresses. */
-#define NO_ADDRESS UINT64_C(0)
-#define TOMBSTONE ((UINT64_C(1) << 48) - 1)
 
 typedef struct locator {
     struct table_leaves *tables;
     uint32_t table_count;
     uint64_t base; /* entries hold 32 bits of an address, relative to this */
     uint64_t count, bytes;
-    bool hides_live_copies; /* its owner's: see supersede.h */
+    bool hides_copies; /* its owner's: see state.h */
 } locator;
 
 /* It holds addresses within 2^31 of `near`. After a failure it can still be freed. */

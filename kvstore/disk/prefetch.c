@@ -76,7 +76,6 @@ static status read_piece(prefetcher *self, request *asked, size_t piece)
     if (self->disk_is_slow) pthread_cond_signal(&self->thread.changed);
     pthread_mutex_unlock(&self->thread.lock);
 
-    for (size_t i = 0; i < count; i++) asked->addresses[first + i] = NO_ADDRESS;
     struct rusage before = {0}, after = {0};
     (void)getrusage(RUSAGE_THREAD, &before);
     failure outcome;
@@ -153,7 +152,7 @@ status prefetch_create(const prefetch_source *source, size_t most_bytes, prefetc
 
 static size_t bytes_per_row(const prefetcher *self, uint32_t table)
 {
-    return stored_size(&self->source.shapes[table], true) + 2 * sizeof(uint64_t);
+    return stored_size(&self->source.tables->shapes[table], true) + 2 * sizeof(uint64_t);
 }
 
 static status submit(prefetcher *self, uint32_t table, const sort_item *wanted, size_t count,
@@ -165,7 +164,7 @@ static status submit(prefetcher *self, uint32_t table, const sort_item *wanted, 
     request *asked = *made = memory.data;
     *asked = (request){table,
                        urgent,
-                       .stride = stored_size(&self->source.shapes[table], true),
+                       .stride = stored_size(&self->source.tables->shapes[table], true),
                        .bytes = bytes,
                        .hashes = (uint64_t *)(asked + 1),
                        .users = urgent};
@@ -181,7 +180,7 @@ static status submit(prefetcher *self, uint32_t table, const sort_item *wanted, 
     while (*link && !urgent) link = &(*link)->next;
     asked->next = *link;
     *link = asked;
-    asked->takes_until = self->takes + 4 * self->source.table_count + 16;
+    asked->takes_until = self->takes + 4 * self->source.tables->count + 16;
     self->bytes += bytes;
     if (!urgent || count > PIECE_ROWS) {
         /* Without a thread, the batch reads the rows itself. */
@@ -198,7 +197,15 @@ static bool is_abandoned(const prefetcher *self, const request *asked)
     return !asked->urgent && (asked->passes > 1 || self->takes > asked->takes_until);
 }
 
-status prefetch_add(prefetcher *self, uint32_t table, const sort_item *wanted, size_t count)
+status wanted_list(wanted_rows *wanted, const uint64_t *hashes, size_t count)
+{
+    TRY(ALLOC(wanted->items, 2 * count));
+    for (size_t i = 0; i < count; i++) wanted->items[i] = (sort_item){hashes[i], i};
+    sort_items(wanted->items, wanted->count = count);
+    return STATUS_OK;
+}
+
+status prefetch_add(prefetcher *self, uint32_t table, const uint64_t *hashes, size_t count)
 {
     size_t row_bytes = bytes_per_row(self, table);
     pthread_mutex_lock(&self->thread.lock);
@@ -211,27 +218,24 @@ status prefetch_add(prefetcher *self, uint32_t table, const sort_item *wanted, s
     }
     count = MIN(count, (self->most_bytes - MIN(self->bytes, self->most_bytes)) / row_bytes);
     pthread_mutex_unlock(&self->thread.lock);
+    if (!count) return STATUS_OK;
     request *asked;
-    return count ? submit(self, table, wanted, count, false, &asked) : STATUS_OK;
+    wanted_rows wanted;
+    TRY(wanted_list(&wanted, hashes, count));
+    status result = submit(self, table, wanted.items, count, false, &asked);
+    free(wanted.items);
+    return result;
 }
 
 /* ---- Taking ---- */
 
-typedef struct taker {
-    sort_item *wanted;
-    size_t count;
-    row_visitor visit;
-    void *context;
-    size_t matches;
-} taker;
-
-/* Moves the rows that the request lacks to the front of `wanted`. */
-static status take_from(prefetcher *self, request *asked, taker *call)
+/* Moves the rows that the request lacks to the front, and counts the others. */
+static status take_from(prefetcher *self, request *asked, wanted_rows *call, size_t *matched)
 {
     uint64_t addresses[PIECE_ROWS] = {0};
     size_t left = 0, at = 0, awaited = SIZE_MAX;
     for (size_t i = 0; i < call->count; i++) {
-        sort_item item = call->wanted[i];
+        sort_item item = call->items[i];
         while (at + 1 < asked->count && asked->hashes[at] < item.key) at++;
         bool matches = asked->hashes[at] == item.key;
         if (matches && at / PIECE_ROWS != awaited) {
@@ -239,39 +243,37 @@ static status take_from(prefetcher *self, request *asked, taker *call)
             size_t rows = MIN(asked->count - awaited * PIECE_ROWS, PIECE_ROWS);
             TRY(await_piece(self, asked, awaited));
             memcpy(addresses, asked->addresses + awaited * PIECE_ROWS, rows * sizeof *addresses);
-            if (!asked->urgent)
+            if (!asked->urgent && self->source.keep_live)
                 self->source.keep_live(self->source.context, asked->table,
                                        asked->hashes + awaited * PIECE_ROWS, addresses, rows);
         }
-        call->matches += matches;
+        *matched += matches;
         if (matches && addresses[at % PIECE_ROWS] != NO_ADDRESS)
             TRY(call->visit(call->context, item.value,
                             stored_record((stored_row *)(asked->rows + at * asked->stride)),
                             addresses[at % PIECE_ROWS]));
         else
-            call->wanted[left++] = item;
+            call->items[left++] = item;
     }
     call->count = left;
     return STATUS_OK;
 }
 
-status prefetch_take(prefetcher *self, uint32_t table, sort_item *wanted, size_t *count,
-                     row_visitor visit, void *context)
+status prefetch_take(prefetcher *self, wanted_rows *wanted)
 {
-    taker call = {.wanted = wanted, .count = *count, .visit = visit, .context = context};
     status result = STATUS_OK;
     pthread_mutex_lock(&self->thread.lock);
     self->takes++;
     for (request *asked = self->requests, *next; asked && result == STATUS_OK; asked = next) {
-        if (asked->table == table && !asked->urgent && !asked->ended) {
+        if (asked->table == wanted->table && !asked->urgent && !asked->ended) {
             asked->users++;
-            call.matches = 0;
+            size_t matched = 0;
             pthread_mutex_unlock(&self->thread.lock);
-            result = take_from(self, asked, &call);
+            result = take_from(self, asked, wanted, &matched);
             pthread_mutex_lock(&self->thread.lock);
             asked->users--;
             asked->passes++;
-            asked->taken += call.matches;
+            asked->taken += matched;
             /* A few are never asked for, as the write buffers have them. */
             asked->ended |= asked->taken >= asked->count - asked->count / 16;
         }
@@ -279,22 +281,20 @@ status prefetch_take(prefetcher *self, uint32_t table, sort_item *wanted, size_t
         free_if_done(self, asked);
     }
     pthread_mutex_unlock(&self->thread.lock);
-    *count = call.count;
     return result;
 }
 
-status prefetch_read(prefetcher *self, uint32_t table, sort_item *wanted, size_t count,
-                     row_visitor visit, void *context)
+status prefetch_read(prefetcher *self, const wanted_rows *wanted)
 {
-    size_t most = MAX(MIN(self->most_bytes / 4, URGENT_BYTES) / bytes_per_row(self, table), 1);
-    for (size_t done = 0; done < count; done += most) {
-        taker call = {.wanted = wanted + done,
-                      .count = MIN(count - done, most),
-                      .visit = visit,
-                      .context = context};
+    size_t most =
+        MAX(MIN(self->most_bytes / 4, URGENT_BYTES) / bytes_per_row(self, wanted->table), 1);
+    for (size_t done = 0, matched = 0; done < wanted->count; done += most) {
+        wanted_rows part = *wanted;
+        part.items += done;
+        part.count = MIN(wanted->count - done, most);
         request *asked;
-        TRY(submit(self, table, call.wanted, call.count, true, &asked));
-        status result = take_from(self, asked, &call);
+        TRY(submit(self, part.table, part.items, part.count, true, &asked));
+        status result = take_from(self, asked, &part, &matched);
         pthread_mutex_lock(&self->thread.lock);
         asked->users--;
         asked->ended = true;

@@ -5,20 +5,21 @@
  * an unread piece reads it itself. A request ends once it has been taken, or to make room. */
 #pragma once
 
-#include "kvstore/disk/run_set.h"
+#include "kvstore/base/sort.h"
+#include "kvstore/disk/row_file.h"
+#include "kvstore/disk/visitor.h"
 
 typedef struct prefetcher prefetcher;
 
 typedef struct prefetch_source {
-    /* As run_set_read. */
+    /* Gives the address of each row of a piece, or NO_ADDRESS, and reads as version_read does. */
     status (*read)(void *context, uint32_t table, const uint64_t *hashes, size_t count,
                    uint64_t *addresses, char *rows);
-    /* As run_set_keep_live: a row may have been written again since it was read. */
+    /* As state_keep_live, since a row may have been written again after it was read. Or NULL. */
     void (*keep_live)(void *context, uint32_t table, const uint64_t *hashes, uint64_t *addresses,
                       size_t count);
     void *context;
-    const row_shape *shapes;
-    uint32_t table_count;
+    const disk_tables *tables;
 } prefetch_source;
 
 /* `most_bytes` bounds the rows that wait for their batch. */
@@ -26,17 +27,28 @@ status prefetch_create(const prefetch_source *source, size_t most_bytes, prefetc
 void prefetch_destroy(prefetcher *self);
 void prefetch_resize(prefetcher *self, size_t most_bytes);
 
-/* All that follows is thread-safe. Rows are asked for as items of a hash and a tag, sorted by hash.
- * A hash may repeat. Rows that do not fit are left out of a request. */
-status prefetch_add(prefetcher *self, uint32_t table, const sort_item *wanted, size_t count);
+/* ---- All that follows is thread-safe. A hash may repeat ---- */
 
-/* Visits the rows that were read ahead, and leaves the others in `wanted`, in order. */
-status prefetch_take(prefetcher *self, uint32_t table, sort_item *wanted, size_t *count,
-                     row_visitor visit, void *context);
+/* Starts to read ahead, as far as the rows fit. */
+status prefetch_add(prefetcher *self, uint32_t table, const uint64_t *hashes, size_t count);
 
-/* Reads the rows now, and visits those that exist. It overwrites `wanted`. */
-status prefetch_read(prefetcher *self, uint32_t table, sort_item *wanted, size_t count,
-                     row_visitor visit, void *context);
+/* The rows that a call has yet to find, as items of a hash and a tag, sorted by hash. */
+typedef struct wanted_rows {
+    uint32_t table;
+    sort_item *items;
+    size_t count;
+    row_visitor visit;
+    void *context;
+} wanted_rows;
+
+/* Lists the hashes in `items`, tagged by their places. Free that. */
+status wanted_list(wanted_rows *wanted, const uint64_t *hashes, size_t count);
+
+/* Visits the rows that were read ahead, and leaves the others wanted. */
+status prefetch_take(prefetcher *self, wanted_rows *wanted);
+
+/* Reads the rows now, and visits those that exist. It overwrites the items. */
+status prefetch_read(prefetcher *self, const wanted_rows *wanted);
 
 /* Ends all requests, and waits for their reads. */
 void prefetch_release(prefetcher *self);

@@ -19,6 +19,12 @@ void record_map_clear(record_map *map)
     map->count = map->record_bytes = 0;
 }
 
+void record_map_trim(record_map *map)
+{
+    slab_trim(&map->entries, map->count * sizeof(map_entry), true);
+    slab_trim(&map->records, map->record_bytes + 1, true);
+}
+
 size_t record_map_size_with(const record_map *map, size_t count, size_t record_bytes)
 {
     size_t overhead = sizeof(map_entry) + 4 * sizeof(uint32_t);
@@ -90,14 +96,14 @@ status record_map_reserve(record_map *map, size_t count, size_t record_bytes)
     return STATUS_OK;
 }
 
-row_record *record_map_put(record_map *map, uint32_t table, uint64_t hash, size_t size)
+map_entry *record_map_put(record_map *map, uint32_t table, uint64_t hash, size_t size)
 {
     uint32_t *cell = cell_of(map, table, hash);
     if (!*cell) *cell = cell_for(map, table, hash, map->count++);
     map_entry *entry = entry_of(map, *cell);
-    *entry = (map_entry){hash, map->record_bytes, table, (uint32_t)size, false};
+    *entry = (map_entry){hash, map->record_bytes, table, (uint32_t)size, 0};
     map->record_bytes += size;
-    return record_map_record(map, entry);
+    return entry;
 }
 
 map_entry *record_map_find(const record_map *map, uint32_t table, uint64_t hash)

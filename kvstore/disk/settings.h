@@ -1,35 +1,44 @@
 /* What the disk tier is given, and what it reports. */
 #pragma once
 
+#include "kvstore/base/files.h"
 #include "kvstore/row/hash.h"
 #include "kvstore/row/record.h"
 
 typedef struct disk_settings {
     size_t budget;  /* the store's memory, of which each of the tier's buffers gets a share */
-    uint64_t limit; /* on a trainer's files; 0 for none */
+    uint64_t limit; /* on a trainer's rows that are only on disk; 0 for none */
     bool direct_reads;
 } disk_settings;
 
-typedef struct tier_options {
+/* Tables go by their stored numbers. The arrays must outlive whatever is given them. */
+typedef struct disk_tables {
+    uint32_t count;
     const row_shape *shapes;
-    uint32_t table_count;
-    disk_settings settings;
-} tier_options;
+    const char *const *names; /* for messages. A reader needs none */
+} disk_tables;
 
-typedef bool (*same_file_test)(const void *context, const char *name);
+/* A file of a checkpoint. */
+typedef struct stored_file {
+    char *name;
+    file_digest digest;
 
-/* One of a checkpoint's databases. */
+    /* What a table file holds, from format 3 on: see data_file. `bytes` is 0 for other files. */
+    uint64_t bytes;
+    uint32_t number;
+    bool plain;
+
+    uint64_t device, inode; /* once it has been verified. They are not stored */
+} stored_file;
+
+/* One rank's part of a checkpoint. */
 typedef struct stored_shard {
     const char *folder;
-    hash_range held;
+    hash_range hashes; /* that it may have */
+    uint32_t format;
+    const stored_file *files;
     uint32_t file_count;
-    const expiry_rule *format1_rules; /* by table; NULL for format 2 */
-    bool only_streamed;               /* so it needs no index */
-
-    /* Optional: the tier that a reader is leaving, and which files are the same as that one's. */
-    const struct cold_tier *previous;
-    same_file_test is_same_file;
-    const void *context;
+    const expiry_rule *format1_rules; /* by table */
 } stored_shard;
 
 typedef struct disk_usage {
@@ -51,3 +60,57 @@ typedef struct disk_rows {
     uint64_t only_on_disk;
     uint64_t expired; /* since open */
 } disk_rows;
+
+/* ---- Shares of the budget ---- */
+
+/* Two write buffers fill at once when spilling starts, and must take well under what FREE_MEM keeps
+ * free. `disk.limit` forgets a file at a time, so a file must be a small part of the limit. */
+static inline size_t write_buffer_share(const disk_settings *disk)
+{
+    size_t share = MIN(disk->budget / 40, disk->limit ? disk->limit / 16 : SIZE_MAX);
+    return CLAMP(share, 64 * KIB, 32 * MIB);
+}
+
+static inline size_t prefetch_share(size_t budget)
+{
+    return CLAMP(budget / 32, 64 * KIB, 128 * MIB);
+}
+
+/* A trainer's locator and filters together. The locator takes what the filters leave. */
+static inline size_t index_share(size_t budget)
+{
+    return budget / 4;
+}
+
+static inline size_t filter_share(size_t budget)
+{
+    return budget / 5;
+}
+
+static inline size_t locator_least_share(size_t budget)
+{
+    return budget / 32;
+}
+
+static inline size_t reader_filter_share(size_t budget)
+{
+    return budget / 16;
+}
+
+/* For sorting the keys of rows that are indexed from their files. */
+static inline size_t indexing_share(size_t budget)
+{
+    return budget / 128;
+}
+
+/* RocksDB's cache, for the files that are read through its API. */
+static inline size_t api_cache_share(size_t budget)
+{
+    return CLAMP(budget / 32, 64 * KIB, GIB);
+}
+
+/* Each of the two filters of erased ids. One that overflows only makes a purge rewrite more. */
+static inline size_t erased_share(size_t budget)
+{
+    return CLAMP(budget / 512, 16 * KIB, 16 * MIB);
+}

@@ -1,249 +1,229 @@
 #include "kvstore/disk/sorted_index.h"
 
-#include "kvstore/disk/supersede.h"
-
 #include <stdlib.h>
 
-enum { MERGE_WIDTH = 4, FLUSH_CHECK_PIECES = 1024 };
+enum { MERGE_WIDTH = 4, BATCH_ENTRIES = 2048, FLUSH_CHECK_ENTRIES = 65536 };
 static const double MOST_BITS_PER_KEY = 12, LEAST_BITS_PER_KEY = 2;
 
-/* Entries on their way into a new segment. */
+/* Entries of one table, in order, on their way into a new index file. */
+typedef struct entry_batch {
+    uint32_t table;
+    size_t count;
+    uint64_t hashes[BATCH_ENTRIES], addresses[BATCH_ENTRIES];
+    uint64_t older[BATCH_ENTRIES]; /* what an index has for the same keys */
+} entry_batch;
+
 typedef struct index_output {
-    run_set *set;
-    segment_list *list; /* retained */
-    uint32_t older;     /* how many of its segments the new one will follow */
-    uint32_t epoch;
-    superseding *replaced; /* or NULL */
-    segment_writer writer;
-    index_entry pending[PIECE_ROWS];
-    size_t pending_count;
+    index_writer writer;
+    entry_batch *batch;
+    /* Sets the batch's addresses that are not to be written to NO_ADDRESS. */
+    status (*sift)(void *context, entry_batch *batch);
+    void *context;
 } index_output;
 
-static bool older_may_hold(const index_output *out, const index_entry *entry)
+/* Call output_end whatever the result. */
+static status output_begin(index_output *out, file_store *files, uint64_t most_entries)
 {
-    uint64_t key = filter_key(entry->table, entry->hash);
-    for (uint32_t i = 0; i < out->older; i++)
-        if (filter_may_hold(&out->list->items[i]->filter, key)) return true;
-    return false;
+    TRY(index_writer_begin(&out->writer, files, most_entries));
+    return ALLOC(out->batch, 1);
 }
 
-/* A dead entry is needed only as a tombstone for an older one. */
-static status write_pending(index_output *out)
+static status write_batch(index_output *out)
 {
-    size_t kept = 0;
-    if (out->replaced) TRY(supersede(out->replaced, out->pending, out->pending_count));
-    pthread_mutex_lock(&out->set->lock);
-    for (size_t i = 0; i < out->pending_count; i++) {
-        index_entry entry = out->pending[i];
-        if (!address_is_needed(out->set, entry.address)) entry.address = TOMBSTONE;
-        if (entry.address != TOMBSTONE || older_may_hold(out, &entry)) out->pending[kept++] = entry;
-    }
-    pthread_mutex_unlock(&out->set->lock);
-    out->pending_count = 0;
-    for (size_t i = 0; i < kept; i++) TRY(segment_add(&out->writer, out->pending[i]));
-    return out->set->closing ? FAIL(STATUS_INTERRUPTED, "the store is closing") : STATUS_OK;
+    entry_batch *batch = out->batch;
+    TRY(out->sift(out->context, batch));
+    for (size_t i = 0; i < batch->count; i++)
+        if (batch->addresses[i])
+            TRY(index_writer_add(
+                &out->writer, (index_entry){batch->hashes[i], batch->addresses[i], batch->table}));
+    batch->count = 0;
+    return STATUS_OK;
 }
 
 static status output_add(index_output *out, index_entry entry)
 {
-    out->pending[out->pending_count++] = entry;
-    return out->pending_count == PIECE_ROWS ? write_pending(out) : STATUS_OK;
+    entry_batch *batch = out->batch;
+    if (batch->count == BATCH_ENTRIES || (batch->count && batch->table != entry.table))
+        TRY(write_batch(out));
+    batch->table = entry.table;
+    batch->hashes[batch->count] = entry.hash;
+    batch->addresses[batch->count++] = entry.address;
+    return STATUS_OK;
 }
 
-static status output_end(index_output *out, status so_far, segment **written)
+static status output_end(index_output *out, status so_far, index_file **written)
 {
-    if (so_far == STATUS_OK) so_far = write_pending(out);
-    pthread_mutex_lock(&out->set->lock);
-    index_release(out->list);
-    pthread_mutex_unlock(&out->set->lock);
-    TRY(segment_end(&out->writer, so_far, written));
-    if (*written) (*written)->epoch = out->epoch;
-    return STATUS_OK;
+    if (so_far == STATUS_OK && out->batch->count) so_far = write_batch(out);
+    free(out->batch);
+    return index_writer_end(&out->writer, so_far, written);
+}
+
+static status find_older(const version *files, entry_batch *batch)
+{
+    memset(batch->older, 0, batch->count * sizeof *batch->older);
+    return version_find(files, batch->table, batch->hashes, batch->count, batch->older);
+}
+
+static status drop_dead(void *state, entry_batch *batch)
+{
+    for (size_t first = 0; first < batch->count; first += PIECE_ROWS)
+        state_keep_live(state, batch->table, NULL, batch->addresses + first,
+                        MIN(batch->count - first, PIECE_ROWS));
+    return state_check_open(state);
 }
 
 /* ---- Filters ---- */
 
-static uint64_t entries_in(const segment_list *list, uint32_t first)
+static double bits_per_key(const version *files, size_t share)
 {
-    uint64_t count = 0;
-    for (uint32_t i = first; i < list->count; i++) count += list->items[i]->entry_count;
-    return count;
+    double bits = fmin(8 * (double)share / ((double)files->index_entries + 1), MOST_BITS_PER_KEY);
+    return bits < LEAST_BITS_PER_KEY ? 0 : bits;
 }
 
-static status refit_filter(run_set *set, segment *part, double bits)
+/* Gives the newest file whose filter is too large, without it. Failing that, gives the newest that
+ * lacks one, with it. So an old filter and its successor are never in memory together. */
+static status refit_next(const version *files, size_t share, index_file **refit)
 {
-    key_filter filter = {0};
-    pthread_mutex_lock(&set->lock);
-    double has = (double)(part->filter.lines - !!part->filter.lines) * 8 * FILTER_LINE_BYTES;
-    bool fits = part->filter.lines && has <= 1.2 * bits * (double)part->entry_count;
-    if (!fits) {
-        slab_free(&part->filter.memory);
-        part->filter = filter;
+    double bits = bits_per_key(files, share);
+    for (uint32_t i = files->index_count; i--;) {
+        const index_file *file = files->index[i];
+        uint64_t has = (file->filter.lines - !!file->filter.lines) * 8 * FILTER_LINE_BYTES;
+        if ((double)has > 1.2 * bits * (double)file->entry_count)
+            return index_file_refilter(file, 0, refit);
     }
-    pthread_mutex_unlock(&set->lock);
-    if (fits || bits < LEAST_BITS_PER_KEY) return STATUS_OK;
-
-    status result = segment_build_filter(part, bits, &filter);
-    pthread_mutex_lock(&set->lock);
-    bool used = result == STATUS_OK && !part->filter.lines;
-    if (used) part->filter = filter;
-    pthread_mutex_unlock(&set->lock);
-    if (!used) slab_free(&filter.memory);
-    return result;
+    for (uint32_t i = files->index_count; i-- && bits > 0;)
+        if (!files->index[i]->filter.lines)
+            return index_file_refilter(files->index[i], bits, refit);
+    return STATUS_OK;
 }
 
-status index_fit_filters(run_set *set)
+static version_edit replacing_itself(index_file *const *file)
 {
-    pthread_mutex_lock(&set->lock);
-    segment_list *list = index_retain(set);
-    pthread_mutex_unlock(&set->lock);
-    size_t share = set->readonly ? set->budget / 16 : index_share(set->budget) / 5 * 4;
-    double bits = fmin(8 * (double)share / ((double)entries_in(list, 0) + 1), MOST_BITS_PER_KEY);
-    status result = STATUS_OK;
-    for (uint32_t i = list->count; i-- && result == STATUS_OK;)
-        result = refit_filter(set, list->items[i], bits);
-    pthread_mutex_lock(&set->lock);
-    index_release(list);
-    pthread_mutex_unlock(&set->lock);
-    return result;
+    return (version_edit){.old_index = file, .new_index = file, .old_count = 1, .new_count = 1};
+}
+
+status index_fit_filters(disk_state *state, size_t share)
+{
+    for (;;) {
+        index_file *refit = NULL;
+        version_edit edit = replacing_itself(&refit);
+        version *files = state_version(state);
+        status result = refit_next(files, share, &refit);
+        version_release(files);
+        if (refit && result == STATUS_OK) result = state_edit(state, &edit, false);
+        index_file_release(refit);
+        if (!refit || result != STATUS_OK) return result;
+    }
+}
+
+status index_fit_snapshot(snapshot *rows, size_t share)
+{
+    for (;;) {
+        index_file *refit = NULL;
+        version_edit edit = replacing_itself(&refit);
+        status result = refit_next(rows->version, share, &refit);
+        if (refit && result == STATUS_OK) result = snapshot_edit(rows, &edit);
+        index_file_release(refit);
+        if (!refit || result != STATUS_OK) return result;
+    }
 }
 
 /* ---- Flushing ---- */
 
-static status add_frozen_table(index_output *out, const locator *frozen, uint32_t table,
-                               buffer *leaf)
+typedef struct flush {
+    disk_state *state;
+    const locator *frozen;
+    version *older;
+} flush;
+
+static status sift_flushed(void *context, entry_batch *batch)
 {
-    for (hash_range range = {0, 0}; range.last != UINT64_MAX; range.first = range.last + 1) {
-        size_t count = 0;
-        TRY(locator_scan(frozen, table, &range, leaf, &count));
-        sort_item *items = leaf->data;
-        sort_items(items, count);
-        for (size_t i = 0; i < count; i++)
-            TRY(output_add(out, (index_entry){items[i].key, items[i].value, table}));
+    const flush *job = context;
+    if (job->frozen->hides_copies) {
+        TRY(find_older(job->older, batch));
+        for (size_t i = 0; i < batch->count; i++)
+            if (batch->older[i] == batch->addresses[i]) batch->older[i] = NO_ADDRESS;
+        for (size_t first = 0; first < batch->count; first += PIECE_ROWS)
+            state_supersede(job->state, batch->older + first,
+                            MIN(batch->count - first, PIECE_ROWS));
+    }
+    return drop_dead(job->state, batch);
+}
+
+static status add_frozen(index_output *out, const locator *frozen, buffer *leaf)
+{
+    for (uint32_t table = 0; table < frozen->table_count; table++) {
+        for (hash_range range = {0, 0}; range.last != UINT64_MAX; range.first = range.last + 1) {
+            size_t count = 0;
+            TRY(locator_scan(frozen, table, &range, leaf, &count));
+            sort_item *items = leaf->data;
+            sort_items(items, count);
+            for (size_t i = 0; i < count; i++)
+                TRY(output_add(out, (index_entry){items[i].key, items[i].value, table}));
+        }
     }
     return STATUS_OK;
 }
 
-static status write_locator(run_set *set, locator *frozen, uint32_t epoch)
+static status flush_once(disk_state *state, bool *was_retry)
 {
-    if (!frozen->tables) return STATUS_OK;
-    pthread_mutex_lock(&set->lock);
-    index_output out = {
-        .set = set, .list = index_retain(set), .older = set->index->count, .epoch = epoch};
-    pthread_mutex_unlock(&set->lock);
+    flush job = {.state = state};
+    TRY(state_begin_flush(state, &job.frozen, was_retry));
+    job.older = state_version(state);
+    index_output out = {.sift = sift_flushed, .context = &job};
     buffer leaf = {0};
-    superseding replaced = {.set = set, .older = out.list, .epoch = epoch};
-    if (frozen->hides_live_copies) out.replaced = &replaced;
-    status result = segment_begin(&out.writer, set->blobs, frozen->count);
-    if (result == STATUS_OK && out.replaced) result = supersede_begin(&replaced, frozen->count);
-    for (uint32_t t = 0; t < frozen->table_count && result == STATUS_OK; t++)
-        result = add_frozen_table(&out, frozen, t, &leaf);
+    index_file *written;
+    status result = output_begin(&out, job.older->store, job.frozen->count);
+    if (result == STATUS_OK) result = add_frozen(&out, job.frozen, &leaf);
     buffer_free(&leaf);
-    if (result == STATUS_OK) result = write_pending(&out);
-    supersede_end(&replaced);
-    out.replaced = NULL;
-    segment *written;
-    TRY(output_end(&out, result, &written));
-
-    locator done = {0};
-    pthread_mutex_lock(&set->lock);
-    result = index_replace(set, set->index->count, 0, written);
-    if (result == STATUS_OK) {
-        done = *frozen;
-        *frozen = (locator){0};
-    }
-    pthread_mutex_unlock(&set->lock);
-    bool was_large = done.bytes > MIB;
-    locator_free(&done);
-    if (was_large) alloc_purge();
+    result = output_end(&out, result, &written);
+    version_release(job.older);
+    result = state_end_flush(state, result, written);
+    index_file_release(written);
     return result;
 }
 
-static status write_frozen(run_set *set)
+status index_flush(disk_state *state)
 {
-    TRY(write_locator(set, &set->frozen_earlier, set->frozen_epoch - 1));
-    return write_locator(set, &set->frozen_recent, set->frozen_epoch);
-}
-
-/* Both in one instant. Otherwise a key's earlier address could come to hide its later one. */
-static status freeze(run_set *set, bool only_earlier)
-{
-    locator earlier = {0}, recent = {0};
-    if (set->cut_is_open) TRY(locator_init(&earlier, set->table_count, set->next_address));
-    status result =
-        only_earlier ? STATUS_OK : locator_init(&recent, set->table_count, set->next_address);
-    if (result != STATUS_OK) locator_free(&earlier);
-    TRY(result);
-    set->frozen_epoch = set->epoch;
-    set->frozen_earlier = set->earlier;
-    set->earlier = earlier;
-    if (only_earlier) return STATUS_OK;
-    set->frozen_recent = set->recent;
-    set->recent = recent;
+    for (bool again = true; again;) TRY(flush_once(state, &again));
     return STATUS_OK;
 }
 
-status index_flush(run_set *set, bool only_earlier)
+status index_flush_if_due(disk_state *state, size_t budget, bool early)
 {
-    TRY(write_frozen(set));
-    pthread_mutex_lock(&set->lock);
-    status result = freeze(set, only_earlier);
-    pthread_mutex_unlock(&set->lock);
-    TRY(result);
-    TRY(write_frozen(set));
-    return index_fit_filters(set);
-}
-
-status index_flush_now(run_set *set, bool only_earlier)
-{
-    pthread_mutex_lock(&set->flushing);
-    status result = index_flush(set, only_earlier);
-    pthread_mutex_unlock(&set->flushing);
-    return result;
-}
-
-static bool flush_is_due(run_set *set, bool early)
-{
-    pthread_mutex_lock(&set->lock);
-    size_t share = index_share(set->budget), most = locator_least_share(set->budget);
-    if (!early && !set->cut_is_open) most = MAX(share - MIN(index_memory_bytes(set), share), most);
-    /* An empty leaf for each table must not be enough. */
-    bool due = set->frozen_recent.tables || set->frozen_earlier.tables ||
-               locators_memory_bytes(set) > most + set->table_count * KIB ||
-               locator_is_aging(&set->recent, set->next_address) ||
-               (set->earlier.tables && locator_is_aging(&set->earlier, set->next_address));
-    pthread_mutex_unlock(&set->lock);
-    return due;
-}
-
-status index_flush_if_due(run_set *set, bool early)
-{
-    if (!flush_is_due(set, early)) return STATUS_OK;
-    pthread_mutex_lock(&set->flushing);
-    status result = flush_is_due(set, early) ? index_flush(set, false) : STATUS_OK;
-    pthread_mutex_unlock(&set->flushing);
-    return result;
+    state_usage usage = state_measure(state);
+    size_t share = index_share(budget), most = locator_least_share(budget);
+    if (!early && !usage.has_view) most = MAX(share - MIN(usage.index_memory_bytes, share), most);
+    if (!usage.must_flush && usage.locator_bytes <= most + usage.least_locator_bytes)
+        return STATUS_OK;
+    TRY(index_flush(state));
+    return index_fit_filters(state, filter_share(budget));
 }
 
 /* ---- Merging ---- */
 
-/* The first of the newest segments that should become one, or the count if none should. A segment
- * is merged once those after it have as many entries, so an entry is rewritten a logarithmic number
- * of times. */
-static uint32_t first_to_merge(const run_set *set, bool purging)
+static uint64_t entries_from(const version *files, uint32_t first)
 {
-    const segment_list *list = set->index;
-    if (set->cut_is_open) return list->count;
-    if (entries_in(list, 0) > set->live_rows + (purging ? 0 : set->live_rows / 2 + 1024)) return 0;
-    for (uint32_t i = 0; i + MERGE_WIDTH <= list->count; i++)
-        if (list->items[i]->entry_count <= entries_in(list, i + 1)) return i;
-    return list->count;
+    uint64_t count = 0;
+    for (uint32_t i = first; i < files->index_count; i++) count += files->index[i]->entry_count;
+    return count;
 }
 
-static status merge_entries(index_output *out, segment_cursor *cursors, uint32_t count)
+/* The first of the newest files that should become one, or the count if none should. A file is
+ * merged once those after it have as many entries, so an entry is rewritten a logarithmic number of
+ * times. */
+static uint32_t first_to_merge(const version *files, uint64_t live_rows)
 {
-    for (uint32_t i = 0; i < count; i++)
-        TRY(cursor_seek(&cursors[i], out->list->items[out->older + i], 0, 0));
+    if (files->index_entries > live_rows + live_rows / 2 + 1024) return 0;
+    for (uint32_t i = 0; i + MERGE_WIDTH <= files->index_count; i++)
+        if (files->index[i]->entry_count <= entries_from(files, i + 1)) return i;
+    return files->index_count;
+}
+
+static status merge_entries(disk_state *state, size_t budget, index_file *const *inputs,
+                            uint32_t count, index_cursor *cursors, index_output *out)
+{
+    for (uint32_t i = 0; i < count; i++) TRY(cursor_seek(&cursors[i], inputs[i], 0, 0));
     for (uint64_t added = 1;; added++) {
         const index_entry *least = NULL;
         /* Of equal keys, the newest wins. */
@@ -257,36 +237,162 @@ static status merge_entries(index_output *out, segment_cursor *cursors, uint32_t
                 TRY(cursor_next(&cursors[i]));
         TRY(output_add(out, entry));
         /* The locator must not outgrow its share while a long merge goes on. */
-        if (added % (FLUSH_CHECK_PIECES * PIECE_ROWS) == 0)
-            TRY(index_flush_if_due(out->set, false));
+        if (added % FLUSH_CHECK_ENTRIES == 0) TRY(index_flush_if_due(state, budget, false));
     }
 }
 
-status index_merge(run_set *set, bool purging, bool *merged)
+static status merge(disk_state *state, size_t budget, const version *files, uint32_t first)
 {
-    pthread_mutex_lock(&set->lock);
-    uint32_t first = first_to_merge(set, purging), count = set->index->count - first;
-    index_output out = {
-        .set = set, .list = count ? index_retain(set) : NULL, .older = first, .epoch = set->epoch};
-    pthread_mutex_unlock(&set->lock);
-    *merged = count != 0;
-    if (!count) return STATUS_OK;
-
-    segment_cursor *cursors = NULL;
-    status result = segment_begin(&out.writer, set->blobs, entries_in(out.list, first));
-    if (result == STATUS_OK) result = ALLOC(cursors, count);
-    if (result == STATUS_OK) result = merge_entries(&out, cursors, count);
+    index_file *written;
+    version_edit edit = {.old_index = files->index + first,
+                         .old_count = files->index_count - first,
+                         .new_index = &written};
+    index_output out = {.sift = drop_dead, .context = state};
+    index_cursor *cursors = NULL;
+    status result = output_begin(&out, files->store, entries_from(files, first));
+    if (result == STATUS_OK) result = ALLOC(cursors, edit.old_count);
+    if (result == STATUS_OK)
+        result = merge_entries(state, budget, edit.old_index, edit.old_count, cursors, &out);
     free(cursors);
-    segment *written;
     TRY(output_end(&out, result, &written));
+    edit.new_count = written != NULL;
+    result = state_edit(state, &edit, false);
+    index_file_release(written);
+    return result;
+}
 
-    /* Flushes only append, so the inputs are where they were. */
-    pthread_mutex_lock(&set->changing);
-    pthread_mutex_lock(&set->lock);
-    result = index_replace(set, first, count, written);
-    pthread_mutex_unlock(&set->lock);
-    pthread_mutex_unlock(&set->changing);
+status index_merge(disk_state *state, size_t budget, bool purging, bool *merged)
+{
+    version *files = state_version(state);
+    uint32_t first = purging ? 0 : first_to_merge(files, state_measure(state).rows.live);
+    *merged = first < files->index_count;
+    status result = *merged ? merge(state, budget, files, first) : STATUS_OK;
+    version_release(files);
     TRY(result);
-    /* Only now, so that the old filters and the new one are never in memory together. */
-    return index_fit_filters(set);
+    return *merged ? index_fit_filters(state, filter_share(budget)) : STATUS_OK;
+}
+
+/* ---- Indexing rows from their files ---- */
+
+typedef struct indexing {
+    snapshot *rows;
+    const row_file *file; /* under way */
+    buffer entries;
+    size_t count, most;
+} indexing;
+
+static status sift_added(void *rows, entry_batch *batch)
+{
+    TRY(find_older(((snapshot *)rows)->version, batch));
+    snapshot_keep_live(rows, batch->older, batch->count);
+    for (size_t i = 0; i < batch->count; i++) {
+        uint64_t other = batch->older[i], *own = &batch->addresses[i];
+        if (other && other != *own) snapshot_kill(rows, MIN(other, *own));
+        if (other >= *own) *own = NO_ADDRESS;
+    }
+    return STATUS_OK;
+}
+
+static int compare_entries(const void *a, const void *b)
+{
+    const index_entry *left = a, *right = b;
+    if (entries_match(left, right)) return left->address < right->address ? -1 : 1;
+    return entry_precedes(left, right) ? -1 : 1;
+}
+
+static status write_entries(indexing *job)
+{
+    index_entry *entries = job->entries.data;
+    qsort(entries, job->count, sizeof *entries, compare_entries);
+    index_output out = {.sift = sift_added, .context = job->rows};
+    status result = output_begin(&out, job->rows->version->store, job->count);
+    for (size_t i = 0; i < job->count && result == STATUS_OK; i++) {
+        if (i + 1 < job->count && entries_match(&entries[i], &entries[i + 1]))
+            snapshot_kill(job->rows, entries[i].address);
+        else
+            result = output_add(&out, entries[i]);
+    }
+    index_file *written, *filtered = NULL;
+    TRY(output_end(&out, result, &written));
+    if (!written) return STATUS_OK;
+    /* Each later chunk looks its keys up in this one. */
+    result = index_file_refilter(written, job->count == job->most ? MOST_BITS_PER_KEY / 2 : 0,
+                                 &filtered);
+    if (result == STATUS_OK)
+        result = snapshot_edit(job->rows, &(version_edit){.new_index = &filtered, .new_count = 1});
+    index_file_release(written);
+    index_file_release(filtered);
+    return result;
+}
+
+static status note_row(void *context, const row_section *section, uint32_t place,
+                       const stored_row *row)
+{
+    indexing *job = context;
+    if (!row) return STATUS_CORRUPT;
+    if (job->count == job->most) {
+        TRY(write_entries(job));
+        job->count = 0;
+    }
+    TRY(buffer_extend(&job->entries, (job->count + 1) * sizeof(index_entry)));
+    ((index_entry *)job->entries.data)[job->count++] =
+        (index_entry){row->hash, job->file->first_address + place, section->table};
+    return STATUS_OK;
+}
+
+static status note_file(indexing *job, uint32_t index, const snapshot *indexed, section_scan *scan)
+{
+    const row_file *file = job->file = job->rows->version->files[index].file;
+    ptrdiff_t twin = indexed ? version_locate(indexed->version, file->first_address) : NO_FILE;
+    uint64_t *chosen;
+    TRY(ALLOC(chosen, bitmap_words(file->rows)));
+    for (size_t i = 0; i < bitmap_words(file->rows); i++)
+        chosen[i] =
+            job->rows->marks[index].live[i] & ~(twin == NO_FILE ? 0 : indexed->marks[twin].live[i]);
+    status result = STATUS_OK;
+    for (uint32_t s = 0; s < file->section_count && result == STATUS_OK; s++)
+        result = row_file_scan(file, &file->sections[s], chosen, scan);
+    free(chosen);
+    return result;
+}
+
+status index_add_rows(snapshot *rows, const snapshot *indexed, size_t budget)
+{
+    indexing job = {rows,
+                    .most = MAX(indexing_share(budget) / (4 * sizeof(index_entry)), BATCH_ENTRIES)};
+    section_scan scan = {rows->version->tables->shapes, note_row, .context = &job};
+    status result = STATUS_OK;
+    for (uint32_t i = 0; i < rows->version->file_count && result == STATUS_OK; i++)
+        result = note_file(&job, i, indexed, &scan);
+    if (result == STATUS_OK && job.count) result = write_entries(&job);
+    buffer_free(&scan.scratch);
+    buffer_free(&job.entries);
+    return result;
+}
+
+static status rebuild(disk_state *state, snapshot *rows, size_t budget)
+{
+    version *damaged = version_retain(rows->version);
+    version_edit edit = {.old_index = damaged->index, .old_count = damaged->index_count};
+    status result = snapshot_edit(rows, &edit);
+    if (result == STATUS_OK) result = index_add_rows(rows, NULL, budget);
+    edit.new_index = rows->version->index;
+    edit.new_count = rows->version->index_count;
+    if (result == STATUS_OK) result = state_edit(state, &edit, false);
+    version_release(damaged);
+    return result;
+}
+
+status index_repair(disk_state *state, size_t budget)
+{
+    version *files = state_version(state);
+    bool damaged = false;
+    for (uint32_t i = 0; i < files->index_count; i++) damaged |= files->index[i]->data->damaged;
+    version_release(files);
+    if (!damaged) return STATUS_OK;
+    snapshot *rows;
+    TRY(state_snapshot(state, false, &rows));
+    status result = rebuild(state, rows, budget);
+    snapshot_free(rows);
+    return result;
 }

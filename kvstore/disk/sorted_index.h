@@ -1,35 +1,31 @@
-/* Keeps the sorted index: writes the locator out as a segment, merges segments, and fits their
- * filters into the budget. Only the index is ever merged; rows stay where they are. */
+/* Keeps the sorted index: writes the locator out as an index file, merges index files, and fits
+ * their filters into the budget. Only the index is ever merged; rows stay where they are. */
 #pragma once
 
-#include "kvstore/disk/run_set.h"
+#include "kvstore/disk/state.h"
 
-/* The most that a trainer's locator and filters take together. The filters get up to four fifths of
- * it, and the locator at least its least share. */
-static inline size_t index_share(size_t budget)
-{
-    return budget / 4;
-}
+/* Leaves the locator empty, unless others add to it meanwhile. The new file has no filter yet. */
+status index_flush(disk_state *state);
 
-static inline size_t locator_least_share(size_t budget)
-{
-    return budget / 32;
-}
+/* Flushes, and fits the filters, if the locator has outgrown its share. That is the least share
+ * when `early`, and while a view is open: a checkpoint fills it faster than the checks can see. */
+status index_flush_if_due(disk_state *state, size_t budget, bool early);
 
-/* Flushes the locators if they have outgrown their share. That is the least share when `early`, and
- * while a cut is open: a checkpoint fills them faster than the checks can see. */
-status index_flush_if_due(run_set *set, bool early);
+/* Builds the filters that are missing or too large for `share` bytes in all. Until then, lookups
+ * read those files. */
+status index_fit_filters(disk_state *state, size_t share);
 
-/* Leaves the locators empty, or only the earlier epoch's, unless others add to them meanwhile. Call
- * it with `flushing` held. */
-status index_flush(run_set *set, bool only_earlier);
+/* The same for a snapshot that no other thread has. */
+status index_fit_snapshot(snapshot *rows, size_t share);
 
-/* The same, for a caller that does not hold `flushing`. */
-status index_flush_now(run_set *set, bool only_earlier);
+/* Does one merge if one is due, and says whether it did. `purging` merges all files, which drops
+ * every dead entry. */
+status index_merge(disk_state *state, size_t budget, bool purging, bool *merged);
 
-/* Does one merge if one is due, and says whether it did. `purging` merges all segments if any has a
- * dead entry. One thread at a time may merge. */
-status index_merge(run_set *set, bool purging, bool *merged);
+/* If an index file is damaged, makes the index anew from the rows. One thread at a time may call
+ * this or index_merge. */
+status index_repair(disk_state *state, size_t budget);
 
-/* Builds the filters that are missing or too large. Until then, lookups read those segments. */
-status index_fit_filters(run_set *set);
+/* Adds index files for the live rows of `rows`, but for those that are live in `indexed` too, which
+ * may be NULL. Of a key's two live rows, the one at the lower address dies. */
+status index_add_rows(snapshot *rows, const snapshot *indexed, size_t budget);

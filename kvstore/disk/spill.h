@@ -1,32 +1,30 @@
-/* Turns a write buffer into a run. */
+/* Turns a write buffer into row files, and applies its changes. */
 #pragma once
 
 #include "kvstore/disk/record_map.h"
-#include "kvstore/disk/run_set.h"
+#include "kvstore/disk/state.h"
 
-/* A write buffer may hold a row as of two epochs, so its keys have the epoch above the table. */
-static inline uint32_t buffered_table(uint32_t table, uint32_t epoch)
+/* A buffer may hold a row twice: as it was captured, and as it was changed later. So a key has a
+ * bit above its table, which is set for the later change. An entry's kind is a change_kind. */
+enum { NOT_CAPTURED = 1 << 16 };
+
+static inline uint32_t buffered_table(uint32_t table, change_kind kind)
 {
-    return epoch << 16 | table;
+    return kind == CHANGE_CAPTURE ? table : table | NOT_CAPTURED;
 }
 
 static inline uint32_t table_of_entry(const map_entry *entry)
 {
-    return entry->table & UINT16_MAX;
+    return entry->table % NOT_CAPTURED;
 }
 
-/* Writes the map's rows of one epoch, and then applies each such entry to its key. After a failure
- * some entries may have been applied, and the same map can be given again. */
-status spill_map(run_set *set, const record_map *map, uint32_t epoch);
+/* How far a buffer has got. Zero it, and set `address` to the first of one for each entry. */
+typedef struct spill_progress {
+    uint64_t address; /* for the next row to apply */
+    size_t applied;   /* entries */
+    row_file *file;   /* that is being filled */
+} spill_progress;
 
-/* ---- The steps that the collector shares ---- */
-
-/* Makes a run with no live rows, and reserves its addresses. Each of the sorted items has a
- * section_key and a count of rows; those whose size is 0 are left out. Free the run even after a
- * failure. */
-status run_plan(run_set *set, const sort_item *parts, size_t count, bool has_resident, run **made);
-
-/* Ends the run's blob as blob_end does, and adds the run to the set. After a failure it is freed.
- */
-status run_commit(run_set *set, run *made, blob_writer *writer, status so_far);
-void run_seal(run_set *set, run *made);
+/* The captured rows come first, in a file of their own. After a failure, call it again to go on. */
+status spill_buffer(disk_state *state, file_store *files, const record_map *map,
+                    spill_progress *progress);

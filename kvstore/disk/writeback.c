@@ -1,98 +1,145 @@
 #include "kvstore/disk/writeback.h"
 
 #include "kvstore/base/threads.h"
-#include "kvstore/disk/cut.h"
+#include "kvstore/disk/sorted_index.h"
 #include "kvstore/disk/spill.h"
 
 #include <stdlib.h>
 
-/* After this long without a put, all but a few rows are written and the memory is given back. */
+/* After this long without a change, all but a few rows are written and the memory is given back. */
 static const double IDLE_SECONDS = 1;
 enum { FEW_ROWS_BYTES = 64 * 1024, AHEAD = 8, WAKING_PIECES = 128 };
 
-/* Copies on disk that have died. The thread kills them, which spares the step their cache misses.
- */
+typedef struct write_buffer {
+    record_map map;
+    uint64_t first_address; /* UNWRITTEN until it is sealed. After that, the map never changes */
+    bool has_captured;
+    spill_progress progress; /* the thread's */
+    struct write_buffer *older;
+    uint64_t spilled_rows[]; /* by table */
+} write_buffer;
+
+/* Copies that have died. The thread kills them, which spares the step their cache misses. */
 typedef struct dead_piece {
-    uint32_t table;
+    uint32_t table, count;
     uint64_t hashes[PIECE_ROWS], addresses[PIECE_ROWS];
 } dead_piece;
 
 struct writeback {
-    run_set *set;
+    disk_state *state;
+    file_store *files;
+    const disk_tables *tables;
     collector *upkeep;
-    size_t map_bytes;
 
-    background thread;
-    record_map filling;
-    record_map writing; /* changes only under the lock, and never while `attempting` */
-    bool attempting;    /* the thread has been asked to write it */
-    uint64_t puts, attempts;
-    uint32_t epoch;                        /* the set's */
-    bool filling_earlier, writing_earlier; /* the map has entries of the epoch before to write */
-    uint64_t *filling_rows, *writing_rows; /* by table, those that are not resident */
+    background thread; /* its lock guards the rest */
+    size_t buffer_bytes;
+    write_buffer *newest, *spare; /* or NULL */
+    uint64_t sealed, written;     /* buffers, since the start */
+    bool wants_view;
+    uint64_t view_after; /* that many buffers */
+
+    bool working, stalled; /* stalled: the last attempt failed, and nobody has asked for another */
+    uint64_t attempts;
     failure last_attempt;
+
     buffer dead; /* of dead_piece */
     size_t dead_count;
+    uint64_t additions, spilled_bytes;
 };
 
-static void hand_over(writeback *self)
+static void buffer_destroy(write_buffer *gone)
 {
-    if (!self->writing.count) {
-        record_map empty = self->writing;
-        self->writing = self->filling;
-        self->filling = empty;
-        uint64_t *zeros = self->writing_rows;
-        self->writing_rows = self->filling_rows;
-        self->filling_rows = zeros;
-        self->writing_earlier = self->filling_earlier;
-        self->filling_earlier = false;
-    }
-    self->attempting = true;
+    if (!gone) return;
+    record_map_free(&gone->map);
+    row_file_release(gone->progress.file);
+    free(gone);
+}
+
+/* The buffer that takes changes, or NULL. */
+static write_buffer *filling(const writeback *self)
+{
+    return self->newest && self->newest->first_address == UNWRITTEN ? self->newest : NULL;
+}
+
+static bool has_work(const writeback *self)
+{
+    return self->written < self->sealed || self->wants_view;
+}
+
+static void seal(writeback *self)
+{
+    write_buffer *full = filling(self);
+    if (!full || !full->map.count) return;
+    /* The buffers behind the oldest share the memory of one. */
+    if (full->older) record_map_trim(&full->map);
+    full->first_address = full->progress.address = state_reserve(self->state, full->map.count);
+    self->sealed++;
     background_notify(&self->thread);
 }
 
-static void free_empty_maps(writeback *self)
+static void free_unused(writeback *self)
 {
-    if (!self->filling.count) record_map_free(&self->filling);
-    if (!self->writing.count) record_map_free(&self->writing);
+    buffer_destroy(self->spare);
+    self->spare = NULL;
     if (!self->dead_count) buffer_free(&self->dead);
 }
 
-/* It drops the lock meanwhile. */
+/* ---- The thread. These drop the lock meanwhile ---- */
+
+/* A copy that died after a checkpoint's instant must still be live when its view opens. */
 static void kill_dead_copies(writeback *self)
 {
-    while (self->dead_count) {
+    while (self->dead_count && !self->wants_view) {
         dead_piece piece = ((dead_piece *)self->dead.data)[--self->dead_count];
         pthread_mutex_unlock(&self->thread.lock);
-        run_set_release(self->set, piece.table, piece.hashes, piece.addresses, PIECE_ROWS);
+        state_release(self->state, piece.table, piece.hashes, piece.addresses, piece.count);
         pthread_mutex_lock(&self->thread.lock);
     }
 }
 
-/* It drops the lock meanwhile. */
-static bool write_epoch(writeback *self, uint32_t epoch)
+static status open_view(writeback *self)
 {
     pthread_mutex_unlock(&self->thread.lock);
-    failure outcome;
-    failure_capture(&outcome, spill_map(self->set, &self->writing, epoch));
-    collector_wake(self->upkeep, false);
+    /* Only a checkpoint that was given up leaves hidden copies. */
+    status result = state_measure(self->state).hides_copies ? index_flush(self->state) : STATUS_OK;
+    if (result == STATUS_OK) result = state_open_view(self->state);
     pthread_mutex_lock(&self->thread.lock);
-    self->last_attempt = outcome;
-    return outcome.code == STATUS_OK;
+    self->wants_view = result != STATUS_OK;
+    return result;
 }
 
-static void attempt_write(writeback *self)
+static write_buffer **oldest_link(writeback *self)
 {
+    write_buffer **link = &self->newest;
+    while ((*link)->older) link = &(*link)->older;
+    return link;
+}
+
+static status write_oldest(writeback *self)
+{
+    write_buffer *oldest = *oldest_link(self);
+    pthread_mutex_unlock(&self->thread.lock);
+    status result = spill_buffer(self->state, self->files, &oldest->map, &oldest->progress);
+    pthread_mutex_lock(&self->thread.lock);
+    TRY(result);
+    *oldest_link(self) = NULL;
+    self->written++;
+    buffer_destroy(self->spare);
+    self->spare = oldest;
+    return STATUS_OK;
+}
+
+static void attempt(writeback *self)
+{
+    self->working = true;
     kill_dead_copies(self);
-    if (self->writing_earlier) self->writing_earlier = !write_epoch(self, self->epoch - 1);
-    if (!self->writing_earlier && write_epoch(self, self->epoch)) {
-        record_map_clear(&self->writing);
-        self->writing_earlier = false; /* a cut may have opened meanwhile */
-        memset(self->writing_rows, 0, self->set->table_count * sizeof *self->writing_rows);
-    }
+    bool is_views_turn = self->wants_view && self->written == self->view_after;
+    failure_capture(&self->last_attempt, is_views_turn ? open_view(self) : write_oldest(self));
+    self->stalled = self->last_attempt.code != STATUS_OK;
+    self->working = false;
     self->attempts++;
-    self->attempting = false;
     background_notify(&self->thread);
+    collector_wake(self->upkeep, false);
 }
 
 static void *write_behind(void *argument)
@@ -101,293 +148,302 @@ static void *write_behind(void *argument)
     (void)pthread_setname_np(pthread_self(), "ebbkv-writer");
     pthread_mutex_lock(&self->thread.lock);
     while (!self->thread.stopping) {
-        uint64_t puts = self->puts;
-        if (self->attempting) {
-            attempt_write(self);
-        } else if (self->dead_count) {
+        uint64_t additions = self->additions;
+        if (has_work(self) && !self->stalled) {
+            attempt(self);
+        } else if (self->dead_count && !self->wants_view) {
             kill_dead_copies(self);
-        } else if (!background_wait_for(&self->thread, IDLE_SECONDS) && puts == self->puts &&
-                   !self->attempting) {
-            if (self->writing.count ||
-                record_map_size_with(&self->filling, 0, 0) > FEW_ROWS_BYTES) {
-                hand_over(self);
-                attempt_write(self);
-            }
-            if (!self->attempting) free_empty_maps(self);
+        } else if (!background_wait_for(&self->thread, IDLE_SECONDS) &&
+                   additions == self->additions) {
+            if (filling(self) && record_map_size_with(&self->newest->map, 0, 0) > FEW_ROWS_BYTES)
+                seal(self);
+            self->stalled = false;
+            free_unused(self);
         }
     }
     pthread_mutex_unlock(&self->thread.lock);
     return NULL;
 }
 
-status writeback_create(run_set *set, collector *upkeep, size_t map_bytes, writeback **created)
+/* ---- Calls ---- */
+
+status writeback_create(disk_state *state, file_store *files, const disk_tables *tables,
+                        collector *upkeep, size_t buffer_bytes, writeback **created)
 {
     TRY(ALLOC(*created, 1));
-    writeback *self = *created;
-    *self = (writeback){.set = set, .upkeep = upkeep, .map_bytes = map_bytes};
-    background_init(&self->thread);
-    TRY(ALLOC(self->filling_rows, set->table_count));
-    return ALLOC(self->writing_rows, set->table_count);
+    **created = (writeback){state, files, tables, upkeep, .buffer_bytes = buffer_bytes};
+    background_init(&(*created)->thread);
+    return STATUS_OK;
 }
 
 void writeback_destroy(writeback *self)
 {
     if (!self) return;
     background_destroy(&self->thread);
-    record_map_free(&self->filling);
-    record_map_free(&self->writing);
+    for (write_buffer *each = self->newest, *older; each; each = older) {
+        older = each->older;
+        buffer_destroy(each);
+    }
+    buffer_destroy(self->spare);
     buffer_free(&self->dead);
-    free(self->filling_rows);
-    free(self->writing_rows);
     free(self);
 }
 
-void writeback_resize(writeback *self, size_t map_bytes)
+void writeback_resize(writeback *self, size_t buffer_bytes)
 {
     pthread_mutex_lock(&self->thread.lock);
-    self->map_bytes = map_bytes;
+    self->buffer_bytes = buffer_bytes;
     pthread_mutex_unlock(&self->thread.lock);
 }
 
-/* Only an attempt that began during this call can fail it: the cause of an older one may be gone.
- */
-static status finish_writing(writeback *self)
+/* Waits until that many buffers have been written and, `with_view`, until no view is wanted. Only
+ * an attempt that began during this call can fail it: the cause of an older one may be gone. */
+static status await(writeback *self, uint64_t buffers, bool with_view)
 {
-    while (self->attempting) background_wait(&self->thread);
-    if (!self->writing.count) return STATUS_OK;
-    hand_over(self);
-    while (self->attempting) background_wait(&self->thread);
-    return failure_raise(&self->last_attempt);
-}
-
-static status start_writing_filled(writeback *self)
-{
-    TRY(finish_writing(self));
-    if (self->filling.count) hand_over(self);
-    return STATUS_OK;
-}
-
-/* ---- Cuts ---- */
-
-static status write_earlier(writeback *self)
-{
-    /* As in finish_writing, an attempt that is under way cannot fail it. */
-    uint64_t excused = self->attempts + self->attempting;
-    while (self->filling_earlier || self->writing_earlier) {
+    uint64_t excused = self->attempts + self->working;
+    while (self->written < buffers || (with_view && self->wants_view)) {
         if (self->attempts > excused) TRY(failure_raise(&self->last_attempt));
-        if (!self->attempting) hand_over(self);
+        if (self->stalled) background_notify(&self->thread);
+        self->stalled = false;
         background_wait(&self->thread);
     }
     return STATUS_OK;
 }
 
-status writeback_write_earlier(writeback *self)
+/* Of all buffers but the one that the thread is to write next. */
+static size_t bytes_waiting(const writeback *self)
 {
-    pthread_mutex_lock(&self->thread.lock);
-    status result = write_earlier(self);
-    writeback_end(self);
-    return result;
+    size_t bytes = 0;
+    for (const write_buffer *each = self->newest; each; each = each->older)
+        if (each->older || each == filling(self)) bytes += record_map_size_with(&each->map, 0, 0);
+    return bytes;
 }
 
-status writeback_open_cut(writeback *self)
+static status start_buffer(writeback *self)
 {
-    /* There are some only if the last cut was given up. */
-    TRY(writeback_write_earlier(self));
-    TRY(cut_open(self->set));
-    pthread_mutex_lock(&self->thread.lock);
-    self->epoch++;
-    self->filling_earlier = self->filling.count != 0;
-    self->writing_earlier = self->writing.count != 0;
-    writeback_end(self);
+    size_t bytes = sizeof(write_buffer) + self->tables->count * sizeof(uint64_t);
+    write_buffer *fresh = self->spare;
+    if (!fresh) TRY(alloc_zeroed(&fresh, 1, bytes));
+    record_map map = fresh->map;
+    record_map_clear(&map);
+    memset(fresh, 0, bytes);
+    *fresh = (write_buffer){map, UNWRITTEN, .older = self->newest};
+    self->newest = fresh;
+    self->spare = NULL;
     return STATUS_OK;
+}
+
+static status make_room(writeback *self, size_t count, size_t record_bytes)
+{
+    TRY(background_start(&self->thread, 1, write_behind, self));
+    size_t needed = record_map_size_with(&(record_map){0}, count, record_bytes);
+    while (bytes_waiting(self) && bytes_waiting(self) + needed > self->buffer_bytes) {
+        if (self->written == self->sealed)
+            seal(self);
+        else
+            TRY(await(self, self->written + 1, false));
+    }
+    if (!filling(self)) TRY(start_buffer(self));
+    self->additions++;
+    return record_map_reserve(&self->newest->map, count, record_bytes);
+}
+
+static map_entry *put(write_buffer *into, uint32_t table, row_change change)
+{
+    uint32_t key = buffered_table(table, change.kind);
+    map_entry *entry = record_map_find(&into->map, key, change.hash);
+    into->spilled_rows[table] -= entry && entry->kind == CHANGE_SPILL;
+    if (change.kind == CHANGE_LEAVE && entry && entry->size)
+        change.kind = CHANGE_SPILL; /* the row has just been loaded, and its record is still here */
+    else
+        entry = record_map_put(&into->map, key, change.hash, change.size);
+    entry->kind = change.kind;
+    into->spilled_rows[table] += change.kind == CHANGE_SPILL;
+    into->has_captured |= change.kind == CHANGE_CAPTURE;
+    return entry;
+}
+
+status writeback_add(writeback *self, uint32_t table, const row_change *changes, size_t count,
+                     record_source fill, void *context)
+{
+    size_t record_bytes = 0;
+    for (size_t i = 0; i < count; i++) record_bytes += changes[i].size;
+    pthread_mutex_lock(&self->thread.lock);
+    status result = make_room(self, count, record_bytes);
+    for (size_t i = 0; i < count && result == STATUS_OK; i++) {
+        record_map *map = &self->newest->map;
+        if (i + AHEAD < count)
+            record_map_prefetch(map, buffered_table(table, changes[i + AHEAD].kind),
+                                changes[i + AHEAD].hash);
+        const map_entry *entry = put(self->newest, table, changes[i]);
+        if (!changes[i].size) continue;
+        fill(context, i, record_map_value(map, entry));
+        self->spilled_bytes += sizeof(stored_row) + changes[i].size;
+    }
+    pthread_mutex_unlock(&self->thread.lock);
+    return result;
 }
 
 bool writeback_has_room(writeback *self, size_t record_bytes)
 {
     pthread_mutex_lock(&self->thread.lock);
-    bool has_room = !self->attempting ||
-                    record_map_size_with(&self->filling, 0, record_bytes) <= self->map_bytes / 2;
-    writeback_end(self);
+    bool has_room = !has_work(self) || self->stalled ||
+                    bytes_waiting(self) + record_bytes <= self->buffer_bytes / 2;
+    pthread_mutex_unlock(&self->thread.lock);
     return has_room;
 }
 
-/* ---- Putting ---- */
-
-static status make_room(writeback *self, size_t count, size_t record_bytes)
-{
-    TRY(background_start(&self->thread, 1, write_behind, self));
-    if (record_map_size_with(&self->filling, count, record_bytes) > self->map_bytes)
-        TRY(start_writing_filled(self));
-    self->puts++;
-    return record_map_reserve(&self->filling, count, record_bytes);
-}
-
-status writeback_begin(writeback *self, size_t count, size_t record_bytes)
-{
-    pthread_mutex_lock(&self->thread.lock);
-    status result = make_room(self, count, record_bytes);
-    if (result != STATUS_OK) writeback_end(self);
-    return result;
-}
-
-void writeback_expect(const writeback *self, uint32_t table, uint64_t hash, bool earlier)
-{
-    record_map_prefetch(&self->filling, buffered_table(table, self->epoch - earlier), hash);
-}
-
-static bool is_only_copy(const record_map *map, const map_entry *entry)
-{
-    return entry->size && !(record_map_record(map, entry)->flags & RECORD_RESIDENT);
-}
-
-static row_record *put(writeback *self, uint32_t table, uint32_t epoch, uint64_t hash, size_t size,
-                       bool resident)
-{
-    const map_entry *old = record_map_find(&self->filling, buffered_table(table, epoch), hash);
-    self->filling_rows[table] -= old && is_only_copy(&self->filling, old);
-    self->filling_rows[table] += size && !resident;
-    return record_map_put(&self->filling, buffered_table(table, epoch), hash, size);
-}
-
-row_record *writeback_put(writeback *self, uint32_t table, uint64_t hash, size_t size,
-                          bool resident)
-{
-    return put(self, table, self->epoch, hash, size, resident);
-}
-
-row_record *writeback_put_earlier(writeback *self, uint32_t table, uint64_t hash, size_t size)
-{
-    self->filling_earlier = true;
-    return put(self, table, self->epoch - 1, hash, size, true);
-}
-
-void writeback_leave(writeback *self, uint32_t table, uint64_t hash)
-{
-    /* The row is still here if it has just been loaded. */
-    uint32_t key = buffered_table(table, self->epoch);
-    const map_entry *entry = record_map_find(&self->filling, key, hash);
-    if (entry && entry->size) {
-        self->filling_rows[table] += !is_only_copy(&self->filling, entry);
-        record_map_record(&self->filling, entry)->flags &= ~(uint32_t)RECORD_RESIDENT;
-    } else if (!entry) {
-        record_map_put(&self->filling, key, hash, 0);
-        record_map_entry(&self->filling, self->filling.count - 1)->left_memory = true;
-    }
-}
-
-void writeback_end(writeback *self)
-{
-    pthread_mutex_unlock(&self->thread.lock);
-}
-
+/* A copy that is never released only counts as a row on disk until its key is written again. */
 void writeback_release(writeback *self, uint32_t table, const uint64_t *hashes,
                        const uint64_t *addresses, size_t count)
 {
     pthread_mutex_lock(&self->thread.lock);
     size_t bytes = (self->dead_count + 1) * sizeof(dead_piece);
-    bool queued = count == PIECE_ROWS && self->thread.started && bytes <= self->map_bytes / 16 &&
-                  buffer_extend(&self->dead, bytes) == STATUS_OK;
+    bool must_wait = self->wants_view;
+    bool gains = count == PIECE_ROWS && self->thread.started && bytes <= self->buffer_bytes / 16;
+    bool queued = (must_wait || gains) && buffer_extend(&self->dead, bytes) == STATUS_OK;
     if (queued) {
         dead_piece *piece = (dead_piece *)self->dead.data + self->dead_count++;
         piece->table = table;
-        memcpy(piece->hashes, hashes, sizeof piece->hashes);
-        memcpy(piece->addresses, addresses, sizeof piece->addresses);
+        piece->count = (uint32_t)count;
+        memcpy(piece->hashes, hashes, count * sizeof *hashes);
+        memcpy(piece->addresses, addresses, count * sizeof *addresses);
         if (self->dead_count == WAKING_PIECES) background_notify(&self->thread);
     }
-    writeback_end(self);
-    if (!queued) run_set_release(self->set, table, hashes, addresses, count);
+    pthread_mutex_unlock(&self->thread.lock);
+    if (!queued && !must_wait) state_release(self->state, table, hashes, addresses, count);
+}
+
+void writeback_seal(writeback *self)
+{
+    pthread_mutex_lock(&self->thread.lock);
+    seal(self);
+    pthread_mutex_unlock(&self->thread.lock);
+}
+
+static status flush(writeback *self, bool freeing)
+{
+    pthread_mutex_lock(&self->thread.lock);
+    seal(self);
+    status result = await(self, self->sealed, true);
+    if (freeing) kill_dead_copies(self);
+    if (freeing) free_unused(self);
+    pthread_mutex_unlock(&self->thread.lock);
+    return result;
+}
+
+status writeback_flush(writeback *self)
+{
+    return flush(self, false);
 }
 
 status writeback_drain(writeback *self)
 {
+    return flush(self, true);
+}
+
+status writeback_request_view(writeback *self)
+{
     pthread_mutex_lock(&self->thread.lock);
-    kill_dead_copies(self);
-    status result = start_writing_filled(self);
-    if (result == STATUS_OK) result = finish_writing(self);
-    free_empty_maps(self);
-    writeback_end(self);
+    status result = background_start(&self->thread, 1, write_behind, self);
+    if (result == STATUS_OK) {
+        seal(self);
+        state_expect_view(self->state);
+        self->wants_view = true;
+        self->view_after = self->sealed;
+        background_notify(&self->thread);
+    }
+    pthread_mutex_unlock(&self->thread.lock);
     return result;
+}
+
+snapshot *writeback_take_view(writeback *self)
+{
+    pthread_mutex_lock(&self->thread.lock);
+    while (self->working && self->wants_view && self->written == self->view_after)
+        background_wait(&self->thread);
+    self->wants_view = false;
+    snapshot *view = state_take_view(self->state);
+    pthread_mutex_unlock(&self->thread.lock);
+    return view;
 }
 
 /* ---- Reading ---- */
 
-static const map_entry *find_version(const writeback *self, const record_map *map, bool has_earlier,
-                                     uint32_t table, uint64_t hash)
+/* The newest change that says what the row is, and its buffer. */
+static const map_entry *find_change(const writeback *self, uint32_t table, uint64_t hash,
+                                    const write_buffer **holder)
 {
-    for (uint32_t age = 0; age <= has_earlier; age++) {
-        const map_entry *entry =
-            record_map_find(map, buffered_table(table, self->epoch - age), hash);
-        if (entry && !entry->left_memory) return entry;
+    for (const write_buffer *each = *holder = self->newest; each; *holder = each = each->older) {
+        const map_entry *entry = record_map_find(&each->map, table | NOT_CAPTURED, hash);
+        if (entry && entry->kind == CHANGE_LEAVE) entry = NULL;
+        if (!entry && each->has_captured) entry = record_map_find(&each->map, table, hash);
+        if (entry) return entry;
     }
     return NULL;
 }
 
-status writeback_read(writeback *self, uint32_t table, sort_item *wanted, size_t *count,
-                      row_visitor visit, void *context)
+status writeback_read(writeback *self, const rule_set *rules, wanted_rows *wanted)
 {
+    uint32_t table = wanted->table;
     status result = STATUS_OK;
     size_t left = 0;
     pthread_mutex_lock(&self->thread.lock);
-    uint32_t key = buffered_table(table, self->epoch);
-    for (size_t i = 0; i < *count && result == STATUS_OK; i++) {
-        if (i + AHEAD < *count) {
-            record_map_prefetch(&self->filling, key, wanted[i + AHEAD].key);
-            record_map_prefetch(&self->writing, key, wanted[i + AHEAD].key);
-        }
-        const record_map *map = &self->filling;
-        const map_entry *entry =
-            find_version(self, map, self->filling_earlier, table, wanted[i].key);
-        if (!entry)
-            entry = find_version(self, map = &self->writing, self->writing_earlier, table,
-                                 wanted[i].key);
-        if (!entry)
-            wanted[left++] = wanted[i];
-        else if (entry->size)
-            result = visit(context, wanted[i].value, record_map_record(map, entry), TOMBSTONE);
+    for (size_t i = 0; i < wanted->count && result == STATUS_OK; i++) {
+        const write_buffer *holder = i + AHEAD < wanted->count ? self->newest : NULL;
+        for (; holder; holder = holder->older)
+            record_map_prefetch(&holder->map, table | NOT_CAPTURED, wanted->items[i + AHEAD].key);
+        const map_entry *entry = find_change(self, table, wanted->items[i].key, &holder);
+        if (!entry) wanted->items[left++] = wanted->items[i];
+        if (!entry || !entry->size) continue;
+        const row_record *record = record_map_value(&holder->map, entry);
+        if (!rules_expire(rules, table, &self->tables->shapes[table], holder->first_address,
+                          record))
+            result = wanted->visit(wanted->context, wanted->items[i].value, record, UNWRITTEN);
     }
-    writeback_end(self);
-    *count = left;
+    pthread_mutex_unlock(&self->thread.lock);
+    wanted->count = left;
     return result;
-}
-
-static status list_map(const record_map *map, uint32_t table, hash_range range, buffer *items,
-                       size_t *count)
-{
-    for (size_t i = 0; i < map->count; i++) {
-        const map_entry *entry = record_map_entry(map, i);
-        if (table_of_entry(entry) != table || !entry->size || entry->hash < range.first ||
-            entry->hash > range.last)
-            continue;
-        TRY(buffer_extend(items, (*count + 1) * sizeof(sort_item)));
-        ((sort_item *)items->data)[(*count)++] = (sort_item){entry->hash, 0};
-    }
-    return STATUS_OK;
 }
 
 status writeback_list(writeback *self, uint32_t table, hash_range range, buffer *items,
                       size_t *count)
 {
+    status result = STATUS_OK;
     pthread_mutex_lock(&self->thread.lock);
-    status result = list_map(&self->filling, table, range, items, count);
-    if (result == STATUS_OK) result = list_map(&self->writing, table, range, items, count);
-    writeback_end(self);
+    for (const write_buffer *each = self->newest; each; each = each->older) {
+        for (size_t i = 0; i < each->map.count && result == STATUS_OK; i++) {
+            const map_entry *entry = record_map_entry(&each->map, i);
+            if (table_of_entry(entry) == table && entry->size && entry->hash >= range.first &&
+                entry->hash <= range.last)
+                result = list_hash(items, count, entry->hash);
+        }
+    }
+    pthread_mutex_unlock(&self->thread.lock);
     return result;
 }
 
 uint64_t writeback_count(writeback *self, uint32_t table)
 {
+    uint64_t rows = 0;
     pthread_mutex_lock(&self->thread.lock);
     kill_dead_copies(self);
-    uint64_t rows = self->filling_rows[table] + self->writing_rows[table];
-    writeback_end(self);
+    for (const write_buffer *each = self->newest; each; each = each->older)
+        rows += each->spilled_rows[table];
+    pthread_mutex_unlock(&self->thread.lock);
     return rows;
 }
 
-size_t writeback_bytes(writeback *self)
+void writeback_measure(writeback *self, disk_usage *usage)
 {
     pthread_mutex_lock(&self->thread.lock);
-    size_t bytes =
-        record_map_bytes(&self->filling) + record_map_bytes(&self->writing) + self->dead.capacity;
-    writeback_end(self);
-    return bytes;
+    size_t bytes = self->dead.capacity + (self->spare ? record_map_bytes(&self->spare->map) : 0);
+    for (const write_buffer *each = self->newest; each; each = each->older)
+        bytes += record_map_bytes(&each->map);
+    usage->memory_bytes += bytes;
+    /* While spilling goes on, one buffer is always in use. */
+    usage->in_flight_bytes = MIN(bytes, self->buffer_bytes);
+    usage->write_buffer_bytes = self->buffer_bytes;
+    usage->spilled_bytes = self->spilled_bytes;
+    pthread_mutex_unlock(&self->thread.lock);
 }

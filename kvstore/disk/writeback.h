@@ -1,48 +1,49 @@
-/* Rows on their way to disk. The caller fills one bounded map while a thread writes the other.
- * Both can be read, and a map is emptied only once a run has it, so a failed write loses nothing:
- * it is tried again whenever a caller needs the room. */
+/* Changes on their way to disk, in a queue of buffers. The caller fills the newest, while a thread
+ * writes the oldest. All can be read, and a buffer goes only once it has been applied. So a failed
+ * write loses nothing: it is tried again whenever a caller needs the room. */
 #pragma once
 
 #include "kvstore/disk/collector.h"
+#include "kvstore/disk/prefetch.h"
 
 typedef struct writeback writeback;
 
-status writeback_create(run_set *set, collector *upkeep, size_t map_bytes, writeback **created);
+/* It holds two buffers of `buffer_bytes`, or more that are smaller. */
+status writeback_create(disk_state *state, file_store *files, const disk_tables *tables,
+                        collector *upkeep, size_t buffer_bytes, writeback **created);
 
 /* Discards what is not yet written. */
 void writeback_destroy(writeback *self);
-void writeback_resize(writeback *self, size_t map_bytes);
+void writeback_resize(writeback *self, size_t buffer_bytes);
 
-/* Opens a cut in the set, for the buffered rows too. */
-status writeback_open_cut(writeback *self);
+/* Waits for room, and takes all the changes or none. More than a buffer's worth is taken too. */
+status writeback_add(writeback *self, uint32_t table, const row_change *changes, size_t count,
+                     record_source fill, void *context);
 
-/* Writes the rows from before the cut. Unlike writeback_drain, it may run beside puts. */
-status writeback_write_earlier(writeback *self);
-
-/* Whether that many more bytes would leave half a map free, or the thread has nothing to do. */
+/* Whether that many more bytes would leave half a buffer free, or the thread has nothing to do. */
 bool writeback_has_room(writeback *self, size_t record_bytes);
 
-/* Waits for room for that many puts and leaves, and stays locked until writeback_end. More than a
- * map's worth is taken too, alone. A put of size 0 deletes. */
-status writeback_begin(writeback *self, size_t count, size_t record_bytes);
-row_record *writeback_put(writeback *self, uint32_t table, uint64_t hash, size_t size,
-                          bool resident);
-row_record *writeback_put_earlier(writeback *self, uint32_t table, uint64_t hash, size_t size);
-void writeback_leave(writeback *self, uint32_t table, uint64_t hash);
-void writeback_expect(const writeback *self, uint32_t table, uint64_t hash, bool earlier);
-void writeback_end(writeback *self);
-
-/* As run_set_release, but the thread may do it a little later. */
+/* As state_release, but the thread may do it a little later. */
 void writeback_release(writeback *self, uint32_t table, const uint64_t *hashes,
                        const uint64_t *addresses, size_t count);
 
-/* Writes everything, and frees the maps' memory. */
+/* Gives the changes so far their addresses, and starts to write them. It never waits. */
+void writeback_seal(writeback *self);
+
+/* Waits until the changes so far have been applied. It may run beside writeback_add. */
+status writeback_flush(writeback *self);
+
+/* That, and frees the buffers' memory. */
 status writeback_drain(writeback *self);
 
-/* Visits the buffered rows, and leaves in `wanted`, in order, those that are neither buffered nor
- * deleted. Such a row has the address TOMBSTONE, which is no run's and later than any. */
-status writeback_read(writeback *self, uint32_t table, sort_item *wanted, size_t *count,
-                      row_visitor visit, void *context);
+/* Has the state's view opened once the changes so far have been applied, and before any later one.
+ * writeback_take_view is as state_take_view. */
+status writeback_request_view(writeback *self);
+snapshot *writeback_take_view(writeback *self);
+
+/* Visits the buffered rows that `rules` do not expire, as UNWRITTEN. Leaves those wanted that no
+ * buffer knows of. */
+status writeback_read(writeback *self, const rule_set *rules, wanted_rows *wanted);
 
 /* Appends, as keys, the hashes of the buffered rows in the range. */
 status writeback_list(writeback *self, uint32_t table, hash_range range, buffer *items,
@@ -50,4 +51,6 @@ status writeback_list(writeback *self, uint32_t table, hash_range range, buffer 
 
 /* The table's buffered rows that are not resident. */
 uint64_t writeback_count(writeback *self, uint32_t table);
-size_t writeback_bytes(writeback *self);
+
+/* Sets spilled_bytes, write_buffer_bytes and in_flight_bytes, and adds to memory_bytes. */
+void writeback_measure(writeback *self, disk_usage *usage);

@@ -10,10 +10,12 @@ enum { AHEAD = 8, MOST_ROWS = 1024 };
 
 typedef struct set_capture {
     uint64_t *settled;  /* a bit for each slot up to last_slot */
-    uint32_t last_slot; /* at the cut */
+    uint32_t last_slot; /* when the view was opened */
 } set_capture;
 
 struct row_capture {
+    const checkpoint_view *view;
+    bool takes_clean_rows;     /* since a copy on disk may be damaged */
     set_capture (*sets)[SETS]; /* by table */
     uint32_t table, set, slot; /* where the scan goes on */
     atomic_bool has_failed;
@@ -39,28 +41,28 @@ static void piece_start(piece *rows, row_shard *shard, uint32_t table, uint32_t 
     rows->set = &rows->table->sets[set];
     rows->state = &shard->capture->sets[table][set];
     rows->record_bytes = record_size(&rows->set->shape, true);
-    rows->capacity = CLAMP(tier_write_unit(shard->cold) / rows->record_bytes, 1, MOST_ROWS);
+    rows->capacity = MIN(rows_per_write(shard, rows->record_bytes), MOST_ROWS);
     rows->count = 0;
 }
 
-static status put_rows(const piece *rows, size_t count)
+static void save_row(void *context, size_t index, row_record *record)
 {
-    cold_tier *cold = rows->shard->cold;
-    row_meta *meta = row_set_meta(rows->set);
-    uint32_t number = rows->table->number;
-    TRY(tier_write_begin(cold, count, count * rows->record_bytes));
-    for (size_t i = 0; i < count; i++) {
-        uint32_t slot = rows->slots[i];
-        if (i + AHEAD < count) {
-            row_set_prefetch(rows->set, rows->slots[i + AHEAD]);
-            tier_expect_at_cut(cold, number, meta[rows->slots[i + AHEAD]].hash);
-        }
-        row_set_save(rows->set, slot, RECORD_RESIDENT,
-                     tier_put_at_cut(cold, number, meta[slot].hash, rows->record_bytes));
-        meta[slot].dirty = false;
-    }
-    tier_write_end(cold);
-    return STATUS_OK;
+    const piece *rows = context;
+    const row_set *set = rows->set;
+    if (index + AHEAD < rows->count) row_set_prefetch(set, rows->slots[index + AHEAD]);
+    row_set_save(set, rows->slots[index], record);
+    /* A pin may have saved the row from the round under way, whose rule will hide this copy. */
+    row_set_meta(set)[rows->slots[index]].dirty = row_has_expired(
+        &rows->table->pending_rule, &set->shape, &record->usage, record_weights(record));
+}
+
+static status write_rows(piece *rows)
+{
+    row_change changes[MOST_ROWS];
+    for (size_t i = 0; i < rows->count; i++)
+        changes[i] = (row_change){row_set_meta(rows->set)[rows->slots[i]].hash,
+                                  (uint32_t)rows->record_bytes, CHANGE_CAPTURE};
+    return tier_write(rows->shard->tier, rows->table->number, changes, rows->count, save_row, rows);
 }
 
 static void piece_end(piece *rows)
@@ -68,9 +70,11 @@ static void piece_end(piece *rows)
     row_capture *capture = rows->shard->capture;
     size_t dirty = 0;
     for (size_t i = 0; i < rows->count; i++)
-        if (row_set_meta(rows->set)[rows->slots[i]].dirty) rows->slots[dirty++] = rows->slots[i];
+        if (capture->takes_clean_rows || row_set_meta(rows->set)[rows->slots[i]].dirty)
+            rows->slots[dirty++] = rows->slots[i];
+    rows->count = dirty;
+    status result = dirty && !capture->has_failed ? write_rows(rows) : STATUS_OK;
     rows->count = 0;
-    status result = dirty && !capture->has_failed ? put_rows(rows, dirty) : STATUS_OK;
     if (result != STATUS_OK && !atomic_exchange(&capture->has_failed, true))
         failure_capture(&capture->failed, result);
 }
@@ -126,9 +130,10 @@ void capture_batch(const row_batch *batch)
 
 /* ---- The scan ---- */
 
-static void capture_free(row_shard *shard)
+void capture_end(row_shard *shard)
 {
     row_capture *capture = shard->capture;
+    if (!capture) return;
     for (uint32_t t = 0; capture->sets && t < shard->table_count; t++)
         for (int set = 0; set < SETS; set++) free(capture->sets[t][set].settled);
     free(capture->sets);
@@ -136,7 +141,7 @@ static void capture_free(row_shard *shard)
     shard->capture = NULL;
 }
 
-static status open_cut(row_shard *shard)
+static status open_view(row_shard *shard, bool will_wait, checkpoint_view **view)
 {
     TRY(ALLOC(shard->capture->sets, shard->table_count));
     for (uint32_t t = 0; t < shard->table_count; t++) {
@@ -147,15 +152,18 @@ static status open_cut(row_shard *shard)
             state->settled[0] = UINT64_C(1) << NO_SLOT;
         }
     }
-    return tier_open_cut(shard->cold);
+    TRY(view_open(shard->tier, will_wait, view));
+    shard->capture->view = *view;
+    shard->capture->takes_clean_rows = view_has_damage(*view);
+    return STATUS_OK;
 }
 
-status capture_begin(row_shard *shard)
+status capture_begin(row_shard *shard, bool will_wait, checkpoint_view **view)
 {
     TRY(shard_flush(shard, NULL, false));
     TRY(ALLOC(shard->capture, 1));
-    status result = open_cut(shard);
-    if (result != STATUS_OK) capture_free(shard);
+    status result = open_view(shard, will_wait, view);
+    if (result != STATUS_OK) capture_end(shard);
     TRY(result);
     /* The rows of open batches are written with no further commit. */
     for (uint32_t t = 0; t < shard->table_count; t++) {
@@ -167,12 +175,6 @@ status capture_begin(row_shard *shard)
         }
     }
     return STATUS_OK;
-}
-
-void capture_give_up(row_shard *shard)
-{
-    capture_free(shard);
-    tier_give_up_cut(shard->cold);
 }
 
 static void scan_piece(row_shard *shard)
@@ -195,8 +197,8 @@ static status scan(row_shard *shard, double seconds)
     double deadline = monotonic_seconds() + seconds;
     while (capture->table < shard->table_count && !capture->has_failed) {
         if (isinf(seconds))
-            TRY(tier_bound_memory(shard->cold));
-        else if (!tier_has_room(shard->cold, tier_write_unit(shard->cold)))
+            TRY(tier_bound_memory(shard->tier));
+        else if (!view_has_room(capture->view, rows_per_write(shard, 1)))
             break;
         scan_piece(shard);
         if (monotonic_seconds() >= deadline) break;
@@ -208,9 +210,7 @@ status capture_advance(row_shard *shard, double seconds)
 {
     failure outcome;
     failure_capture(&outcome, scan(shard, seconds));
-    if (outcome.code != STATUS_OK)
-        capture_give_up(shard);
-    else if (shard->capture->table == shard->table_count)
-        capture_free(shard);
+    if (outcome.code != STATUS_OK || shard->capture->table == shard->table_count)
+        capture_end(shard);
     return failure_raise(&outcome);
 }

@@ -1,22 +1,23 @@
-/* Sends a checkpoint the rows that were dirty at its cut, while training goes on. A scan works
- * through the slots, and a row that is about to change or move is copied first.
+/* Sends a checkpoint the rows that were dirty when its view was opened, while training goes on. A
+ * scan works through the slots, and a row that is about to change or move is copied first.
  *
- * Each set has a bit for each slot that it had at the cut, which says that the slot owes the
+ * Each set has a bit for each slot that it had then, which says that the slot owes the
  * checkpoint nothing more. That relies on how rows move: removing n rows moves only those in the
  * last n slots, and into the holes. */
 #pragma once
 
+#include "kvstore/disk/view.h"
 #include "kvstore/memory/table.h"
 
-/* Opens a cut in the disk tier, and sets shard->capture. */
-status capture_begin(row_shard *shard);
+/* Opens a view of the disk tier, and sets shard->capture. See view_open for `will_wait`. */
+status capture_begin(row_shard *shard, bool will_wait, checkpoint_view **view);
 
 /* Scans for about that long, or less if the write buffers are full. With INFINITY it waits for
- * them. At the end, or after a failure, it clears shard->capture. A failure closes the cut. */
+ * them. At the end, or after a failure, it calls capture_end. */
 status capture_advance(row_shard *shard, double seconds);
 
-/* Clears shard->capture, and closes the cut. */
-void capture_give_up(row_shard *shard);
+/* Clears shard->capture, if it is set. The view stays the caller's to close. */
+void capture_end(row_shard *shard);
 
 /* ---- Call these first, while shard->capture is set. Different tables may go side by side. A
  * failure is the checkpoint's, and capture_advance reports it ---- */

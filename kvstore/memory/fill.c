@@ -2,11 +2,15 @@
  * fetch. One of them then takes the lock alone, and moves the queue into memory. */
 #include "kvstore/memory/fill.h"
 
-#include "kvstore/row/half.h"
-
 /* The clock ticks this often while the cache turns over once. That is fine enough to rank rows,
  * and a hot row's metadata is then rarely written. */
 enum { TICKS_PER_TURN = 256, AHEAD = 24 };
+
+/* An entry of the queue. The row's weights follow it. */
+typedef struct queued_row {
+    uint32_t address_low;
+    row_record record;
+} queued_row;
 
 status shard_drop_state(row_shard *shard, uint32_t table)
 {
@@ -16,29 +20,16 @@ status shard_drop_state(row_shard *shard, uint32_t table)
     return row_set_init(set, &shape, shard->ranks);
 }
 
-void fill_serve(row_shard *shard, cold_tier *cold, const uint32_t *numbers, size_t budget)
+void fill_serve(row_shard *shard, disk_reader *reader, const uint32_t *numbers, size_t budget)
 {
-    shard->cold = cold;
+    shard->reader = reader;
+    shard->buffer_bytes = write_buffer_share(&(disk_settings){.budget = budget});
     for (uint32_t t = 0; t < shard->table_count; t++) shard->tables[t].number = numbers[t];
     pthread_mutex_lock(&shard->fill_lock);
     shard->fill_limit = CLAMP(budget / 64, 64 * KIB, 16 * MIB);
     record_map_clear(&shard->fill_queue);
     pthread_mutex_unlock(&shard->fill_lock);
     if (shard->upper) shard->upper->clear(shard->upper_context);
-}
-
-void fill_label(row_meta *meta, uint64_t address, uint32_t clock)
-{
-    meta->usage.score = float_of_bits(meta->usage.last.step);
-    meta->usage.last.step = clock;
-    meta->rowwise = float_of_bits((uint32_t)address);
-}
-
-row_usage fill_stored_usage(const row_meta *meta, uint32_t *address_half)
-{
-    *address_half = bits_of_float(meta->rowwise);
-    return (row_usage){
-        {bits_of_float(meta->usage.score), meta->usage.last.second}, meta->usage.count, 0};
 }
 
 void fill_touch(row_shard *shard, uint32_t table, const uint32_t *slots, size_t count)
@@ -50,7 +41,7 @@ void fill_touch(row_shard *shard, uint32_t table, const uint32_t *slots, size_t 
     for (size_t i = 0; i < count; i++) {
         if (i + AHEAD < count) prefetch_line(&meta[slots[i + AHEAD]]);
         if (slots[i] != NO_SLOT && fill_last_lookup(&meta[slots[i]]) != clock)
-            __atomic_store_n(&meta[slots[i]].usage.last.step, clock, __ATOMIC_RELAXED);
+            __atomic_store_n(&meta[slots[i]].cached.last_lookup, clock, __ATOMIC_RELAXED);
     }
 }
 
@@ -58,12 +49,14 @@ void fill_offer(row_shard *shard, uint32_t table, uint64_t hash, const row_recor
                 uint64_t address)
 {
     record_map *queue = &shard->fill_queue;
-    size_t size = record_size(&table_set_of(&shard->tables[table], record)->shape, true);
+    size_t record_bytes = record_size(&table_set_of(&shard->tables[table], record)->shape, true);
+    size_t size = offsetof(queued_row, record) + record_bytes;
     pthread_mutex_lock(&shard->fill_lock);
     if (record_map_size_with(queue, 1, size) <= shard->fill_limit &&
         record_map_reserve(queue, 1, size) == STATUS_OK) {
-        row_record *queued = memcpy(record_map_put(queue, table, hash, size), record, size);
-        queued->rowwise = float_of_bits((uint32_t)address);
+        queued_row *queued = record_map_value(queue, record_map_put(queue, table, hash, size));
+        queued->address_low = (uint32_t)address;
+        memcpy((char *)queued + offsetof(queued_row, record), record, record_bytes);
     }
     pthread_mutex_unlock(&shard->fill_lock);
 }
@@ -94,13 +87,14 @@ void shard_fill(row_shard *shard)
     advance_clock(shard, queue->count);
     for (size_t i = 0; i < queue->count; i++) {
         const map_entry *entry = record_map_entry(queue, i);
-        const row_record *record = record_map_record(queue, entry);
+        const queued_row *queued = record_map_value(queue, entry);
+        const row_record *record = &queued->record;
         row_table *table = &shard->tables[entry->table];
         uint32_t slot;
         row_meta *meta;
         if (!row_set_find(table_set_of(table, record), &entry->hash, 1, &slot)) continue;
         if (table_load(table, entry->hash, record, &meta) != STATUS_OK) break;
-        fill_label(meta, bits_of_float(record->rowwise), shard->cache_clock);
+        fill_label(meta, queued->address_low, shard->cache_clock);
     }
     record_map_clear(queue);
     pthread_mutex_unlock(&shard->fill_lock);

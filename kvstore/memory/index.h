@@ -25,10 +25,27 @@
 
 enum { SLOT_BITS = 30, MAX_SLOT = (1 << SLOT_BITS) - 2 };
 
+/* What a reader's cache keeps of a row. It has no use for a score or for optimizer state. */
+typedef struct cached_usage {
+    uint32_t last_lookup; /* by the cache's clock */
+    uint32_t last_second; /* this and the next two are as stored, for expiry rules */
+    float count;
+    uint32_t last_step;
+    uint32_t address_low; /* half of its address on disk */
+} cached_usage;
+
+_Static_assert(offsetof(cached_usage, last_lookup) == offsetof(row_usage, last.step),
+               "a sweep in LRU order ranks cached rows by their last lookup");
+
 typedef struct row_meta {
     uint64_t hash;
-    row_usage usage;
-    float rowwise;
+    union {
+        struct {
+            row_usage usage;
+            float rowwise;
+        };
+        cached_usage cached; /* in a reader */
+    };
     uint32_t next : SLOT_BITS;
     uint32_t dirty : 1;  /* the disk lacks this version */
     uint32_t pinned : 1; /* set only during a sweep */

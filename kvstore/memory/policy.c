@@ -1,11 +1,6 @@
 /* The shard's part in a change of policy. */
 #include "kvstore/memory/table.h"
 
-status shard_retire_expiry(row_shard *shard)
-{
-    return tier_retire_rules(shard->cold);
-}
-
 void shard_set_usage_rules(row_shard *shard, uint32_t table, decay_rule decay, uint32_t admit_after)
 {
     shard->tables[table].decay = decay;
@@ -14,5 +9,7 @@ void shard_set_usage_rules(row_shard *shard, uint32_t table, decay_rule decay, u
 
 void shard_resize_disk(row_shard *shard, size_t budget, uint64_t limit)
 {
-    tier_resize(shard->cold, budget, limit);
+    disk_settings settings = {.budget = budget, .limit = limit};
+    shard->buffer_bytes = write_buffer_share(&settings);
+    tier_resize(shard->tier, &settings);
 }

@@ -68,7 +68,7 @@ void shard_expect_slots(const row_shard *shard, uint32_t table, const uint32_t *
 
 size_t shard_fetch_limit(const row_shard *shard, uint32_t table)
 {
-    return tier_fetch_unit(shard->cold) / record_size(table_shape(&shard->tables[table]), true);
+    return shard->buffer_bytes / 2 / record_size(table_shape(&shard->tables[table]), true);
 }
 
 static status list_misses(row_batch *batch, const row_set *unadmitted)
@@ -143,8 +143,8 @@ static status keep_record(void *context, uint64_t miss_index, const row_record *
 static status read_misses(row_batch *batch)
 {
     if (batch->miss_count == batch->unadmitted_count) return STATUS_OK;
-    return tier_fetch(batch->shard->cold, table_of(batch)->number, batch->miss_hashes.data,
-                      batch->miss_count, keep_record, batch);
+    return shard_read_disk(batch->shard, batch->table, batch->miss_hashes.data, batch->miss_count,
+                           keep_record, batch);
 }
 
 status shard_fetch(row_batch *batch)
@@ -277,7 +277,7 @@ typedef struct dead_copies {
 
 static void release_copies(const row_batch *batch, dead_copies *dead)
 {
-    tier_release(batch->shard->cold, table_of(batch)->number, dead->hashes, dead->addresses,
+    tier_release(batch->shard->tier, table_of(batch)->number, dead->hashes, dead->addresses,
                  dead->count);
     dead->count = 0;
 }

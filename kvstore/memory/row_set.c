@@ -188,10 +188,10 @@ void row_set_clear(row_set *set)
     memset(set->index.buckets.base, 0, set->index.buckets.committed);
 }
 
-void row_set_save(const row_set *set, uint32_t slot, uint32_t flags, row_record *record)
+void row_set_save(const row_set *set, uint32_t slot, row_record *record)
 {
     const row_meta *meta = &row_set_meta(set)[slot];
-    *record = (row_record){flags, meta->usage, meta->rowwise};
+    *record = (row_record){0, meta->usage, meta->rowwise};
     if (!set->shape.dim) return;
     record->flags |= RECORD_HAS_VECTOR;
     size_t weight_bytes = shape_weight_bytes(&set->shape);

@@ -74,7 +74,7 @@ void row_set_trim(row_set *set, bool exactly);
 void row_set_clear(row_set *set);
 
 /* Copy a row to a record, and from one of the same kind. */
-void row_set_save(const row_set *set, uint32_t slot, uint32_t flags, row_record *record);
+void row_set_save(const row_set *set, uint32_t slot, row_record *record);
 void row_set_load(row_set *set, uint32_t slot, const row_record *record);
 
 void row_set_prefetch(const row_set *set, uint32_t slot);

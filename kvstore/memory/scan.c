@@ -11,33 +11,65 @@ status shard_prefetch(row_shard *shard, uint32_t table, const uint64_t *hashes, 
 {
     row_batch batch = {0};
     status result = shard_find(shard, table, hashes, count, &batch);
+    uint32_t number = shard->tables[table].number;
+    const uint64_t *missed = batch.miss_hashes.data;
     if (result == STATUS_OK)
-        result = tier_prefetch(shard->cold, shard->tables[table].number, batch.miss_hashes.data,
-                               batch.miss_count);
+        result = shard->reader ? reader_prefetch(shard->reader, number, missed, batch.miss_count)
+                               : tier_prefetch(shard->tier, number, missed, batch.miss_count);
     row_batch_free(&batch);
     return result;
 }
 
 /* ---- Erasing ---- */
 
-static status erase_from_disk(cold_tier *cold, uint32_t number, const uint64_t *hashes,
-                              size_t count)
+static status count_block(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count,
+                          row_batch *batch, uint64_t *found)
 {
-    if (tier_is_empty(cold)) return STATUS_OK;
-    TRY(tier_write_begin(cold, count, 0));
-    for (size_t i = 0; i < count; i++) tier_delete(cold, number, hashes[i]);
-    tier_write_end(cold);
+    status result = shard_fetch_newest(shard, table, hashes, count, false, batch);
+    if (result == STATUS_OK)
+        *found += count - batch->miss_count + batch->unadmitted_count + batch->fetched;
+    if (result != STATUS_CORRUPT) return result;
+    /* Erasing is how a user gets rid of a damaged row. */
+    *found += count == 1;
+    for (size_t i = 0; count > 1 && i < count; i++)
+        TRY(count_block(shard, table, hashes + i, 1, batch, found));
     return STATUS_OK;
 }
 
-status shard_erase(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count)
+status shard_count_rows(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count,
+                        uint64_t *found)
+{
+    row_batch batch = {0};
+    status result = STATUS_OK;
+    size_t most = CLAMP(shard_fetch_limit(shard, table), 1, FIND_BLOCK);
+    for (size_t first = 0; first < count && result == STATUS_OK; first += most)
+        result = count_block(shard, table, hashes + first, MIN(count - first, most), &batch, found);
+    row_batch_free(&batch);
+    return result;
+}
+
+static status erase_from_disk(disk_tier *tier, uint32_t number, const uint64_t *hashes,
+                              size_t count, bool purge)
+{
+    row_change *changes;
+    if (tier_is_empty(tier)) return STATUS_OK;
+    TRY(ALLOC(changes, count));
+    for (size_t i = 0; i < count; i++)
+        changes[i] = (row_change){hashes[i], .kind = purge ? CHANGE_ERASE : CHANGE_DELETE};
+    status result = tier_write(tier, number, changes, count, NULL, NULL);
+    free(changes);
+    return result;
+}
+
+status shard_erase(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count,
+                   bool purge)
 {
     row_table *rows = &shard->tables[table];
     uint32_t *slots;
     TRY(shard_take_back(shard, table, hashes, count, false));
     TRY(ALLOC(slots, count));
     if (shard->capture) capture_leaving(shard, table, hashes, count);
-    status result = erase_from_disk(shard->cold, rows->number, hashes, count);
+    status result = erase_from_disk(shard->tier, rows->number, hashes, count, purge);
     for (int set = 0; set < SETS && result == STATUS_OK; set++) {
         row_set_find(&rows->sets[set], hashes, count, slots);
         size_t found = 0;
@@ -71,7 +103,9 @@ status shard_list(row_shard *shard, uint32_t table, hash_range *range, size_t wa
     uint64_t span = (shard->owned.last - shard->owned.first) / (in_memory / wanted + 1);
     range->last = range->first + MIN(span, end - range->first);
     size_t count = 0;
-    TRY(tier_list(shard->cold, rows->number, range, wanted, &scan->scratch, &count));
+    TRY(shard->reader
+            ? reader_list(shard->reader, rows->number, range, wanted, &scan->scratch, &count)
+            : tier_list(shard->tier, rows->number, range, wanted, &scan->scratch, &count));
     for (const row_set *set = rows->sets; in_memory && set < rows->sets + SETS; set++) {
         size_t found;
         TRY(index_scan(&set->index, row_set_meta(set), range->first * shard->ranks,
@@ -104,7 +138,7 @@ static void mark_slots(row_set *set, const uint32_t *slots, size_t count, bool p
         if (i + BURST / 4 < count) prefetch_line(&meta[slots[i + BURST / 4]]);
         if (slots[i] == NO_SLOT) continue;
         meta[slots[i]].pinned = pinned;
-        /* The sweep's rule may expire the copy on disk of a row that the pin saves. */
+        /* The round's rule may expire the copy on disk of a row that the pin saves. */
         meta[slots[i]].dirty = true;
     }
 }
@@ -144,8 +178,8 @@ void shard_sweep_end(row_shard *shard, uint32_t table)
 uint64_t shard_scan_span(const row_shard *shard, uint32_t table)
 {
     const row_table *rows = &shard->tables[table];
-    size_t fitting = tier_write_unit(shard->cold) / record_size(table_shape(rows), true);
-    return UINT64_MAX / (table_rows(rows) / CLAMP(fitting, 1, 4096) + 1);
+    size_t fitting = rows_per_write(shard, record_size(table_shape(rows), true));
+    return UINT64_MAX / (table_rows(rows) / MIN(fitting, 4096) + 1);
 }
 
 static inline uint64_t key_at(const row_ranking *ranking, const row_set *set, uint32_t slot)
@@ -195,43 +229,42 @@ status shard_scan(const row_shard *shard, uint32_t table, const row_ranking *ran
     return STATUS_OK;
 }
 
-static bool is_dirty(const row_table *table, const scanned_row *row)
+typedef struct leaving_rows {
+    const row_table *table;
+    const row_scan *victims;
+    size_t prefetched;
+} leaving_rows;
+
+static void save_victim(void *context, size_t index, row_record *record)
 {
-    return row_set_meta(&table->sets[row->set])[row->slot].dirty;
+    leaving_rows *job = context;
+    const scanned_row *rows = job->victims->rows;
+    /* In bursts, so that their misses of the TLB overlap. */
+    if (index >= job->prefetched) {
+        job->prefetched = MIN(index + BURST, job->victims->count);
+        for (const scanned_row *row = rows + index; row < rows + job->prefetched; row++)
+            if (row->spills) row_set_prefetch(&job->table->sets[row->set], row->slot);
+    }
+    row_set_save(&job->table->sets[rows[index].set], rows[index].slot, record);
 }
 
-static void expect_victims(const row_table *table, cold_tier *cold, const scanned_row *rows,
-                           size_t count)
+static status write_victims(row_table *table, disk_tier *tier, row_scan *victims)
 {
-    for (size_t i = 0; i < count; i++) tier_expect(cold, table->number, rows[i].hash);
-    for (size_t i = 0; i < count; i++)
-        if (rows[i].spills) row_set_prefetch(&table->sets[rows[i].set], rows[i].slot);
-}
-
-static status write_victims(row_table *table, cold_tier *cold, const scanned_row *rows,
-                            size_t count)
-{
-    size_t spills = 0, expired = 0, bytes = 0;
-    for (const scanned_row *row = rows; row < rows + count; row++) {
+    row_change *changes = victims->scratch.data;
+    size_t count = victims->count, spills = 0, expired = 0;
+    for (size_t i = 0; i < count; i++) {
+        const scanned_row *row = &victims->rows[i];
+        const row_set *set = &table->sets[row->set];
         spills += row->spills;
         expired += row->key == KEY_EXPIRED;
-        if (row->spills && is_dirty(table, row))
-            bytes += record_size(&table->sets[row->set].shape, true);
+        changes[i] = (row_change){row->hash, .kind = row->spills ? CHANGE_LEAVE : CHANGE_DELETE};
+        if (row->spills && row_set_meta(set)[row->slot].dirty)
+            changes[i] =
+                (row_change){row->hash, (uint32_t)record_size(&set->shape, true), CHANGE_SPILL};
     }
-    if (spills || (count && !tier_is_empty(cold))) {
-        TRY(tier_write_begin(cold, count, bytes));
-        for (const scanned_row *row = rows; row < rows + count; row++) {
-            if ((row - rows) % BURST == 0)
-                expect_victims(table, cold, row, MIN(rows + count - row, BURST));
-            if (!row->spills)
-                tier_delete(cold, table->number, row->hash);
-            else if (is_dirty(table, row))
-                table_put_row(table, &table->sets[row->set], row->slot, cold);
-            else
-                tier_leave(cold, table->number, row->hash);
-        }
-        tier_write_end(cold);
-    }
+    if (spills || (count && !tier_is_empty(tier)))
+        TRY(tier_write(tier, table->number, changes, count, save_victim,
+                       &(leaving_rows){table, victims, 0}));
     counter_add(&table->counters.spilled, spills);
     counter_add(&table->counters.dropped, count - spills);
     counter_add(&table->counters.expired, expired);
@@ -241,12 +274,11 @@ static status write_victims(row_table *table, cold_tier *cold, const scanned_row
 status shard_evict(row_shard *shard, uint32_t table, row_scan *victims, bool exactly)
 {
     row_table *rows = &shard->tables[table];
-    TRY(buffer_reserve(&victims->scratch, victims->count * sizeof(uint64_t)));
+    TRY(buffer_reserve(&victims->scratch, victims->count * sizeof(row_change)));
     uint64_t *hashes = victims->scratch.data;
     for (size_t i = 0; i < victims->count; i++) hashes[i] = victims->rows[i].hash;
     if (shard->capture) capture_leaving(shard, table, hashes, victims->count);
-    if (!shard_is_cache(shard))
-        TRY(write_victims(rows, shard->cold, victims->rows, victims->count));
+    if (!shard_is_cache(shard)) TRY(write_victims(rows, shard->tier, victims));
     for (int which = 0; which < SETS; which++) {
         row_set *set = &rows->sets[which];
         uint32_t *slots = victims->scratch.data;
@@ -267,7 +299,17 @@ void shard_trim(row_shard *shard, uint32_t table, bool exactly)
     for (int set = 0; set < SETS; set++) row_set_trim(&shard->tables[table].sets[set], exactly);
 }
 
-void shard_expire_on_disk(row_shard *shard, uint32_t table, const expiry_rule *rule)
+status shard_expire_on_disk(row_shard *shard, const expiry_rule *rules)
 {
-    tier_set_rule(shard->cold, shard->tables[table].number, rule);
+    expiry_rule *by_number;
+    bool any = false;
+    for (uint32_t t = 0; t < shard->table_count; t++) any |= expiry_is_set(&rules[t].limits);
+    if (!any) return STATUS_OK;
+    TRY(ALLOC(by_number, shard->table_count));
+    for (uint32_t t = 0; t < shard->table_count; t++) by_number[shard->tables[t].number] = rules[t];
+    status result = tier_expire(shard->tier, by_number);
+    free(by_number);
+    for (uint32_t t = 0; t < shard->table_count && result == STATUS_OK; t++)
+        shard->tables[t].pending_rule = (expiry_rule){0};
+    return result;
 }

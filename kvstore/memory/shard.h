@@ -81,8 +81,6 @@ status shard_take_failure(row_shard *shard);
 
 /* ---- A change of policy, for a trainer: policy.c ---- */
 
-/* Comes before a table's expiry or decay changes: rows that have expired on disk stay expired. */
-status shard_retire_expiry(row_shard *shard);
 void shard_set_usage_rules(row_shard *shard, uint32_t table, decay_rule decay,
                            uint32_t admit_after);
 void shard_resize_disk(row_shard *shard, size_t budget, uint64_t limit);
@@ -208,8 +206,14 @@ void shard_demote(row_batch *batch, const uint8_t *admitted);
 /* Reads ahead those of the rows that are not in memory. */
 status shard_prefetch(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count);
 
-/* Forgets rows in every tier, all or none. `hashes` are distinct. */
-status shard_erase(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count);
+/* Adds to *found how many of the distinct hashes have a row in any tier, damaged or not. */
+status shard_count_rows(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count,
+                        uint64_t *found);
+
+/* Forgets rows in every tier, all or none. `hashes` are distinct. With `purge`, their bytes are in
+ * no later checkpoint. */
+status shard_erase(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count,
+                   bool purge);
 
 typedef struct scanned_row {
     uint64_t hash, key;
@@ -236,10 +240,10 @@ status shard_list(row_shard *shard, uint32_t table, hash_range *range, size_t wa
 /* Comes before scans of each table's range: takes in the upper cache's changes. */
 status shard_flush(row_shard *shard, const sweep_range *ranges, bool usage_only);
 
-/* Takes its place if rows are to be evicted. Only those that the slices allow may be. */
+/* Call this in place of shard_flush before evicting. Only rows that the slices allow may go. */
 status shard_recall(row_shard *shard, const sweep_slice *slices);
 
-/* Scans and evictions go between these two, and nothing else does. */
+/* Between these two, call only shard_scan and shard_evict for the table. */
 void shard_sweep_begin(row_shard *shard, uint32_t table);
 void shard_sweep_end(row_shard *shard, uint32_t table);
 
@@ -256,8 +260,9 @@ status shard_scan(const row_shard *shard, uint32_t table, const row_ranking *ran
 status shard_evict(row_shard *shard, uint32_t table, row_scan *victims, bool exactly);
 void shard_trim(row_shard *shard, uint32_t table, bool exactly);
 
-/* From now on, the rows on disk that the rule expires do not exist. */
-void shard_expire_on_disk(row_shard *shard, uint32_t table, const expiry_rule *rule);
+/* From now on, the rows on disk that their table's rule expires do not exist. A rule with no
+ * limits is skipped. */
+status shard_expire_on_disk(row_shard *shard, const expiry_rule *rules);
 
 /* ---- Estimates: sample.c ---- */
 

@@ -33,7 +33,7 @@ void shard_destroy(row_shard *shard)
         ASSERT(!table->pinned);
         for (int set = 0; set < SETS; set++) row_set_free(&table->sets[set]);
     }
-    if (!shard_is_cache(shard)) tier_destroy(shard->cold);
+    tier_destroy(shard->tier);
     record_map_free(&shard->fill_queue);
     pthread_mutex_destroy(&shard->fill_lock);
     free(shard->tables);
@@ -56,6 +56,9 @@ status shard_flush(row_shard *shard, const sweep_range *ranges, bool usage_only)
 
 status shard_recall(row_shard *shard, const sweep_slice *slices)
 {
+    for (uint32_t t = 0; t < shard->table_count; t++)
+        if (expiry_is_set(&slices[t].ranking.rule.limits))
+            shard->tables[t].pending_rule = slices[t].ranking.rule;
     if (!shard->upper || shard_is_cache(shard)) return STATUS_OK;
     return shard->upper->recall(shard->upper_context, slices);
 }
@@ -91,7 +94,7 @@ bool shard_is_cache(const row_shard *shard)
 
 bool shard_uses_disk(const row_shard *shard)
 {
-    return !tier_is_empty(shard->cold);
+    return shard->reader || !tier_is_empty(shard->tier);
 }
 
 table_counters *shard_counters(const row_shard *shard, uint32_t table)
@@ -116,32 +119,34 @@ table_usage shard_table_usage(const row_shard *shard, uint32_t table)
 
 disk_usage shard_disk_usage(const row_shard *shard)
 {
-    return tier_measure(shard->cold);
+    return shard->reader ? reader_measure(shard->reader) : tier_measure(shard->tier);
 }
 
 disk_rows shard_disk_rows(const row_shard *shard, uint32_t table)
 {
-    return tier_count(shard->cold, shard->tables[table].number);
+    uint32_t number = shard->tables[table].number;
+    return shard->reader ? reader_count(shard->reader, number) : tier_count(shard->tier, number);
 }
 
 status shard_drain(row_shard *shard)
 {
-    return tier_drain(shard->cold);
+    if (shard->reader) reader_drain(shard->reader);
+    return shard->reader ? STATUS_OK : tier_drain(shard->tier);
 }
 
 void shard_settle(row_shard *shard)
 {
-    tier_settle(shard->cold);
+    tier_settle(shard->tier);
 }
 
 status shard_compact(row_shard *shard)
 {
-    return tier_compact(shard->cold);
+    return tier_compact(shard->tier);
 }
 
 status shard_take_failure(row_shard *shard)
 {
-    return tier_take_failure(shard->cold);
+    return tier_take_failure(shard->tier);
 }
 
 /* ---- Single rows ---- */
@@ -179,10 +184,10 @@ void table_refresh_slots(const row_table *table, row_batch *batch)
     }
 }
 
-void table_put_row(const row_table *table, const row_set *set, uint32_t slot, cold_tier *cold)
+status shard_read_disk(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count,
+                       row_visitor visit, void *context)
 {
-    row_meta *meta = &row_set_meta(set)[slot];
-    row_set_save(set, slot, 0,
-                 tier_put(cold, table->number, meta->hash, record_size(&set->shape, true), false));
-    meta->dirty = false;
+    uint32_t number = shard->tables[table].number;
+    return shard->reader ? reader_fetch(shard->reader, number, hashes, count, visit, context)
+                         : tier_fetch(shard->tier, number, hashes, count, visit, context);
 }

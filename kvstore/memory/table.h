@@ -1,6 +1,7 @@
 /* Inside the shard. Only kvstore includes this. */
 #pragma once
 
+#include "kvstore/disk/reader.h"
 #include "kvstore/disk/record_map.h"
 #include "kvstore/disk/tier.h"
 #include "kvstore/memory/row_set.h"
@@ -17,9 +18,10 @@ typedef struct row_table {
     decay_rule decay;
     uint32_t admit_after;
     row_set sets[SETS];
-    row_batch *pinned; /* a list */
-    bool sweeping;     /* only then are the rows' `pinned` bits set */
-    uint64_t saves;    /* times that a checkpoint has marked its rows clean */
+    row_batch *pinned;        /* a list */
+    bool sweeping;            /* only then are the rows' `pinned` bits set */
+    uint64_t saves;           /* times that a checkpoint has marked its rows clean */
+    expiry_rule pending_rule; /* of the round under way, which is yet to apply it on disk */
     table_counters counters;
     uint64_t rows_added, bytes_added;
 } row_table;
@@ -30,7 +32,9 @@ struct row_shard {
     row_table *tables; /* in config order */
     uint32_t table_count, ranks;
     hash_range owned;
-    cold_tier *cold;
+    disk_tier *tier;          /* a trainer's, which it owns */
+    disk_reader *reader;      /* a reader's, which it borrows */
+    size_t buffer_bytes;      /* of a write buffer, by which work is cut into pieces */
     const upper_cache *upper; /* or NULL */
     void *upper_context;
     row_capture *capture; /* NULL unless a checkpoint still needs rows from memory */
@@ -72,8 +76,15 @@ status table_load(row_table *table, uint64_t hash, const row_record *record, row
 /* Brings a batch's slots up to date after rows have moved. An entry that has NO_SLOT keeps it. */
 void table_refresh_slots(const row_table *table, row_batch *batch);
 
-/* Copies a row that leaves memory into the open write of the disk tier. */
-void table_put_row(const row_table *table, const row_set *set, uint32_t slot, cold_tier *cold);
+/* How many rows of that size one tier_write should stay within. */
+static inline size_t rows_per_write(const row_shard *shard, size_t record_bytes)
+{
+    return MAX(MIN(shard->buffer_bytes / 4, MIB) / record_bytes, 1);
+}
+
+/* As tier_fetch, for a reader too. */
+status shard_read_disk(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count,
+                       row_visitor visit, void *context);
 
 status shard_take_back(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count,
                        bool only_to_read);

@@ -37,12 +37,13 @@ status advance_checkpoint(ebb_store *store, status so_far)
     evictor *eviction = &store->trainer->eviction;
     failure step;
     failure_capture(&step, so_far);
-    /* Ranks that decide alone learn nothing of each other at a check. */
-    int64_t least = store->comm.ranks == 1  ? saver_readiness(store->saver)
-                    : store->group.lockstep ? eviction->least_readiness
-                                            : 0;
+    /* Ranks that decide alone learn nothing of each other at a check. What each saw of itself there
+     * must not pass for agreed if `sync` changes. */
+    if (!store->group.lockstep) eviction->least_readiness = 0;
+    int64_t least =
+        store->comm.ranks == 1 ? saver_readiness(store->saver) : eviction->least_readiness;
     status result = saver_step(store->saver, least);
-    eviction->readiness = saver_readiness(store->saver);
+    eviction->readiness = store->group.lockstep ? saver_readiness(store->saver) : 0;
     store->trainer->changed |= result != STATUS_OK;
     return result != STATUS_OK ? result : failure_raise(&step);
 }

@@ -102,21 +102,12 @@ static status agree_on_policy(ebb_store *store, const ebb_config *policy, overla
     return STATUS_OK;
 }
 
-static bool changes_expiry(const settings *from, const settings *to)
-{
-    for (uint32_t t = 0; t < from->table_count; t++)
-        if (!policies_expire_alike(&from->tables[t].policy, &to->tables[t].policy)) return true;
-    return false;
-}
-
 /* Ends the old policy's work. The store can go on under either policy afterwards. */
-static status wind_up(ebb_store *store, const settings *next)
+static status wind_up(ebb_store *store)
 {
     if (!store->trainer) return STATUS_OK;
     store->trainer->changed |= store->trainer->eviction.active || store->trainer->eviction.pending;
-    TRY(evictor_finish(&store->trainer->eviction));
-    if (!changes_expiry(&store->catalog.config, next)) return STATUS_OK;
-    return shard_retire_expiry(store->parts.shard);
+    return evictor_finish(&store->trainer->eviction);
 }
 
 static status apply_policy(ebb_store *store, overlay *laid)
@@ -147,7 +138,7 @@ static status set_policy(ebb_store *store, const ebb_config *policy, overlay *la
 {
     collective_enter(&store->group, CALL_SET_POLICY);
     TRY(agree_on_policy(store, policy, laid));
-    TRY(collective_agree(&store->group, wind_up(store, &laid->resolved), 0, 0));
+    TRY(collective_agree(&store->group, wind_up(store), 0, 0));
     return apply_policy(store, laid);
 }
 

@@ -132,7 +132,8 @@ static status start_trainer(ebb_store *store, const chosen_checkpoint *chosen)
 {
     store_trainer *trainer = store->trainer;
     TRY(trainer_init(trainer, &store->catalog, &store->progress, &store->monitor, &store->comm));
-    TRY(saver_create(&store->parts, &trainer->database, trainer->lock, &store->saver));
+    TRY(saver_create(&store->parts, &trainer->database, trainer->lock, &chosen->stored,
+                     &store->saver));
     TRY(restore_trainer(&store->parts, store->path, chosen, &trainer->database, &store->progress));
     trainer_start(trainer);
     return STATUS_OK;
@@ -142,14 +143,14 @@ static status start_reader(ebb_store *store, const chosen_checkpoint *chosen)
 {
     store_reader *reader = store->reader;
     reader->budget = (size_t)monitor_budget(&store->monitor);
-    successor next = {0};
+    next_checkpoint next = {0};
     status result =
-        successor_open(&store->catalog, &store->group, chosen, NULL, reader->budget, &next);
+        next_checkpoint_open(&store->catalog, &store->group, chosen, NULL, reader->budget, &next);
     if (result == STATUS_OK)
-        successor_serve(&store->parts, &chosen->stored, reader->budget, &next, &reader->view,
-                        &store->progress);
-    successor_free(&next);
-    if (result == STATUS_OK) result = restore_reader_cache(&store->parts, chosen, &reader->view);
+        next_checkpoint_serve(&store->parts, &chosen->stored, reader->budget, &next,
+                              &reader->served, &store->progress);
+    next_checkpoint_free(&next);
+    if (result == STATUS_OK) result = restore_reader_cache(&store->parts, chosen, &reader->served);
     monitor_restart(&store->monitor);
     return result;
 }

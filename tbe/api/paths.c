@@ -2,7 +2,7 @@
 #include "kvstore/base/crc32c.h"
 #include "kvstore/base/folders.h"
 #include "kvstore/base/json.h"
-#include "kvstore/checkpoint/checkpoint.h"
+#include "kvstore/checkpoint/contents.h"
 #include "tbe/api/call.h"
 
 #include <stdlib.h>
@@ -10,7 +10,7 @@
 struct ebb_path {
     file_path name;
     writer_lock *lock; /* NULL unless it is the writer */
-    int hold;
+    int pin;
 };
 
 ebb_status ebb_path_open(const char *path, bool writer, ebb_path **opened)
@@ -20,7 +20,7 @@ ebb_status ebb_path_open(const char *path, bool writer, ebb_path **opened)
     API_TRY(require(path, "path"));
     ebb_path *made;
     API_TRY(ALLOC(made, 1));
-    made->hold = NO_HOLD;
+    made->pin = NO_PIN;
     status result = path_absolute(&made->name, path);
     if (result == STATUS_OK && writer) result = writer_lock_take(made->name.chars, &made->lock);
     if (result == STATUS_OK)
@@ -33,7 +33,7 @@ ebb_status ebb_path_open(const char *path, bool writer, ebb_path **opened)
 void ebb_path_close(ebb_path *path)
 {
     if (!path) return;
-    checkpoint_release_hold(&path->hold);
+    checkpoint_unpin(&path->pin);
     writer_lock_release(path->lock);
     free(path);
 }
@@ -45,8 +45,8 @@ ebb_status ebb_path_hold(ebb_path *path, const uint64_t *step, char **folder)
     API_TRY(require(path, "path"));
     checkpoint_id id;
     file_path held;
-    checkpoint_release_hold(&path->hold);
-    API_TRY(checkpoint_find(path->name.chars, step, &id, &path->hold));
+    checkpoint_unpin(&path->pin);
+    API_TRY(checkpoint_find(path->name.chars, step, &id, &path->pin));
     if (!id.serial)
         return (ebb_status)FAIL(STATUS_NOT_FOUND, "%s has no checkpoint", path->name.chars);
     API_TRY(checkpoint_folder(path->name.chars, id, &held));

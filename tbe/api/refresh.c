@@ -13,7 +13,7 @@ typedef struct refresh_job {
      */
     collective *group;
     chosen_checkpoint chosen;
-    successor next;
+    next_checkpoint next;
 } refresh_job;
 
 static status make_room(refresh_job *job)
@@ -21,20 +21,20 @@ static status make_room(refresh_job *job)
     ebb_store *store = job->store;
     if (!job->group) TRY(api_enter(store, "refresh", ACCESS_EXCLUSIVE));
     size_t spare = (size_t)headroom_for_loading(&store->room);
-    renewal_fit(job->next.renewal, MAX(spare, store->reader->budget / LEAST_ROOM_SHARE));
+    cache_refresh_fit(job->next.cache, MAX(spare, store->reader->budget / LEAST_ROOM_SHARE));
     return job->group ? STATUS_OK : (status)api_leave(store, STATUS_OK);
 }
 
 static status prepare(refresh_job *job)
 {
     ebb_store *store = job->store;
-    successor *next = &job->next;
-    TRY(successor_open(&store->catalog, &store->group, &job->chosen, &store->reader->view,
-                       store->reader->budget, next));
-    TRY(renewal_begin(store->parts.shard, next->view.cold, next->numbers, &next->renewal));
+    next_checkpoint *next = &job->next;
+    TRY(next_checkpoint_open(&store->catalog, &store->group, &job->chosen, &store->reader->served,
+                             store->reader->budget, next));
+    TRY(cache_refresh_begin(store->parts.shard, next->reader.rows, next->numbers, &next->cache));
     TRY(make_room(job));
-    TRY(renewal_load(next->renewal));
-    view_end_loading(&next->view);
+    TRY(cache_refresh_load(next->cache));
+    reader_end_loading(next->reader.rows);
     return STATUS_OK;
 }
 
@@ -52,13 +52,14 @@ static status refresh(refresh_job *job, const ebb_refresh_options *options, uint
     }
     if (result == STATUS_OK)
         result = checkpoint_choose(group, STATUS_OK, wanted.step, true, &job->chosen);
-    bool moving = result == STATUS_OK && checkpoint_identity(&job->chosen) != reader->view.identity;
+    bool moving =
+        result == STATUS_OK && checkpoint_identity(&job->chosen) != reader->served.identity;
     if (moving) result = prepare(job);
     if (moving && group) result = collective_agree(group, result, 0, 0);
     if (!group) TRY(api_enter(store, "refresh", ACCESS_EXCLUSIVE));
     if (moving && result == STATUS_OK)
-        successor_serve(&store->parts, &job->chosen.stored, reader->budget, &job->next,
-                        &reader->view, &store->progress);
+        next_checkpoint_serve(&store->parts, &job->chosen.stored, reader->budget, &job->next,
+                              &reader->served, &store->progress);
     if (step) *step = store->progress.now.step - 1;
     return (status)api_leave(store, result);
 }
@@ -74,7 +75,7 @@ ebb_status ebb_refresh_with(ebb_store *store, const ebb_refresh_options *options
     pthread_mutex_lock(&store->reader->refreshing);
     status result = refresh(&job, options, step);
     pthread_mutex_unlock(&store->reader->refreshing);
-    successor_free(&job.next);
+    next_checkpoint_free(&job.next);
     checkpoint_release(&job.chosen);
     return (ebb_status)result;
 }

@@ -34,19 +34,25 @@ ebb_status ebb_write(ebb_store *store, const char *table, const uint64_t *ids, s
     return api_leave(store, result);
 }
 
-ebb_status ebb_erase(ebb_store *store, const char *table, const uint64_t *ids, size_t count)
+ebb_status ebb_erase_with(ebb_store *store, const char *table, const uint64_t *ids, size_t count,
+                          const ebb_erase_options *options, uint64_t *found)
 {
     uint32_t index;
-    id_set distinct = {0};
+    ebb_erase_options wanted;
     API_TRY(api_enter(store, "erase", ACCESS_WRITER));
     status result = catalog_find_table(&store->catalog, table, &index);
+    if (result == STATUS_OK) result = IMPORT(&wanted, options, "options");
     if (result == STATUS_OK) result = require_ids(ids, count);
-    if (result == STATUS_OK) result = id_set_of_ids(&distinct, ids, count);
     if (result == STATUS_OK)
-        result = shard_erase(store->parts.shard, index, distinct.hashes, distinct.count);
+        result = erase_rows(&store->parts, index, ids, count, !wanted.no_purge, found);
     store->trainer->changed |= result == STATUS_OK && count;
-    id_set_free(&distinct);
     return api_leave(store, result);
+}
+
+ebb_status ebb_erase(ebb_store *store, const char *table, const uint64_t *ids, size_t count)
+{
+    return ebb_erase_with(store, table, ids, count,
+                          &(ebb_erase_options){.size = sizeof(ebb_erase_options)}, NULL);
 }
 
 ebb_status ebb_items(ebb_store *store, const char *table, ebb_cursor *cursor, size_t capacity,

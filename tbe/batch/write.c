@@ -39,15 +39,15 @@ static status check_values(const cpu_kernels *kernels, const table_settings *tab
     return STATUS_OK;
 }
 
-static status check_owner(const collective *group, const uint64_t *ids, size_t count)
+static status check_owner(const collective *group, const uint64_t *ids, size_t count,
+                          const char *call)
 {
     for (size_t i = 0; group->routed && i < count; i++) {
         uint32_t owner = hash_owner(hash_of_id(ids[i]), group->comm->ranks);
         if (owner != group->comm->rank)
             return REFUSE("ids[%zu], %" PRIu64
-                          ", belongs to rank %u, not to rank %u: write each id "
-                          "on its owner",
-                          i, ids[i], owner, group->comm->rank);
+                          ", belongs to rank %u, not to rank %u: %s each id on its owner",
+                          i, ids[i], owner, group->comm->rank, call);
     }
     return STATUS_OK;
 }
@@ -129,7 +129,7 @@ status write_rows(const row_parts *parts, training_progress *progress, uint32_t 
 {
     const table_settings *config = &parts->catalog->config.tables[table];
     TRY(check_values(parts->kernels, config, in, count));
-    TRY(check_owner(parts->group, ids, count));
+    TRY(check_owner(parts->group, ids, count, "write"));
     id_set distinct = {0};
     row_batch batch = {0};
     status result = id_set_of_ids(&distinct, ids, count);
@@ -143,6 +143,22 @@ status write_rows(const row_parts *parts, training_progress *progress, uint32_t 
         shard_put(&batch, distinct.places[i], &row);
     }
     row_batch_free(&batch);
+    id_set_free(&distinct);
+    return result;
+}
+
+status erase_rows(const row_parts *parts, uint32_t table, const uint64_t *ids, size_t count,
+                  bool purge, uint64_t *found)
+{
+    TRY(check_owner(parts->group, ids, count, "erase"));
+    id_set distinct = {0};
+    uint64_t rows = 0;
+    status result = id_set_of_ids(&distinct, ids, count);
+    if (result == STATUS_OK && found)
+        result = shard_count_rows(parts->shard, table, distinct.hashes, distinct.count, &rows);
+    if (result == STATUS_OK)
+        result = shard_erase(parts->shard, table, distinct.hashes, distinct.count, purge);
+    if (result == STATUS_OK && found) *found = rows;
     id_set_free(&distinct);
     return result;
 }

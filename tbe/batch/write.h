@@ -5,3 +5,7 @@
 
 status write_rows(const row_parts *parts, training_progress *progress, uint32_t table,
                   const uint64_t *ids, size_t count, const ebb_rows *in);
+
+/* `found` may be NULL, which spares it the reads. */
+status erase_rows(const row_parts *parts, uint32_t table, const uint64_t *ids, size_t count,
+                  bool purge, uint64_t *found);

@@ -14,7 +14,7 @@ status checkpoint_choose(collective *group, status own, const uint64_t *step, bo
 {
     const char *path = chosen->path;
     if (own == STATUS_OK && path && (!group || group->comm->rank == 0))
-        own = checkpoint_find(path, step, &chosen->id, &chosen->hold);
+        own = checkpoint_find(path, step, &chosen->id, &chosen->pin);
     TRY(group ? share_choice(group, own, &chosen->id) : own);
 
     if (chosen->id.serial)
@@ -28,7 +28,7 @@ status checkpoint_choose(collective *group, status own, const uint64_t *step, bo
 void checkpoint_release(chosen_checkpoint *chosen)
 {
     manifest_free(&chosen->stored);
-    checkpoint_release_hold(&chosen->hold);
+    checkpoint_unpin(&chosen->pin);
 }
 
 static status check_unchanged(const table_settings *table, const stored_table *stored)

@@ -1,12 +1,12 @@
 /* What opening and refreshing share: picking a checkpoint, and matching it to the config. */
 #pragma once
 
-#include "kvstore/checkpoint/checkpoint.h"
+#include "kvstore/checkpoint/contents.h"
 #include "tbe/comm/collective.h"
 #include "tbe/store/catalog.h"
 
 /* `path` may be NULL. */
-#define NO_CHECKPOINT(from) ((chosen_checkpoint){.path = (from), .hold = NO_HOLD})
+#define NO_CHECKPOINT(from) ((chosen_checkpoint){.path = (from), .pin = NO_PIN})
 
 /* With a group, rank 0 picks for all, and `own` is this rank's result so far. A reader must find a
  * checkpoint. Release the choice even after a failure, once every rank is done with the files. */

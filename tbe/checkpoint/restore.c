@@ -68,14 +68,14 @@ status restore_verify(const row_parts *parts, const chosen_checkpoint *chosen)
     return checkpoint_advise(chosen->path, chosen->id, result);
 }
 
-/* From the view that a reader serves or, if that is NULL, into a trainer's database. */
-static status restore_rows(const row_parts *parts, const checkpoint_view *served, row_load *load)
+/* From the checkpoint that a reader serves or, if `served` is NULL, into a trainer's database. */
+static status restore_rows(const row_parts *parts, const checkpoint_reader *served, row_load *load)
 {
     const table_catalog *catalog = parts->catalog;
     TRY(ALLOC(load->tables, catalog->config.table_count));
     for (uint32_t t = 0; t < catalog->config.table_count; t++)
         load->tables[t].first = catalog->policies[t].action == ACTION_KEEP;
-    if (served) load_from_view(load, served);
+    if (served) load_from_reader(load, served);
     status result = served ? STATUS_OK : pick_trainer_source(parts, load);
     if (result == STATUS_OK) result = load_rows(load, headroom_for_loading(parts->room));
     free(load->tables);
@@ -109,8 +109,9 @@ status restore_trainer(const row_parts *parts, const char *path, const chosen_ch
     TRY(scratch_parent(config, path, &parent));
     status result = checkpoint_match_tables(parts->catalog, stored, false, &numbers);
     if (result == STATUS_OK)
-        result = database_create(database, parent.chars, meminfo_host(monitor->source),
-                                 parts->shard, numbers, &load.settings);
+        result =
+            database_create(database, parent.chars, meminfo_host(monitor->source), parts->shard,
+                            numbers, parts->catalog->table_names, &load.settings);
     free(numbers);
     if (result != STATUS_OK || !chosen->id.serial) return result;
 
@@ -119,8 +120,8 @@ status restore_trainer(const row_parts *parts, const char *path, const chosen_ch
     if (chosen->path != path)
         database->ancestor = (shard_ancestor){.shard = database->ancestor.shard};
     if (path)
-        database_note_checkpoints(database, parts->shard, path, parts->group->comm->rank,
-                                  chosen->path == path && !load.rewriting);
+        database_measure_checkpoints(database, path, parts->group->comm->rank,
+                                     parts->group->comm->ranks);
     /* Ranks that were not in lockstep keep their own steps, as long as they still are not. */
     bool own_step = stored->ranks == parts->group->comm->ranks && config->eviction.local;
     restore_progress(parts, stored, &load.state, own_step ? load.state.step : stored->step,
@@ -128,9 +129,9 @@ status restore_trainer(const row_parts *parts, const char *path, const chosen_ch
     return monitor_shed_buffers(monitor);
 }
 
-status successor_open(const table_catalog *catalog, const collective *group,
-                      const chosen_checkpoint *chosen, const checkpoint_view *served, size_t budget,
-                      successor *next)
+status next_checkpoint_open(const table_catalog *catalog, const collective *group,
+                            const chosen_checkpoint *chosen, const checkpoint_reader *served,
+                            size_t budget, next_checkpoint *next)
 {
     const manifest *stored = &chosen->stored;
     const communicator *comm = group->comm;
@@ -144,30 +145,32 @@ status successor_open(const table_catalog *catalog, const collective *group,
         first = last = comm->rank;
     }
     disk_settings disk = disk_settings_of(&catalog->config, budget);
-    return checkpoint_advise(chosen->path, chosen->id,
-                             view_open(chosen, first, last, &disk, served, &next->view));
+    return checkpoint_advise(
+        chosen->path, chosen->id,
+        checkpoint_reader_open(chosen, first, last, &disk, served, &next->reader));
 }
 
-void successor_serve(const row_parts *parts, const manifest *stored, size_t budget, successor *next,
-                     checkpoint_view *served, training_progress *progress)
+void next_checkpoint_serve(const row_parts *parts, const manifest *stored, size_t budget,
+                           next_checkpoint *next, checkpoint_reader *served,
+                           training_progress *progress)
 {
-    checkpoint_view old = *served;
-    *served = next->view;
-    next->view = old;
-    if (next->renewal) renewal_apply(next->renewal);
-    view_serve(served, parts->shard, next->numbers, budget);
+    checkpoint_reader old = *served;
+    *served = next->reader;
+    next->reader = old;
+    if (next->cache) cache_refresh_apply(next->cache);
+    checkpoint_reader_serve(served, parts->shard, next->numbers, budget);
     restore_progress(parts, stored, &served->shards[0], stored->step, progress);
 }
 
-void successor_free(successor *next)
+void next_checkpoint_free(next_checkpoint *next)
 {
-    renewal_free(next->renewal);
-    view_close(&next->view);
+    cache_refresh_free(next->cache);
+    checkpoint_reader_close(&next->reader);
     free(next->numbers);
 }
 
 status restore_reader_cache(const row_parts *parts, const chosen_checkpoint *chosen,
-                            const checkpoint_view *served)
+                            const checkpoint_reader *served)
 {
     TRY(restore_rows(parts, served, &(row_load){.shard = parts->shard, .chosen = chosen}));
     return headroom_fit_cache(parts->room);

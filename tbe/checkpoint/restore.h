@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kvstore/checkpoint/load.h"
-#include "kvstore/memory/renew.h"
+#include "kvstore/memory/refresh.h"
 #include "tbe/store/parts.h"
 
 /* Checks that the checkpoint fits this trainer, and every byte of this rank's share of it. */
@@ -14,22 +14,23 @@ status restore_trainer(const row_parts *parts, const char *path, const chosen_ch
                        live_database *database, training_progress *progress);
 
 /* A checkpoint that a reader is about to serve. Zero it to start. */
-typedef struct successor {
-    checkpoint_view view;
+typedef struct next_checkpoint {
+    checkpoint_reader reader;
     uint32_t *numbers;
-    cache_renewal *renewal; /* NULL while the cache is empty */
-} successor;
+    cache_refresh *cache; /* NULL while the cache is empty */
+} next_checkpoint;
 
 /* Verifies and opens the shards that this rank serves. It needs no lock on the store. */
-status successor_open(const table_catalog *catalog, const collective *group,
-                      const chosen_checkpoint *chosen, const checkpoint_view *served, size_t budget,
-                      successor *next);
+status next_checkpoint_open(const table_catalog *catalog, const collective *group,
+                            const chosen_checkpoint *chosen, const checkpoint_reader *served,
+                            size_t budget, next_checkpoint *next);
 
-/* Switches to it. Leaves the old view in `next`, to be freed outside the lock. */
-void successor_serve(const row_parts *parts, const manifest *stored, size_t budget, successor *next,
-                     checkpoint_view *served, training_progress *progress);
-void successor_free(successor *next);
+/* Switches the shard to `next`. Leaves the old reader in `next`, to be freed outside the lock. */
+void next_checkpoint_serve(const row_parts *parts, const manifest *stored, size_t budget,
+                           next_checkpoint *next, checkpoint_reader *served,
+                           training_progress *progress);
+void next_checkpoint_free(next_checkpoint *next);
 
 /* Fills a reader's cache with the rows that were in memory, as far as they fit. */
 status restore_reader_cache(const row_parts *parts, const chosen_checkpoint *chosen,
-                            const checkpoint_view *served);
+                            const checkpoint_reader *served);

@@ -19,6 +19,8 @@ typedef struct save_job {
     file_path path;
     writer_lock *lock; /* on a copy's path */
     checkpoint_id id;
+    uint32_t keep;         /* by which the path is then pruned; or 0 */
+    checkpoint_view *view; /* until the shard is written */
     shard_manifest shard;
     file_digest digest; /* of `shard` */
     failure own;        /* this rank's result in the phase */
@@ -33,6 +35,8 @@ struct checkpoint_saver {
     const row_parts *parts;
     live_database *database;
     const writer_lock *own_lock;
+    lineage lineage;
+    file_path measured_path; /* the thread's, between checkpoints */
 
     save_phase phase;
     save_job job;
@@ -46,7 +50,7 @@ struct checkpoint_saver {
 };
 
 status saver_create(const row_parts *parts, live_database *database, const writer_lock *own_lock,
-                    checkpoint_saver **created)
+                    const manifest *resumed, checkpoint_saver **created)
 {
     TRY(ALLOC(*created, 1));
     checkpoint_saver *self = *created;
@@ -54,8 +58,9 @@ status saver_create(const row_parts *parts, live_database *database, const write
     self->database = database;
     self->own_lock = own_lock;
     self->last_step = UINT64_MAX;
+    self->lineage = resumed->lineage;
     background_init(&self->thread);
-    return STATUS_OK;
+    return lineage_is_known(&self->lineage) ? STATUS_OK : lineage_draw(&self->lineage);
 }
 
 static communicator *comm_of(const checkpoint_saver *self)
@@ -73,12 +78,16 @@ static void become_ready(checkpoint_saver *self, status result)
 
 static status write_shard(checkpoint_saver *self)
 {
-    static const shard_ancestor none;
     save_job *job = &self->job;
-    const shard_ancestor *ancestors[] = {
-        [SAVE_TO_PATH] = &self->database->ancestor, [SAVE_COPY] = NULL, [SAVE_LINKED] = &none};
-    shard_target target = {job->path.chars, job->id, comm_of(self)->rank, ancestors[job->kind]};
-    return database_write(self->database, self->parts->shard, &target, &job->shard, &job->digest);
+    shard_target target = {job->path.chars,
+                           job->id,
+                           comm_of(self)->rank,
+                           .links = job->kind != SAVE_COPY,
+                           .ancestor = job->kind == SAVE_TO_PATH ? &self->database->ancestor : NULL,
+                           .keep = job->keep};
+    checkpoint_view *view = job->view;
+    job->view = NULL;
+    return database_write(view, &target, &job->shard, &job->digest);
 }
 
 static status commit(checkpoint_saver *self)
@@ -87,9 +96,7 @@ static status commit(checkpoint_saver *self)
     if (comm_of(self)->rank != 0) return STATUS_OK;
     TRY(checkpoint_commit(job->path.chars, job->id, &job->stored));
     job->committed = true;
-    uint32_t keep = self->parts->catalog->config.keep_checkpoints;
-    if (job->kind == SAVE_TO_PATH)
-        failure_capture(&job->pruning, checkpoint_prune(job->path.chars, keep));
+    if (job->keep) failure_capture(&job->pruning, checkpoint_prune(job->path.chars, job->keep));
     return STATUS_OK;
 }
 
@@ -118,6 +125,12 @@ static void join_thread(checkpoint_saver *self)
     background_init(&self->thread);
 }
 
+static void give_up(checkpoint_saver *self)
+{
+    database_give_up(self->parts->shard, self->job.view);
+    self->job.view = NULL;
+}
+
 static void capture(checkpoint_saver *self, double seconds)
 {
     bool done;
@@ -126,6 +139,7 @@ static void capture(checkpoint_saver *self, double seconds)
     if (result != STATUS_OK) {
         self->phase = WRITING;
         become_ready(self, result);
+        give_up(self);
     } else if (done) {
         enter_phase(self, WRITING, isinf(seconds));
     }
@@ -139,21 +153,30 @@ void saver_write_shard(checkpoint_saver *self)
 
 /* ---- Starting and ending ---- */
 
-static status describe_store(const row_parts *parts, uint64_t step, manifest *stored)
+static status describe_store(const checkpoint_saver *self, uint64_t step, manifest *stored)
 {
+    const row_parts *parts = self->parts;
     const settings *config = &parts->catalog->config;
     uint32_t ranks = parts->group->comm->ranks;
     *stored = (manifest){.step = step,
                          .ranks = ranks,
                          .by_owner = parts->group->routed || ranks == 1,
-                         .table_count = config->table_count};
+                         .table_count = config->table_count,
+                         .lineage = self->lineage,
+                         .time = fmax(seconds_on(CLOCK_REALTIME), 0),
+                         .pruning = self->job.keep ? PRUNE_BY_COUNT : PRUNE_NEVER,
+                         .keep = self->job.keep};
     TRY(ALLOC(stored->shards, stored->ranks));
     TRY(ALLOC(stored->tables, stored->table_count));
     for (uint32_t t = 0; t < stored->table_count; t++) {
         const table_settings *table = &config->tables[t];
         stored_table *entry = &stored->tables[shard_table_number(parts->shard, t)];
-        *entry = (stored_table){NULL, table->shape, table->optimizer.type,
-                                parts->progress->learning_rates[t], table->optimizer.lr};
+        *entry = (stored_table){NULL,
+                                table->shape,
+                                table->optimizer.type,
+                                parts->progress->learning_rates[t],
+                                table->optimizer.lr,
+                                step};
         TRY(alloc_string(&entry->name, table->name));
     }
     return settings_describe(config, DESCRIBE_TABLES, &stored->config);
@@ -167,7 +190,7 @@ static status create_folder(checkpoint_saver *self, uint64_t step)
         return FAIL(STATUS_INVALID_ARGUMENT,
                     "%s is the store's own path: checkpoint there without a dir", path);
     if (job->kind == SAVE_COPY) TRY(writer_lock_take(path, &job->lock));
-    TRY(describe_store(self->parts, step, &job->stored));
+    TRY(describe_store(self, step, &job->stored));
     return checkpoint_begin(path, step, &job->id);
 }
 
@@ -189,7 +212,8 @@ static status start(checkpoint_saver *self, const char *path, status own)
     /* A store that can make no room needs its checkpoint all the more. */
     if (own == STATUS_OK)
         (void)headroom_take(self->parts->room, database_memory_to_save(self->parts->shard));
-    if (own == STATUS_OK) own = database_cut(self->parts->shard, &job->shard);
+    if (own == STATUS_OK)
+        own = database_open_view(self->parts->shard, !job->in_background, &job->shard, &job->view);
     if (own == STATUS_OK) self->phase = CAPTURING;
     TRY(collective_agree(group, own, 0, job->id.serial));
     job->id.serial = collective_value(group, 0);
@@ -197,7 +221,15 @@ static status start(checkpoint_saver *self, const char *path, status own)
     return STATUS_OK;
 }
 
-static void note_success(checkpoint_saver *self)
+static void *measure_checkpoints(void *context)
+{
+    checkpoint_saver *self = context;
+    database_measure_checkpoints(self->database, self->measured_path.chars, comm_of(self)->rank,
+                                 comm_of(self)->ranks);
+    return NULL;
+}
+
+static void note_success(checkpoint_saver *self, bool waiting)
 {
     save_job *job = &self->job;
     if (job->pruning.code != STATUS_OK)
@@ -206,8 +238,9 @@ static void note_success(checkpoint_saver *self)
     shard_manifest_free(&self->database->ancestor.shard);
     self->database->ancestor = (shard_ancestor){job->id, job->shard};
     job->shard = (shard_manifest){0};
-    database_note_checkpoints(self->database, self->parts->shard, job->path.chars,
-                              comm_of(self)->rank, true);
+    self->measured_path = job->path;
+    if (waiting || background_start(&self->thread, 1, measure_checkpoints, self) != STATUS_OK)
+        measure_checkpoints(self);
 }
 
 /* Unless the ranks have `agreed` on a failure, others may still be writing to the folder. */
@@ -219,8 +252,7 @@ static status end_job(checkpoint_saver *self, status result, bool agreed)
                            status_message());
     failure_capture(&self->last_result, result);
     self->last_step = job->id.step;
-    if (self->phase == CAPTURING) database_give_up(self->parts->shard);
-    if (result == STATUS_OK) note_success(self);
+    give_up(self);
     if (agreed && comm_of(self)->rank == 0 && job->id.serial && !job->committed)
         (void)checkpoint_remove(job->path.chars, job->id);
     writer_lock_release(job->lock);
@@ -242,6 +274,7 @@ static status agree(checkpoint_saver *self, bool waiting)
     /* A rank that is in another call has not moved on, so this one must not either. */
     if (result == STATUS_RANK_MISMATCH) return result;
     self->agreements++;
+    if (result == STATUS_OK && self->phase == COMMITTING) note_success(self, waiting);
     if (result != STATUS_OK || self->phase == COMMITTING)
         return end_job(self, result, !comm_is_broken(group->comm));
     for (uint32_t r = 0; r < job->stored.ranks; r++) {
@@ -262,7 +295,10 @@ status saver_wait(checkpoint_saver *self)
 status saver_start(checkpoint_saver *self, const save_request *request, status own, uint64_t *step)
 {
     ASSERT(self->phase == IDLE);
+    join_thread(self);
     self->job.kind = request->kind;
+    self->job.keep =
+        request->kind == SAVE_TO_PATH ? self->parts->catalog->config.keep_checkpoints : 0;
     self->job.in_background = request->in_background;
     status result = start(self, request->path, own);
     if (result != STATUS_OK) return end_job(self, result, !comm_is_broken(comm_of(self)));

@@ -15,9 +15,10 @@
 /* A trainer's. It has one checkpoint under way at most. */
 typedef struct checkpoint_saver checkpoint_saver;
 
-/* `own_lock` is on the store's path, or NULL. */
+/* `own_lock` is on the store's path, or NULL. A store that was not `resumed` from a checkpoint with
+ * a lineage draws one. */
 status saver_create(const row_parts *parts, live_database *database, const writer_lock *own_lock,
-                    checkpoint_saver **created);
+                    const manifest *resumed, checkpoint_saver **created);
 
 /* Local. Completes a checkpoint that needs no other rank, and gives up any other. Call it before
  * the shard is destroyed. It may be NULL. */
@@ -55,7 +56,7 @@ status saver_step(checkpoint_saver *self, int64_t least_readiness);
 
 /* ---- Local ---- */
 
-/* Writes this rank's shard now, so that the disk tier has no open cut. */
+/* Writes this rank's shard now, so that the disk tier has no open view. */
 void saver_write_shard(checkpoint_saver *self);
 
 bool saver_is_active(const checkpoint_saver *self);

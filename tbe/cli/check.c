@@ -1,7 +1,7 @@
 /* `ebbkv check`. Its text is itself a config: the settings in force, then comments. */
 #include "eviction/decide.h"
 #include "kvstore/base/files.h"
-#include "kvstore/disk/run.h"
+#include "kvstore/disk/row_file.h"
 #include "kvstore/memory/shard.h"
 #include "tbe/cli/commands.h"
 #include "tbe/config/review.h"

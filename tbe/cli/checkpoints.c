@@ -1,5 +1,5 @@
 /* `ebbkv info` and `ebbkv verify`. They only read, and may run beside a trainer. */
-#include "kvstore/checkpoint/checkpoint.h"
+#include "kvstore/checkpoint/contents.h"
 #include "tbe/cli/commands.h"
 #include "tbe/config/settings.h"
 #include "tbe/config/units.h"
@@ -84,10 +84,10 @@ static void examine(survey *job, checkpoint_id id)
 static status examine_if_current(survey *job, checkpoint_id listed)
 {
     checkpoint_id id;
-    int hold = NO_HOLD;
-    status result = checkpoint_find(job->asked->subject, &listed.step, &id, &hold);
+    int pin = NO_PIN;
+    status result = checkpoint_find(job->asked->subject, &listed.step, &id, &pin);
     if (result == STATUS_OK && id.serial == listed.serial) examine(job, id);
-    checkpoint_release_hold(&hold);
+    checkpoint_unpin(&pin);
     return result == STATUS_NOT_FOUND ? STATUS_OK : result;
 }
 
@@ -97,8 +97,8 @@ static status examine_all(survey *job)
     checkpoint_id *ids, chosen;
     size_t count;
     /* One checkpoint is held throughout, so that it is shown however fast a trainer prunes. */
-    int hold = NO_HOLD;
-    status result = checkpoint_find(asked->subject, asked->step, &chosen, &hold);
+    int pin = NO_PIN;
+    status result = checkpoint_find(asked->subject, asked->step, &chosen, &pin);
     if (result == STATUS_OK && !chosen.serial)
         result = FAIL(STATUS_NOT_FOUND, "there is no checkpoint in %s", asked->subject);
     if (result == STATUS_OK) result = checkpoint_list(asked->subject, &ids, &count);
@@ -113,7 +113,7 @@ static status examine_all(survey *job)
         json_close(&job->out->json);
         free(ids);
     }
-    checkpoint_release_hold(&hold);
+    checkpoint_unpin(&pin);
     return result;
 }
 

@@ -6,7 +6,7 @@
 typedef struct request {
     const char *subject;   /* the config or the path */
     char *const *subjects; /* that and, for `check`, further configs; then NULL */
-    bool json, help;
+    bool json, help, skip_damaged;
     uint64_t ranks;
     const uint64_t *step; /* &step_given, or NULL */
     uint64_t step_given;

@@ -1,5 +1,5 @@
 /* `ebbkv import`: streams .npy files through a trainer into a new checkpoint. */
-#include "kvstore/checkpoint/checkpoint.h"
+#include "kvstore/checkpoint/contents.h"
 #include "tbe/cli/commands.h"
 #include "tbe/cli/npy_input.h"
 #include "tbe/config/settings.h"
@@ -38,14 +38,14 @@ static status add_stored_tables(const table_import *job, bool *has_checkpoint)
 {
     checkpoint_id id;
     manifest stored = {0};
-    int hold = NO_HOLD;
-    status result = checkpoint_find(job->asked->subject, NULL, &id, &hold);
+    int pin = NO_PIN;
+    status result = checkpoint_find(job->asked->subject, NULL, &id, &pin);
     *has_checkpoint = result == STATUS_OK && id.serial;
     if (*has_checkpoint) result = checkpoint_read_manifest(job->asked->subject, id, &stored);
     if (*has_checkpoint && result == STATUS_OK)
         result = (status)ebb_config_parse(job->config, stored.config);
     manifest_free(&stored);
-    checkpoint_release_hold(&hold);
+    checkpoint_unpin(&pin);
     return result;
 }
 

@@ -26,10 +26,12 @@ static const command commands[] = {
      "  --step STEP   only this checkpoint (default: all, and the newest's tables)\n", run_info},
     {"verify", "PATH", "Check every checksum of a store's checkpoints", "s",
      "  --step STEP   only this checkpoint (default: all)\n", run_verify},
-    {"export", "PATH", "Write each table's ids and rows as TABLE.ids.npy and TABLE.rows.npy", "ots",
+    {"export", "PATH", "Write each table's ids and rows as TABLE.ids.npy and TABLE.rows.npy",
+     "otsd",
      "  --out DIR     where to write (default: export)\n"
      "  --table NAME  only this table (default: all)\n"
-     "  --step STEP   the checkpoint to export (default: the newest)\n",
+     "  --step STEP   the checkpoint to export (default: the newest)\n"
+     "  --skip-damaged  leave out damaged rows, and export all the others\n",
      run_export},
     {"import", "PATH", "Write a table's ids and rows from .npy files, and take a checkpoint",
      "tiwc",
@@ -76,6 +78,7 @@ static status take_option(int code, request *asked)
 {
     if (code == 'h') asked->help = true;
     if (code == 'j') asked->json = true;
+    if (code == 'd') asked->skip_damaged = true;
     if (code == 'o') asked->out = optarg;
     if (code == 'i') asked->ids = optarg;
     if (code == 'w') asked->rows = optarg;
@@ -92,12 +95,17 @@ static status take_option(int code, request *asked)
 /* words[0] is the command's name. */
 static status read_arguments(const command *chosen, int count, char **words, request *asked)
 {
-    static const struct option options[] = {
-        {"config", required_argument, NULL, 'c'}, {"help", no_argument, NULL, 'h'},
-        {"ids", required_argument, NULL, 'i'},    {"json", no_argument, NULL, 'j'},
-        {"out", required_argument, NULL, 'o'},    {"ranks", required_argument, NULL, 'r'},
-        {"rows", required_argument, NULL, 'w'},   {"step", required_argument, NULL, 's'},
-        {"table", required_argument, NULL, 't'},  {0}};
+    static const struct option options[] = {{"config", required_argument, NULL, 'c'},
+                                            {"help", no_argument, NULL, 'h'},
+                                            {"ids", required_argument, NULL, 'i'},
+                                            {"json", no_argument, NULL, 'j'},
+                                            {"out", required_argument, NULL, 'o'},
+                                            {"ranks", required_argument, NULL, 'r'},
+                                            {"rows", required_argument, NULL, 'w'},
+                                            {"step", required_argument, NULL, 's'},
+                                            {"table", required_argument, NULL, 't'},
+                                            {"skip-damaged", no_argument, NULL, 'd'},
+                                            {0}};
     for (int code, index = 0; (code = getopt_long(count, words, ":h", options, &index)) != -1;) {
         if (code == ':')
             return FAIL(STATUS_INVALID_ARGUMENT, "%s needs a value", words[optind - 1]);

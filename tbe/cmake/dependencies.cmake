@@ -14,13 +14,15 @@ endfunction()
 add_library(ebbkv_dependencies INTERFACE)
 require_library(ROCKSDB rocksdb/c.h rocksdb librocksdb-dev rocksdb)
 file(STRINGS ${ROCKSDB_INCLUDE_DIR}/rocksdb/version.h rocksdb_version
-     REGEX "^#define ROCKSDB_(MAJOR|MINOR) ")
+     REGEX "^#define ROCKSDB_(MAJOR|MINOR|PATCH) ")
 string(REGEX MATCHALL "[0-9]+" rocksdb_version "${rocksdb_version}")
 list(JOIN rocksdb_version . rocksdb_version)
-if(rocksdb_version VERSION_LESS 7.8)
+# By its release notes, those two delete unknown table files when a read-only database closes.
+if(rocksdb_version VERSION_LESS 7.8 OR rocksdb_version MATCHES "^11[.]1[.][01]$")
   unset(ROCKSDB_INCLUDE_DIR CACHE)
   unset(ROCKSDB_LIBRARY CACHE)
-  message(FATAL_ERROR "ebbkv needs RocksDB 7.8 or newer, and found ${rocksdb_version}. Debian 12, "
+  message(FATAL_ERROR "ebbkv needs RocksDB 7.8 or newer, but not 11.1.0 or 11.1.1, which can delete "
+                      "a checkpoint's files. It found ${rocksdb_version}. Debian 12, "
                       "Ubuntu 24.04 and conda-forge have one; CMAKE_PREFIX_PATH says where to look.")
 endif()
 require_library(YAML yaml.h yaml libyaml-dev yaml)

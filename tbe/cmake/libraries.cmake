@@ -7,7 +7,7 @@ add_library(ebbkv SHARED $<TARGET_OBJECTS:ebbkv_core>)
 add_dependencies(ebbkv ebbkv_core)
 target_include_directories(ebbkv INTERFACE ${public_headers})
 target_link_libraries(ebbkv PRIVATE ebbkv_dependencies)
-# It registers an exit handler, so dlclose must not unmap it.
+# It registers fork handlers, so dlclose must not unmap it.
 target_link_options(ebbkv PRIVATE LINKER:-z,nodelete)
 export_public_calls(ebbkv)
 set_library_version(ebbkv)

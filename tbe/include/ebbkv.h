@@ -349,8 +349,19 @@ ebb_status ebb_read(ebb_store *store, const char *table, const uint64_t *ids, si
 ebb_status ebb_write(ebb_store *store, const char *table, const uint64_t *ids, size_t count,
                      const ebb_rows *rows);
 
-/* Forgets rows in every tier. Unknown ids are no error. */
+/* Forgets rows in every tier. Their bytes are in no checkpoint or copy that starts later: the next
+ * one rewrites the files that hold any version of them. Unknown ids are no error. As ebb_write, it
+ * refuses ids that another rank owns. */
 ebb_status ebb_erase(ebb_store *store, const char *table, const uint64_t *ids, size_t count);
+
+typedef struct ebb_erase_options {
+    size_t size;
+    bool no_purge; /* the rows' bytes may stay in the files until those are collected */
+} ebb_erase_options;
+
+/* As ebb_erase. `found`, which may be NULL, gets how many distinct ids had a row. */
+ebb_status ebb_erase_with(ebb_store *store, const char *table, const uint64_t *ids, size_t count,
+                          const ebb_erase_options *options, uint64_t *found);
 
 /* Zero it to start. It holds no resources. */
 typedef struct ebb_cursor {

@@ -1,7 +1,7 @@
 /* What only a readonly store has: the checkpoint that it serves. Its shard is a cache over that. */
 #pragma once
 
-#include "kvstore/checkpoint/view.h"
+#include "kvstore/checkpoint/reader.h"
 
 #include <pthread.h>
 
@@ -9,6 +9,6 @@ typedef struct store_reader {
     /* Taken before the store's lock, to change the checkpoint or which rows are cached. Its holder
      * can read the cache with no other lock. */
     pthread_mutex_t refreshing;
-    checkpoint_view view; /* changes only under both locks */
-    size_t budget;        /* the store's memory, as of open */
+    checkpoint_reader served; /* changes only under both locks */
+    size_t budget;            /* the store's memory, as of open */
 } store_reader;

@@ -51,7 +51,7 @@ void store_destroy(ebb_store *store)
     shard_destroy(store->parts.shard);
     trainer_destroy(store->trainer);
     if (store->reader) {
-        view_close(&store->reader->view);
+        checkpoint_reader_close(&store->reader->served);
         pthread_mutex_destroy(&store->reader->refreshing);
         free(store->reader);
     }

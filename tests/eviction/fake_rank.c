@@ -152,7 +152,7 @@ void shard_settle(row_shard *shard) {}
 void shard_sweep_begin(row_shard *shard, uint32_t table) {}
 void shard_sweep_end(row_shard *shard, uint32_t table) {}
 void shard_trim(row_shard *shard, uint32_t table, bool exactly) {}
-void shard_expire_on_disk(row_shard *shard, uint32_t table, const expiry_rule *rule) {}
+status shard_expire_on_disk(row_shard *shard, const expiry_rule *rules) { return STATUS_OK; }
 void sampler_destroy(rss_sampler *self) {}
 // clang-format on
 #pragma GCC diagnostic pop

@@ -9,39 +9,43 @@ static const row_shape shapes[] = {{3, DTYPE_FP32, 0},
                                    {3, DTYPE_FP32, 6},
                                    {3, DTYPE_FP16, 3}};
 
-static void check_run(const run *rows)
+static void check_file(const row_file *rows, const row_marks *marks)
 {
     uint64_t offset = 0, live = 0;
     for (uint32_t place = 0; place < rows->rows; place++) {
-        const run_section *section = run_section_at(rows, place);
+        const row_section *section = row_file_section_at(rows, place);
         REQUIRE(section->table < COUNT_OF(shapes) && place - section->first < section->rows);
         REQUIRE(section->row_bytes <= stored_size(&shapes[section->table], true));
         REQUIRE(section->offset + (uint64_t)(place - section->first) * section->row_bytes ==
                 offset);
-        REQUIRE(bit_at(rows->live, place) || !bit_at(rows->resident, place));
+        REQUIRE(bit_at(marks->live, place) || !bit_at(marks->resident, place));
         offset += section->row_bytes;
-        live += bit_at(rows->live, place);
+        live += bit_at(marks->live, place);
     }
     for (uint32_t i = 0; i < rows->section_count; i++)
-        live -= section_count_bits(&rows->sections[i], rows->live);
-    REQUIRE(rows->rows && offset == run_bytes(rows) && !live);
+        live -= section_count_bits(&rows->sections[i], marks->live);
+    REQUIRE(rows->rows && offset == row_file_bytes(rows) && !live);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     directory listed;
-    status result = directory_decode(data, size, shapes, COUNT_OF(shapes), &listed);
+    status result =
+        directory_decode(data, size, &(disk_tables){COUNT_OF(shapes), .shapes = shapes}, &listed);
     REQUIRE(result == STATUS_OK || result == STATUS_CORRUPT);
     uint64_t end = 1;
-    for (uint32_t i = 0; result == STATUS_OK && i < listed.run_count; i++) {
-        const run *rows = listed.runs[i].rows;
-        check_run(rows);
+    for (uint32_t i = 0; result == STATUS_OK && i < listed.file_count; i++) {
+        const row_file *rows = listed.files[i].file;
+        check_file(rows, &listed.files[i].marks);
         REQUIRE(rows->first_address >= end);
         end = rows->first_address + rows->rows;
-        REQUIRE(end <= listed.next_address && end < TOMBSTONE);
+        REQUIRE(end <= listed.next_address && end < UNWRITTEN);
     }
-    for (uint32_t i = 0; result == STATUS_OK && i < listed.rules.retired_count; i++)
-        REQUIRE(listed.rules.retired[i].table < COUNT_OF(shapes));
+    for (uint32_t i = 0; result == STATUS_OK && listed.rules && i < listed.rules->count; i++) {
+        uint32_t table = listed.rules->rules[i].table;
+        REQUIRE(table < COUNT_OF(shapes));
+        REQUIRE(listed.rules->first[table] <= i && i < listed.rules->first[table + 1]);
+    }
     directory_free(&listed);
     return 0;
 }

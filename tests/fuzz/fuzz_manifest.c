@@ -1,5 +1,4 @@
-/* Either manifest is refused by name, or encodes back to the very same bytes. One of format 1
- * encodes as format 2. */
+/* Either manifest is refused by name, or encodes back to the very same bytes. */
 #include "kvstore/base/crc32c.h"
 #include "kvstore/checkpoint/manifest.h"
 #include "tests/fuzz/fuzz.h"
@@ -23,15 +22,18 @@ static void decode_both(const uint8_t *bytes, size_t size)
             check_refusal(results[kind]);
             continue;
         }
+        /* Only the newest format is ever written. */
+        if (bytes[8] < FORMAT_VERSION) continue;
         REQUIRE((kind ? shard_manifest_encode(&shard, &again, &length)
                       : manifest_encode(&whole, &again, &length)) == STATUS_OK);
-        REQUIRE(bytes[8] < FORMAT_VERSION ||
-                (length == size && memcmp(again.data, bytes, size) == 0));
+        REQUIRE(length == size && memcmp(again.data, bytes, size) == 0);
     }
     for (uint32_t i = 0; results[1] == STATUS_OK && i < shard.file_count; i++) {
         REQUIRE(!strchr(shard.files[i].name, '/') && strcmp(shard.files[i].name, "..") != 0);
         REQUIRE(shard_manifest_find(&shard, shard.files[i].name) == &shard.files[i]);
     }
+    for (uint32_t i = 0; results[0] == STATUS_OK && i < whole.attached_count; i++)
+        REQUIRE(!strchr(whole.attached[i].name, '/') && whole.attached[i].name[0] != '.');
     buffer_free(&again);
     manifest_free(&whole);
     shard_manifest_free(&shard);

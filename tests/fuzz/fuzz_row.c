@@ -20,7 +20,8 @@ static void load_and_save(const row_shape *shape, const row_record *record, size
     const row_set *set = table_set_of(shard->tables, record);
     row_record *again = malloc(size);
     REQUIRE(again);
-    row_set_save(set, 1, record->flags & RECORD_RESIDENT, again);
+    row_set_save(set, 1, again);
+    again->flags |= record->flags & RECORD_RESIDENT;
     REQUIRE(memcmp((char *)again, (const char *)record, size) == 0);
     free(again);
     shard_destroy(shard);

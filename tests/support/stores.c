@@ -163,6 +163,18 @@ ebb_round_stats stats_of_round(ebb_store *store, size_t index)
     return stats;
 }
 
+void erase_own(ebb_store *store, const char *table, const uint64_t *ids, size_t count)
+{
+    ebb_store_stats stats = stats_of(store);
+    uint64_t *own = zeroed(count, sizeof *own);
+    size_t kept = 0;
+    for (size_t i = 0; i < count; i++)
+        if (hash_owner(hash_of_id(ids[i]), (uint32_t)stats.world_size) == (uint32_t)stats.rank)
+            own[kept++] = ids[i];
+    assert_ok(ebb_erase(store, table, own, kept));
+    free(own);
+}
+
 size_t count_found(ebb_store *store, const char *table, uint64_t first, size_t count)
 {
     uint64_t *ids = id_range(first, count);

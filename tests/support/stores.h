@@ -54,6 +54,9 @@ ebb_store_stats stats_of(ebb_store *store);
 ebb_table_stats stats_of_table(ebb_store *store, const char *table);
 ebb_round_stats stats_of_round(ebb_store *store, size_t index);
 
+/* Erases those of the ids that this rank owns under `routing: auto`. */
+void erase_own(ebb_store *store, const char *table, const uint64_t *ids, size_t count);
+
 /* How many of these ids have a row, in any tier. */
 size_t count_found(ebb_store *store, const char *table, uint64_t first, size_t count);
 

@@ -21,7 +21,7 @@ status format1_open(const char *folder, const row_shape *shapes, size_t cache_by
     format1_db *db = *opened;
     db->shapes = shapes;
     TRY(path_format(&db->folder, "%s", folder));
-    instance_options options = {cache_bytes, ALL_FILES, true, direct_reads};
+    instance_options options = {cache_bytes, ALL_FILES, direct_reads};
     TRY(instance_open(folder, &options, &db->live));
     const rocksdb_livefiles_t *files = rocksdb_livefiles(db->live.rocks);
     db->files = (uint64_t)rocksdb_livefiles_count(files);

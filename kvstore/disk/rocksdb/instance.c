@@ -1,12 +1,11 @@
 #include "kvstore/disk/rocksdb/instance.h"
 
 #include "kvstore/base/arith.h"
-#include "kvstore/disk/rocksdb/exit_guard.h"
 
+#include <pthread.h>
 #include <string.h>
-#include <unistd.h>
 
-enum { LOG_HEADERS_ONLY = 5, OLDEST_SUPPORTED_TABLE_FORMAT = 5 };
+enum { OLDEST_SUPPORTED_TABLE_FORMAT = 5 };
 
 status instance_outcome(const char *folder, const char *verb, char *error)
 {
@@ -54,20 +53,11 @@ static void tune(instance *self, const instance_options *wanted)
 {
     self->cache = rocksdb_cache_create_lru(wanted->cache_bytes);
     rocksdb_options_t *options = self->options = table_options(self->cache);
-    rocksdb_options_set_create_if_missing(options, !wanted->readonly);
-    rocksdb_options_set_disable_auto_compactions(options, true);
     rocksdb_options_set_use_direct_reads(options, wanted->direct_reads);
     rocksdb_options_set_max_open_files(options, wanted->open_files);
     rocksdb_options_set_table_cache_numshardbits(options, 2);
     rocksdb_options_set_max_file_opening_threads(options, 1);
     rocksdb_options_set_skip_stats_update_on_db_open(options, true);
-    rocksdb_options_set_max_manifest_file_size(options, 4 * MIB);
-    rocksdb_options_set_manifest_preallocation_size(options, 64 * KIB);
-    /* A build with assertions aborts when a full disk fails a write to its LOG. */
-    rocksdb_options_set_info_log_level(options, LOG_HEADERS_ONLY);
-    rocksdb_options_set_keep_log_file_num(options, 1);
-    rocksdb_options_set_stats_dump_period_sec(options, 0);
-    rocksdb_options_set_stats_persist_period_sec(options, 0);
 
     self->uncached_reads = rocksdb_readoptions_create();
     rocksdb_readoptions_set_fill_cache(self->uncached_reads, false);
@@ -77,32 +67,25 @@ static void tune(instance *self, const instance_options *wanted)
     rocksdb_readoptions_set_ignore_range_deletions(self->reads, true);
 }
 
-/* A build of RocksDB with assertions aborts if it cannot write the head of its LOG. */
-static status check_room_to_open(const char *folder)
-{
-    static const char filler[128 * 1024];
-    file_path probe;
-    TRY(folder_create(folder));
-    TRY(path_format(&probe, "%s/probe", folder));
-    status result = file_write(probe.chars, filler, sizeof filler);
-    unlink(probe.chars);
-    return result;
-}
-
+/* Opening starts RocksDB's pools of threads, though a database that is only read gives them no
+ * work. A forked child would wait for them for ever in exit(), so they are shrunk back. */
 status instance_open(const char *folder, const instance_options *options, instance *self)
 {
-    if (!options->readonly) TRY(check_room_to_open(folder));
+    static pthread_mutex_t pools = PTHREAD_MUTEX_INITIALIZER;
     tune(self, options);
     const char *name = "default";
     const rocksdb_options_t *tuned = self->options;
     char *error = NULL;
-    if (options->readonly)
-        self->rocks = rocksdb_open_for_read_only_column_families(tuned, folder, 1, &name, &tuned,
-                                                                 &self->family, 0, &error);
-    else
-        self->rocks =
-            rocksdb_open_column_families(tuned, folder, 1, &name, &tuned, &self->family, &error);
-    exit_guard_install(options->readonly);
+    rocksdb_env_t *shared = rocksdb_create_default_env();
+    pthread_mutex_lock(&pools);
+    int low = rocksdb_env_get_background_threads(shared);
+    int high = rocksdb_env_get_high_priority_background_threads(shared);
+    self->rocks = rocksdb_open_for_read_only_column_families(tuned, folder, 1, &name, &tuned,
+                                                             &self->family, 0, &error);
+    rocksdb_env_set_background_threads(shared, low);
+    rocksdb_env_set_high_priority_background_threads(shared, high);
+    pthread_mutex_unlock(&pools);
+    rocksdb_env_destroy(shared);
     return instance_outcome(folder, "open", error);
 }
 

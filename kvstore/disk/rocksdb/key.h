@@ -1,4 +1,4 @@
-/* Keys in RocksDB. Both formats use a u32 and a u64, big-endian so that they sort as numbers. */
+/* Keys in RocksDB. All formats use a u32 and a u64, big-endian so that they sort as numbers. */
 #pragma once
 
 #include <endian.h>

@@ -1,6 +1,7 @@
 #include "kvstore/disk/rocksdb/table_file.h"
 
 #include "kvstore/base/arith.h"
+#include "kvstore/base/descriptors.h"
 #include "kvstore/disk/rocksdb/instance.h"
 #include "kvstore/disk/rocksdb/key.h"
 
@@ -10,34 +11,31 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { COPY_BYTES = 256 * 1024, WRITE_OUT_BYTES = 8 * COPY_BYTES, SECTOR = 4096, NO_FILE = -1 };
+enum { COPY_BYTES = 256 * 1024, WRITE_OUT_BYTES = 8 * COPY_BYTES, SECTOR = 4096 };
 
 /* RocksDB's writer evicts its file from the page cache, though new spills are read the most. So it
- * writes to a file in memory, which is moved to the real one as it grows. Being cached also spares
- * ingestion a read of the last block, whose failure RocksDB 7.8 would not survive. */
+ * writes to a file in memory, which is checksummed and moved to the real one as it grows. */
 struct table_writer {
     file_path path;
     rocksdb_options_t *options;
     rocksdb_envoptions_t *file_options;
     rocksdb_sstfilewriter_t *table;
     int memory, file;
-    off_t moved; /* bytes, from `memory` to `file` */
-    uint32_t blob_number;
+    file_digest moved; /* from `memory` to `file` */
+    uint32_t number;
     uint64_t pages;
     size_t filled, in_transit;
     char page[PAGE_BYTES], transit[COPY_BYTES];
 };
 
-status table_writer_open(const char *path, uint32_t blob_number, table_writer **opened)
+status table_writer_open(const char *path, uint32_t number, table_writer **opened)
 {
     TRY(ALLOC(*opened, 1));
     table_writer *self = *opened;
-    self->blob_number = blob_number;
-    self->memory = self->file = NO_FILE;
+    self->number = number;
+    self->memory = self->file = NO_DESCRIPTOR;
     TRY(path_format(&self->path, "%s", path));
-    /* One that is left over may be a link to a live file, which writing would damage. */
-    TRY(folder_remove(path));
-    self->file = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    self->file = descriptor_open(path, O_WRONLY | O_CREAT | O_EXCL);
     if (self->file < 0) return file_error("create", path);
     self->memory = memfd_create("ebbkv-spill", MFD_CLOEXEC);
     if (self->memory < 0) return file_error("create a buffer for", path);
@@ -52,32 +50,34 @@ status table_writer_open(const char *path, uint32_t blob_number, table_writer **
     return instance_outcome(path, "write", error);
 }
 
-/* In whole, aligned pieces, for which the kernel uses large folios. That makes reads cheaper too.
+/* Writes whole, aligned pieces, for which the kernel uses large folios. Those are cheaper to read.
  */
 static status move_to_file(table_writer *self, bool to_the_end)
 {
     for (;;) {
-        ssize_t count = pread(self->memory, self->transit + self->in_transit,
-                              COPY_BYTES - self->in_transit, self->moved + (off_t)self->in_transit);
+        ssize_t count =
+            pread(self->memory, self->transit + self->in_transit, COPY_BYTES - self->in_transit,
+                  (off_t)(self->moved.size + self->in_transit));
         if (count < 0) return file_error("read the buffer for", self->path.chars);
         self->in_transit += (size_t)count;
         bool whole = self->in_transit == COPY_BYTES;
         if (!whole && !to_the_end) return STATUS_OK;
         TRY(file_append(self->file, self->path.chars, self->transit, self->in_transit));
+        digest_add(&self->moved, self->transit, self->in_transit);
         if (!whole) return STATUS_OK;
-        self->moved += COPY_BYTES;
+        off_t end = (off_t)self->moved.size;
         self->in_transit = 0;
-        /* Both are hints: to free the copy, and to start the writing that ingestion waits for. */
-        (void)fallocate(self->memory, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, self->moved);
-        if (self->moved % WRITE_OUT_BYTES == 0)
-            (void)sync_file_range(self->file, 0, self->moved, SYNC_FILE_RANGE_WRITE);
+        /* Both are hints: to free the copy, and to start the writing that the sync waits for. */
+        (void)fallocate(self->memory, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, end);
+        if (end % WRITE_OUT_BYTES == 0)
+            (void)sync_file_range(self->file, 0, end, SYNC_FILE_RANGE_WRITE);
     }
 }
 
 static status put_page(table_writer *self)
 {
     char *error = NULL;
-    disk_key key = key_of(self->blob_number, self->pages++);
+    disk_key key = key_of(self->number, self->pages++);
     rocksdb_sstfilewriter_put(self->table, key.bytes, KEY_BYTES, self->page, self->filled, &error);
     self->filled = 0;
     TRY(instance_outcome(self->path.chars, "write", error));
@@ -96,14 +96,20 @@ status table_writer_append(table_writer *self, const void *bytes, size_t count)
     return STATUS_OK;
 }
 
-status table_writer_finish(table_writer *self)
+status table_writer_finish(table_writer *self, const char *path, file_digest *digest)
 {
     TRY(put_page(self));
     char *error = NULL;
     rocksdb_sstfilewriter_finish(self->table, &error);
     TRY(instance_outcome(self->path.chars, "write", error));
     TRY(move_to_file(self, true));
-    return fdatasync(self->file) == 0 ? STATUS_OK : file_error("sync", self->path.chars);
+    /* Some file systems report a failed write only here, and the rows are about to leave memory. */
+    if (fdatasync(self->file) != 0) return file_error("sync", self->path.chars);
+    TRY(file_rename(self->path.chars, path));
+    descriptor_close(self->file);
+    self->file = NO_DESCRIPTOR;
+    *digest = self->moved;
+    return STATUS_OK;
 }
 
 void table_writer_free(table_writer *self)
@@ -114,11 +120,9 @@ void table_writer_free(table_writer *self)
         rocksdb_envoptions_destroy(self->file_options);
         rocksdb_options_destroy(self->options);
     }
-    if (self->memory != NO_FILE) close(self->memory);
-    if (self->file != NO_FILE) {
-        close(self->file);
-        unlink(self->path.chars);
-    }
+    if (self->memory != NO_DESCRIPTOR) close(self->memory);
+    if (self->file != NO_DESCRIPTOR) unlink(self->path.chars);
+    descriptor_close(self->file);
     free(self);
 }
 
@@ -156,10 +160,33 @@ static bool read_sectors(int file, void *out, size_t count, uint64_t at)
     return true;
 }
 
+static bool read_at(int file, bool direct, void *out, size_t count, uint64_t at)
+{
+    return direct ? read_sectors(file, out, count, at) : read_at_least(file, out, count, count, at);
+}
+
+static uint64_t page_start(uint64_t page)
+{
+    return page * (header_bytes(PAGE_BYTES) + PAGE_BYTES + TRAILER_BYTES);
+}
+
 bool table_file_read(int file, bool direct, uint64_t page, size_t page_bytes, size_t offset,
                      size_t count, void *out)
 {
-    uint64_t at = page * (header_bytes(PAGE_BYTES) + PAGE_BYTES + TRAILER_BYTES) +
-                  header_bytes(page_bytes) + offset;
-    return direct ? read_sectors(file, out, count, at) : read_at_least(file, out, count, count, at);
+    return read_at(file, direct, out, count, page_start(page) + header_bytes(page_bytes) + offset);
+}
+
+bool table_file_find_page(int file, bool direct, uint32_t number, uint64_t page, size_t *page_bytes)
+{
+    uint8_t header[2 + 3 + KEY_BYTES];
+    *page_bytes = 0;
+    if (!read_at(file, direct, header, sizeof header, page_start(page))) return errno == ENODATA;
+    size_t size = 0, at = 2;
+    do size |= (size_t)(header[at] & 127) << 7 * (at - 2);
+    while (header[at++] & 128 && at < 5);
+    if (header[0] == 0 && header[1] == KEY_BYTES + 8 && size <= PAGE_BYTES &&
+        at + KEY_BYTES + 8 == header_bytes(size) &&
+        memcmp(header + at, key_of(number, page).bytes, KEY_BYTES) == 0)
+        *page_bytes = size;
+    return true;
 }

@@ -138,6 +138,10 @@ class CheckpointOptions(Sized):
     _fields_ = (("dir", c_char_p), ("link", c_bool), ("no_wait", c_bool))
 
 
+class EraseOptions(Sized):
+    _fields_ = (("no_purge", c_bool),)
+
+
 class RefreshOptions(Sized):
     _fields_ = (("step", POINTER(c_uint64)),)
 
@@ -181,7 +185,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "set_policy": (c_int, _Handle, _Handle),
     "read": (c_int, *_ByIds, POINTER(Rows)),
     "write": (c_int, *_ByIds, POINTER(Rows)),
-    "erase": (c_int, *_ByIds),
+    "erase_with": (c_int, *_ByIds, POINTER(EraseOptions), POINTER(c_uint64)),
     "items": (
         *(c_int, _Handle, c_char_p, POINTER(Cursor), c_size_t),
         *(c_void_p, POINTER(Rows), POINTER(c_size_t)),

@@ -312,10 +312,15 @@ class Store:
         struct = _rows.struct(values=values, **extra)
         self._handle.call(lib.ebb_write, name, address(keys), len(keys), struct)
 
-    def erase(self, table: str, ids: ArrayLike) -> None:
-        """Forgets rows of this rank, in every tier."""
-        keys = _arguments.integers(ids, "ids")
-        self._handle.call(lib.ebb_erase, _arguments.name(table, "table"), address(keys), len(keys))
+    def erase(self, table: str, ids: ArrayLike, *, purge: bool = True) -> int:
+        """Forgets rows of this rank, in every tier, and returns how many it found.
+
+        With `purge`, their bytes are in no later checkpoint, copy or push.
+        """
+        keys, found = _arguments.integers(ids, "ids"), ctypes.c_uint64()
+        name, options = _arguments.name(table, "table"), _abi.EraseOptions(no_purge=not purge)
+        self._handle.call(lib.ebb_erase_with, name, address(keys), len(keys), options, found)
+        return found.value
 
     @overload
     def items(

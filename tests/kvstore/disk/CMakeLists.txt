@@ -1,4 +1,5 @@
 add_c_test(test_locator)
+add_c_test(test_data_files)
 add_c_test(test_tier)
 add_test(NAME test_tier_through_the_api COMMAND test_tier)
 set_tests_properties(test_tier_through_the_api PROPERTIES LABELS disk ENVIRONMENT EBBKV_FAST_READS=0)

@@ -44,7 +44,7 @@ static void random_changes_agree_with_a_plain_array(void **state)
         uint64_t *address = &addresses[table][id], hash = hash_of_id(id);
         assert_int_equal(find(&found, table, hash), *address);
         if (kind < 5) {
-            *address = kind ? NEAR - GIB + random_below(&seed, 2 * GIB) : TOMBSTONE;
+            *address = NEAR - GIB + random_below(&seed, 2 * GIB);
             assert_ok(locator_put(&found, table, hash, *address));
         } else {
             /* One in three names another address, and must change nothing. */

@@ -1,8 +1,9 @@
 /* The disk tier against a plain array. Its budget is so small that the locator is flushed, the
- * index merged and runs collected all the time, beside the test's own calls. */
+ * index merged and files collected all the time, beside the test's own calls. */
 #include "kvstore/base/files.h"
 #include "kvstore/base/sort.h"
-#include "kvstore/disk/tier.h"
+#include "kvstore/disk/reader.h"
+#include "kvstore/disk/view.h"
 #include "tests/support/process.h"
 #include "tests/support/testing.h"
 
@@ -12,7 +13,8 @@ enum { TABLES = 3, IDS = 6000, BATCH = 300, BUDGET = 256 * 1024 };
 
 static const row_shape shapes[TABLES] = {
     {1, DTYPE_FP32, 0}, {7, DTYPE_FP16, 14}, {40, DTYPE_FP32, 0}};
-static const tier_options options = {shapes, TABLES, {.budget = BUDGET}};
+static const disk_tables tables = {TABLES, shapes, (const char *[]){"a", "b", "c"}};
+static const disk_settings disk = {.budget = BUDGET};
 
 typedef enum place { ON_DISK, DIRTY, CLEAN } place;
 
@@ -20,16 +22,19 @@ typedef struct model_row {
     uint32_t version; /* 0: there is no row */
     place where;
     bool seen;
-    bool owed; /* to the open cut */
+    bool owed; /* to the open view */
 } model_row;
 
 typedef struct model {
     const char *folder;
-    cold_tier *tier;
+    disk_tier *tier;
+    disk_reader *reader; /* which serves in the tier's place, if it is set */
     model_row rows[TABLES][IDS];
     uint64_t seed;
     uint32_t versions, checkpoints;
-    struct model *at_cut; /* while one is open */
+    checkpoint_view *view;
+    struct model *at_view; /* while one is open */
+    stored_shard stored;   /* of a model that a checkpoint holds */
 
     /* The batch under way. */
     uint32_t table;
@@ -49,22 +54,31 @@ static size_t size_of(uint32_t table, uint32_t version)
     return record_size(&shapes[table], version % 5);
 }
 
-/* A `resident` row goes to the checkpoint as it is. Any other gets a new version, and is spilled.
+typedef struct versioned_change {
+    row_change change;
+    uint32_t version;
+} versioned_change;
+
+static void fill_record(void *context, size_t index, row_record *record)
+{
+    const versioned_change *written = (const versioned_change *)context + index;
+    memset(record, (int)written->version, written->change.size);
+    record->flags = written->version % 5 ? RECORD_HAS_VECTOR : 0;
+    record->usage.last.step = written->version;
+}
+
+/* A `captured` row goes to the checkpoint as it is. Any other gets a new version, and is spilled.
  */
-static void put(model *all, uint32_t table, uint64_t hash, bool resident)
+static void put(model *all, uint32_t table, uint64_t hash, bool captured)
 {
     model_row *row = row_of(all, table, hash);
-    if (!resident) row->version = ++all->versions;
-    row->where = resident ? CLEAN : ON_DISK;
+    if (!captured) row->version = ++all->versions;
+    row->where = captured ? CLEAN : ON_DISK;
     row->owed = false;
-    size_t size = size_of(table, row->version);
-    assert_ok(tier_write_begin(all->tier, 1, size));
-    row_record *record = resident ? tier_put_at_cut(all->tier, table, hash, size)
-                                  : tier_put(all->tier, table, hash, size, false);
-    memset(record, (int)row->version, size);
-    record->flags = (row->version % 5 ? RECORD_HAS_VECTOR : 0) | (resident ? RECORD_RESIDENT : 0);
-    record->usage.last.step = row->version;
-    tier_write_end(all->tier);
+    versioned_change written = {
+        {hash, (uint32_t)size_of(table, row->version), captured ? CHANGE_CAPTURE : CHANGE_SPILL},
+        row->version};
+    assert_ok(tier_write(all->tier, table, &written.change, 1, fill_record, &written));
 }
 
 static void check_record(model *all, uint32_t table, uint64_t hash, const row_record *record)
@@ -86,9 +100,12 @@ static status check_fetched(void *context, uint64_t tag, const row_record *recor
     return STATUS_OK;
 }
 
-static void fetch_batch(model *all, cold_tier *tier)
+static void fetch_batch(model *all)
 {
-    assert_ok(tier_fetch(tier, all->table, all->hashes, all->count, check_fetched, all));
+    assert_ok(
+        all->reader
+            ? reader_fetch(all->reader, all->table, all->hashes, all->count, check_fetched, all)
+            : tier_fetch(all->tier, all->table, all->hashes, all->count, check_fetched, all));
     for (size_t i = 0; i < all->count; i++) {
         model_row *row = row_of(all, all->table, all->hashes[i]);
         assert_int_equal(row->seen, row->version != 0);
@@ -116,9 +133,10 @@ static void spill_batch(model *all, bool deleting)
             put(all, all->table, all->hashes[i], false);
             continue;
         }
-        assert_ok(tier_write_begin(all->tier, 1, 0));
-        (deleting ? tier_delete : tier_leave)(all->tier, all->table, all->hashes[i]);
-        tier_write_end(all->tier);
+        /* Every other checkpoint has something to purge. */
+        change_kind removal = all->checkpoints % 4 < 2 ? CHANGE_ERASE : CHANGE_DELETE;
+        row_change change = {all->hashes[i], .kind = deleting ? removal : CHANGE_LEAVE};
+        assert_ok(tier_write(all->tier, all->table, &change, 1, NULL, NULL));
         *row = (model_row){.version = deleting ? 0 : row->version};
     }
 }
@@ -140,14 +158,16 @@ static void bring_into_memory(model *all)
 }
 
 /* Every row is listed, and nothing else can be fetched. No row may be dirty. */
-static void check_all(model *all, cold_tier *tier)
+static void check_all(model *all)
 {
     buffer items = {0};
     for (all->table = 0; all->table < TABLES; all->table++) {
         for (hash_range range = {0, 0}; range.last != UINT64_MAX; range.first = range.last + 1) {
             size_t count = 0;
             range.last = UINT64_MAX;
-            assert_ok(tier_list(tier, all->table, &range, 700, &items, &count));
+            assert_ok(all->reader
+                          ? reader_list(all->reader, all->table, &range, 700, &items, &count)
+                          : tier_list(all->tier, all->table, &range, 700, &items, &count));
             for (const sort_item *item = items.data; count--; item++)
                 row_of(all, all->table, item->key)->seen |=
                     item->key >= range.first && item->key <= range.last;
@@ -157,11 +177,13 @@ static void check_all(model *all, cold_tier *tier)
             model_row *row = &all->rows[all->table][all->count];
             assert_true(row->seen || !row->version);
             row->seen = false;
-            on_disk += row->version && (tier != all->tier || row->where == ON_DISK);
+            on_disk += row->version && (all->reader || row->where == ON_DISK);
             all->hashes[all->count] = hash_of_id(all->count);
         }
-        fetch_batch(all, tier);
-        assert_int_equal(tier_count(tier, all->table).only_on_disk, on_disk);
+        fetch_batch(all);
+        disk_rows counted =
+            all->reader ? reader_count(all->reader, all->table) : tier_count(all->tier, all->table);
+        assert_int_equal(counted.only_on_disk, on_disk);
     }
     buffer_free(&items);
 }
@@ -175,12 +197,11 @@ static status load_every_other(void *context, const streamed_row *row, bool *res
     return STATUS_OK;
 }
 
-static void resume(model *all, const char *folder)
+static void resume(model *all)
 {
-    assert_ok(tier_create(folder, &options, &all->tier));
-    assert_ok(tier_adopt(all->tier));
-    assert_ok(tier_stream(all->tier, ALL_HASHES, STREAM_RESIDENT, load_every_other, all));
-    tier_end_loading(all->tier);
+    assert_ok(tier_create(all->folder, &tables, &disk, &all->stored, &all->tier));
+    assert_ok(tier_load(
+        all->tier, &(row_stream){ALL_HASHES, true, .visit = load_every_other, .context = all}));
     for (uint32_t table = 0; table < TABLES; table++) {
         for (uint64_t id = 0; id < IDS; id++) {
             model_row *row = &all->rows[table][id];
@@ -205,28 +226,28 @@ static void do_something(model *all)
 {
     uint64_t kind = random_below(&all->seed, 200);
     draw_batch(all, kind >= 100);
-    if (kind == 0 && !all->at_cut) assert_ok(tier_compact(all->tier));
+    if (kind == 0 && !all->at_view) assert_ok(tier_compact(all->tier));
     if (kind < 70) spill_batch(all, kind < 10);
     if (kind >= 70 && kind < 100) change_clean_rows(all);
     if (kind >= 100 && kind < 140) {
         assert_ok(tier_prefetch(all->tier, all->table, all->hashes, all->count));
         /* What was read ahead may be outdated by the time that it is asked for. */
         if (kind < 110) spill_batch(all, kind < 103);
-        if (kind < 106) assert_ok(tier_write_begin(all->tier, BUDGET / 64, 0));
-        if (kind < 106) tier_write_end(all->tier);
+        if (kind < 106)
+            assert_ok(tier_expire(all->tier, (expiry_rule[TABLES]){0})); /* which seals */
     }
-    if (kind >= 100) fetch_batch(all, all->tier);
+    if (kind >= 100) fetch_batch(all);
     if (kind >= 160) bring_into_memory(all);
 }
 
-static void open_cut(model *all)
+static void open_view(model *all, bool will_wait)
 {
-    assert_ok(tier_open_cut(all->tier));
-    all->at_cut = zeroed(1, sizeof *all);
+    assert_ok(view_open(all->tier, will_wait, &all->view));
+    all->at_view = zeroed(1, sizeof *all);
     for (uint32_t table = 0; table < TABLES; table++) {
         for (uint64_t id = 0; id < IDS; id++) {
             model_row *row = &all->rows[table][id];
-            all->at_cut->rows[table][id] = (model_row){
+            all->at_view->rows[table][id] = (model_row){
                 .version = row->version, .where = row->where == DIRTY ? CLEAN : row->where};
             row->owed = row->where == DIRTY;
         }
@@ -244,47 +265,63 @@ static void put_owed_rows(model *all, uint64_t calls)
     }
 }
 
-static void *link_cut(void *context)
+static void *link_view(void *context)
 {
     const model *all = context;
-    assert_ok(tier_link_cut(all->tier, all->at_cut->folder));
+    const char *folder = all->at_view->folder;
+    view_contents contents;
+    assert_ok(view_finish(all->view, &contents));
+    assert_ok(folder_create(folder));
+    stored_file *files = zeroed(contents.file_count + DATABASE_EXTRA_FILES, sizeof *files);
+    for (size_t i = 0; i < contents.file_count; i++) {
+        file_path path;
+        assert_ok(data_file_describe(contents.files[i], &files[i]));
+        assert_ok(path_format(&path, "%s/%s", folder, files[i].name));
+        assert_true(data_file_link(contents.files[i], path.chars));
+    }
+    assert_ok(files_write_database(contents.files, contents.file_count, folder,
+                                   files + contents.file_count));
+    all->at_view->stored =
+        (stored_shard){folder, ALL_HASHES, 3, files,
+                       .file_count = (uint32_t)contents.file_count + DATABASE_EXTRA_FILES};
+    view_close(all->view, true);
     return NULL;
 }
 
 static void check_checkpoint(model *saved)
 {
-    cold_tier *reader;
-    assert_ok(tier_create_readonly(&options, 1, &reader));
-    assert_ok(tier_attach(
-        reader, &(stored_shard){.folder = saved->folder, .held = ALL_HASHES, .file_count = 100}));
-    tier_end_loading(reader);
-    check_all(saved, reader);
-    tier_destroy(reader);
-    resume(saved, saved->folder);
-    check_all(saved, saved->tier);
+    assert_ok(reader_create(&(reader_options){&tables, disk, .shard_count = 1}, &saved->reader));
+    assert_ok(reader_add_shard(saved->reader, &saved->stored));
+    check_all(saved);
+    reader_close(saved->reader);
+    saved->reader = NULL;
+    resume(saved);
+    check_all(saved);
+    for (uint32_t i = 0; i < saved->stored.file_count; i++) free(saved->stored.files[i].name);
+    free((stored_file *)saved->stored.files);
 }
 
-/* That many calls change the rows while the cut is open. */
+/* That many calls change the rows while the view is open. */
 static void checkpoint(model *all, uint64_t calls)
 {
     if (all->checkpoints++ % 3 == 1) {
-        open_cut(all);
+        open_view(all, false);
         put_owed_rows(all, calls / 10);
-        tier_give_up_cut(all->tier);
-        free(all->at_cut);
+        view_close(all->view, false);
+        free(all->at_view);
     }
-    open_cut(all);
-    model *saved = all->at_cut;
+    open_view(all, !calls);
+    model *saved = all->at_view;
     file_path folder;
     assert_ok(path_format(&folder, "%s/checkpoint-%u", all->folder, all->checkpoints));
     saved->folder = folder.chars;
     put_owed_rows(all, calls / 2);
     pthread_t linker;
-    assert_int_equal(pthread_create(&linker, NULL, link_cut, all), 0);
+    assert_int_equal(pthread_create(&linker, NULL, link_view, all), 0);
     for (uint64_t call = 0; call < calls / 2; call++) do_something(all);
     pthread_join(linker, NULL);
-    all->at_cut = NULL;
-    if (!calls) check_all(all, all->tier);
+    all->at_view = NULL;
+    if (!calls) check_all(all);
 
     check_checkpoint(saved);
     bool goes_back = all->checkpoints % 4 == 3;
@@ -307,7 +344,7 @@ static void random_calls_agree_with_a_plain_array(void **state)
         all->seed = seed;
         file_path path;
         assert_ok(path_format(&path, "%s/rows", folder));
-        assert_ok(tier_create(path.chars, &options, &all->tier));
+        assert_ok(tier_create(path.chars, &tables, &disk, NULL, &all->tier));
         for (int round = 0; round < (SANITIZED ? 2 : 4); round++) {
             for (int call = 0; call < 400; call++) do_something(all);
             disk_usage usage = tier_measure(all->tier);

@@ -341,7 +341,7 @@ static void play_erase(player *self)
 {
     int t = (int)draw(self, TABLES);
     size_t rows[MAX_LISTED], count = draw_listed(self, rows);
-    assert_ok(ebb_erase(self->store, TABLE_SPECS[t].name, listed.ids, count));
+    erase_own(self->store, TABLE_SPECS[t].name, listed.ids, count);
     for (size_t i = 0; i < count; i++) reference_erase(&self->tables[t], rows[i]);
 }
 

@@ -26,6 +26,12 @@ void io_watch(const char *folder, io_observer observer)
     pthread_mutex_unlock(&lock);
 }
 
+int io_let_pass(const io_call *call)
+{
+    (void)call;
+    return 0;
+}
+
 bool ends_with(const char *text, const char *end)
 {
     return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;

@@ -33,6 +33,9 @@ typedef int (*io_observer)(const io_call *call);
  * only a power cut could tell, and they take most of the time. */
 void io_watch(const char *folder, io_observer observer);
 
+/* An observer that only has the syncs skipped. */
+int io_let_pass(const io_call *call);
+
 bool ends_with(const char *text, const char *end);
 
 /* Whether the calling thread has that name. */

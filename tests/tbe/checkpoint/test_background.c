@@ -6,6 +6,7 @@
 
 #include <errno.h>
 #include <stdatomic.h>
+#include <unistd.h>
 
 /* MEM_UTIL never fires here, but its small budget makes the buffers and the pieces small. */
 #define BUSY                                                                                       \
@@ -70,7 +71,7 @@ static void do_anything(ebb_store *store, uint64_t *seed)
     uint64_t ids[200];
     for (size_t i = 0; i < COUNT_OF(ids); i++) ids[i] = random_below(seed, JOB_IDS);
     uint64_t kind = random_below(seed, 24), first = random_below(seed, JOB_IDS);
-    if (kind < 8) assert_ok(ebb_erase(store, tables[kind % 4], ids, COUNT_OF(ids)));
+    if (kind < 8) erase_own(store, tables[kind % 4], ids, COUNT_OF(ids));
     if (kind >= 8 && kind < 12) fill_rows(store, "wide", WIDE, first, 300, (float)kind);
     if (kind == 12) assert_ok(ebb_evict(store));
     if (kind == 13) assert_ok(ebb_compact(store));
@@ -86,7 +87,7 @@ static void run_trial(const ebb_comm *comm, void *context)
         open_store_with(AT(.path = job->path.chars, .comm = comm), BUSY, job->action);
     for (int turn = 0; turn < (long_tests() ? 30 : SANITIZED ? 2 : 4); turn++) {
         for (uint64_t steps = 3 + random_below(&seed, 6); steps--;) do_anything(store, &seed);
-        /* This batch is open at the cut, and updated after it. */
+        /* This batch is open at the checkpoint, and updated after it. */
         simple_call open = job_call(store, turn % 2 ? "tag" : "wide");
         assert_ok(call_forward(&open, store));
         table_contents expected = job_total(store);
@@ -105,7 +106,7 @@ static void run_trial(const ebb_comm *comm, void *context)
     if (comm->rank == 0 && job->checkpoints) assert_contents(at_end, job->at_end);
     if (comm->rank == 0) job->at_end = at_end;
 
-    /* A trainer reads the bitmaps, where a reader takes the index. */
+    /* A trainer streams the rows, where a reader takes the index. */
     uint64_t step = start_checkpoint(store, NULL);
     for (int i = 0; i < 5; i++) do_anything(store, &seed);
     uint64_t restored = 0;
@@ -235,6 +236,52 @@ static void a_local_close_of_several_ranks_gives_it_up(void **state)
     close_store(store);
 }
 
+static void set_sync(ebb_store *store, const char *sync)
+{
+    ebb_config *policy;
+    assert_ok(ebb_config_create(&policy));
+    assert_ok(ebb_config_parse(policy, path_of("eviction: {sync: %s}", sync).chars));
+    assert_ok(ebb_set_policy(store, policy));
+    ebb_config_destroy(policy);
+}
+
+static int stall_rank_1(const io_call *call)
+{
+    return stalled && strstr(call->path, "/rank-1") ? IO_LATER : 0;
+}
+
+static void change_sync_meanwhile(const ebb_comm *comm, void *path)
+{
+    ebb_store *store = open_store_with(AT(.path = path, .comm = comm), JOB_TABLES
+                                       "timeout: 20s\neviction: {sync: local, check_interval: 2}");
+    job_train(store, 1);
+    table_contents expected = job_total(store);
+    start_checkpoint(store, NULL);
+    /* Until rank 0 has written its shard, and has seen that at checks of its own. */
+    for (int64_t seen = 0, steps = 0; steps < 8; steps += seen != 0) {
+        job_train(store, 1);
+        seen = comm->rank == 0 &&
+               access(path_of("%s/checkpoints/000001-step-1/rank-0/SHARD", (char *)path).chars,
+                      F_OK) == 0;
+        assert_ok(ebb_all_reduce(store, &seen, 1));
+        sleep_seconds(0.002);
+    }
+    set_sync(store, "all_reduce");
+    job_train(store, 5);
+    stalled = false;
+    assert_int_equal(wait_checkpoint(store), 1);
+    if (comm->rank == 0) assert_holds(path, 1, expected);
+    close_store(store);
+}
+
+static void a_change_of_sync_does_not_split_the_ranks(void **state)
+{
+    stalled = true;
+    io_watch(*state, stall_rank_1);
+    run_ranks(2, change_sync_meanwhile, *state);
+    io_watch(NULL, NULL);
+}
+
 /* ---- Failures ---- */
 
 typedef struct failing {
@@ -357,6 +404,7 @@ int main(int argc, char **argv)
         FOLDER_TEST(steps_do_not_wait_for_the_disk),
         FOLDER_TEST(later_calls_wait_for_it),
         FOLDER_TEST(a_local_close_of_several_ranks_gives_it_up),
+        FOLDER_TEST(a_change_of_sync_does_not_split_the_ranks),
         FOLDER_TEST(a_failure_reaches_all_ranks),
         FOLDER_TEST(a_full_disk_fails_only_the_checkpoint),
     };

@@ -110,11 +110,11 @@ static void a_newer_format_is_refused(void **state)
 {
     write_two_checkpoints(*state);
     file_path file = path_of("%s/checkpoints/" NEWEST "/MANIFEST", (char *)*state);
-    uint32_t words[5] = {0, 0, 3, 0xabcdef};
+    uint32_t words[5] = {0, 0, 4, 0xabcdef};
     memcpy(words, "ebbkvMAN", 2 * sizeof *words);
     words[4] = crc32c(0, words, 4 * sizeof *words);
     overwrite(file.chars, words, sizeof words);
-    assert_open_refused(*state, EBB_INCOMPATIBLE, "MANIFEST has format version 3, newer", ADVICE);
+    assert_open_refused(*state, EBB_INCOMPATIBLE, "MANIFEST has format version 4, newer", ADVICE);
 }
 
 static void a_changed_shape_is_refused(void **state)

@@ -2,13 +2,16 @@
 #include "kvstore/base/clock.h"
 #include "tests/tbe/checkpoint/io_hooks.h"
 #include "tests/tbe/checkpoint/job.h"
+#include "tests/tbe/checkpoint/ranks.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <ftw.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 enum { DIM = 64, ROW_BYTES = 16 + 24 + 4 * DIM, CHUNK = 500 };
@@ -19,17 +22,11 @@ enum { DIM = 64, ROW_BYTES = 16 + 24 + 4 * DIM, CHUNK = 500 };
     "eviction: {triggers: {ID_COUNT: {above: 1, target: 0}, MEM_UTIL: {above: 16MiB}}" more "}\n"
 #define CONFIG TABLE ALL_SPILL("")
 
-static int let_pass(const io_call *call)
-{
-    (void)call;
-    return 0;
-}
-
 /* Watching a folder skips its syncs. */
 static int setup(void **state)
 {
     int result = folder_setup(state);
-    io_watch(*state, let_pass);
+    io_watch(*state, io_let_pass);
     logs_capture();
     return result;
 }
@@ -99,7 +96,7 @@ static void overwritten_rows_are_collected(void **state)
     uint64_t seed = 3, *ids = id_range(0, ROWS);
     float *values = zeroed(ROWS * DIM, sizeof *values);
     for (int pass = 0; pass <= 10; pass++) {
-        /* In a new order each time, so that no run dies whole. */
+        /* In a new order each time, so that no file dies whole. */
         for (size_t i = ROWS; i > 1; i--) {
             uint64_t *other = &ids[random_below(&seed, i)], id = *other;
             *other = ids[i - 1], ids[i - 1] = id;
@@ -160,6 +157,108 @@ static void compact_removes_erased_and_expired_rows(void **state)
     store = open_store_with(AT(.path = path, .readonly = true), "{}");
     assert_refused(ebb_compact(store), EBB_BAD_STATE, "readonly");
     close_store(store);
+}
+
+static void save_to(ebb_store *store, const char *dir, bool in_background)
+{
+    ebb_checkpoint_options options = {sizeof options, dir, .no_wait = in_background};
+    assert_ok(ebb_checkpoint_with(store, &options, NULL));
+    fill_rows(store, "t", DIM, 0, CHUNK, 3);
+    assert_ok(ebb_wait_checkpoint(store, NULL));
+}
+
+static void the_next_checkpoint_has_no_byte_of_an_erased_row(void **state)
+{
+    enum { ERASED = 70000, UNPURGED = 80000, ROWS = 8000 };
+    for (int kind = 0; kind < 4; kind++) {
+        file_path path = path_of("%s/%d", (char *)*state, kind);
+        ebb_store *store = open_store_with(AT(.path = path.chars), CONFIG);
+        /* Versions in several files, in the index, in a write buffer and in memory. */
+        for (uint64_t part = 0; part < 4; part++) {
+            fill_rows(store, "t", DIM, part % 2 ? ERASED : UNPURGED, 1, part % 2 ? 7.25F : 8.25F);
+            spill_rows(store, part * ROWS / 4, ROWS / 4, 1);
+            checkpoint(store);
+        }
+        fill_rows(store, "t", DIM, ERASED, 1, 7.25F);
+        uint64_t found = 0, written = stats_of(store).disk_written_bytes;
+        ebb_erase_options options = {.size = sizeof options};
+        assert_ok(ebb_erase_with(store, "t", (uint64_t[]){ERASED, ERASED, ERASED + 1}, 3, &options,
+                                 &found));
+        assert_int_equal(found, 1);
+        options.no_purge = true;
+        assert_ok(ebb_erase_with(store, "t", &(uint64_t){UNPURGED}, 1, &options, &found));
+        assert_int_equal(found, 1);
+        table_contents expected = contents_of(store, "t");
+
+        const char *first = kind / 2 ? "copy" : "checkpoints/000005-step-4";
+        save_to(store, kind / 2 ? path_of("%s/copy", path.chars).chars : NULL, kind % 2);
+        assert_int_equal(files_with(path.chars, first, 7.25F, ERASED), 0);
+        assert_true(files_with(path.chars, first, 8.25F, UNPURGED));
+        ebb_store *reader =
+            open_store_with(AT(.path = path_of("%s%s", path.chars, kind / 2 ? "/copy" : "").chars,
+                               .readonly = true),
+                            "{}");
+        assert_contents(contents_of(reader, "t"), expected);
+        close_store(reader);
+        /* Only the files that held it were rewritten: in the background, for the tier and the view.
+         */
+        assert_in_range(stats_of(store).disk_written_bytes - written, 1,
+                        (1 + kind % 2) * ROWS / 2 * ROW_BYTES);
+
+        written = stats_of(store).disk_written_bytes;
+        save_to(store, path_of("%s/later", path.chars).chars, true);
+        assert_int_equal(files_with(path.chars, "later", 7.25F, ERASED), 0);
+        assert_in_range(stats_of(store).disk_written_bytes - written, 1, 3 * CHUNK * ROW_BYTES);
+        close_store(store);
+    }
+}
+
+static void erase_elsewhere(const ebb_comm *comm, void *context)
+{
+    (void)context;
+    ebb_store *store = open_store_with(AT(.comm = comm), TABLE);
+    uint64_t *ids = id_range(0, 100);
+    fill_rows(store, "t", DIM, 0, 100, 1);
+    assert_refused(ebb_erase(store, "t", ids, 100), EBB_INVALID_ARGUMENT,
+                   "erase each id on its owner");
+    assert_int_equal(job_total(store).rows, 100);
+    close_store(store);
+    free(ids);
+}
+
+static void erase_refuses_another_ranks_ids(void **state)
+{
+    run_ranks(2, erase_elsewhere, *state);
+}
+
+/* The round spares a pinned row, which a checkpoint may save before or after the round has ended.
+ */
+static void a_rule_hides_no_row_that_its_round_spared(void **state)
+{
+    for (int saved_at = 1; saved_at <= 12; saved_at++) {
+        file_path path = path_of("%s/%d", (char *)*state, saved_at);
+        ebb_store *store = open_store_with(
+            AT(.path = path.chars),
+            TABLE "eviction: {check_interval: 5, check_lag: 0, spread: 4, expire: {min_count: 2},\n"
+                  "  triggers: {ITERATION: {every: 5}}}");
+        simple_call open = call_of_range(store, "t", 0, CHUNK);
+        assert_ok(call_forward(&open, store));
+        for (int step = 1; step <= 12; step++) {
+            step_at(store, 0);
+            if (step == saved_at)
+                assert_ok(ebb_checkpoint_with(
+                    store,
+                    &(ebb_checkpoint_options){sizeof(ebb_checkpoint_options), .no_wait = true},
+                    NULL));
+        }
+        assert_ok(ebb_checkpoint(store, NULL, NULL));
+        assert_ok(ebb_release(store, open.gradient.batch));
+        call_free(&open);
+        close_store(store);
+        store = open_store_with(AT(.path = path.chars, .readonly = true), "{}");
+        assert_int_equal(count_found(store, "t", 0, CHUNK), CHUNK);
+        close_store(store);
+    }
 }
 
 static void expired_rows_stay_expired_under_later_policies(void **state)
@@ -270,7 +369,84 @@ static void the_limit_forgets_the_oldest_rows_that_are_not_in_memory(void **stat
     }
 }
 
+static void a_checkpoint_forgets_nothing_under_the_limit(void **state)
+{
+    enum { SPILLED = 4000, IN_MEMORY = 12000 };
+    ebb_store *store = open_store_with(
+        AT(.path = *state), TABLE
+        "disk: {limit: 2MiB}\neviction: {triggers: {ID_COUNT: {above: 12000, target: 12000}}}");
+    fill_rows(store, "t", DIM, 0, SPILLED, 1);
+    step_at(store, 0);
+    for (int turn = 0; turn < 4; turn++) {
+        fill_rows(store, "t", DIM, SPILLED, IN_MEMORY, (float)turn);
+        assert_ok(ebb_evict(store));
+        save_to(store, NULL, turn % 2);
+        assert_ok(ebb_evict(store));
+        assert_true(stats_of(store).disk_bytes > 2 * MIB);
+    }
+    assert_int_equal(stats_of(store).disk_forgotten_rows, 0);
+    assert_int_equal(count_found(store, "t", 0, SPILLED + IN_MEMORY), SPILLED + IN_MEMORY);
+    close_store(store);
+}
+
+/* No step is taken, so the checkpoint stays under way. */
+static void collection_and_the_limit_go_on_during_a_checkpoint(void **state)
+{
+    enum { ROWS = 5000 };
+    for (int limited = 0; limited < 2; limited++) {
+        file_path path = path_of("%s/%d", (char *)*state, limited);
+        ebb_store *store = open_store_with(AT(.path = path.chars), CONFIG "disk: {limit: %dMiB}",
+                                           limited ? 2 : 999);
+        spill_rows(store, 0, ROWS, 1);
+        table_contents expected = contents_of(store, "t");
+        uint64_t held = stats_of(store).disk_bytes, seed = 1;
+        assert_ok(ebb_checkpoint_with(
+            store, &(ebb_checkpoint_options){sizeof(ebb_checkpoint_options), .no_wait = true},
+            NULL));
+        for (uint64_t turn = 0; turn < 10 * ROWS / CHUNK; turn++) {
+            /* A whole pass, and then pieces at random, so that files die only in part. */
+            uint64_t first =
+                limited || turn < ROWS / CHUNK ? turn * CHUNK : random_below(&seed, ROWS - CHUNK);
+            fill_rows(store, "t", DIM, first, CHUNK, 2);
+            assert_ok(ebb_evict(store));
+            look_in(path.chars, "scratch", NULL, 0);
+            assert_in_range(tree.table_bytes, 0, held + (limited ? 2 * MIB : 2 * ROWS * ROW_BYTES));
+        }
+        assert_true(stats_of(store).checkpoint_active);
+        assert_int_equal(stats_of(store).disk_forgotten_rows > 0, limited);
+        assert_ok(ebb_wait_checkpoint(store, NULL));
+        close_store(store);
+        store = open_store_with(AT(.path = path.chars, .readonly = true), "{}");
+        assert_contents(contents_of(store, "t"), expected);
+        close_store(store);
+    }
+}
+
 /* ---- Threads ---- */
+
+static _Thread_local long looks;
+
+static int count_looks(const io_call *call)
+{
+    looks += call->kind == IO_READ;
+    return 0;
+}
+
+static void no_step_looks_at_the_files_of_the_checkpoints(void **state)
+{
+    ebb_store *store = open_store_with(AT(.path = *state), CONFIG "keep_checkpoints: 100");
+    spill_rows(store, 0, 4000, 1);
+    io_watch(*state, count_looks);
+    for (int kept = 0; kept < 5; kept++) {
+        assert_ok(ebb_checkpoint_with(
+            store, &(ebb_checkpoint_options){sizeof(ebb_checkpoint_options), .no_wait = true},
+            NULL));
+        looks = 0;
+        for (; stats_of(store).checkpoint_active; sleep_seconds(0.001)) step_at(store, 0);
+        assert_int_equal(looks, 0);
+    }
+    close_store(store);
+}
 
 static atomic_long stalls;
 
@@ -297,7 +473,7 @@ static void no_step_waits_for_the_collector(void **state)
         step_at(store, 0), step_at(twin, 0);
         stalled_steps += stalls > 0;
     }
-    io_watch(*state, let_pass);
+    io_watch(*state, io_let_pass);
     assert_contents(contents_of(store, "t"), contents_of(twin, "t"));
     close_store(store);
     close_store(twin);
@@ -353,16 +529,20 @@ static void every_prefetch_counts_and_misses_are_read_in_parallel(void **state)
 
 /* ---- Files ---- */
 
-/* Only the fast path reads from there: the first page follows a header of 23 to 25 bytes. */
-static int hide_first_pages(const io_call *call)
+/* A new file's first read looks for its last page. The fast path would then read the first page
+ * after a header of 23 to 25 bytes, where RocksDB never starts a read. */
+static int hide_the_layout(const io_call *call)
 {
-    bool hidden = call->kind == IO_READ_AT && call->bytes >= 23 && call->bytes <= 25;
+    static _Thread_local bool is_new;
+    bool hidden = call->kind == IO_READ_AT && (is_new || (call->bytes >= 23 && call->bytes <= 25));
+    if (call->kind == IO_RENAME || call->kind == IO_READ_AT)
+        is_new = call->kind == IO_RENAME && ends_with(call->path, ".sst");
     return hidden ? ENODATA : 0;
 }
 
 static void a_file_that_differs_is_read_through_the_api(void **state)
 {
-    io_watch(*state, hide_first_pages);
+    io_watch(*state, hide_the_layout);
     ebb_store *store = open_store_with(AT(.path = *state), JOB_TABLES SPILLING);
     job_train(store, 12);
     assert_ok(ebb_evict(store));
@@ -427,6 +607,68 @@ static void more_files_than_descriptors_are_read_and_kept_from_pruning(void **st
     assert_int_equal(setrlimit(RLIMIT_NOFILE, &before), 0);
 }
 
+static void rows_are_saved_after_their_scratch_folder_is_deleted(void **state)
+{
+    if (getenv("EBBKV_FAST_READS")) skip();
+    file_path path = path_of("%s/store", (char *)*state),
+              scratch = path_of("%s/scratch", (char *)*state);
+    ebb_store *store = open_store_with(AT(.path = path.chars), CONFIG "scratch: %s", scratch.chars);
+    spill_rows(store, 0, 3000, 1);
+    assert_ok(folder_remove(scratch.chars));
+    spill_rows(store, 2000, 2000, 2);
+    assert_ok(folder_remove(scratch.chars));
+    fill_rows(store, "t", DIM, 0, 100, 3);
+    table_contents expected = contents_of(store, "t");
+    assert_ok(ebb_close(store, true));
+    store = open_store_with(AT(.path = path.chars), CONFIG);
+    assert_contents(contents_of(store, "t"), expected);
+    assert_int_equal(expected.rows, 4000);
+    close_store(store);
+}
+
+static status count_table_file(void *count, const char *name)
+{
+    char target[PATH_MAX] = "";
+    if (readlink(path_of("/proc/self/fd/%s", name).chars, target, sizeof target - 1) > 0)
+        *(int *)count += ends_with(target, ".sst");
+    return STATUS_OK;
+}
+
+static int open_table_files(void)
+{
+    int count = 0;
+    assert_ok(folder_visit("/proc/self/fd", count_table_file, &count));
+    return count;
+}
+
+static pid_t parent;
+
+static void leave_as_a_child(void)
+{
+    if (getpid() != parent) _exit(7);
+}
+
+static void a_forked_child_keeps_no_file_and_runs_its_exit_handlers(void **state)
+{
+    if (getenv("EBBKV_FAST_READS")) skip();
+    parent = getpid();
+    assert_int_equal(atexit(leave_as_a_child), 0);
+    /* Format 2 is the one that has RocksDB open a database for a moment. */
+    copy_tree(FIXTURES "/format-2", *state);
+    ebb_store *store = open_store_with(AT(.path = *state), FIXTURE_TABLES "threads: 1");
+    checkpoint(store);
+    assert_true(open_table_files() > 0);
+    io_watch(NULL, NULL);
+    assert_int_equal(fflush(NULL), 0);
+    pid_t child = fork();
+    if (!child && open_table_files()) _exit(1);
+    if (!child) alarm(60), exit(0);
+    int outcome = 0;
+    assert_int_equal(waitpid(child, &outcome, 0), child);
+    assert_true(WIFEXITED(outcome) && WEXITSTATUS(outcome) == 7);
+    close_store(store);
+}
+
 static void scratch_from_before_a_reboot_is_removed(void **state)
 {
     const char *scratch = *state;
@@ -443,17 +685,26 @@ static void scratch_from_before_a_reboot_is_removed(void **state)
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
+        /* First, so that its handler is registered before any of RocksDB's. */
+        DISK_TEST(a_forked_child_keeps_no_file_and_runs_its_exit_handlers),
         DISK_TEST(overwritten_rows_are_collected),
         DISK_TEST(compact_removes_erased_and_expired_rows),
+        DISK_TEST(the_next_checkpoint_has_no_byte_of_an_erased_row),
+        DISK_TEST(erase_refuses_another_ranks_ids),
+        DISK_TEST(a_rule_hides_no_row_that_its_round_spared),
         DISK_TEST(expired_rows_stay_expired_under_later_policies),
         DISK_TEST(tiny_checkpoints_leave_few_files),
         DISK_TEST(a_clean_row_leaves_memory_without_a_write),
         DISK_TEST(the_limit_forgets_the_oldest_rows_that_are_not_in_memory),
+        DISK_TEST(a_checkpoint_forgets_nothing_under_the_limit),
+        DISK_TEST(collection_and_the_limit_go_on_during_a_checkpoint),
+        DISK_TEST(no_step_looks_at_the_files_of_the_checkpoints),
         DISK_TEST(no_step_waits_for_the_collector),
         DISK_TEST(every_prefetch_counts_and_misses_are_read_in_parallel),
         DISK_TEST(a_file_that_differs_is_read_through_the_api),
         DISK_TEST(direct_reads_give_the_same_rows),
         DISK_TEST(more_files_than_descriptors_are_read_and_kept_from_pruning),
+        DISK_TEST(rows_are_saved_after_their_scratch_folder_is_deleted),
         DISK_TEST(scratch_from_before_a_reboot_is_removed),
     };
     if (argc > 1) cmocka_set_test_filter(argv[1]);

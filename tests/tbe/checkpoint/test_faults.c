@@ -32,18 +32,10 @@ bool allocation_fails(void)
     return !fails_io && strikes();
 }
 
-/* RocksDB 7.8 with assertions aborts on two failures, which ebbkv forestalls and this leaves out:
- * a write of its LOG's head, for which there is known to be room, and the read that follows that of
- * a new file's first block, which is known to be in the page cache. */
 static int fail_io(const io_call *call)
 {
-    static _Thread_local bool read_first_block;
-    bool exempt = call->kind == IO_WRITE && ends_with(call->path, "/LOG");
-    if (ends_with(call->path, ".incoming")) {
-        exempt = call->kind == IO_READ_AT && call->bytes && read_first_block;
-        read_first_block = call->kind == IO_READ_AT && !call->bytes;
-    }
-    return fails_io && !exempt && strikes() ? EIO : 0;
+    (void)call;
+    return fails_io && strikes() ? EIO : 0;
 }
 
 static void enter_call(void)

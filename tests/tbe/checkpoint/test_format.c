@@ -3,11 +3,12 @@
  *
  *     test_format write DIR    writes the same rows with this build
  *     test_format check DIR    runs the tests on those, as written by another build */
-#include "kvstore/checkpoint/checkpoint.h"
+#include "kvstore/checkpoint/contents.h"
 #include "tests/tbe/checkpoint/job.h"
 #include "tests/tbe/checkpoint/ranks.h"
 
 #include <stdio.h>
+#include <time.h>
 #include <unistd.h>
 
 /* Rows below RESIDENT_FROM are spilled. In t0 the rule has expired one of them, on disk. */
@@ -84,7 +85,7 @@ static void write_fixture(const ebb_comm *comm, void *folder)
     }
     write_rows(store, comm->rank, RESIDENT_FROM, ROWS);
     for (unsigned table = 0; table < TABLE_COUNT; table++)
-        assert_ok(ebb_erase(store, path_of("t%u", table).chars, &(uint64_t){id_of(ERASED)}, 1));
+        erase_own(store, path_of("t%u", table).chars, &(uint64_t){id_of(ERASED)}, 1);
     assert_ok(ebb_set_lr(store, 0.25, "t3"));
     assert_ok(ebb_checkpoint(store, folder, NULL));
     close_store(store);
@@ -180,6 +181,44 @@ static void new_files_do_not_name_the_machine(void **state)
     shard_manifest_free(&shard);
 }
 
+static manifest manifest_of(const char *path, uint64_t serial, uint64_t step)
+{
+    manifest stored;
+    assert_ok(checkpoint_read_manifest(path, (checkpoint_id){serial, step}, &stored));
+    manifest facts = {stored.version, .lineage = stored.lineage, stored.time, stored.pruning,
+                      .keep = stored.keep};
+    assert_int_equal(stored.tables[0].steps, step);
+    manifest_free(&stored);
+    return facts;
+}
+
+static bool are_kin(manifest one, manifest other)
+{
+    return memcmp(&one.lineage, &other.lineage, sizeof one.lineage) == 0;
+}
+
+static void a_checkpoint_records_its_lineage_its_time_and_its_rule(void **state)
+{
+    file_path path = path_of("%s/store", (char *)*state), copy = path_of("%s/copy", (char *)*state);
+    double started = (double)time(NULL);
+    ebb_store *store =
+        open_store_with(AT(.path = path.chars), FIXTURE_TABLES "keep_checkpoints: 7");
+    checkpoint(store);
+    close_store(store);
+    store = open_store_with(AT(.path = path.chars), FIXTURE_TABLES "keep_checkpoints: 7");
+    assert_ok(ebb_restore(store, NULL, fixture, NULL));
+    assert_ok(ebb_checkpoint(store, copy.chars, NULL));
+    close_store(store);
+    manifest own = manifest_of(path.chars, 1, 0), copied = manifest_of(copy.chars, 1, STEPS),
+             sample = manifest_of(fixture, 1, STEPS);
+    assert_true(lineage_is_known(&own.lineage) && are_kin(own, copied) && !are_kin(own, sample));
+    assert_int_equal(lineage_is_known(&sample.lineage), sample.version >= 3);
+    assert_true(own.time >= started - 1 && own.time <= copied.time &&
+                copied.time <= (double)time(NULL) + 2);
+    assert_true(own.pruning == PRUNE_BY_COUNT && own.keep == 7 && copied.pruning == PRUNE_NEVER);
+    assert_int_equal(sample.pruning, sample.version >= 3 ? PRUNE_NEVER : PRUNE_UNRECORDED);
+}
+
 int main(int argc, char **argv)
 {
     if (argc == 3 && strcmp(argv[1], "write") == 0) {
@@ -189,6 +228,7 @@ int main(int argc, char **argv)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(it_opens_readonly_with_its_own_tables),
         FOLDER_TEST(it_resumes_on_its_own_ranks_and_on_others),
+        FOLDER_TEST(a_checkpoint_records_its_lineage_its_time_and_its_rule),
         FOLDER_TEST(new_files_do_not_name_the_machine),
     };
     int failures = 0;

@@ -80,7 +80,7 @@ static void twins_recover(twins *both)
     assert_ok(folder_remove(path_of("%s/checkpoints", both->path).chars));
 }
 
-/* From no room at all, past what RocksDB's LOG and then a few spills take. */
+/* From no room at all, past what a few spills take. */
 static int64_t more_room(int64_t bytes)
 {
     return bytes + (long_tests() ? 3001 : SANITIZED ? 130000 : 23000);

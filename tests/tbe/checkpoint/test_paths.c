@@ -23,7 +23,6 @@ static bool is_locked(const char *path)
     return WEXITSTATUS(how);
 }
 
-/* It comes first, since RocksDB's threads would not survive its fork. */
 static void a_forked_child_does_not_keep_the_lock(void **state)
 {
     int started[2] = {0}, ending[2] = {0};
@@ -85,7 +84,6 @@ static atomic_bool manifest_fails;
 
 static int refuse_links(const io_call *call)
 {
-    /* After the write, so that the manifest names a file that RocksDB then deletes. */
     if (call->kind == IO_SYNC && strstr(call->path, "/MANIFEST-") &&
         atomic_exchange(&manifest_fails, false))
         return EIO;

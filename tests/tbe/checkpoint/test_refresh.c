@@ -62,7 +62,7 @@ static void write_history(const ebb_comm *comm, void *context)
         /* Steps never repeat, so no checkpoint replaces another. */
         while (stats_of(store).step < 5 * (first + turn)) step_at(store, job_clock(store));
         job_train(store, kind ? 1 : 4);
-        assert_ok(ebb_erase(store, tables[turn % 3], ids, COUNT_OF(ids)));
+        erase_own(store, tables[turn % 3], ids, COUNT_OF(ids));
         if (kind == 1) assert_ok(ebb_compact(store));
         uint64_t step = checkpoint(store);
         if (comm->rank == 0) past->steps[past->count++] = step;
@@ -149,7 +149,8 @@ static void the_cache_stays_warm_and_little_is_read(void **state)
     io_watch(NULL, NULL);
 
     fill_rows(trainer, "t", DIM, 1000, ROWS / 100, 3);
-    assert_ok(ebb_erase(trainer, "t", (uint64_t[]){5, 1005}, 2));
+    ebb_erase_options unpurged = {sizeof unpurged, .no_purge = true};
+    assert_ok(ebb_erase_with(trainer, "t", (uint64_t[]){5, 1005}, 2, &unpurged, NULL));
     step_at(trainer, 0);
     step_at(trainer, 0);
     assert_ok(ebb_evict(trainer));

@@ -1,6 +1,7 @@
 /* Routing between GPUs, and the NCCL communicator. Each rank is a process. Two ranks share a GPU if
  * there is only one, and a third joins only if there are three. */
 #include "kvstore/base/clock.h"
+#include "tests/support/stores.h"
 #include "tests/tbe/cuda/trainer.h"
 
 #include <dlfcn.h>
@@ -256,7 +257,7 @@ static trace train_rank(const char *cache, const ebb_comm *comm)
         }
         trainer_draw(&self, &recipe, 0, &batches[2]);
         assert_ok(ebb_lookup(self.store, &batches[2].input, &batches[2].output));
-        if (step % 3 == 0) assert_ok(ebb_erase(self.store, "a", (const uint64_t[]){1, 2, 3, 4}, 4));
+        if (step % 3 == 0) erase_own(self.store, "a", (const uint64_t[]){1, 2, 3, 4}, 4);
         ebb_gradient gradients[] = {batches[0].gradient, batches[1].gradient};
         if (step % 3 == 0) trainer_note_norm(&self, gradients, 1 + step % 2);
         assert_ok(ebb_backward(self.store, gradients, 1 + step % 2, 2));

@@ -265,3 +265,44 @@ def test_a_table_many_times_the_limit_goes_out_and_in_again(tmp_path):
             assert (rows == rows_of(ids)).all()
             count -= len(ids)
     assert count == 0
+
+
+@pytest.mark.parametrize("damage", ["bit", "cut", "index"])
+def test_export_can_skip_damaged_rows(path, tmp_path, damage):
+    new = (f for f in path.glob("checkpoints/*-step-2/rank-0/*.sst") if f.stat().st_nlink == 1)
+    files = sorted(new, key=lambda f: f.stat().st_size)
+    file = files[-2 if damage == "index" else -1]
+    data = bytearray(file.read_bytes())
+    data[100_000] ^= damage != "cut"
+    file.write_bytes(data[: 100_000 if damage == "cut" else None])
+    out = tmp_path / "out"
+    assert "--skip-damaged" in run("export", path, "--out", out, status=1).stderr
+    report = run_json("export", path, "--out", out, "--skip-damaged")["tables"]
+    ids, rows = np.load(out / "item.ids.npy"), np.load(out / "item.rows.npy")
+    # A row of dim 5 with Adam's state takes 100 bytes.
+    assert len(ids) == len(set(ids)) == {"bit": len(IDS) - 1, "cut": 999, "index": len(IDS)}[damage]
+    assert report["item"]["damaged"] == len(IDS) - len(ids)
+    assert np.array_equal(rows, rows_at(2)[np.searchsorted(IDS, ids)])
+    assert report[ODD_NAME]["rows"] == 1
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_every_format_verifies_and_exports_the_same_bits(tmp_path, version):
+    samples = ROOT / "tests/tbe/checkpoint"
+    run("verify", samples / f"format-{version}")
+    run("export", samples / "format-1", "--out", tmp_path / "expected")
+    run("export", samples / f"format-{version}", "--out", tmp_path / "whole")
+    run("export", samples / f"format-{version}", "--out", tmp_path / "any", "--skip-damaged")
+    for table in range(5):
+        ids, rows = (
+            np.load(tmp_path / f"expected/t{table}.{part}.npy") for part in ("ids", "rows")
+        )
+        index = np.abs(ids.astype(np.int64))
+        assert len(ids) == 18 - (table == 0)
+        assert np.array_equal(rows, (index + table)[:, None] - 2.5 * np.arange(3))
+        assert np.array_equal(np.load(tmp_path / f"whole/t{table}.ids.npy"), ids)
+        assert np.array_equal(np.load(tmp_path / f"whole/t{table}.rows.npy"), rows)
+        order = np.argsort(np.load(tmp_path / f"any/t{table}.ids.npy"))
+        assert np.array_equal(
+            np.load(tmp_path / f"any/t{table}.rows.npy")[order], rows[np.argsort(ids)]
+        )

@@ -75,7 +75,7 @@ def test_a_server_follows_for_a_small_share_of_the_bytes(open_store, tmp_path, t
         for turn in range(5):
             changed = random.choice(count, count // 100, replace=False)
             trainer.write("t", changed, random.random((len(changed), 32)))
-            trainer.erase("t", [turn])
+            trainer.erase("t", [turn], purge=False)
             if turn < 3:
                 trainer.step()
                 trainer.evict()

@@ -1,0 +1,156 @@
+#include "kvstore/disk/row_file.h"
+
+#include "kvstore/base/crc32c.h"
+
+#include <stdlib.h>
+
+/* Reading past a gap of this size costs about as much as a second read. */
+enum { SCAN_BYTES = 120 * 1024, GAP_BYTES = 8 * 1024 };
+
+static uint32_t row_crc(const stored_row *row, size_t size)
+{
+    return crc32c(0, (const char *)row + sizeof row->crc, size - sizeof row->crc);
+}
+
+void stored_row_seal(stored_row *row, size_t size)
+{
+    row->crc = row_crc(row, size);
+}
+
+row_file *row_file_retain(row_file *self)
+{
+    ASSERT(self->references);
+    self->references++;
+    return self;
+}
+
+void row_file_release(row_file *self)
+{
+    if (!self || --self->references) return;
+    data_file_release(self->data);
+    free(self->sections);
+    free(self);
+}
+
+void row_file_add_section(row_file *self, uint32_t table, uint32_t row_bytes, uint32_t rows)
+{
+    row_section added = {table, row_bytes, self->rows, rows, row_file_bytes(self)};
+    self->sections[self->section_count++] = added;
+    self->rows += rows;
+}
+
+uint64_t row_file_bytes(const row_file *self)
+{
+    if (!self->section_count) return 0;
+    const row_section *last = &self->sections[self->section_count - 1];
+    return last->offset + (uint64_t)last->rows * last->row_bytes;
+}
+
+const row_section *row_file_section_at(const row_file *self, uint32_t place)
+{
+    const row_section *found = self->sections;
+    for (size_t left = self->section_count; left > 1; left -= left / 2)
+        found += found[left / 2].first <= place ? left / 2 : 0;
+    return found;
+}
+
+/* ---- Reading ---- */
+
+static status read_rows(const row_file *self, const row_section *section, uint32_t place,
+                        uint32_t count, void *rows)
+{
+    uint64_t offset = section->offset + (uint64_t)(place - section->first) * section->row_bytes;
+    return data_file_read(self->data, offset, (size_t)count * section->row_bytes, rows);
+}
+
+static status check_row(const row_file *self, const row_section *section, const row_shape *shapes,
+                        const stored_row *row)
+{
+    if (row->crc == row_crc(row, section->row_bytes) && row->table == section->table &&
+        record_is_valid(&shapes[row->table], stored_record(row), section->row_bytes - sizeof *row))
+        return STATUS_OK;
+    return data_file_damaged(self->data, "a row has a checksum mismatch");
+}
+
+status row_file_read(const row_file *self, const row_shape *shapes, uint64_t address,
+                     uint32_t table, uint64_t hash, stored_row *row)
+{
+    uint32_t place = (uint32_t)(address - self->first_address);
+    const row_section *section = row_file_section_at(self, place);
+    if (section->table == table) {
+        TRY(read_rows(self, section, place, 1, row));
+        TRY(check_row(self, section, shapes, row));
+        if (row->hash == hash) return STATUS_OK;
+    }
+    return data_file_damaged(self->data, "the index leads to another key's row");
+}
+
+static status scan_span(const row_file *self, const row_section *section, const uint64_t *chosen,
+                        uint32_t first, uint32_t end, section_scan *scan)
+{
+    status span = read_rows(self, section, first, end - first, scan->scratch.data);
+    for (uint32_t place = first; place < end; place++) {
+        if (!bit_at(chosen, place)) continue;
+        stored_row *row =
+            (stored_row *)((char *)scan->scratch.data + (place - first) * section->row_bytes);
+        /* Part of a span that is damaged or cut short may still be read. */
+        status result = span == STATUS_CORRUPT ? read_rows(self, section, place, 1, row) : span;
+        if (result == STATUS_OK) result = check_row(self, section, scan->shapes, row);
+        if (result != STATUS_CORRUPT) TRY(result);
+        TRY(scan->visit(scan->context, section, place, result == STATUS_OK ? row : NULL));
+    }
+    return STATUS_OK;
+}
+
+status row_file_scan(const row_file *self, const row_section *section, const uint64_t *chosen,
+                     section_scan *scan)
+{
+    uint32_t end = section->first + section->rows, size = section->row_bytes;
+    for (uint32_t first = section->first; first < end; first++) {
+        if (!bit_at(chosen, first)) continue;
+        uint32_t last = first, bound = first + MIN(end - first, SCAN_BYTES / size);
+        for (uint32_t place = first; place < bound && (place - last) * size <= GAP_BYTES + size;
+             place++)
+            if (bit_at(chosen, place)) last = place;
+        TRY(buffer_reserve(&scan->scratch, SCAN_BYTES));
+        TRY(scan_span(self, section, chosen, first, last + 1, scan));
+        first = last;
+    }
+    return STATUS_OK;
+}
+
+/* ---- Writing ---- */
+
+status row_file_append(row_file_writer *self, const stored_row *row, uint32_t size)
+{
+    row_file *made = &self->made;
+    if (!self->out) TRY(data_writer_begin(self->files, false, &self->out));
+    const row_section *last = made->section_count ? &made->sections[made->section_count - 1] : NULL;
+    if (!last || last->table != row->table || last->row_bytes != size) {
+        ASSERT(!last || section_key(last->table, last->row_bytes) < section_key(row->table, size));
+        TRY(buffer_extend(&self->sections, (made->section_count + 1) * sizeof *last));
+        made->sections = self->sections.data;
+        row_file_add_section(made, row->table, size, 0);
+    }
+    made->sections[made->section_count - 1].rows++;
+    made->rows++;
+    return data_writer_append(self->out, row, size);
+}
+
+status row_file_end(row_file_writer *self, status so_far, uint64_t first_address, uint64_t age,
+                    row_file **written)
+{
+    const row_file *made = &self->made;
+    data_file *data = NULL;
+    *written = NULL;
+    status result = data_writer_end(self->out, so_far, &data);
+    if (data) result = ALLOC(*written, 1);
+    if (*written) {
+        **written = (row_file){
+            1, data, first_address, age, made->rows, made->section_count, made->sections};
+        return STATUS_OK;
+    }
+    data_file_release(data);
+    buffer_free(&self->sections);
+    return result;
+}

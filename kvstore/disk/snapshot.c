@@ -1,0 +1,343 @@
+#include "kvstore/disk/snapshot.h"
+
+#include "kvstore/base/sort.h"
+
+#include <stdlib.h>
+
+static row_file *file_at(const snapshot *self, size_t index)
+{
+    return self->version->files[index].file;
+}
+
+static size_t bitmap_bytes(const row_file *file)
+{
+    return bitmap_words(file->rows) * sizeof(uint64_t);
+}
+
+static size_t memory_of(const row_file *file, const row_marks *marks)
+{
+    return sizeof *file + file->section_count * sizeof *file->sections + sizeof *marks +
+           (marks->resident ? 2 : 1) * bitmap_bytes(file);
+}
+
+static void count_rows(snapshot *self, row_marks *marks, const row_section *section, int64_t live,
+                       int64_t resident)
+{
+    self->tables[section->table].live += (uint64_t)live;
+    self->tables[section->table].resident += (uint64_t)resident;
+    self->rows.live += (uint64_t)live;
+    self->rows.resident += (uint64_t)resident;
+    self->bytes.live += (uint64_t)live * section->row_bytes;
+    self->bytes.resident += (uint64_t)resident * section->row_bytes;
+    marks->live_bytes += (uint64_t)live * section->row_bytes;
+    marks->resident_bytes += (uint64_t)resident * section->row_bytes;
+}
+
+/* ---- Creating ---- */
+
+static void marks_free(row_marks *marks)
+{
+    free(marks->live);
+    free(marks->resident);
+}
+
+void snapshot_free(snapshot *self)
+{
+    if (!self) return;
+    for (uint32_t i = 0; self->marks && i < self->version->file_count; i++)
+        marks_free(&self->marks[i]);
+    free(self->marks);
+    free(self->tables);
+    version_release(self->version);
+    free(self);
+}
+
+static status allocate_marks(snapshot *self)
+{
+    TRY(ALLOC(self->tables, self->version->tables->count));
+    TRY(ALLOC(self->marks, self->version->file_count));
+    for (uint32_t i = 0; i < self->version->file_count; i++)
+        TRY(ALLOC(self->marks[i].live, bitmap_words(file_at(self, i)->rows)));
+    return STATUS_OK;
+}
+
+status snapshot_create(version *files, uint64_t next_address, snapshot **created)
+{
+    snapshot *self;
+    status result = ALLOC(self, 1);
+    if (result != STATUS_OK) version_release(files);
+    TRY(result);
+    *self = (snapshot){files, .next_address = next_address};
+    result = allocate_marks(self);
+    if (result == STATUS_OK)
+        *created = self;
+    else
+        snapshot_free(self);
+    return result;
+}
+
+void snapshot_recount(snapshot *self)
+{
+    memset(self->tables, 0, self->version->tables->count * sizeof *self->tables);
+    self->rows = self->bytes = (live_count){0};
+    self->marks_bytes = 0;
+    for (uint32_t i = 0; i < self->version->file_count; i++) {
+        const row_file *file = file_at(self, i);
+        row_marks *marks = &self->marks[i];
+        marks->live_bytes = marks->resident_bytes = 0;
+        self->marks_bytes += memory_of(file, marks);
+        for (const row_section *each = file->sections; each < file->sections + file->section_count;
+             each++)
+            count_rows(self, marks, each, section_count_bits(each, marks->live),
+                       section_count_bits(each, marks->resident));
+    }
+}
+
+static status copy_marks(const snapshot *self, snapshot *copy)
+{
+    for (uint32_t i = 0; i < self->version->file_count; i++) {
+        const row_marks *from = &self->marks[i];
+        row_marks *to = &copy->marks[i];
+        size_t bytes = bitmap_bytes(file_at(self, i));
+        memcpy(to->live, from->live, bytes);
+        if (from->resident_bytes) TRY(alloc_zeroed(&to->resident, 1, bytes));
+        if (from->resident_bytes) memcpy(to->resident, from->resident, bytes);
+        to->live_bytes = from->live_bytes;
+        to->resident_bytes = from->resident_bytes;
+        copy->marks_bytes += memory_of(file_at(self, i), to);
+    }
+    memcpy(copy->tables, self->tables, self->version->tables->count * sizeof *self->tables);
+    copy->rows = self->rows;
+    copy->bytes = self->bytes;
+    return STATUS_OK;
+}
+
+status snapshot_copy(const snapshot *self, rule_set *rules, snapshot **copy)
+{
+    const version *old = self->version;
+    version *files;
+    snapshot *made;
+    TRY(version_create(old->store, old->tables, rules, old->file_count, 0, &files));
+    for (uint32_t i = 0; i < old->file_count; i++) version_add_file(files, file_at(self, i));
+    TRY(snapshot_create(files, self->next_address, &made));
+    status result = copy_marks(self, made);
+    if (result == STATUS_OK)
+        *copy = made;
+    else
+        snapshot_free(made);
+    return result;
+}
+
+/* ---- Editing ---- */
+
+static void edit_index(const version *old, const version_edit *edit, version *next)
+{
+    uint32_t first = edit->old_count ? 0 : old->index_count;
+    while (first < old->index_count && old->index[first]->data != edit->old_index[0]->data) first++;
+    bool applies = !edit->old_count || first < old->index_count;
+    for (uint32_t i = 0; i < first; i++) version_add_index(next, old->index[i]);
+    for (uint32_t i = 0; applies && i < edit->new_count; i++)
+        version_add_index(next, edit->new_index[i]);
+    for (uint32_t i = first; i < old->index_count; i++) {
+        if (i - first >= edit->old_count)
+            version_add_index(next, old->index[i]);
+        else
+            ASSERT(old->index[i]->data == edit->old_index[i - first]->data);
+    }
+}
+
+static void keep_file(snapshot *next, row_file *file, row_marks marks)
+{
+    next->marks[next->version->file_count] = marks;
+    next->marks_bytes += memory_of(file, &marks);
+    version_add_file(next->version, file);
+}
+
+/* It cannot fail, as it moves the bitmaps. */
+static void edit_files(snapshot *old, const version_edit *edit, row_marks fresh, snapshot *next)
+{
+    row_file *added = edit->added_file;
+    for (uint32_t i = 0; i < old->version->file_count; i++) {
+        row_marks *marks = &old->marks[i];
+        if (added && added->first_address < file_at(old, i)->first_address) {
+            keep_file(next, added, fresh);
+            added = NULL;
+        }
+        if (edit->drops_empty_files && !marks->live_bytes && !marks->filling)
+            marks_free(marks);
+        else
+            keep_file(next, file_at(old, i), *marks);
+    }
+    if (added) keep_file(next, added, fresh);
+}
+
+status snapshot_edit(snapshot *self, const version_edit *edit)
+{
+    version *old = self->version;
+    snapshot next = *self;
+    row_marks fresh = {.filling = true};
+    size_t words = edit->added_file ? bitmap_words(edit->added_file->rows) : 0;
+    TRY(ALLOC(next.marks, old->file_count + 1));
+    status result = words ? ALLOC(fresh.live, words) : STATUS_OK;
+    if (result == STATUS_OK && edit->has_resident) result = ALLOC(fresh.resident, words);
+    if (result == STATUS_OK)
+        result =
+            version_create(old->store, old->tables, edit->rules ? edit->rules : old->rules,
+                           old->file_count + 1, old->index_count + edit->new_count, &next.version);
+    if (result != STATUS_OK) {
+        marks_free(&fresh);
+        free(next.marks);
+        return result;
+    }
+    next.marks_bytes = 0;
+    edit_files(self, edit, fresh, &next);
+    edit_index(old, edit, next.version);
+    free(self->marks);
+    *self = next;
+    version_release(old);
+    return STATUS_OK;
+}
+
+/* ---- Rows ---- */
+
+typedef struct row_place {
+    row_marks *marks; /* NULL if no file has the address */
+    const row_file *file;
+    uint32_t place;
+} row_place;
+
+static row_place place_of(const snapshot *self, uint64_t address)
+{
+    ptrdiff_t at = version_locate(self->version, address);
+    if (at == NO_FILE) return (row_place){0};
+    const row_file *file = file_at(self, (size_t)at);
+    return (row_place){&self->marks[at], file, (uint32_t)(address - file->first_address)};
+}
+
+static bool is_live(row_place at)
+{
+    return at.marks && bit_at(at.marks->live, at.place);
+}
+
+static bool is_resident(row_place at)
+{
+    return at.marks && bit_at(at.marks->resident, at.place);
+}
+
+static void flip(snapshot *self, row_place at, int64_t live, int64_t resident)
+{
+    if (live) bit_flip(at.marks->live, at.place);
+    if (resident) bit_flip(at.marks->resident, at.place);
+    count_rows(self, at.marks, row_file_section_at(at.file, at.place), live, resident);
+    ASSERT(is_live(at) || !is_resident(at));
+    ASSERT(at.marks->resident_bytes <= at.marks->live_bytes &&
+           self->rows.resident <= self->rows.live);
+}
+
+bool snapshot_is_live(const snapshot *self, uint64_t address)
+{
+    return is_live(place_of(self, address));
+}
+
+bool snapshot_is_resident(const snapshot *self, uint64_t address)
+{
+    return is_resident(place_of(self, address));
+}
+
+void snapshot_keep_live(const snapshot *self, uint64_t *addresses, size_t count)
+{
+    for (size_t first = 0; first < count; first += PIECE_ROWS) {
+        row_place places[PIECE_ROWS];
+        size_t length = MIN(count - first, PIECE_ROWS);
+        for (size_t i = 0; i < length; i++) {
+            places[i] =
+                addresses[first + i] ? place_of(self, addresses[first + i]) : (row_place){0};
+            if (places[i].marks) prefetch_line(&places[i].marks->live[places[i].place / 64]);
+        }
+        for (size_t i = 0; i < length; i++)
+            if (!is_live(places[i])) addresses[first + i] = NO_ADDRESS;
+    }
+}
+
+void snapshot_bear(snapshot *self, uint64_t address, bool resident)
+{
+    row_place at = place_of(self, address);
+    ASSERT(at.marks && at.marks->filling && !is_live(at) && (at.marks->resident || !resident));
+    if (at.marks) flip(self, at, 1, resident);
+}
+
+void snapshot_end_filling(snapshot *self, const row_file *file)
+{
+    row_place at = place_of(self, file->first_address);
+    ASSERT(at.file == file && at.marks->filling);
+    if (at.marks) at.marks->filling = false;
+}
+
+void snapshot_leave(snapshot *self, uint64_t address)
+{
+    row_place at = place_of(self, address);
+    if (is_resident(at)) flip(self, at, 0, -1);
+}
+
+bool snapshot_kill(snapshot *self, uint64_t address)
+{
+    row_place at = place_of(self, address);
+    bool was_live = is_live(at);
+    if (was_live) flip(self, at, -1, -is_resident(at));
+    return was_live;
+}
+
+/* ---- Streaming ---- */
+
+typedef struct streaming {
+    snapshot *rows;
+    const row_stream *stream;
+    size_t file;
+} streaming;
+
+static status stream_row(void *context, const row_section *section, uint32_t place,
+                         const stored_row *row)
+{
+    const streaming *job = context;
+    const row_stream *stream = job->stream;
+    if (!row && !stream->damaged) return STATUS_CORRUPT;
+    if (!row) {
+        stream->damaged[section->table]++;
+        return STATUS_OK;
+    }
+    const version *files = job->rows->version;
+    row_place at = {&job->rows->marks[job->file], file_at(job->rows, job->file), place};
+    streamed_row found = {row->table, row->hash, at.file->first_address + place,
+                          stored_record(row)};
+    bool wanted = row->hash >= stream->range.first && row->hash <= stream->range.last &&
+                  !rules_expire(files->rules, row->table, &files->tables->shapes[row->table],
+                                found.address, found.record);
+    bool resident = wanted && is_resident(at);
+    if (wanted) TRY(stream->visit(stream->context, &found, &resident));
+    if (!resident && is_resident(at)) flip(job->rows, at, 0, -1);
+    return STATUS_OK;
+}
+
+status snapshot_stream(snapshot *self, const row_stream *stream, const bool *skipped)
+{
+    size_t count = self->version->file_count;
+    sort_item *order;
+    TRY(ALLOC(order, 2 * count));
+    for (size_t i = 0; i < count; i++) order[i] = (sort_item){file_at(self, i)->age, i};
+    sort_items(order, count);
+    streaming job = {self, stream, 0};
+    section_scan scan = {self->version->tables->shapes, stream_row, .context = &job};
+    status result = STATUS_OK;
+    for (size_t i = 0; i < count; i++) {
+        const row_file *file = file_at(self, job.file = order[i].value);
+        const row_marks *marks = &self->marks[job.file];
+        const uint64_t *chosen = stream->only_resident ? marks->resident : marks->live;
+        if (!chosen || (skipped && skipped[job.file])) continue;
+        for (uint32_t s = 0; s < file->section_count && result == STATUS_OK; s++)
+            if (!stream->only_table || *stream->only_table == file->sections[s].table)
+                result = row_file_scan(file, &file->sections[s], chosen, &scan);
+    }
+    buffer_free(&scan.scratch);
+    free(order);
+    return result;
+}
