@@ -162,7 +162,7 @@ static status open_store(checkpoint_run *run, const common_options *options)
 static status measure(checkpoint_run *run, invocation *call)
 {
     report *results = &call->results;
-    describe_table(&run->layer, (uint32_t)run->dim, run->path.chars);
+    run->layer = describe_table((uint32_t)run->dim, run->path.chars);
     TRY(open_store(run, &call->options));
     report_count(results, "rows", run->rows);
     report_real(results, "changed", run->changed);

@@ -1,15 +1,21 @@
 #include "bench/filling.h"
 
+#include "bench/base/layer.h"
 #include "bench/base/ranks.h"
 
 #include <stdlib.h>
 
 enum { CHUNK_ROWS = 4096 };
 
-void describe_table(text *layer, uint32_t dim, const char *path)
+text describe_table(uint32_t dim, const char *path)
 {
-    text_append(layer, "tables: [{name: rows, dim: %u}]\npath: ", dim);
-    text_append_json(layer, path);
+    json_writer layer = layer_begin();
+    json_string(&layer, "path", path);
+    json_open(&layer, "tables", JSON_ARRAY);
+    json_open(&layer, NULL, JSON_OBJECT);
+    json_string(&layer, "name", "rows");
+    json_count(&layer, "dim", dim);
+    return layer_end(&layer);
 }
 
 static status write_chunks(ebb_store *store, uint64_t rows, double share, uint64_t seed,

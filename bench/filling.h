@@ -4,8 +4,8 @@
 #include "bench/base/setup.h"
 #include "bench/base/zipf.h"
 
-/* Appends the config of a store at `path` with one table, named `rows`. */
-void describe_table(text *layer, uint32_t dim, const char *path);
+/* Gives the config of a store at `path` with one table, named `rows`. */
+text describe_table(uint32_t dim, const char *path);
 
 /* Overwrites a random share of this rank's rows, and ends a step. */
 status overwrite_rows(ebb_store *store, uint64_t rows, uint32_t dim, double share, uint64_t seed);

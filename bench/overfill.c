@@ -1,6 +1,8 @@
 /* The overfill mode: many times the memory limit goes into a store, and a reader gives it back. */
+#include "bench/base/layer.h"
 #include "bench/base/measure.h"
 #include "bench/base/ranks.h"
+#include "bench/filling.h"
 #include "bench/modes.h"
 #include "kvstore/base/clock.h"
 #include "kvstore/row/hash.h"
@@ -150,8 +152,9 @@ static status look_up(overfill_run *run, uint64_t seed, report *results)
 
 static status open_store(overfill_run *run, const common_options *options, bool readonly)
 {
-    text defaults = {0};
-    text_append(&defaults, "memory: {limit: 160MiB}\n");
+    json_writer layer = layer_begin();
+    layer_section(&layer, "memory", "limit", "160MiB");
+    text defaults = layer_end(&layer);
     run->opened.readonly = readonly;
     status result = bench_store_open(&run->opened, options, (mode_layers){&defaults, {&run->layer}},
                                      1, (uint32_t)run->dim);
@@ -162,8 +165,7 @@ static status open_store(overfill_run *run, const common_options *options, bool 
 static status measure(overfill_run *run, const char *path, invocation *call)
 {
     report *results = &call->results;
-    text_append(&run->layer, "tables: [{name: rows, dim: %u}]\npath: ", (unsigned)run->dim);
-    text_append_json(&run->layer, path);
+    run->layer = describe_table((uint32_t)run->dim, path);
     TRY(ALLOC(run->values, CHUNK_ROWS * run->dim));
     TRY(open_store(run, &call->options, false));
     TRY(fill(run, results));

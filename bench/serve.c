@@ -117,7 +117,7 @@ static status measure(serve_run *run, invocation *call)
     static const text none;
     report *results = &call->results;
     mode_layers layers = {&none, {&run->layer}};
-    describe_table(&run->layer, (uint32_t)run->dim, run->path.chars);
+    run->layer = describe_table((uint32_t)run->dim, run->path.chars);
     TRY(zipf_init(&run->law, (uint32_t)run->rows, run->exponent));
     TRY(ALLOC(run->samples, MOST_SAMPLES));
     /* The user's flags apply to the reader, and not to the trainer. */

@@ -19,13 +19,13 @@ typedef struct common_options {
     const char *memory_limits;
     uint64_t threads;
     uint64_t seed;
-    const char *last_layer; /* a mode's YAML that overrides even the flags, or NULL */
+    const char *last_layer; /* a mode's layer that overrides even the flags, or NULL */
 } common_options;
 
 extern const flag common_flags[];
 
-/* A mode's own layers of config, as YAML. In order, the layers are: `defaults`, the --config file,
- * `fixed`, and the flags. */
+/* A mode's own layers of config: see layer.h. In order, the layers are: `defaults`, the --config
+ * file, `fixed`, and the flags. */
 typedef struct mode_layers {
     const text *defaults;
     const text *fixed[2]; /* either may be NULL */

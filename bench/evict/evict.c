@@ -100,8 +100,7 @@ static status run_pairs(evict_run *run, unsigned trigger, report *results)
 {
     for (size_t repeat = 0; repeat < run->options.repeats; repeat++) {
         for (unsigned sync = 0; sync < SYNCS; sync++) {
-            text policy = {0};
-            limits_write_policy(&run->sizes, trigger, sync, &policy);
+            text policy = limits_policy(&run->sizes, trigger, sync);
             trace_free(&run->pairs[repeat][sync]);
             status result = record(run, &policy, trigger, repeat, sync, results);
             buffer_free(&policy.bytes);

@@ -60,8 +60,7 @@ static status watch_growth(limits *sizes, store_engine *store)
 status limits_measure(limits *sizes, const common_options *common)
 {
     TRY(ALLOC(sizes->tables, sizes->load->tables));
-    text layer = {0};
-    workload_without_limits(sizes->load, &layer);
+    text layer = workload_without_limits(sizes->load);
     common_options unlimited = *common;
     unlimited.last_layer = layer.bytes.data;
     store_engine store = {0};
@@ -104,50 +103,72 @@ uint64_t limits_warmup(const limits *sizes, unsigned trigger)
     return sizes->load->warmup + (uint64_t)periods * sizes->period;
 }
 
-/* Overrides each table's action, and its ID_COUNT, which is off unless it is the trigger. */
-static void write_tables(const limits *sizes, unsigned trigger, text *policy)
+/* Adds a trigger with a threshold and a target, or turns the trigger off. */
+static void put_trigger(json_writer *policy, const char *name, bool on, const char *threshold_key,
+                        double threshold, double target, const char *unit)
 {
-    text_append(policy, "tables:\n");
+    if (!on) {
+        json_string(policy, name, "off");
+        return;
+    }
+    json_open(policy, name, JSON_OBJECT);
+    layer_amount(policy, threshold_key, threshold, unit);
+    layer_amount(policy, "target", target, unit);
+    json_close(policy);
+}
+
+/* Overrides each table's action, and its ID_COUNT, which is off unless it is the trigger. */
+static void put_tables(const limits *sizes, unsigned trigger, json_writer *policy)
+{
+    json_open(policy, "tables", JSON_ARRAY);
     for (size_t table = 0; table < sizes->load->tables; table++) {
         const table_growth *rows = &sizes->tables[table];
         workload_open_table(sizes->load, table, policy);
-        text_append(policy, ", eviction: {action: %s, triggers: {ID_COUNT: ",
-                    choice_at(ACTIONS, sizes->action).chars);
-        if (trigger == ID_COUNT && rows->nearly_two > rows->one_period)
-            text_append(policy, "{above: %.0f, target: %.0f}}}}\n", rows->nearly_two,
-                        rows->one_period);
-        else
-            text_append(policy, "off}}}\n");
+        json_open(policy, "eviction", JSON_OBJECT);
+        json_string(policy, "action", choice_at(ACTIONS, sizes->action).chars);
+        json_open(policy, "triggers", JSON_OBJECT);
+        put_trigger(policy, "ID_COUNT", trigger == ID_COUNT && rows->nearly_two > rows->one_period,
+                    "above", rows->nearly_two, rows->one_period, "");
+        for (int open = 0; open < 3; open++) json_close(policy);
     }
+    json_close(policy);
 }
 
-void limits_write_policy(const limits *sizes, unsigned trigger, unsigned sync, text *policy)
+text limits_policy(const limits *sizes, unsigned trigger, unsigned sync)
 {
     uint64_t period = sizes->period, interval = check_interval(sizes, trigger);
     double bytes = sizes->period_bytes, below = fmax(bytes, 64 * MIB);
+    json_writer policy = layer_begin();
+    put_tables(sizes, trigger, &policy);
+    json_open(&policy, "memory", JSON_OBJECT);
     if (trigger == FREE_MEM)
-        text_append(policy, "memory: {limit: %.0fB}\n", sizes->resident + headroom(sizes) + below);
+        layer_amount(&policy, "limit", sizes->resident + headroom(sizes) + below, "B");
     else
-        text_append(policy, "memory: {limit: auto}\n");
-    text_append(policy, "eviction:\n  sync: %s\n  action: %s\n  check_interval: %" PRIu64 "\n",
-                choice_at(SYNC_NAMES, sync).chars, choice_at(ACTIONS, sizes->action).chars,
-                interval);
+        json_string(&policy, "limit", "auto");
+    json_close(&policy);
+
+    json_open(&policy, "eviction", JSON_OBJECT);
+    json_string(&policy, "sync", choice_at(SYNC_NAMES, sync).chars);
+    json_string(&policy, "action", choice_at(ACTIONS, sizes->action).chars);
+    json_count(&policy, "check_interval", interval);
     /* Short rounds leave steps in between, against which their cost is measured. */
-    text_append(policy, "  spread: %" PRIu64 "\n",
-                MAX(period / MAX(SPREADS_PER_PERIOD, 3 * ranks_count()), 1));
-    if (trigger == ITERATION)
-        text_append(policy, "  expire: {ttl: %" PRIu64 " steps}\n", 2 * period);
-    text_append(policy, "  triggers:\n    ID_COUNT: off\n");
+    json_count(&policy, "spread", MAX(period / MAX(SPREADS_PER_PERIOD, 3 * ranks_count()), 1));
+    if (trigger == ITERATION) {
+        json_open(&policy, "expire", JSON_OBJECT);
+        layer_amount(&policy, "ttl", 2 * (double)period, " steps");
+        json_close(&policy);
+    }
+    json_open(&policy, "triggers", JSON_OBJECT);
+    json_string(&policy, "ID_COUNT", "off");
     if (trigger == FREE_MEM)
-        text_append(policy, "    FREE_MEM: {below: %.0fB, target: %.0fB}\n", below, below + bytes);
-    if (trigger == MEM_UTIL)
-        text_append(policy, "    MEM_UTIL: {above: %.0fB, target: %.0fB}\n", sizes->store_bytes,
-                    sizes->store_bytes - bytes);
-    else
-        text_append(policy, "    MEM_UTIL: off\n");
-    if (trigger == ITERATION)
-        text_append(policy, "    ITERATION: {every: %" PRIu64 "}\n", round_up(period, interval));
-    else
-        text_append(policy, "    ITERATION: off\n");
-    write_tables(sizes, trigger, policy);
+        put_trigger(&policy, "FREE_MEM", true, "below", below, below + bytes, "B");
+    put_trigger(&policy, "MEM_UTIL", trigger == MEM_UTIL, "above", sizes->store_bytes,
+                sizes->store_bytes - bytes, "B");
+    if (trigger == ITERATION) {
+        json_open(&policy, "ITERATION", JSON_OBJECT);
+        json_count(&policy, "every", round_up(period, interval));
+    } else {
+        json_string(&policy, "ITERATION", "off");
+    }
+    return layer_end(&policy);
 }

@@ -39,4 +39,4 @@ status limits_check(const limits *sizes, unsigned trigger);
 /* Steps before the timed ones. */
 uint64_t limits_warmup(const limits *sizes, unsigned trigger);
 
-void limits_write_policy(const limits *sizes, unsigned trigger, unsigned sync, text *policy);
+text limits_policy(const limits *sizes, unsigned trigger, unsigned sync);

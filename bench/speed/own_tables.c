@@ -85,17 +85,14 @@ static status take_log(own_tables *own, invocation *call, workload *load, bool f
 
 static status name_tables_for_fields(own_tables *own, workload *load)
 {
-    text *layer = &own->table_layer;
-    text_append(layer, "optimizer: {type: %s}\ntables:\n",
-                choice_at(OPTIMIZERS, load->optimizer).chars);
-    for (size_t field = 0; field < own->log.schema.field_count; field++) {
-        text_append(layer, "- {name: ");
-        text_append_json(layer, own->log.schema.names[field]);
-        text_append(layer, ", dim: %" PRIu64 ", dtype: %s, pooling: %s}\n", load->dim,
-                    choice_at(DTYPES, load->dtype).chars, choice_at(POOLINGS, load->pooling).chars);
-    }
-    load->table_layer = layer->bytes.data;
-    return layer->result;
+    json_writer layer = workload_begin_defaults(load);
+    layer_section(&layer, "optimizer", "type", choice_at(OPTIMIZERS, load->optimizer).chars);
+    json_open(&layer, "tables", JSON_ARRAY);
+    for (size_t field = 0; field < own->log.schema.field_count; field++)
+        workload_put_table(load, own->log.schema.names[field], &layer);
+    own->table_layer = layer_end(&layer);
+    load->table_layer = own->table_layer.bytes.data;
+    return own->table_layer.result;
 }
 
 /* Whether `word` is NAME=N for this `name`, which may itself contain an equals sign. */

@@ -228,8 +228,7 @@ static status report_reference(const qps_run *run, const common_options *common,
 {
     workload load = run->options.load;
     if (!load.log) load.steps = MIN(load.steps, MOST_STEADY_STEPS);
-    text layer = {0};
-    workload_without_limits(&load, &layer);
+    text layer = workload_without_limits(&load);
     common_options unlimited = *common;
     unlimited.last_layer = layer.bytes.data;
     trial_options options = {.device = run->options.device, .needed_bytes = run->needed_bytes};

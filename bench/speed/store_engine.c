@@ -133,9 +133,8 @@ status store_engine_add_unused_rows(store_engine *store, size_t table, uint64_t 
 static status open_store(store_engine *store, const common_options *options,
                          const char *device_name, const char *policy)
 {
-    text defaults = {0}, fixed = {0}, mode = {0};
-    workload_config(store->load, &defaults, &fixed);
-    text_append(&fixed, "device: %s\n", device_name);
+    text defaults, fixed, mode = {0};
+    workload_config(store->load, device_name, &defaults, &fixed);
     if (policy) text_append(&mode, "%s", policy);
     status result = bench_store_open(
         &store->opened, options, (mode_layers){&defaults, {&fixed, &mode}},

@@ -29,8 +29,8 @@ typedef struct step_sample {
     bool round_started, in_round;
 } step_sample;
 
-/* Collective. Zero `store` first, and close it even if this fails. `policy` is YAML that overrides
- * the --config file, or NULL. */
+/* Collective. Zero `store` first, and close it even if this fails. `policy` is a layer that
+ * overrides the --config file, or NULL. */
 status store_engine_open(store_engine *store, const workload *load, const common_options *options,
                          const char *device_name, const char *policy);
 

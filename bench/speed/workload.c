@@ -4,6 +4,7 @@
 #include "bench/base/zipf.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 
 #define AT(field) offsetof(workload, field)
 
@@ -72,46 +73,86 @@ uint64_t workload_memory_bytes(const workload *load)
     return (uint64_t)(load->memory_share * (double)row_bytes / ranks_count());
 }
 
-void workload_config(const workload *load, text *defaults, text *fixed)
+static label numbered_name(size_t table)
 {
-    if (load->memory_limit) text_append(defaults, "memory: {limit: %s}\n", load->memory_limit);
-    if (load->memory_share > 0)
-        text_append(fixed, "eviction: {triggers: {MEM_UTIL: {above: %" PRIu64 "B}}}\n",
-                    workload_memory_bytes(load));
-    if (load->direct_reads) text_append(fixed, "disk: {direct_reads: true}\n");
-    if (load->parts) {
-        if (load->table_layer) text_append(defaults, "%s", load->table_layer);
-        /* The config's path has real checkpoints, which a run would resume and then replace. */
-        text_append(fixed, "path: null\n");
-        return;
-    }
-    text_append(fixed, "optimizer: {type: %s}\n", choice_at(OPTIMIZERS, load->optimizer).chars);
-    text_append(defaults, "tables:\n");
-    for (uint64_t table = 0; table < load->tables; table++)
-        text_append(defaults, "- {name: t%" PRIu64 ", dim: %" PRIu64 ", dtype: %s, pooling: %s}\n",
-                    table, load->dim, choice_at(DTYPES, load->dtype).chars,
-                    choice_at(POOLINGS, load->pooling).chars);
+    label name;
+    (void)snprintf(name.chars, sizeof name.chars, "t%zu", table);
+    return name;
 }
 
-void workload_open_table(const workload *load, size_t table, text *layer)
+json_writer workload_begin_defaults(const workload *load)
 {
-    text_append(layer, "- {name: ");
+    json_writer layer = layer_begin();
+    if (load->memory_limit) layer_section(&layer, "memory", "limit", load->memory_limit);
+    return layer;
+}
+
+void workload_put_table(const workload *load, const char *name, json_writer *layer)
+{
+    json_open(layer, NULL, JSON_OBJECT);
+    json_string(layer, "name", name);
+    json_count(layer, "dim", load->dim);
+    json_string(layer, "dtype", choice_at(DTYPES, load->dtype).chars);
+    json_string(layer, "pooling", choice_at(POOLINGS, load->pooling).chars);
+    json_close(layer);
+}
+
+static text default_layer(const workload *load)
+{
+    if (load->table_layer) {
+        text copy = {0};
+        text_append(&copy, "%s", load->table_layer);
+        return copy;
+    }
+    json_writer layer = workload_begin_defaults(load);
+    if (load->parts) return layer_end(&layer);
+    json_open(&layer, "tables", JSON_ARRAY);
+    for (size_t table = 0; table < load->tables; table++)
+        workload_put_table(load, numbered_name(table).chars, &layer);
+    return layer_end(&layer);
+}
+
+void workload_config(const workload *load, const char *device, text *defaults, text *fixed)
+{
+    *defaults = default_layer(load);
+    json_writer layer = layer_begin();
+    if (device) json_string(&layer, "device", device);
+    if (load->direct_reads) layer_section(&layer, "disk", "direct_reads", "true");
+    /* The config's path has real checkpoints, which a run would resume and then replace. */
     if (load->parts)
-        text_append_json(layer, load->parts[table].name);
+        json_string(&layer, "path", NULL);
     else
-        text_append(layer, "t%zu", table);
+        layer_section(&layer, "optimizer", "type", choice_at(OPTIMIZERS, load->optimizer).chars);
+    if (load->memory_share > 0) {
+        json_open(&layer, "eviction", JSON_OBJECT);
+        json_open(&layer, "triggers", JSON_OBJECT);
+        json_open(&layer, "MEM_UTIL", JSON_OBJECT);
+        layer_amount(&layer, "above", (double)workload_memory_bytes(load), "B");
+    }
+    *fixed = layer_end(&layer);
 }
 
-void workload_without_limits(const workload *load, text *layer)
+void workload_open_table(const workload *load, size_t table, json_writer *layer)
 {
-    text_append(layer,
-                "memory: {limit: auto}\n"
-                "eviction: {triggers: {FREE_MEM: {below: 10%%, target: 15%%}, MEM_UTIL: off, "
-                "ID_COUNT: off, ITERATION: off}, expire: {}}\ntables:\n");
+    json_open(layer, NULL, JSON_OBJECT);
+    json_string(layer, "name", load->parts ? load->parts[table].name : numbered_name(table).chars);
+}
+
+text workload_without_limits(const workload *load)
+{
+    json_writer layer = layer_begin();
+    layer_section(&layer, "memory", "limit", "auto");
+    json_literal(&layer, "eviction",
+                 "{\"triggers\": {\"FREE_MEM\": {\"below\": \"10%\", \"target\": \"15%\"}, "
+                 "\"MEM_UTIL\": \"off\", \"ID_COUNT\": \"off\", \"ITERATION\": \"off\"}, "
+                 "\"expire\": {}}");
+    json_open(&layer, "tables", JSON_ARRAY);
     for (size_t table = 0; table < load->tables; table++) {
-        workload_open_table(load, table, layer);
-        text_append(layer, ", eviction: {triggers: {ID_COUNT: off}, expire: {}}}\n");
+        workload_open_table(load, table, &layer);
+        json_literal(&layer, "eviction", "{\"triggers\": {\"ID_COUNT\": \"off\"}, \"expire\": {}}");
+        json_close(&layer);
     }
+    return layer_end(&layer);
 }
 
 static void report_row_type(const workload *load, report *results)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bench/base/flags.h"
+#include "bench/base/layer.h"
 #include "bench/base/report.h"
 #include "bench/workloads.h"
 #include "kvstore/row/hash.h"
@@ -38,7 +39,7 @@ typedef struct workload {
     const workload_feature *features;
     size_t feature_count;
     const struct replay *log; /* gives the ids, or is NULL */
-    const char *table_layer;  /* the YAML of tables that are named for a log's fields, or NULL */
+    const char *table_layer;  /* the defaults, if tables are named for a log's fields; or NULL */
     /* Set only in an element of `parts`. */
     const char *name;
     uint64_t first_table;
@@ -51,15 +52,21 @@ workload workload_named(workload_name name);
 /* Refuses flags that are each in range, but too large together. */
 status workload_check(const workload *load);
 
-/* Appends the workload's config to the two layers that bench_store_open takes. */
-void workload_config(const workload *load, text *defaults, text *fixed);
+/* Gives the two layers that bench_store_open takes. `device` may be NULL. */
+void workload_config(const workload *load, const char *device, text *defaults, text *fixed);
 
-/* Appends a layer that turns off every limit and trigger, so that a round starts only if the host
+/* Begins the layer of defaults, with the workload's memory limit. */
+json_writer workload_begin_defaults(const workload *load);
+
+/* Adds an entry with the workload's dim, dtype and pooling to a list of `tables`. */
+void workload_put_table(const workload *load, const char *name, json_writer *layer);
+
+/* Gives a layer that turns off every limit and trigger, so that a round starts only if the host
  * runs out of memory. */
-void workload_without_limits(const workload *load, text *layer);
+text workload_without_limits(const workload *load);
 
-/* Starts the entry of a table in a list of `tables`. The caller adds keys and the closing brace. */
-void workload_open_table(const workload *load, size_t table, text *layer);
+/* Opens the entry of a table in a list of `tables`. The caller adds keys, and closes the entry. */
+void workload_open_table(const workload *load, size_t table, json_writer *layer);
 
 void workload_report(const workload *load, report *results);
 

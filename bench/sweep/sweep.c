@@ -89,8 +89,8 @@ static bool has_same_layout(const workload *load, const settings *resolved)
 static status check_value(sweep_run *run, const char *value)
 {
     TRY(choose_value(run, value));
-    text defaults = {0}, fixed = {0};
-    workload_config(&run->load, &defaults, &fixed);
+    text defaults, fixed;
+    workload_config(&run->load, NULL, &defaults, &fixed);
     settings resolved;
     status result =
         bench_config_resolve(&run->common, (mode_layers){&defaults, {&fixed}}, &resolved);

@@ -1,4 +1,5 @@
 /* The train mode: a click model that predicts each batch, and then learns from it. */
+#include "bench/base/layer.h"
 #include "bench/base/measure.h"
 #include "bench/base/ranks.h"
 #include "bench/modes.h"
@@ -108,15 +109,27 @@ static status open_store(trainer *run, const common_options *common)
     const log_schema *schema = &run->source.schema;
     size_t dim = run->model.dim;
     bool hashed = run->options.hash_rows > 0;
-    text defaults = {0};
-    text_append(&defaults, "optimizer: {type: adagrad, lr: %.6f}\ntables:\n",
-                model_learning_rate(&run->model));
-    if (hashed) text_append(&defaults, "- name: hashed\n  dim: %zu\n  features:\n", dim);
-    for (size_t field = 0; field < schema->field_count; field++) {
-        text_append(&defaults, hashed ? "  - " : "- name: ");
-        text_append_json(&defaults, schema->names[field]);
-        text_append(&defaults, hashed ? "\n" : "\n  dim: %zu\n", dim);
+    json_writer layer = layer_begin();
+    json_open(&layer, "optimizer", JSON_OBJECT);
+    json_string(&layer, "type", "adagrad");
+    label lr;
+    (void)snprintf(lr.chars, sizeof lr.chars, "%.6f", model_learning_rate(&run->model));
+    json_literal(&layer, "lr", lr.chars);
+    json_close(&layer);
+    json_open(&layer, "tables", JSON_ARRAY);
+    for (size_t table = 0; table < (hashed ? 1 : schema->field_count); table++) {
+        json_open(&layer, NULL, JSON_OBJECT);
+        json_string(&layer, "name", hashed ? "hashed" : schema->names[table]);
+        json_count(&layer, "dim", dim);
+        if (hashed) {
+            json_open(&layer, "features", JSON_ARRAY);
+            for (size_t field = 0; field < schema->field_count; field++)
+                json_string(&layer, NULL, schema->names[field]);
+            json_close(&layer);
+        }
+        json_close(&layer);
     }
+    text defaults = layer_end(&layer);
     status result = bench_store_open(&run->opened, common, (mode_layers){.defaults = &defaults},
                                      schema->field_count, (uint32_t)dim);
     buffer_free(&defaults.bytes);
