@@ -21,7 +21,8 @@ ebb_status ebb_table_at(ebb_store *store, size_t index, ebb_table_info *info)
                              .state_dim = table->shape.state_floats +
                                           optimizer_is_rowwise(table->optimizer.type),
                              .dtype = (ebb_dtype)table->shape.type,
-                             .lr = store->progress.learning_rates[index]};
+                             .lr = store->progress.learning_rates[index],
+                             .steps = progress_table_steps(&store->progress, (uint32_t)index)};
     return api_leave(store, EXPORT(info, &filled, "info"));
 }
 

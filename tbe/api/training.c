@@ -167,6 +167,26 @@ ebb_status ebb_set_lr(ebb_store *store, double lr, const char *table)
     return api_leave(store, set_lr(store, lr, table));
 }
 
+static status set_steps(ebb_store *store, uint64_t steps, const char *table)
+{
+    if (steps > MAX_TABLE_STEPS)
+        return FAIL(STATUS_INVALID_ARGUMENT, "steps must be at most %u, not %" PRIu64,
+                    MAX_TABLE_STEPS, steps);
+    uint32_t first = 0;
+    if (table) TRY(catalog_find_table(&store->catalog, table, &first));
+    for (uint32_t t = first; t < (table ? first + 1 : store->catalog.config.table_count); t++) {
+        store->trainer->changed |= progress_table_steps(&store->progress, t) != steps;
+        progress_set_table_steps(&store->progress, t, steps);
+    }
+    return STATUS_OK;
+}
+
+ebb_status ebb_set_steps(ebb_store *store, uint64_t steps, const char *table)
+{
+    API_TRY(api_enter(store, "set_steps", ACCESS_WRITER));
+    return api_leave(store, set_steps(store, steps, table));
+}
+
 ebb_status ebb_all_reduce(ebb_store *store, int64_t *values, size_t count)
 {
     API_TRY(api_enter(store, "all_reduce", ACCESS_EXCLUSIVE));

@@ -15,9 +15,12 @@ static void restore_progress(const row_parts *parts, const manifest *stored,
     progress->clock_origin = state->clock_origin;
     for (uint32_t t = 0; t < config->table_count; t++) {
         uint32_t number = shard_table_number(parts->shard, t);
-        if (number < stored->table_count &&
-            stored->tables[number].configured_lr == config->tables[t].optimizer.lr)
-            progress->learning_rates[t] = stored->tables[number].lr;
+        const stored_table *table = number < stored->table_count ? &stored->tables[number] : NULL;
+        /* A rank that keeps its own step keeps its distance from rank 0's, too. */
+        progress->step_offsets[t] =
+            table ? (int64_t)table->steps - (int64_t)stored->step : -(int64_t)step;
+        if (table && table->configured_lr == config->tables[t].optimizer.lr)
+            progress->learning_rates[t] = table->lr;
     }
 }
 

@@ -176,7 +176,7 @@ static status describe_store(const checkpoint_saver *self, uint64_t step, manife
                                 table->optimizer.type,
                                 parts->progress->learning_rates[t],
                                 table->optimizer.lr,
-                                step};
+                                progress_table_steps(parts->progress, t)};
         TRY(alloc_string(&entry->name, table->name));
     }
     return settings_describe(config, DESCRIBE_TABLES, &stored->config);

@@ -208,6 +208,7 @@ typedef struct ebb_table_info {
     uint32_t state_dim; /* floats of optimizer state in a row: see ebb_rows */
     ebb_dtype dtype;
     double lr;
+    uint64_t steps; /* for Adam's bias correction: see ebb_set_steps */
 } ebb_table_info;
 
 typedef struct ebb_feature_info {
@@ -300,6 +301,11 @@ ebb_status ebb_release(ebb_store *store, ebb_batch batch);
 
 /* Local. Sets the learning rate of one table, or of all if `table` is NULL. */
 ebb_status ebb_set_lr(ebb_store *store, double lr, const char *table);
+
+/* Local. Sets the count of steps that Adam's bias correction goes by, for one table or, if `table`
+ * is NULL, for all. Each ebb_step adds 1 to it, and checkpoints keep rank 0's. Call it on all ranks
+ * after writing rows whose state comes from another store. */
+ebb_status ebb_set_steps(ebb_store *store, uint64_t steps, const char *table);
 
 /* Collective. Sums `values` over the ranks, in place, with the store's checks and timeout: to
  * learn, say, whether any rank has data left. `count` is the same on all. */

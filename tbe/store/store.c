@@ -29,6 +29,7 @@ status store_create_tables(ebb_store *store)
     row_parts *parts = &store->parts;
     TRY(catalog_index(&store->catalog, store->reader != NULL));
     TRY(ALLOC(store->progress.learning_rates, config->table_count));
+    TRY(ALLOC(store->progress.step_offsets, config->table_count));
     store->progress.now.step = 1;
     hash_range owned = store->group.routed ? owner_range(comm->rank, comm->ranks) : ALL_HASHES;
     TRY(shard_create(config->table_count, comm->ranks, owned, &parts->shard));
@@ -59,6 +60,7 @@ void store_destroy(ebb_store *store)
     pool_destroy(store->parts.pool);
     if (store->memory) meminfo_close(store->memory);
     free(store->progress.learning_rates);
+    free(store->progress.step_offsets);
     catalog_free(&store->catalog);
     pthread_rwlock_destroy(&store->lock);
     free(store);

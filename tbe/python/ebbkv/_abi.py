@@ -84,6 +84,7 @@ class TableInfo(Sized):
         ("state_dim", c_uint32),
         ("dtype", c_int),
         ("lr", c_double),
+        ("steps", c_uint64),
     )
 
 
@@ -179,6 +180,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "weight_grads": (c_int, _Handle, POINTER(Gradient)),
     "release": (c_int, _Handle, c_uint64),
     "set_lr": (c_int, _Handle, c_double, c_char_p),
+    "set_steps": (c_int, _Handle, c_uint64, c_char_p),
     "all_reduce": (c_int, _Handle, c_void_p, c_size_t),
     "step": (c_int, _Handle, POINTER(c_double), POINTER(c_bool)),
     "evict": (c_int, _Handle),

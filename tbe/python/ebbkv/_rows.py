@@ -1,7 +1,7 @@
 """The parallel arrays in which rows are read and written by id."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ class Table:
     state_dim: int
     dtype: str
     lr: float
+    steps: int = field(default=0, compare=False)  # for Adam's bias correction
 
 
 def _details(table: Table, count: int) -> dict[str, tuple[tuple[int, ...], DTypeLike]]:

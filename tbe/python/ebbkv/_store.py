@@ -89,6 +89,7 @@ class Store:
         self.config: dict[str, Any] = json.loads(self._handle.text(lib.ebb_describe))
         self._path: _arguments.Path | None = path or self.config.get("path")
         self._restores = 0
+        self._chosen_rates: dict[str, float] = {}  # by set_lr, where an Optimizer starts
         self._follower: Follower | None = None
         self._steps_followed: Iterator[int] | None = None
         weakref.finalize(self, _close_forgotten, self._handle, None if readonly else self._path)
@@ -125,10 +126,10 @@ class Store:
 
     @property
     def tables(self) -> dict[str, Table]:
-        """Each table by name, in config order, with its current learning rate."""
+        """Each table by name, in config order, with its current learning rate and steps."""
         tables = (
-            Table(info.name.decode(), info.dim, info.state_dim, _abi.DTYPES[info.dtype], info.lr)
-            for info in self._describe_each(lib.ebb_table_count, lib.ebb_table_at, _abi.TableInfo)
+            Table(t.name.decode(), t.dim, t.state_dim, _abi.DTYPES[t.dtype], t.lr, t.steps)
+            for t in self._describe_each(lib.ebb_table_count, lib.ebb_table_at, _abi.TableInfo)
         )
         return {table.name: table for table in tables}
 
@@ -235,6 +236,12 @@ class Store:
         """Sets the learning rate of one table, or of all."""
         name = None if table is None else _arguments.name(table, "table")
         self._handle.call(lib.ebb_set_lr, _arguments.real(lr, "lr"), name)
+        self._chosen_rates |= dict.fromkeys(self._tables if table is None else [table], float(lr))
+
+    def set_steps(self, steps: int, table: str | None = None) -> None:
+        """Sets the count of steps for Adam's bias correction, of one table or of all."""
+        name = None if table is None else _arguments.name(table, "table")
+        self._handle.call(lib.ebb_set_steps, _arguments.whole(steps, "steps", 0), name)
 
     def all_reduce(self, values: ArrayLike) -> NDArray[np.int64]:
         """Sums integers over the ranks, such as how many samples each has left."""

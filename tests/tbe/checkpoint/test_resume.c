@@ -199,6 +199,32 @@ static void a_set_lr_lasts_until_the_config_changes_it(void **state)
     close_store(store);
 }
 
+static uint64_t steps_of(ebb_store *store, size_t table)
+{
+    ebb_table_info info = {.size = sizeof info};
+    assert_ok(ebb_table_at(store, table, &info));
+    return info.steps;
+}
+
+static void each_table_keeps_its_own_count_of_steps(void **state)
+{
+    const char *format = "tables: [{name: a, dim: 2}, {name: b, dim: 2}%s]";
+    ebb_store *store = open_store_with(AT(.path = *state), format, "");
+    assert_ok(ebb_step(store, NULL, NULL));
+    assert_int_equal(ebb_set_steps(store, UINT32_MAX, "b"), EBB_INVALID_ARGUMENT);
+    assert_ok(ebb_set_steps(store, 700, "b"));
+    assert_ok(ebb_step(store, NULL, NULL));
+    assert_ok(ebb_close(store, true));
+
+    store = open_store_with(AT(.path = *state), format, ", {name: added, dim: 2}");
+    assert_ok(ebb_step(store, NULL, NULL));
+    assert_true(steps_of(store, 0) == 3 && steps_of(store, 1) == 702 && steps_of(store, 2) == 1);
+    assert_ok(ebb_set_steps(store, 0, NULL));
+    assert_ok(ebb_restore(store, NULL, NULL, NULL));
+    assert_true(steps_of(store, 0) == 2 && steps_of(store, 1) == 701 && steps_of(store, 2) == 0);
+    close_store(store);
+}
+
 static void forgotten_rows_stay_forgotten_under_a_new_policy(void **state)
 {
     ebb_store *store =
@@ -331,6 +357,7 @@ int main(void)
         FOLDER_TEST(scratch_may_be_on_another_file_system),
         FOLDER_TEST(tables_may_be_added_and_reordered),
         FOLDER_TEST(a_set_lr_lasts_until_the_config_changes_it),
+        FOLDER_TEST(each_table_keeps_its_own_count_of_steps),
         FOLDER_TEST(forgotten_rows_stay_forgotten_under_a_new_policy),
         FOLDER_TEST(an_open_batch_reaches_the_next_checkpoint),
         FOLDER_TEST(written_state_and_metadata_come_back_from_disk),
