@@ -344,8 +344,8 @@ static status bring_over(shard_writer *writer, data_file *file, const stored_fil
 static status add_files(shard_writer *writer, const view_contents *contents, const char *folder,
                         shard_manifest *shard)
 {
-    TRY(ALLOC(shard->files, contents->file_count + DATABASE_EXTRA_FILES));
-    shard->file_count = (uint32_t)contents->file_count + DATABASE_EXTRA_FILES;
+    TRY(ALLOC(shard->files, contents->file_count + LISTING_FILES));
+    shard->file_count = (uint32_t)contents->file_count + LISTING_FILES;
     for (size_t i = 0; i < contents->file_count; i++) {
         TRY(data_file_describe(contents->files[i], &shard->files[i]));
         TRY(bring_over(writer, contents->files[i], &shard->files[i]));

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "kvstore/checkpoint/contents.h"
-#include "kvstore/disk/reader.h"
 #include "kvstore/memory/shard.h"
+#include "kvstore/reader/reader.h"
 
 /* Zero it to start. The caller may set the first two fields. */
 typedef struct checkpoint_reader {

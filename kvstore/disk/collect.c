@@ -16,6 +16,12 @@ typedef struct input {
     size_t found;
 } input;
 
+static status scan(input *from, const row_section *only, scan_visitor visit, void *context)
+{
+    return row_file_scan(from->file, only, from->chosen, from->files->tables->shapes, visit,
+                         context);
+}
+
 /* Kills the row if a rule expires it. */
 static bool expires(const input *from, uint32_t place, const stored_row *row)
 {
@@ -38,43 +44,37 @@ static status count_expired(void *context, const row_section *section, uint32_t 
     return STATUS_OK;
 }
 
-static bool has_rule(const input *from, const row_section *section)
-{
-    return rules_apply(from->files->rules, section->table, from->file->first_address);
-}
-
-/* Reads the live rows that a rule holds for: all of them, or a sample. Says whether that was all.
- */
-static status scan_for_expired(input *from, bool sampling, bool *was_all)
+/* Reads the live rows that a rule holds for: with a stride of 1, all of them. */
+static status scan_for_expired(input *from, uint32_t stride)
 {
     const row_file *file = from->file;
-    const row_section *end = file->sections + file->section_count;
     TRY(state_copy_live(from->state, file, &from->chosen));
-    uint32_t live = 0;
-    for (const row_section *each = file->sections; each < end; each++)
-        live += has_rule(from, each) ? section_count_bits(each, from->chosen) : 0;
-    uint32_t stride = sampling ? live / SAMPLE_ROWS : 1;
-    *was_all = stride <= 1;
-    for (uint32_t place = 0, seen = 0; !*was_all && place < file->rows; place++)
+    for (uint32_t place = 0, seen = 0; stride > 1 && place < file->rows; place++)
         if (bit_at(from->chosen, place) && seen++ % stride != stride / 2)
             bit_flip(from->chosen, place);
-    section_scan scan = {from->files->tables->shapes, count_expired, .context = from};
     status result = STATUS_OK;
-    for (const row_section *each = file->sections; each < end && result == STATUS_OK; each++)
-        if (has_rule(from, each)) result = row_file_scan(file, each, from->chosen, &scan);
-    buffer_free(&scan.scratch);
+    for (uint32_t s = 0; s < file->section_count && result == STATUS_OK; s++)
+        if (rules_apply(from->files->rules, file->sections[s].table, file->first_address))
+            result = scan(from, &file->sections[s], count_expired, from);
     free(from->chosen);
     return result;
 }
 
-status collect_expired(disk_state *state, const row_file *file, bool thoroughly)
+status collect_expired(disk_state *state, const surveyed_file *surveyed, bool thoroughly)
 {
+    const row_file *file = surveyed->file;
     version *files = state_version(state);
     input from = {state, files, .file = file};
-    bool was_all = true;
-    status result = files->rules ? scan_for_expired(&from, !thoroughly, &was_all) : STATUS_OK;
-    if (result == STATUS_OK && !was_all && from.found >= ENOUGH_EXPIRED)
-        result = scan_for_expired(&from, false, &was_all);
+    uint64_t ruled = 0;
+    for (uint32_t s = 0; s < file->section_count; s++)
+        if (rules_apply(files->rules, file->sections[s].table, file->first_address))
+            ruled += file->sections[s].rows;
+    uint32_t stride =
+        thoroughly ? 1
+                   : (uint32_t)(ruled * surveyed->live_bytes / row_file_bytes(file) / SAMPLE_ROWS);
+    status result = ruled ? scan_for_expired(&from, stride) : STATUS_OK;
+    if (result == STATUS_OK && stride > 1 && from.found >= ENOUGH_EXPIRED)
+        result = scan_for_expired(&from, 1);
     version_release(files);
     return result;
 }
@@ -88,6 +88,7 @@ typedef struct collection {
     size_t section_count;
     row_file_writer writer;
     buffer hashes; /* by place in the new file */
+    bool has_resident;
 } collection;
 
 static const row_section *enter_section(collection *job, size_t index)
@@ -97,17 +98,18 @@ static const row_section *enter_section(collection *job, size_t index)
 }
 
 /* Gives the number of rows to copy, or more. */
-static status plan(collection *job, row_file *const *files, size_t count, uint64_t *rows)
+static status plan(collection *job, const surveyed_file *files, size_t count, uint64_t *rows)
 {
-    for (size_t i = 0; i < count; i++) job->section_count += files[i]->section_count;
+    for (size_t i = 0; i < count; i++) job->section_count += files[i].file->section_count;
     TRY(ALLOC(job->order, 2 * job->section_count));
     sort_item *item = job->order;
     for (size_t i = 0; i < count; i++) {
-        job->inputs[i] = (input){job->state, .file = files[i]};
-        TRY(state_copy_live(job->state, files[i], &job->inputs[i].chosen));
-        *rows += bits_between(job->inputs[i].chosen, 0, files[i]->rows);
-        for (uint32_t s = 0; s < files[i]->section_count; s++) {
-            const row_section *section = &files[i]->sections[s];
+        job->inputs[i] = (input){job->state, .file = files[i].file};
+        TRY(state_copy_live(job->state, files[i].file, &job->inputs[i].chosen));
+        job->has_resident |= files[i].resident_bytes != 0;
+        *rows += bits_between(job->inputs[i].chosen, 0, files[i].file->rows);
+        for (uint32_t s = 0; s < files[i].file->section_count; s++) {
+            const row_section *section = &files[i].file->sections[s];
             *item++ = (sort_item){section_key(section->table, section->row_bytes), i << 32 | s};
         }
     }
@@ -127,19 +129,6 @@ static status copy_row(void *context, const row_section *section, uint32_t place
     }
     ((uint64_t *)job->hashes.data)[job->writer.made.rows] = row->hash;
     return row_file_append(&job->writer, row, section->row_bytes);
-}
-
-static status copy_rows(collection *job, const version *files)
-{
-    section_scan scan = {files->tables->shapes, copy_row, .context = job};
-    status result = STATUS_OK;
-    for (size_t i = 0; i < job->section_count && result == STATUS_OK; i++) {
-        const row_section *section = enter_section(job, i);
-        job->current->files = files;
-        result = row_file_scan(job->current->file, section, job->current->chosen, &scan);
-    }
-    buffer_free(&scan.scratch);
-    return result;
 }
 
 static status move_rows(collection *job, const row_file *made)
@@ -169,9 +158,14 @@ static status replace(collection *job, uint64_t rows)
     uint64_t first_address = state_reserve(job->state, rows);
     version *files = state_version(job->state);
     job->writer.files = files->store;
-    status result = copy_rows(job, files);
+    status result = STATUS_OK;
+    for (size_t i = 0; i < job->section_count && result == STATUS_OK; i++) {
+        const row_section *section = enter_section(job, i);
+        job->current->files = files;
+        result = scan(job->current, section, copy_row, job);
+    }
     version_release(files);
-    version_edit edit = {.has_resident = state_measure(job->state).rows.resident != 0};
+    version_edit edit = {.has_resident = job->has_resident};
     TRY(row_file_end(&job->writer, result, first_address, job->inputs[0].file->age,
                      &edit.added_file));
     if (!edit.added_file) return STATUS_OK;
@@ -184,7 +178,7 @@ static status replace(collection *job, uint64_t rows)
     return result;
 }
 
-status collect_files(disk_state *state, row_file *const *inputs, size_t count)
+status collect_files(disk_state *state, const surveyed_file *inputs, size_t count)
 {
     collection job = {.state = state};
     uint64_t rows = 0;
@@ -223,120 +217,90 @@ static status stop_at_erased(void *erased, const row_section *section, uint32_t 
     return !row || was_erased(erased, section->table, row->hash) ? STATUS_CORRUPT : STATUS_OK;
 }
 
-static status holds_erased(disk_state *state, const version *files, const row_file *file,
-                           const erasures *erased, bool *holds)
+/* Gives STATUS_CORRUPT if the file has a dead row that was erased, or is damaged. */
+static status check_dead_rows(input *from, const erasures *erased)
 {
-    uint64_t *dead;
-    TRY(state_copy_live(state, file, &dead));
-    for (size_t i = 0; i < bitmap_words(file->rows); i++) dead[i] = ~dead[i];
-    section_scan scan = {files->tables->shapes, stop_at_erased, .context = (void *)erased};
-    status result = STATUS_OK;
+    const row_file *file = from->file;
+    TRY(state_copy_live(from->state, file, &from->chosen));
+    for (size_t i = 0; i < bitmap_words(file->rows); i++) from->chosen[i] = ~from->chosen[i];
+    status result = file->data->damaged ? STATUS_CORRUPT : STATUS_OK;
     for (uint32_t s = 0; s < file->section_count && result == STATUS_OK; s++)
         if (was_erased(erased, file->sections[s].table, WHOLE_TABLE))
-            result = row_file_scan(file, &file->sections[s], dead, &scan);
-    buffer_free(&scan.scratch);
-    free(dead);
-    *holds = result == STATUS_CORRUPT;
-    return *holds ? STATUS_OK : result;
+            result = scan(from, &file->sections[s], stop_at_erased, (void *)erased);
+    free(from->chosen);
+    return result;
 }
 
 /* A damaged row cannot be trusted to name itself, so the index is searched for its address. */
-static status list_damaged(disk_state *state, const version *files, const row_file *file, text *ids)
+static status list_live_ids(disk_state *state, const version *files, const row_file *file,
+                            text *ids)
 {
     index_cursor cursor;
-    size_t named = 0;
-    for (uint32_t f = 0; f < files->index_count; f++) {
+    for (uint32_t f = 0, named = 0; f < files->index_count; f++) {
         TRY(cursor_seek(&cursor, files->index[f], 0, 0));
         while (cursor.entry && named < NAMED_ROWS) {
-            uint64_t address = cursor.entry->address;
-            if (address - file->first_address >= file->rows) address = NO_ADDRESS;
+            index_entry entry = *cursor.entry;
+            uint64_t address =
+                entry.address - file->first_address < file->rows ? entry.address : NO_ADDRESS;
             if (address) state_keep_live(state, 0, NULL, &address, 1);
             if (address)
-                text_append(ids, "%sid %" PRIu64 " of \"%.40s\"", named++ ? ", " : "",
-                            id_of_hash(cursor.entry->hash),
-                            files->tables->names[cursor.entry->table]);
+                text_append(ids, "%sid %" PRIu64 " of \"%.40s\"",
+                            named++ ? ", " : "a checksum mismatch in ", id_of_hash(entry.hash),
+                            files->tables->names[entry.table]);
             TRY(cursor_next(&cursor));
         }
     }
-    return STATUS_OK;
+    return ids->result;
 }
 
-static status name_damaged(disk_state *state, const version *files, const row_file *file)
+/* Fails if a file that has been collected still has rows, which can only be damaged ones. */
+static status check_emptied(disk_state *state, const row_file *file)
 {
     text ids = {0};
-    status result = list_damaged(state, files, file, &ids);
-    text_append(&ids,
-                ". The next checkpoint writes such a row anew if it is in memory. Otherwise it "
-                "is lost: erase it, and the others can be saved");
-    if (result == STATUS_OK) result = ids.result;
-    if (result == STATUS_OK) {
-        status_set_message("a checksum mismatch in %.*s", (int)ids.length, (char *)ids.bytes.data);
+    TRY(index_flush(state));
+    version *files = state_version(state);
+    status result = list_live_ids(state, files, file, &ids);
+    version_release(files);
+    if (result == STATUS_OK && ids.length) {
+        status_set_message("%.*s. The next checkpoint writes such a row anew if it is in memory. "
+                           "Otherwise it is lost: erase it, and the others can be saved",
+                           (int)ids.length, (char *)ids.bytes.data);
         result = data_file_damaged(file->data, status_message());
     }
     buffer_free(&ids.bytes);
     return result;
 }
 
-static bool has_any(const erasures *self)
-{
-    return self->of_all || self->keys.lines;
-}
-
-/* Gives the first file in [*address, end) that is not being filled, and moves past it. */
-static status next_file(disk_state *state, uint64_t *address, uint64_t end, version **files,
-                        row_file **file)
-{
-    row_marks *marks;
-    TRY(state_survey(state, files, &marks));
-    ASSERT(*files);
-    *file = NULL;
-    for (uint32_t i = 0; i < (*files)->file_count && !*file; i++) {
-        const listed_file *each = &(*files)->files[i];
-        if (each->first_address >= *address && each->first_address < end && !marks[i].filling)
-            *file = each->file;
-    }
-    *address = *file ? (*file)->first_address + 1 : end;
-    free(marks);
-    return STATUS_OK;
-}
-
-static status purge_file(disk_state *state, const version *files, row_file *file,
-                         const erasures *erased, size_t budget)
-{
-    bool goes = file->data->damaged;
-    if (!goes && has_any(erased)) TRY(holds_erased(state, files, file, erased, &goes));
-    if (!goes) return STATUS_OK;
-    TRY(collect_files(state, &file, 1));
-    TRY(index_flush_if_due(state, budget, true));
-    return files_sweep(files->store);
-}
-
-/* A damaged file that is left has a damaged row that is live. */
-static status check_none_damaged(disk_state *state)
+static status purge_file(disk_state *state, const surveyed_file *surveyed, const erasures *erased,
+                         size_t budget)
 {
     version *files = state_version(state);
-    status result = STATUS_OK;
-    for (uint32_t i = 0; i < files->file_count && result == STATUS_OK; i++)
-        if (files->files[i].file->data->damaged)
-            result = name_damaged(state, files, files->files[i].file);
+    file_store *store = files->store;
+    status result = check_dead_rows(&(input){state, files, .file = surveyed->file}, erased);
     version_release(files);
-    return result;
+    if (result != STATUS_CORRUPT) return result;
+    TRY(files_sweep(store));
+    TRY(collect_files(state, surveyed, 1));
+    TRY(index_flush_if_due(state, budget, true));
+    return surveyed->file->data->damaged ? check_emptied(state, surveyed->file) : STATUS_OK;
 }
 
-/* It holds one version at a time, so that the files that it has rewritten go at once. */
 status collect_purge(disk_state *state, const erasures *erased, size_t budget)
 {
+    file_survey all;
+    failure damage = {0};
     TRY(index_repair(state, budget));
-    for (uint64_t address = 0, end = state_reserve(state, 0); address < end;) {
-        version *files;
-        row_file *file;
-        TRY(next_file(state, &address, end, &files, &file));
-        status result = file ? purge_file(state, files, file, erased, budget) : STATUS_OK;
-        version_release(files);
-        TRY(result);
-    }
-    bool merged;
+    /* A checkpoint that was given up may have left hidden copies, which must count as dead. */
     TRY(index_flush(state));
-    if (has_any(erased)) TRY(index_merge(state, budget, true, &merged));
-    return check_none_damaged(state);
+    status result = state_survey(state, &all);
+    /* Each file is let go at once, so that a purge needs little room. */
+    for (; all.count && result == STATUS_OK; row_file_release(all.files[all.count].file)) {
+        result = purge_file(state, &all.files[--all.count], erased, budget);
+        if (result == STATUS_CORRUPT) failure_capture(&damage, result), result = STATUS_OK;
+    }
+    survey_free(&all);
+    TRY(result);
+    TRY(index_flush(state));
+    if (erased->of_all || erased->keys.lines) TRY(index_merge(state, budget, true, &(bool){0}));
+    return failure_raise(&damage);
 }

@@ -5,11 +5,11 @@
 #include "kvstore/disk/state.h"
 
 /* Kills a file's expired rows. Unless `thoroughly`, only if a sample finds enough of them. */
-status collect_expired(disk_state *state, const row_file *file, bool thoroughly);
+status collect_expired(disk_state *state, const surveyed_file *surveyed, bool thoroughly);
 
 /* Replaces files by one with their live rows, and the age of the first. A damaged row stays where
  * it is, and so does its file. After a failure, each row is in one file or the other. */
-status collect_files(disk_state *state, row_file *const *inputs, size_t count);
+status collect_files(disk_state *state, const surveyed_file *inputs, size_t count);
 
 /* The ids whose rows have been erased. */
 typedef struct erasures {

@@ -30,64 +30,35 @@ struct collector {
 
 /* ---- Choosing files ---- */
 
-/* The row files that are whole and filled, oldest first. */
+/* The row files that may be collected, oldest first. */
 typedef struct survey {
-    row_file **files; /* retained */
-    row_marks *marks;
+    file_survey listed;
+    const surveyed_file *files;
     size_t count;
-    uint64_t file_bytes; /* of these, and of the index */
     uint64_t live_bytes, resident_bytes, dead_bytes;
     uint64_t target_bytes; /* of a new file */
 } survey;
 
-static void survey_free(survey *all)
-{
-    for (size_t i = 0; i < all->count; i++) row_file_release(all->files[i]);
-    free(all->files);
-    free(all->marks);
-}
-
-static status list_by_age(const version *files, const row_marks *marks, sort_item *order,
-                          survey *all)
-{
-    size_t count = 0;
-    TRY(ALLOC(all->files, files->file_count));
-    TRY(ALLOC(all->marks, files->file_count));
-    all->file_bytes = files->file_bytes;
-    for (uint32_t i = 0; i < files->file_count; i++) {
-        const row_file *file = files->files[i].file;
-        /* A file that is being filled only looks dead, and copying may not empty a damaged one. */
-        if (marks[i].filling || (file->data->damaged && marks[i].live_bytes))
-            all->file_bytes -= file->data->digest.size;
-        else
-            order[count++] = (sort_item){file->age, i};
-    }
-    sort_items(order, count);
-    for (size_t i = 0; i < count; i++) {
-        all->files[all->count++] = row_file_retain(files->files[order[i].value].file);
-        all->marks[i] = marks[order[i].value];
-        all->live_bytes += all->marks[i].live_bytes;
-        all->resident_bytes += all->marks[i].resident_bytes;
-        all->dead_bytes += row_file_bytes(all->files[i]) - all->marks[i].live_bytes;
-    }
-    return STATUS_OK;
-}
-
-/* Free it even after a failure. */
+/* Free `listed` even after a failure. */
 static status take_survey(const collector *self, survey *all)
 {
-    version *files;
-    row_marks *marks;
-    sort_item *order = NULL;
     *all = (survey){0};
-    TRY(state_survey(self->state, &files, &marks));
-    status result = files ? ALLOC(order, 2 * (size_t)files->file_count) : STATUS_OK;
-    if (order) result = list_by_age(files, marks, order, all);
+    TRY(state_survey(self->state, &all->listed));
+    surveyed_file *files = all->listed.files;
+    for (size_t i = 0; i < all->listed.count; i++) {
+        surveyed_file each = files[i];
+        /* Copying may never empty a damaged file, so it waits for a purge, at the end of the list.
+         */
+        if (each.file->data->damaged && each.live_bytes) continue;
+        files[i] = files[all->count];
+        files[all->count++] = each;
+        all->live_bytes += each.live_bytes;
+        all->resident_bytes += each.resident_bytes;
+        all->dead_bytes += row_file_bytes(each.file) - each.live_bytes;
+    }
+    all->files = files;
     all->target_bytes = MAX(self->spill_bytes, MIN(all->live_bytes / FULL_FILES, GIB));
-    version_release(files);
-    free(marks);
-    free(order);
-    return result;
+    return STATUS_OK;
 }
 
 /* Files that are next to each other in age. Collecting only such files keeps the rows' ages. */
@@ -98,7 +69,7 @@ typedef struct window {
 static window first_empty(const survey *all)
 {
     for (size_t i = 0; i < all->count; i++)
-        if (!all->marks[i].live_bytes) return (window){i, 1};
+        if (!all->files[i].live_bytes) return (window){i, 1};
     return (window){0};
 }
 
@@ -110,8 +81,8 @@ static window emptiest(const survey *all)
     for (size_t first = 0; first < all->count; first++) {
         uint64_t live = 0, bytes = 0;
         for (size_t last = first; last < all->count; last++) {
-            live += all->marks[last].live_bytes;
-            bytes += row_file_bytes(all->files[last]);
+            live += all->files[last].live_bytes;
+            bytes += row_file_bytes(all->files[last].file);
             if (last > first && live > all->target_bytes) break;
             double gain = (double)(bytes - live) / ((double)live + (double)all->target_bytes / 4);
             if (gain <= best_gain) continue;
@@ -128,22 +99,23 @@ static window many_small(const survey *all)
     for (size_t first = 0; first < all->count; first++) {
         uint64_t live = 0, largest = 0;
         size_t end = first;
-        for (; end < all->count && live + all->marks[end].live_bytes <= all->target_bytes; end++) {
-            live += all->marks[end].live_bytes;
-            largest = MAX(largest, all->marks[end].live_bytes);
+        for (; end < all->count && live + all->files[end].live_bytes <= all->target_bytes; end++) {
+            live += all->files[end].live_bytes;
+            largest = MAX(largest, all->files[end].live_bytes);
         }
         if (end - first >= JOIN_WIDTH && largest <= live / 2) return (window){first, end - first};
     }
     return (window){0};
 }
 
-static window choose(const survey *all, uint64_t limit)
+static window choose(const survey *all, const state_usage *usage, uint64_t limit)
 {
-    bool wasteful = (double)all->file_bytes > MOST_BYTES_PER_LIVE * (double)all->live_bytes &&
+    uint64_t file_bytes = all->live_bytes + all->dead_bytes + usage->index_file_bytes;
+    bool wasteful = (double)file_bytes > MOST_BYTES_PER_LIVE * (double)all->live_bytes &&
                     all->dead_bytes > all->live_bytes / 8 + TOLERATED_BYTES;
     /* Copies of rows in memory may pass the limit by themselves, and then a little waste is no
      * cause. */
-    bool over_limit = limit && all->file_bytes > limit &&
+    bool over_limit = limit && usage->file_bytes > limit &&
                       all->dead_bytes > MAX(limit / 16, all->resident_bytes / 2);
     window chosen = first_empty(all);
     if (!chosen.count && (wasteful || over_limit)) chosen = emptiest(all);
@@ -152,14 +124,13 @@ static window choose(const survey *all, uint64_t limit)
 
 /* The file to forget, or NULL. The rows that are only on disk may take seven eighths of the limit,
  * and the rest is room for dead ones. A checkpoint adds no such row, so it forgets nothing. */
-static const row_file *oldest_past_limit(const collector *self, const survey *all)
+static const row_file *oldest_past_limit(const survey *all, const state_usage *usage,
+                                         uint64_t limit)
 {
-    state_usage usage = state_measure(self->state);
-    uint64_t limit = self->limit,
-             only_on_disk = usage.bytes.live - usage.bytes.resident +
-                            (usage.rows.live - usage.rows.resident) * sizeof(index_entry);
+    uint64_t only_on_disk = usage->bytes.live - usage->bytes.resident +
+                            (usage->rows.live - usage->rows.resident) * sizeof(index_entry);
     for (size_t i = 0; limit && only_on_disk > limit - limit / 8 && i < all->count; i++)
-        if (all->marks[i].live_bytes > all->marks[i].resident_bytes) return all->files[i];
+        if (all->files[i].live_bytes > all->files[i].resident_bytes) return all->files[i].file;
     return NULL;
 }
 
@@ -169,12 +140,13 @@ static status collect_one(collector *self, bool *worked)
 {
     survey all;
     status result = take_survey(self, &all);
-    const row_file *forgotten = result == STATUS_OK ? oldest_past_limit(self, &all) : NULL;
-    window chosen = result == STATUS_OK && !forgotten ? choose(&all, self->limit) : (window){0};
+    state_usage usage = state_measure(self->state);
+    const row_file *forgotten = oldest_past_limit(&all, &usage, self->limit);
+    window chosen = forgotten ? (window){0} : choose(&all, &usage, self->limit);
     if (forgotten) state_forget(self->state, forgotten);
     if (chosen.count) result = collect_files(self->state, all.files + chosen.first, chosen.count);
     *worked = forgotten || chosen.count;
-    survey_free(&all);
+    survey_free(&all.listed);
     return result;
 }
 
@@ -183,11 +155,11 @@ static status audit(collector *self, bool thoroughly)
     survey all;
     status result = take_survey(self, &all);
     for (size_t i = 0; i < all.count && result == STATUS_OK; i++) {
-        result = collect_expired(self->state, all.files[i], thoroughly);
+        result = collect_expired(self->state, &all.files[i], thoroughly);
         if (result == STATUS_OK) result = state_check_open(self->state);
         if (result == STATUS_OK) result = index_flush_if_due(self->state, self->budget, false);
     }
-    survey_free(&all);
+    survey_free(&all.listed);
     return result;
 }
 

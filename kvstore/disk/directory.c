@@ -63,21 +63,19 @@ static void code_bitmap(codec *io, uint64_t **bitmap, uint32_t rows, const uint6
     for (size_t i = 0; within && i < words; i++) code_expect(io, !((*bitmap)[i] & ~within[i]));
 }
 
-static void code_file(directory_codec *self, directory_file *listed)
+static void code_file(directory_codec *self, row_file *file, row_marks *marks)
 {
     codec *io = &self->io;
-    row_file *file = listed->file;
     uint32_t sections = file->section_count;
-    CODE(io, listed->number);
     CODE(io, file->first_address);
     CODE(io, file->age);
     CODE(io, sections);
     code_expect(io, sections > 0);
     if (!CODE_ARRAY(io, file->sections, sections)) return;
     for (uint32_t i = 0; i < sections; i++) code_section(self, file, i);
-    bool has_resident = code_choice(io, listed->marks.resident_bytes != 0, 1);
-    code_bitmap(io, &listed->marks.live, file->rows, NULL);
-    if (has_resident) code_bitmap(io, &listed->marks.resident, file->rows, listed->marks.live);
+    bool has_resident = code_choice(io, marks->resident_bytes != 0, 1);
+    code_bitmap(io, &marks->live, file->rows, NULL);
+    if (has_resident) code_bitmap(io, &marks->resident, file->rows, marks->live);
 }
 
 static void code_directory(directory_codec *self, directory *listed)
@@ -89,15 +87,19 @@ static void code_directory(directory_codec *self, directory *listed)
     code_rules(self);
 
     CODE(io, listed->file_count);
-    if (!CODE_ARRAY(io, listed->files, listed->file_count)) return;
+    if (!CODE_ARRAY(io, listed->marks, listed->file_count) ||
+        !CODE_ARRAY(io, listed->numbers, listed->file_count) ||
+        !CODE_ARRAY(io, listed->files, listed->file_count))
+        return;
     uint64_t end = NO_ADDRESS + 1;
-    for (directory_file *each = listed->files; each < listed->files + listed->file_count; each++) {
-        if (!CODE_ARRAY(io, each->file, 1)) return;
-        if (is_decoding(self)) each->file->references = 1;
-        code_file(self, each);
-        code_expect(io, each->file->first_address >= end &&
-                            each->file->first_address < listed->next_address);
-        end = each->file->first_address + each->file->rows;
+    for (uint32_t i = 0; i < listed->file_count; i++) {
+        if (!CODE_ARRAY(io, listed->files[i].file, 1)) return;
+        row_file *file = listed->files[i].file;
+        if (is_decoding(self)) file->references = 1;
+        CODE(io, listed->numbers[i]);
+        code_file(self, file, &listed->marks[i]);
+        code_expect(io, file->first_address >= end && file->first_address < listed->next_address);
+        end = file->first_address + file->rows;
     }
     code_expect(io, end <= listed->next_address);
     CODE(io, listed->index_count);
@@ -126,10 +128,12 @@ void directory_free(directory *self)
 {
     for (uint32_t i = 0; self->files && i < self->file_count; i++) {
         row_file_release(self->files[i].file);
-        free(self->files[i].marks.live);
-        free(self->files[i].marks.resident);
+        free(self->marks[i].live);
+        free(self->marks[i].resident);
     }
     free(self->files);
+    free(self->marks);
+    free(self->numbers);
     free(self->index);
     rules_release(self->rules);
 }
@@ -167,50 +171,38 @@ static status load_index_file(version *files, uint32_t number, const version *kn
     return result;
 }
 
-static status load_files(const directory *listed, index_loading index, version *files)
+static status load_files(const directory *listed, const version *known, version *files)
 {
-    for (const directory_file *each = listed->files; each < listed->files + listed->file_count;
-         each++) {
-        TRY(files_find(files->store, each->number, &each->file->data));
-        if (each->file->data->bytes != row_file_bytes(each->file))
-            return data_file_damaged(each->file->data, "it is not as long as its rows");
-        version_add_file(files, each->file);
-    }
-    for (uint32_t i = 0; !index.skipped && i < listed->index_count; i++)
-        TRY(load_index_file(files, listed->index[i], index.known));
-    return STATUS_OK;
-}
-
-static status load(file_store *store, const disk_tables *tables, index_loading index,
-                   directory *listed, snapshot **loaded)
-{
-    data_file *data;
-    version *files;
-    TRY(files_find(store, DIRECTORY_NUMBER, &data));
-    status result = read_directory(data, tables, listed);
-    data_file_release(data);
-    TRY(result);
-    TRY(version_create(store, tables, listed->rules, listed->file_count, listed->index_count,
-                       &files));
-    result = load_files(listed, index, files);
-    if (result != STATUS_OK) version_release(files);
-    TRY(result);
-    TRY(snapshot_create(files, listed->next_address, loaded));
     for (uint32_t i = 0; i < listed->file_count; i++) {
-        row_marks empty = (*loaded)->marks[i];
-        (*loaded)->marks[i] = listed->files[i].marks;
-        listed->files[i].marks = empty;
+        row_file *file = listed->files[i].file;
+        TRY(files_find(files->store, listed->numbers[i], &file->data));
+        if (file->data->bytes != row_file_bytes(file))
+            return data_file_damaged(file->data, "it is not as long as its rows");
+        version_add_file(files, file);
     }
-    snapshot_recount(*loaded);
+    for (uint32_t i = 0; i < listed->index_count; i++)
+        TRY(load_index_file(files, listed->index[i], known));
     return STATUS_OK;
 }
 
 status directory_load(file_store *store, const stored_shard *stored, const disk_tables *tables,
-                      index_loading index, snapshot **loaded)
+                      bool with_index, const version *known, snapshot **loaded)
 {
     directory listed = {0};
+    data_file *data = NULL;
+    version *files = NULL;
     status result = files_adopt(store, stored);
-    if (result == STATUS_OK) result = load(store, tables, index, &listed, loaded);
+    if (result == STATUS_OK) result = files_find(store, DIRECTORY_NUMBER, &data);
+    if (result == STATUS_OK) result = read_directory(data, tables, &listed);
+    if (!with_index) listed.index_count = 0;
+    if (result == STATUS_OK)
+        result = version_create(store, tables, listed.rules, listed.file_count, listed.index_count,
+                                &files);
+    if (result == STATUS_OK) result = load_files(&listed, known, files);
+    if (result == STATUS_OK)
+        result = snapshot_create(version_retain(files), listed.marks, listed.next_address, loaded);
+    version_release(files);
+    data_file_release(data);
     directory_free(&listed);
     files_end_adoption(store);
     return result;
@@ -218,22 +210,19 @@ status directory_load(file_store *store, const stored_shard *stored, const disk_
 
 /* ---- Writing ---- */
 
-/* The listing borrows the snapshot's files and bitmaps. */
-static status encode(const snapshot *rows, directory_codec *self, directory *listed)
+/* It leaves out the rules that hold for no file any more. */
+static status encode(const version *files, directory_codec *self, directory *listed)
 {
-    const version *files = rows->version;
     uint32_t rule_count = files->rules ? files->rules->count : 0;
     TRY(ALLOC(self->latest, files->tables->count));
     TRY(ALLOC(self->rules, rule_count));
-    TRY(ALLOC(listed->files, files->file_count));
+    TRY(ALLOC(listed->numbers, files->file_count));
     TRY(ALLOC(listed->index, files->index_count));
     for (uint32_t i = 0; files->file_count && i < rule_count; i++)
         if (files->rules->rules[i].end_address > files->files[0].first_address)
             self->rules[self->rule_count++] = files->rules->rules[i];
-    for (uint32_t i = 0; i < files->file_count; i++) {
-        row_file *file = files->files[i].file;
-        listed->files[i] = (directory_file){file, file->data->number, rows->marks[i]};
-    }
+    for (uint32_t i = 0; i < files->file_count; i++)
+        listed->numbers[i] = files->files[i].file->data->number;
     for (uint32_t i = 0; i < files->index_count; i++)
         listed->index[i] = files->index[i]->data->number;
     code_directory(self, listed);
@@ -246,15 +235,15 @@ status directory_write(const snapshot *rows, data_file **written)
     text out = {0};
     directory_codec self = {.io = {.out = &out}, .tables = files->tables};
     directory listed = {rows->next_address, .file_count = files->file_count,
-                        .index_count = files->index_count};
+                        .index_count = files->index_count, files->files, rows->marks};
     data_writer *writer = NULL;
-    status result = encode(rows, &self, &listed);
+    status result = encode(files, &self, &listed);
     if (result == STATUS_OK) result = data_writer_begin(files->store, true, &writer);
     if (result == STATUS_OK) result = data_writer_append(writer, out.bytes.data, out.length);
     buffer_free(&out.bytes);
     free(self.latest);
     free(self.rules);
-    free(listed.files);
+    free(listed.numbers);
     free(listed.index);
     return data_writer_end(writer, result, written);
 }

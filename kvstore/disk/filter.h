@@ -5,7 +5,12 @@
 #include "kvstore/base/slab.h"
 #include "kvstore/row/hash.h"
 
-enum { FILTER_LINE_WORDS = 8, FILTER_LINE_BYTES = 64 };
+enum {
+    FILTER_LINE_WORDS = 8,
+    FILTER_LINE_BYTES = 64,
+    MOST_BITS_PER_KEY = 12,
+    LEAST_BITS_PER_KEY = 2
+};
 
 /* All zeros is a filter that may hold every key. */
 typedef struct key_filter {
@@ -19,6 +24,20 @@ static inline status filter_init(key_filter *filter, uint64_t keys, double bits_
     uint64_t lines = (uint64_t)((double)keys * bits_per_key / (8 * FILTER_LINE_BYTES)) + 1;
     *filter = (key_filter){.lines = lines, .probes = (uint32_t)CLAMP(bits_per_key * 0.65, 1, 7)};
     return slab_grow(&filter->memory, lines * FILTER_LINE_BYTES);
+}
+
+/* 0 if a filter within that many bytes would be of no use. */
+static inline double filter_bits_per_key(uint64_t keys, size_t bytes)
+{
+    double bits = MIN(8 * (double)bytes / ((double)keys + 1), MOST_BITS_PER_KEY);
+    return bits < LEAST_BITS_PER_KEY ? 0 : bits;
+}
+
+/* Whether the filter has at most a fifth more than that many bits for each key. */
+static inline bool filter_fits(const key_filter *filter, uint64_t keys, double bits_per_key)
+{
+    return (double)(filter->lines - !!filter->lines) * 8 * FILTER_LINE_BYTES <=
+           1.2 * bits_per_key * (double)keys;
 }
 
 static inline void filter_free(key_filter *filter)

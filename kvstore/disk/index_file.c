@@ -89,33 +89,31 @@ status index_file_find(const index_file *self, uint32_t table, const uint64_t *h
 static status enter_block(index_cursor *self)
 {
     self->entry = NULL;
+    if (self->block == self->end) {
+        size_t count = MIN(self->source->block_count - self->next_block, CURSOR_BLOCKS);
+        if (!count) return STATUS_OK;
+        TRY(read_blocks(self->source, self->next_block, count, self->blocks));
+        self->next_block += count;
+        self->block = self->blocks;
+        self->end = self->blocks + count;
+    }
     TRY(check_block(self->source, self->block));
     self->entry = self->block->entries;
     return STATUS_OK;
-}
-
-static status cursor_load(index_cursor *self)
-{
-    size_t count = MIN(self->source->block_count - self->next_block, CURSOR_BLOCKS);
-    self->entry = NULL;
-    if (!count) return STATUS_OK;
-    TRY(read_blocks(self->source, self->next_block, count, self->blocks));
-    self->next_block += count;
-    self->block = self->blocks;
-    self->end = self->blocks + count;
-    return enter_block(self);
 }
 
 static status cursor_start(index_cursor *self, const index_file *source, uint64_t block)
 {
     self->source = source;
     self->next_block = block;
-    return cursor_load(self);
+    self->block = self->end = NULL;
+    return enter_block(self);
 }
 
 status cursor_next_block(index_cursor *self)
 {
-    return ++self->block == self->end ? cursor_load(self) : enter_block(self);
+    self->block++;
+    return enter_block(self);
 }
 
 status cursor_seek(index_cursor *self, const index_file *source, uint32_t table, uint64_t hash)

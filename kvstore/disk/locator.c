@@ -37,23 +37,22 @@ static uint64_t hash_of(const leaf_entry *entry)
     return entry->key * UINT64_C(0xf1de83e19937733d);
 }
 
-status locator_init(locator *self, uint32_t table_count, uint64_t near)
+status locator_create(uint32_t table_count, uint64_t near, locator **created)
 {
-    *self = (locator){.base = near - (UINT64_C(1) << 31)};
-    TRY(ALLOC(self->tables, table_count));
-    self->table_count = table_count;
+    TRY(alloc_zeroed(created, 1, sizeof(locator) + table_count * sizeof(table_leaves)));
+    **created =
+        (locator){(table_leaves *)(*created + 1), table_count, .base = near - (UINT64_C(1) << 31)};
     return STATUS_OK;
 }
 
 void locator_free(locator *self)
 {
-    for (uint32_t t = 0; t < self->table_count; t++) {
+    for (uint32_t t = 0; self && t < self->table_count; t++) {
         table_leaves *table = &self->tables[t];
         for (size_t i = 0; i < table->count; i++) free(((leaf *)table->list.data)[i].entries);
         buffer_free(&table->list);
     }
-    free(self->tables);
-    *self = (locator){0};
+    free(self);
 }
 
 bool locator_is_aging(const locator *self, uint64_t address)
@@ -252,4 +251,26 @@ status locator_scan(const locator *self, uint32_t table, hash_range *range, buff
             ((sort_item *)items->data)[(*count)++] =
                 (sort_item){hash_of(entry), address_of(self, entry)};
     return STATUS_OK;
+}
+
+status locator_visit(const locator *self,
+                     status (*visit)(void *context, uint32_t table, uint64_t hash,
+                                     uint64_t address),
+                     void *context)
+{
+    buffer sorted = {0};
+    status result = STATUS_OK;
+    for (uint32_t t = 0; t < self->table_count; t++) {
+        for (hash_range range = {0, 0}; range.last != UINT64_MAX && result == STATUS_OK;
+             range.first = range.last + 1) {
+            size_t count = 0;
+            result = locator_scan(self, t, &range, &sorted, &count);
+            sort_item *items = sorted.data;
+            sort_items(items, count);
+            for (size_t i = 0; i < count && result == STATUS_OK; i++)
+                result = visit(context, t, items[i].key, items[i].value);
+        }
+    }
+    buffer_free(&sorted);
+    return result;
 }

@@ -18,8 +18,8 @@ typedef struct locator {
     bool hides_copies; /* its owner's: see state.h */
 } locator;
 
-/* It holds addresses within 2^31 of `near`. After a failure it can still be freed. */
-status locator_init(locator *self, uint32_t table_count, uint64_t near);
+/* It holds addresses within 2^31 of `near`. */
+status locator_create(uint32_t table_count, uint64_t near, locator **created);
 void locator_free(locator *self);
 
 /* Whether `address` is getting close to those that it cannot hold. */
@@ -42,3 +42,9 @@ void locator_remove(locator *self, uint32_t table, uint64_t hash, uint64_t addre
  * and address. Sets range->last to that end, and leaves room to sort all the items. */
 status locator_scan(const locator *self, uint32_t table, hash_range *range, buffer *items,
                     size_t *count);
+
+/* Visits all entries, by table and then by hash. */
+status locator_visit(const locator *self,
+                     status (*visit)(void *context, uint32_t table, uint64_t hash,
+                                     uint64_t address),
+                     void *context);

@@ -85,38 +85,41 @@ status row_file_read(const row_file *self, const row_shape *shapes, uint64_t add
     return data_file_damaged(self->data, "the index leads to another key's row");
 }
 
-static status scan_span(const row_file *self, const row_section *section, const uint64_t *chosen,
-                        uint32_t first, uint32_t end, section_scan *scan)
+/* The end of the span that is worth one read, from the chosen row at `first` on. */
+static uint32_t span_end(const row_section *section, const uint64_t *chosen, uint32_t first)
 {
-    status span = read_rows(self, section, first, end - first, scan->scratch.data);
-    for (uint32_t place = first; place < end; place++) {
-        if (!bit_at(chosen, place)) continue;
-        stored_row *row =
-            (stored_row *)((char *)scan->scratch.data + (place - first) * section->row_bytes);
-        /* Part of a span that is damaged or cut short may still be read. */
-        status result = span == STATUS_CORRUPT ? read_rows(self, section, place, 1, row) : span;
-        if (result == STATUS_OK) result = check_row(self, section, scan->shapes, row);
-        if (result != STATUS_CORRUPT) TRY(result);
-        TRY(scan->visit(scan->context, section, place, result == STATUS_OK ? row : NULL));
-    }
-    return STATUS_OK;
+    uint32_t size = section->row_bytes, last = first;
+    uint32_t bound = first + MIN(section->first + section->rows - first, SCAN_BYTES / size);
+    for (uint32_t place = first; place < bound && (place - last) * size <= GAP_BYTES + size;
+         place++)
+        if (bit_at(chosen, place)) last = place;
+    return last + 1;
 }
 
-status row_file_scan(const row_file *self, const row_section *section, const uint64_t *chosen,
-                     section_scan *scan)
+status row_file_scan(const row_file *self, const row_section *only, const uint64_t *chosen,
+                     const row_shape *shapes, scan_visitor visit, void *context)
 {
-    uint32_t end = section->first + section->rows, size = section->row_bytes;
-    for (uint32_t first = section->first; first < end; first++) {
-        if (!bit_at(chosen, first)) continue;
-        uint32_t last = first, bound = first + MIN(end - first, SCAN_BYTES / size);
-        for (uint32_t place = first; place < bound && (place - last) * size <= GAP_BYTES + size;
-             place++)
-            if (bit_at(chosen, place)) last = place;
-        TRY(buffer_reserve(&scan->scratch, SCAN_BYTES));
-        TRY(scan_span(self, section, chosen, first, last + 1, scan));
-        first = last;
+    buffer span = {0};
+    const row_section *section = NULL;
+    status result = buffer_reserve(&span, SCAN_BYTES), span_result = STATUS_OK;
+    uint32_t first = 0, end = 0, stop = only ? only->first + only->rows : self->rows;
+    for (uint32_t place = only ? only->first : 0; place < stop && result == STATUS_OK; place++) {
+        if (!bit_at(chosen, place)) continue;
+        if (!section || place >= end) {
+            section = row_file_section_at(self, first = place);
+            end = span_end(section, chosen, first);
+            span_result = read_rows(self, section, first, end - first, span.data);
+        }
+        stored_row *row = (stored_row *)((char *)span.data + (place - first) * section->row_bytes);
+        /* Part of a span that is damaged or cut short may still be read. */
+        result =
+            span_result == STATUS_CORRUPT ? read_rows(self, section, place, 1, row) : span_result;
+        if (result == STATUS_OK) result = check_row(self, section, shapes, row);
+        if (result == STATUS_OK || result == STATUS_CORRUPT)
+            result = visit(context, section, place, result == STATUS_OK ? row : NULL);
     }
-    return STATUS_OK;
+    buffer_free(&span);
+    return result;
 }
 
 /* ---- Writing ---- */

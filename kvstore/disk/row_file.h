@@ -37,11 +37,6 @@ static inline uint64_t section_key(uint32_t table, uint32_t row_bytes)
     return (uint64_t)table << 32 | row_bytes;
 }
 
-static inline uint32_t section_count_bits(const row_section *section, const uint64_t *bitmap)
-{
-    return bits_between(bitmap, section->first, section->first + section->rows);
-}
-
 typedef struct row_file {
     atomic_uint references;
     data_file *data;
@@ -64,18 +59,14 @@ const row_section *row_file_section_at(const row_file *self, uint32_t place);
 status row_file_read(const row_file *self, const row_shape *shapes, uint64_t address,
                      uint32_t table, uint64_t hash, stored_row *row);
 
-typedef struct section_scan {
-    const row_shape *shapes;
-    /* A damaged row comes as NULL, with the message set. Return STATUS_CORRUPT to stop at it. */
-    status (*visit)(void *context, const row_section *section, uint32_t place,
-                    const stored_row *row);
-    void *context;
-    buffer scratch; /* for the caller to free */
-} section_scan;
+/* A damaged row comes as NULL, with the message set. Return STATUS_CORRUPT to stop at it. */
+typedef status (*scan_visitor)(void *context, const row_section *section, uint32_t place,
+                               const stored_row *row);
 
-/* Visits in order the rows of a section whose bits are set in `chosen`, and reads few others. */
-status row_file_scan(const row_file *self, const row_section *section, const uint64_t *chosen,
-                     section_scan *scan);
+/* Visits in order the rows whose bits are set in `chosen`, and reads few others. `only` is one
+ * section, or NULL for all. */
+status row_file_scan(const row_file *self, const row_section *only, const uint64_t *chosen,
+                     const row_shape *shapes, scan_visitor visit, void *context);
 
 /* Set `files`, and zero the rest. */
 typedef struct row_file_writer {

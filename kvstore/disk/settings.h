@@ -48,7 +48,7 @@ typedef struct disk_usage {
     double wait_seconds;         /* for reads, summed over threads */
 
     uint64_t files, file_bytes;
-    uint64_t slow_files;   /* read through RocksDB's API */
+    bool reads_slowly;     /* through RocksDB's API */
     uint64_t shared_bytes; /* the part of file_bytes that a checkpoint links too */
     uint64_t live_bytes;
 

@@ -16,8 +16,8 @@ static size_t bitmap_bytes(const row_file *file)
 
 static size_t memory_of(const row_file *file, const row_marks *marks)
 {
-    return sizeof *file + file->section_count * sizeof *file->sections + sizeof *marks +
-           (marks->resident ? 2 : 1) * bitmap_bytes(file);
+    return sizeof *file + sizeof *file->data + file->section_count * sizeof *file->sections +
+           sizeof *marks + (marks->resident ? 2 : 1) * bitmap_bytes(file);
 }
 
 static void count_rows(snapshot *self, row_marks *marks, const row_section *section, int64_t live,
@@ -52,80 +52,53 @@ void snapshot_free(snapshot *self)
     free(self);
 }
 
-static status allocate_marks(snapshot *self)
+static status copy_bitmap(const row_file *file, const uint64_t *from, uint64_t **to)
 {
-    TRY(ALLOC(self->tables, self->version->tables->count));
-    TRY(ALLOC(self->marks, self->version->file_count));
-    for (uint32_t i = 0; i < self->version->file_count; i++)
-        TRY(ALLOC(self->marks[i].live, bitmap_words(file_at(self, i)->rows)));
+    if (!from) return STATUS_OK;
+    TRY(ALLOC(*to, bitmap_words(file->rows)));
+    memcpy(*to, from, bitmap_bytes(file));
     return STATUS_OK;
 }
 
-status snapshot_create(version *files, uint64_t next_address, snapshot **created)
+static status copy_marks(snapshot *self, const row_marks *from)
+{
+    TRY(ALLOC(self->tables, self->version->tables->count));
+    TRY(ALLOC(self->marks, self->version->file_count));
+    for (uint32_t i = 0; i < self->version->file_count; i++) {
+        const row_file *file = file_at(self, i);
+        row_marks *marks = &self->marks[i];
+        TRY(copy_bitmap(file, from[i].live, &marks->live));
+        TRY(copy_bitmap(file, from[i].resident, &marks->resident));
+        self->marks_bytes += memory_of(file, marks);
+        for (const row_section *each = file->sections; each < file->sections + file->section_count;
+             each++)
+            count_rows(self, marks, each, bits_between(marks->live, each->first, each->rows),
+                       bits_between(marks->resident, each->first, each->rows));
+    }
+    return STATUS_OK;
+}
+
+status snapshot_create(version *files, const row_marks *marks, uint64_t next_address,
+                       snapshot **created)
 {
     snapshot *self;
     status result = ALLOC(self, 1);
     if (result != STATUS_OK) version_release(files);
     TRY(result);
     *self = (snapshot){files, .next_address = next_address};
-    result = allocate_marks(self);
-    if (result == STATUS_OK)
-        *created = self;
-    else
-        snapshot_free(self);
+    result = copy_marks(self, marks);
+    if (result != STATUS_OK) snapshot_free(self);
+    *created = result == STATUS_OK ? self : NULL;
     return result;
-}
-
-void snapshot_recount(snapshot *self)
-{
-    memset(self->tables, 0, self->version->tables->count * sizeof *self->tables);
-    self->rows = self->bytes = (live_count){0};
-    self->marks_bytes = 0;
-    for (uint32_t i = 0; i < self->version->file_count; i++) {
-        const row_file *file = file_at(self, i);
-        row_marks *marks = &self->marks[i];
-        marks->live_bytes = marks->resident_bytes = 0;
-        self->marks_bytes += memory_of(file, marks);
-        for (const row_section *each = file->sections; each < file->sections + file->section_count;
-             each++)
-            count_rows(self, marks, each, section_count_bits(each, marks->live),
-                       section_count_bits(each, marks->resident));
-    }
-}
-
-static status copy_marks(const snapshot *self, snapshot *copy)
-{
-    for (uint32_t i = 0; i < self->version->file_count; i++) {
-        const row_marks *from = &self->marks[i];
-        row_marks *to = &copy->marks[i];
-        size_t bytes = bitmap_bytes(file_at(self, i));
-        memcpy(to->live, from->live, bytes);
-        if (from->resident_bytes) TRY(alloc_zeroed(&to->resident, 1, bytes));
-        if (from->resident_bytes) memcpy(to->resident, from->resident, bytes);
-        to->live_bytes = from->live_bytes;
-        to->resident_bytes = from->resident_bytes;
-        copy->marks_bytes += memory_of(file_at(self, i), to);
-    }
-    memcpy(copy->tables, self->tables, self->version->tables->count * sizeof *self->tables);
-    copy->rows = self->rows;
-    copy->bytes = self->bytes;
-    return STATUS_OK;
 }
 
 status snapshot_copy(const snapshot *self, rule_set *rules, snapshot **copy)
 {
     const version *old = self->version;
     version *files;
-    snapshot *made;
     TRY(version_create(old->store, old->tables, rules, old->file_count, 0, &files));
     for (uint32_t i = 0; i < old->file_count; i++) version_add_file(files, file_at(self, i));
-    TRY(snapshot_create(files, self->next_address, &made));
-    status result = copy_marks(self, made);
-    if (result == STATUS_OK)
-        *copy = made;
-    else
-        snapshot_free(made);
-    return result;
+    return snapshot_create(files, self->marks, self->next_address, copy);
 }
 
 /* ---- Editing ---- */
@@ -326,18 +299,17 @@ status snapshot_stream(snapshot *self, const row_stream *stream, const bool *ski
     for (size_t i = 0; i < count; i++) order[i] = (sort_item){file_at(self, i)->age, i};
     sort_items(order, count);
     streaming job = {self, stream, 0};
-    section_scan scan = {self->version->tables->shapes, stream_row, .context = &job};
     status result = STATUS_OK;
     for (size_t i = 0; i < count; i++) {
         const row_file *file = file_at(self, job.file = order[i].value);
-        const row_marks *marks = &self->marks[job.file];
-        const uint64_t *chosen = stream->only_resident ? marks->resident : marks->live;
+        const uint64_t *chosen =
+            stream->only_resident ? self->marks[job.file].resident : self->marks[job.file].live;
         if (!chosen || (skipped && skipped[job.file])) continue;
         for (uint32_t s = 0; s < file->section_count && result == STATUS_OK; s++)
             if (!stream->only_table || *stream->only_table == file->sections[s].table)
-                result = row_file_scan(file, &file->sections[s], chosen, &scan);
+                result = row_file_scan(file, &file->sections[s], chosen,
+                                       self->version->tables->shapes, stream_row, &job);
     }
-    buffer_free(&scan.scratch);
     free(order);
     return result;
 }

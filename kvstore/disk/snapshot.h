@@ -31,13 +31,12 @@ typedef struct snapshot {
     uint64_t next_address;
 } snapshot;
 
-/* Takes the version over, with no live rows, and gives each file's marks their `live` bitmap. */
-status snapshot_create(version *files, uint64_t next_address, snapshot **created);
+/* Takes the version over, whatever the result, and copies the bitmaps of `marks`, which go by file.
+ */
+status snapshot_create(version *files, const row_marks *marks, uint64_t next_address,
+                       snapshot **created);
 
-/* Call it after setting bits by hand. */
-void snapshot_recount(snapshot *self);
-
-/* The copy is of the rows alone: it has other `rules`, and an empty index. */
+/* The copy has other `rules`, and an empty index. */
 status snapshot_copy(const snapshot *self, rule_set *rules, snapshot **copy);
 void snapshot_free(snapshot *self);
 

@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 enum { MERGE_WIDTH = 4, BATCH_ENTRIES = 2048, FLUSH_CHECK_ENTRIES = 65536 };
-static const double MOST_BITS_PER_KEY = 12, LEAST_BITS_PER_KEY = 2;
 
 /* Entries of one table, in order, on their way into a new index file. */
 typedef struct entry_batch {
@@ -74,55 +73,29 @@ static status drop_dead(void *state, entry_batch *batch)
 
 /* ---- Filters ---- */
 
-static double bits_per_key(const version *files, size_t share)
-{
-    double bits = fmin(8 * (double)share / ((double)files->index_entries + 1), MOST_BITS_PER_KEY);
-    return bits < LEAST_BITS_PER_KEY ? 0 : bits;
-}
-
 /* Gives the newest file whose filter is too large, without it. Failing that, gives the newest that
  * lacks one, with it. So an old filter and its successor are never in memory together. */
 static status refit_next(const version *files, size_t share, index_file **refit)
 {
-    double bits = bits_per_key(files, share);
-    for (uint32_t i = files->index_count; i--;) {
-        const index_file *file = files->index[i];
-        uint64_t has = (file->filter.lines - !!file->filter.lines) * 8 * FILTER_LINE_BYTES;
-        if ((double)has > 1.2 * bits * (double)file->entry_count)
-            return index_file_refilter(file, 0, refit);
-    }
+    double bits = filter_bits_per_key(files->index_entries, share);
+    for (uint32_t i = files->index_count; i--;)
+        if (!filter_fits(&files->index[i]->filter, files->index[i]->entry_count, bits))
+            return index_file_refilter(files->index[i], 0, refit);
     for (uint32_t i = files->index_count; i-- && bits > 0;)
         if (!files->index[i]->filter.lines)
             return index_file_refilter(files->index[i], bits, refit);
     return STATUS_OK;
 }
 
-static version_edit replacing_itself(index_file *const *file)
-{
-    return (version_edit){.old_index = file, .new_index = file, .old_count = 1, .new_count = 1};
-}
-
 status index_fit_filters(disk_state *state, size_t share)
 {
     for (;;) {
         index_file *refit = NULL;
-        version_edit edit = replacing_itself(&refit);
+        version_edit edit = {.old_index = &refit, &refit, .old_count = 1, .new_count = 1};
         version *files = state_version(state);
         status result = refit_next(files, share, &refit);
         version_release(files);
         if (refit && result == STATUS_OK) result = state_edit(state, &edit, false);
-        index_file_release(refit);
-        if (!refit || result != STATUS_OK) return result;
-    }
-}
-
-status index_fit_snapshot(snapshot *rows, size_t share)
-{
-    for (;;) {
-        index_file *refit = NULL;
-        version_edit edit = replacing_itself(&refit);
-        status result = refit_next(rows->version, share, &refit);
-        if (refit && result == STATUS_OK) result = snapshot_edit(rows, &edit);
         index_file_release(refit);
         if (!refit || result != STATUS_OK) return result;
     }
@@ -150,19 +123,9 @@ static status sift_flushed(void *context, entry_batch *batch)
     return drop_dead(job->state, batch);
 }
 
-static status add_frozen(index_output *out, const locator *frozen, buffer *leaf)
+static status add_located(void *out, uint32_t table, uint64_t hash, uint64_t address)
 {
-    for (uint32_t table = 0; table < frozen->table_count; table++) {
-        for (hash_range range = {0, 0}; range.last != UINT64_MAX; range.first = range.last + 1) {
-            size_t count = 0;
-            TRY(locator_scan(frozen, table, &range, leaf, &count));
-            sort_item *items = leaf->data;
-            sort_items(items, count);
-            for (size_t i = 0; i < count; i++)
-                TRY(output_add(out, (index_entry){items[i].key, items[i].value, table}));
-        }
-    }
-    return STATUS_OK;
+    return output_add(out, (index_entry){hash, address, table});
 }
 
 static status flush_once(disk_state *state, bool *was_retry)
@@ -171,11 +134,9 @@ static status flush_once(disk_state *state, bool *was_retry)
     TRY(state_begin_flush(state, &job.frozen, was_retry));
     job.older = state_version(state);
     index_output out = {.sift = sift_flushed, .context = &job};
-    buffer leaf = {0};
     index_file *written;
     status result = output_begin(&out, job.older->store, job.frozen->count);
-    if (result == STATUS_OK) result = add_frozen(&out, job.frozen, &leaf);
-    buffer_free(&leaf);
+    if (result == STATUS_OK) result = locator_visit(job.frozen, add_located, &out);
     result = output_end(&out, result, &written);
     version_release(job.older);
     result = state_end_flush(state, result, written);
@@ -316,7 +277,7 @@ static status write_entries(indexing *job)
     TRY(output_end(&out, result, &written));
     if (!written) return STATUS_OK;
     /* Each later chunk looks its keys up in this one. */
-    result = index_file_refilter(written, job->count == job->most ? MOST_BITS_PER_KEY / 2 : 0,
+    result = index_file_refilter(written, job->count == job->most ? MOST_BITS_PER_KEY / 2.0 : 0,
                                  &filtered);
     if (result == STATUS_OK)
         result = snapshot_edit(job->rows, &(version_edit){.new_index = &filtered, .new_count = 1});
@@ -340,7 +301,7 @@ static status note_row(void *context, const row_section *section, uint32_t place
     return STATUS_OK;
 }
 
-static status note_file(indexing *job, uint32_t index, const snapshot *indexed, section_scan *scan)
+static status note_file(indexing *job, uint32_t index, const snapshot *indexed)
 {
     const row_file *file = job->file = job->rows->version->files[index].file;
     ptrdiff_t twin = indexed ? version_locate(indexed->version, file->first_address) : NO_FILE;
@@ -349,9 +310,8 @@ static status note_file(indexing *job, uint32_t index, const snapshot *indexed, 
     for (size_t i = 0; i < bitmap_words(file->rows); i++)
         chosen[i] =
             job->rows->marks[index].live[i] & ~(twin == NO_FILE ? 0 : indexed->marks[twin].live[i]);
-    status result = STATUS_OK;
-    for (uint32_t s = 0; s < file->section_count && result == STATUS_OK; s++)
-        result = row_file_scan(file, &file->sections[s], chosen, scan);
+    status result =
+        row_file_scan(file, NULL, chosen, job->rows->version->tables->shapes, note_row, job);
     free(chosen);
     return result;
 }
@@ -360,12 +320,10 @@ status index_add_rows(snapshot *rows, const snapshot *indexed, size_t budget)
 {
     indexing job = {rows,
                     .most = MAX(indexing_share(budget) / (4 * sizeof(index_entry)), BATCH_ENTRIES)};
-    section_scan scan = {rows->version->tables->shapes, note_row, .context = &job};
     status result = STATUS_OK;
     for (uint32_t i = 0; i < rows->version->file_count && result == STATUS_OK; i++)
-        result = note_file(&job, i, indexed, &scan);
+        result = note_file(&job, i, indexed);
     if (result == STATUS_OK && job.count) result = write_entries(&job);
-    buffer_free(&scan.scratch);
     buffer_free(&job.entries);
     return result;
 }
@@ -391,8 +349,8 @@ status index_repair(disk_state *state, size_t budget)
     version_release(files);
     if (!damaged) return STATUS_OK;
     snapshot *rows;
-    TRY(state_snapshot(state, false, &rows));
-    status result = rebuild(state, rows, budget);
+    status result = state_snapshot(state, false, &rows);
+    if (result == STATUS_OK) result = rebuild(state, rows, budget);
     snapshot_free(rows);
     return result;
 }

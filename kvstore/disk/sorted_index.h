@@ -15,9 +15,6 @@ status index_flush_if_due(disk_state *state, size_t budget, bool early);
  * read those files. */
 status index_fit_filters(disk_state *state, size_t share);
 
-/* The same for a snapshot that no other thread has. */
-status index_fit_snapshot(snapshot *rows, size_t share);
-
 /* Does one merge if one is due, and says whether it did. `purging` merges all files, which drops
  * every dead entry. */
 status index_merge(disk_state *state, size_t budget, bool purging, bool *merged);

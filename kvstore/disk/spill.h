@@ -1,8 +1,8 @@
 /* Turns a write buffer into row files, and applies its changes. */
 #pragma once
 
-#include "kvstore/disk/record_map.h"
 #include "kvstore/disk/state.h"
+#include "kvstore/row/record_map.h"
 
 /* A buffer may hold a row twice: as it was captured, and as it was changed later. So a key has a
  * bit above its table, which is set for the later change. An entry's kind is a change_kind. */

@@ -37,19 +37,10 @@ static void unlock(disk_state *self) RELEASES(state_mutex) UNCHECKED
     pthread_mutex_unlock(&self->mutex);
 }
 
-static void locator_destroy(locator *self)
-{
-    if (self) locator_free(self);
-    free(self);
-}
-
 static status renew_locator(disk_state *self) HOLDING(state_mutex)
 {
     locator *fresh;
-    TRY(ALLOC(fresh, 1));
-    status result = locator_init(fresh, self->tables->count, self->rows->next_address);
-    if (result != STATUS_OK) locator_destroy(fresh);
-    TRY(result);
+    TRY(locator_create(self->tables->count, self->rows->next_address, &fresh));
     self->frozen = self->recent;
     self->recent = fresh;
     return STATUS_OK;
@@ -83,8 +74,8 @@ void state_destroy(disk_state *self)
     lock(self);
     ASSERT(!self->flushing);
     snapshot_free(self->rows);
-    locator_destroy(self->recent);
-    locator_destroy(self->frozen);
+    locator_free(self->recent);
+    locator_free(self->frozen);
     free(self->expired);
     unlock(self);
     pthread_cond_destroy(&self->flush_ended);
@@ -110,38 +101,26 @@ version *state_version(disk_state *self)
     return current;
 }
 
-static status kill_located(const locator *located, snapshot *copy)
+static status kill_located(void *copy, uint32_t table, uint64_t hash, uint64_t address)
 {
-    buffer items = {0};
-    status result = STATUS_OK;
-    for (uint32_t t = 0; located && t < located->table_count; t++) {
-        for (hash_range leaf = {0, 0}; leaf.last != UINT64_MAX && result == STATUS_OK;
-             leaf.first = leaf.last + 1) {
-            size_t count = 0;
-            result = locator_scan(located, t, &leaf, &items, &count);
-            while (count--) snapshot_kill(copy, ((sort_item *)items.data)[count].value);
-        }
-    }
-    buffer_free(&items);
-    return result;
+    (void)table, (void)hash;
+    snapshot_kill(copy, address);
+    return STATUS_OK;
 }
 
 status state_snapshot(disk_state *self, bool with_located, snapshot **copy)
 {
-    snapshot *made = NULL;
+    *copy = NULL;
     lock(self);
     const version *files = self->rows->version;
-    status result = snapshot_copy(self->rows, files->rules, &made);
-    if (result == STATUS_OK)
-        result = snapshot_edit(
-            made, &(version_edit){.new_index = files->index, .new_count = files->index_count});
-    if (result == STATUS_OK && !with_located) result = kill_located(self->recent, made);
-    if (result == STATUS_OK && !with_located) result = kill_located(self->frozen, made);
+    version_edit indexing = {.new_index = files->index, .new_count = files->index_count};
+    status result = snapshot_copy(self->rows, files->rules, copy);
+    if (result == STATUS_OK) result = snapshot_edit(*copy, &indexing);
+    if (result == STATUS_OK && !with_located)
+        result = locator_visit(self->recent, kill_located, *copy);
+    if (result == STATUS_OK && !with_located && self->frozen)
+        result = locator_visit(self->frozen, kill_located, *copy);
     unlock(self);
-    if (result == STATUS_OK)
-        *copy = made;
-    else
-        snapshot_free(made);
     return result;
 }
 
@@ -468,7 +447,7 @@ status state_end_flush(disk_state *self, status so_far, index_file *written)
     pthread_cond_signal(&self->flush_ended);
     unlock(self);
     bool was_large = done && done->bytes > MIB;
-    locator_destroy(done);
+    locator_free(done);
     if (was_large) alloc_purge();
     return so_far;
 }
@@ -523,6 +502,7 @@ state_usage state_measure(disk_state *self)
         .bytes = rows->bytes,
         .files = files->file_count + files->index_count,
         .file_bytes = files->file_bytes,
+        .index_file_bytes = files->index_entries * sizeof(index_entry),
         .index_memory_bytes = files->index_memory_bytes,
         .locator_bytes = self->recent->bytes + (self->frozen ? self->frozen->bytes : 0),
         .least_locator_bytes = self->tables->count * KIB,
@@ -545,20 +525,35 @@ disk_rows state_count(disk_state *self, uint32_t table)
     return counted;
 }
 
-status state_survey(disk_state *self, version **files, row_marks **marks)
+static int compare_ages(const void *a, const void *b)
 {
-    *files = NULL;
-    *marks = NULL;
+    uint64_t left = ((const surveyed_file *)a)->file->age,
+             right = ((const surveyed_file *)b)->file->age;
+    return (left > right) - (left < right);
+}
+
+status state_survey(disk_state *self, file_survey *survey)
+{
+    *survey = (file_survey){0};
     lock(self);
     const snapshot *rows = self->rows;
-    status result = self->expects_view ? STATUS_OK : ALLOC(*marks, rows->version->file_count);
-    if (*marks) *files = version_retain(rows->version);
-    for (uint32_t i = 0; *marks && i < rows->version->file_count; i++) {
-        (*marks)[i] = rows->marks[i];
-        (*marks)[i].live = (*marks)[i].resident = NULL;
-    }
+    uint32_t count = self->expects_view ? 0 : rows->version->file_count;
+    status result = ALLOC(survey->files, count);
+    for (const row_marks *marks = rows->marks; survey->files && marks < rows->marks + count;
+         marks++)
+        if (!marks->filling)
+            survey->files[survey->count++] =
+                (surveyed_file){row_file_retain(rows->version->files[marks - rows->marks].file),
+                                marks->live_bytes, marks->resident_bytes};
     unlock(self);
+    if (survey->files) qsort(survey->files, survey->count, sizeof *survey->files, compare_ages);
     return result;
+}
+
+void survey_free(file_survey *survey)
+{
+    while (survey->count) row_file_release(survey->files[--survey->count].file);
+    free(survey->files);
 }
 
 status state_copy_live(disk_state *self, const row_file *file, uint64_t **live)

@@ -27,7 +27,7 @@ status state_check_open(const disk_state *self);
 version *state_version(disk_state *self);
 
 /* As snapshot_copy, with the rules and the index. Unless `with_located`, the rows that only a
- * locator knows of are dead in the copy. */
+ * locator knows of are dead in the copy. Free it even after a failure. */
 status state_snapshot(disk_state *self, bool with_located, snapshot **copy);
 
 /* ---- Finding rows. Each call takes one piece ---- */
@@ -109,7 +109,7 @@ snapshot *state_take_view(disk_state *self);
 
 typedef struct state_usage {
     live_count rows, bytes;
-    uint64_t files, file_bytes;
+    uint64_t files, file_bytes, index_file_bytes;
     uint64_t index_memory_bytes, marks_bytes;
     uint64_t locator_bytes;       /* of both */
     uint64_t least_locator_bytes; /* what an empty leaf for each table takes, or more */
@@ -121,9 +121,20 @@ typedef struct state_usage {
 state_usage state_measure(disk_state *self);
 disk_rows state_count(disk_state *self, uint32_t table);
 
-/* The current version, retained, and its files' marks without their bitmaps. Free *marks. Gives
- * NULL while a view is expected, so that no job starts then. */
-status state_survey(disk_state *self, version **files, row_marks **marks);
+typedef struct surveyed_file {
+    row_file *file; /* retained */
+    uint64_t live_bytes, resident_bytes;
+} surveyed_file;
+
+typedef struct file_survey {
+    surveyed_file *files; /* oldest first */
+    size_t count;
+} file_survey;
+
+/* Lists the row files that have been filled: none while a view is expected, so that no job starts
+ * then. Free the list even after a failure. */
+status state_survey(disk_state *self, file_survey *survey);
+void survey_free(file_survey *survey);
 
 /* Copies a file's bitmap of live rows. Free *live. */
 status state_copy_live(disk_state *self, const row_file *file, uint64_t **live);

@@ -29,11 +29,10 @@ static void keep_live(void *state, uint32_t table, const uint64_t *hashes, uint6
 
 static status first_snapshot(const disk_tier *tier, const stored_shard *adopted, snapshot **rows)
 {
-    if (adopted)
-        return directory_load(tier->files, adopted, tier->tables, (index_loading){0}, rows);
+    if (adopted) return directory_load(tier->files, adopted, tier->tables, true, NULL, rows);
     version *none;
     TRY(version_create(tier->files, tier->tables, NULL, 0, 0, &none));
-    return snapshot_create(none, NO_ADDRESS + 1, rows);
+    return snapshot_create(none, NULL, NO_ADDRESS + 1, rows);
 }
 
 static status set_up(disk_tier *tier, const char *folder, const stored_shard *adopted)
@@ -69,8 +68,8 @@ status tier_create(const char *folder, const disk_tables *tables, const disk_set
 status tier_load(disk_tier *tier, const row_stream *stream)
 {
     snapshot *rows;
-    TRY(state_snapshot(tier->state, true, &rows));
-    status result = snapshot_stream(rows, stream, NULL);
+    status result = state_snapshot(tier->state, true, &rows);
+    if (result == STATUS_OK) result = snapshot_stream(rows, stream, NULL);
     if (result != STATUS_OK) snapshot_free(rows);
     TRY(result);
     state_replace_marks(tier->state, rows);
@@ -247,7 +246,7 @@ void tier_resize(disk_tier *tier, const disk_settings *settings)
 status tier_drain(disk_tier *tier)
 {
     prefetch_release(tier->ahead);
-    return writeback_drain(tier->outgoing);
+    return writeback_flush(tier->outgoing, true);
 }
 
 void tier_settle(disk_tier *tier)
@@ -255,26 +254,10 @@ void tier_settle(disk_tier *tier)
     if (tier->used) collector_settle(tier->upkeep, SETTLE_SECONDS);
 }
 
-status tier_gather_erasures(disk_tier *tier)
-{
-    TRY(filter_merge(&tier->unpurged.keys, &tier->erased.keys));
-    filter_free(&tier->erased.keys);
-    return STATUS_OK;
-}
-
-status tier_purge(disk_tier *tier)
-{
-    TRY(collector_purge(tier->upkeep, &tier->unpurged));
-    filter_free(&tier->unpurged.keys);
-    return STATUS_OK;
-}
-
 status tier_compact(disk_tier *tier)
 {
     if (tier_is_empty(tier)) return STATUS_OK;
     TRY(tier_drain(tier));
-    /* A checkpoint that was given up may have left hidden copies live. */
-    TRY(index_flush(tier->state));
     TRY(collector_purge(tier->upkeep, &(erasures){.of_all = true}));
     filter_free(&tier->erased.keys);
     filter_free(&tier->unpurged.keys);

@@ -20,9 +20,3 @@ struct disk_tier {
     size_t erasure_bytes;   /* of each, fixed so that they can be merged */
     atomic_bool has_erased; /* ever, so that their memory is counted */
 };
-
-/* Adds `erased` to `unpurged`. */
-status tier_gather_erasures(struct disk_tier *tier);
-
-/* Purges the tier's own files of `unpurged`. */
-status tier_purge(struct disk_tier *tier);

@@ -13,7 +13,6 @@ struct checkpoint_view {
     disk_tier *tier;
     size_t budget;
     snapshot *rows; /* once it has been taken from the tier's state */
-    bool is_purged;
     data_file *directory;
     data_file **files;
     uint64_t *table_rows;
@@ -53,15 +52,22 @@ static bool has_damage(disk_state *state)
     return damaged;
 }
 
+static status purge_tier(disk_tier *tier)
+{
+    if (!tier->unpurged.keys.lines && !has_damage(tier->state)) return STATUS_OK;
+    TRY(writeback_flush(tier->outgoing, false));
+    TRY(collector_purge(tier->upkeep, &tier->unpurged));
+    filter_free(&tier->unpurged.keys);
+    return STATUS_OK;
+}
+
 status view_open(disk_tier *tier, bool will_wait, checkpoint_view **opened)
 {
-    TRY(tier_gather_erasures(tier));
-    if (will_wait && (tier->unpurged.keys.lines || has_damage(tier->state))) {
-        TRY(tier_drain(tier));
-        /* A damaged row may yet be captured from memory. If it is not, view_finish names it. */
-        status result = tier_purge(tier);
-        if (result != STATUS_CORRUPT) TRY(result);
-    }
+    TRY(filter_merge(&tier->unpurged.keys, &tier->erased.keys));
+    filter_free(&tier->erased.keys);
+    /* A damaged row may yet be captured from memory. If it is not, view_finish names it. */
+    status purged = will_wait ? purge_tier(tier) : STATUS_OK;
+    if (purged != STATUS_CORRUPT) TRY(purged);
     checkpoint_view *view;
     TRY(ALLOC(view, 1));
     *view = (checkpoint_view){.tier = tier, .budget = tier->settings.budget};
@@ -89,17 +95,17 @@ static status take_from_tier(checkpoint_view *view)
 {
     disk_tier *tier = view->tier;
     snapshot *now;
-    TRY(writeback_flush(tier->outgoing));
+    TRY(writeback_flush(tier->outgoing, false));
     TRY(index_flush(tier->state));
     TRY(index_fit_filters(tier->state, filter_share(view->budget)));
     view->rows = writeback_take_view(tier->outgoing);
     if (!view->rows)
         return FAIL(STATUS_NO_MEMORY, "out of memory for the list of a checkpoint's files");
-    TRY(state_snapshot(tier->state, true, &now));
-    view->rows->next_address = now->next_address;
-    status result =
-        snapshot_edit(view->rows, &(version_edit){.new_index = now->version->index,
-                                                  .new_count = now->version->index_count});
+    status result = state_snapshot(tier->state, true, &now);
+    if (result == STATUS_OK) view->rows->next_address = now->next_address;
+    if (result == STATUS_OK)
+        result = snapshot_edit(view->rows, &(version_edit){.new_index = now->version->index,
+                                                           .new_count = now->version->index_count});
     if (result == STATUS_OK) result = index_add_rows(view->rows, now, view->budget);
     snapshot_free(now);
     TRY(result);
@@ -109,8 +115,7 @@ static status take_from_tier(checkpoint_view *view)
 /* The view is collected as a tier of its own. No row is looked up there, so it needs little. */
 static status purge(checkpoint_view *view)
 {
-    static const erasures none;
-    const erasures *erased = view->is_purged ? &none : &view->tier->unpurged;
+    const erasures *erased = &view->tier->unpurged;
     if (!erased->keys.lines && !version_has_damage(view->rows->version)) return STATUS_OK;
     disk_state *state;
     snapshot *rows = view->rows;
@@ -119,7 +124,6 @@ static status purge(checkpoint_view *view)
     status result = collect_purge(state, erased, view->budget / 8);
     if (result == STATUS_OK) result = state_snapshot(state, true, &view->rows);
     state_destroy(state);
-    view->is_purged = true;
     return result;
 }
 
@@ -162,7 +166,7 @@ void view_close(checkpoint_view *view, bool saved)
     snapshot_free(view->rows);
     free(view);
     /* If this fails, the next checkpoint purges its view too. */
-    if (saved && (tier->unpurged.keys.lines || has_damage(tier->state))) (void)tier_purge(tier);
+    if (saved) (void)purge_tier(tier);
     (void)files_sweep(tier->files);
     if (tier->used) collector_wake(tier->upkeep, false);
 }

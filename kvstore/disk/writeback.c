@@ -321,7 +321,7 @@ void writeback_seal(writeback *self)
     pthread_mutex_unlock(&self->thread.lock);
 }
 
-static status flush(writeback *self, bool freeing)
+status writeback_flush(writeback *self, bool freeing)
 {
     pthread_mutex_lock(&self->thread.lock);
     seal(self);
@@ -330,16 +330,6 @@ static status flush(writeback *self, bool freeing)
     if (freeing) free_unused(self);
     pthread_mutex_unlock(&self->thread.lock);
     return result;
-}
-
-status writeback_flush(writeback *self)
-{
-    return flush(self, false);
-}
-
-status writeback_drain(writeback *self)
-{
-    return flush(self, true);
 }
 
 status writeback_request_view(writeback *self)

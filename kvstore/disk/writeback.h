@@ -30,11 +30,9 @@ void writeback_release(writeback *self, uint32_t table, const uint64_t *hashes,
 /* Gives the changes so far their addresses, and starts to write them. It never waits. */
 void writeback_seal(writeback *self);
 
-/* Waits until the changes so far have been applied. It may run beside writeback_add. */
-status writeback_flush(writeback *self);
-
-/* That, and frees the buffers' memory. */
-status writeback_drain(writeback *self);
+/* Waits until the changes so far have been applied, and if `freeing`, gives the buffers' memory
+ * back. It may run beside writeback_add. */
+status writeback_flush(writeback *self, bool freeing);
 
 /* Has the state's view opened once the changes so far have been applied, and before any later one.
  * writeback_take_view is as state_take_view. */

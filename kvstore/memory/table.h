@@ -1,11 +1,11 @@
 /* Inside the shard. Only kvstore includes this. */
 #pragma once
 
-#include "kvstore/disk/reader.h"
-#include "kvstore/disk/record_map.h"
 #include "kvstore/disk/tier.h"
 #include "kvstore/memory/row_set.h"
 #include "kvstore/memory/shard.h"
+#include "kvstore/reader/reader.h"
+#include "kvstore/row/record_map.h"
 
 #include <pthread.h>
 

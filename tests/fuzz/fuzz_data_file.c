@@ -77,10 +77,9 @@ static void read_as_rows(bool has_vector, bool mended)
         stored_row_seal((stored_row *)(given.bytes + place * section.row_bytes), section.row_bytes);
     memcpy(chosen, given.bytes, sizeof chosen);
     uint32_t visited = 0;
-    section_scan scan = {&shape, check_row, .context = &visited};
-    REQUIRE(row_file_scan(&(row_file){.data = &file}, &section, chosen, &scan) == STATUS_OK);
-    REQUIRE(visited == section_count_bits(&section, chosen));
-    buffer_free(&scan.scratch);
+    row_file rows = {.data = &file, .rows = section.rows, .section_count = 1, &section};
+    REQUIRE(row_file_scan(&rows, NULL, chosen, &shape, check_row, &visited) == STATUS_OK);
+    REQUIRE(visited == bits_between(chosen, 0, section.rows));
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

@@ -23,7 +23,7 @@ static void check_file(const row_file *rows, const row_marks *marks)
         live += bit_at(marks->live, place);
     }
     for (uint32_t i = 0; i < rows->section_count; i++)
-        live -= section_count_bits(&rows->sections[i], marks->live);
+        live -= bits_between(marks->live, rows->sections[i].first, rows->sections[i].rows);
     REQUIRE(rows->rows && offset == row_file_bytes(rows) && !live);
 }
 
@@ -36,7 +36,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     uint64_t end = 1;
     for (uint32_t i = 0; result == STATUS_OK && i < listed.file_count; i++) {
         const row_file *rows = listed.files[i].file;
-        check_file(rows, &listed.files[i].marks);
+        check_file(rows, &listed.marks[i]);
         REQUIRE(rows->first_address >= end);
         end = rows->first_address + rows->rows;
         REQUIRE(end <= listed.next_address && end < UNWRITTEN);

@@ -20,14 +20,11 @@
 
 enum { FEW_OPEN_FILES = 24 };
 
-_Static_assert((int)DATABASE_EXTRA_FILES == LISTING_FILES,
-               "the listing is all that a database adds");
-
 struct file_store {
     file_path folder;
     bool readonly, fast_reads;
     _Atomic uint64_t next_name;
-    _Atomic uint64_t written_bytes, shared_bytes, slow_files, memory_bytes;
+    _Atomic uint64_t written_bytes, shared_bytes;
     atomic_bool has_garbage;
 
     pthread_rwlock_t api_lock; /* taken alone to open `api`, and before `lock` */
@@ -96,8 +93,7 @@ static status list_for_api(file_store *store, const data_file *wanted)
         file->is_listed = file == wanted || (file->references && file->number != DIRECTORY_NUMBER);
         if (file->is_listed) tables[count++] = listed(file);
     }
-    status result =
-        listing_write(store->folder.chars, tables, count, (file_digest[LISTING_FILES]){0});
+    status result = listing_write(store->folder.chars, tables, count, NULL);
     free(tables);
     return result;
 }
@@ -263,9 +259,7 @@ static status probe(data_file *self, size_t *last_bytes)
     TRY(return_descriptor(self, file,
                           file >= 0 && table_file_find_page(file, direct, self->number,
                                                             last_page_of(self), last_bytes)));
-    self->store->slow_files -= !is_fast(self);
     self->plain = *last_bytes != 0;
-    self->store->slow_files += !is_fast(self);
     return STATUS_OK;
 }
 
@@ -277,10 +271,7 @@ static status enlist(data_file *file)
     status result = buffer_extend(&store->files, (store->count + 1) * sizeof(data_file *));
     if (result == STATUS_OK) files_of(store)[store->count++] = file;
     pthread_mutex_unlock(&store->lock);
-    TRY(result);
-    store->slow_files += !is_fast(file);
-    store->memory_bytes += sizeof *file;
-    return STATUS_OK;
+    return result;
 }
 
 data_file *data_file_retain(data_file *self)
@@ -330,9 +321,7 @@ status files_sweep(file_store *store)
         status deleted = store->readonly ? STATUS_OK : delete_file(gone);
         if (deleted != STATUS_OK) result = deleted;
         descriptor_close(gone->descriptor);
-        store->slow_files -= !is_fast(gone);
         store->shared_bytes -= gone->shared ? gone->digest.size : 0;
-        store->memory_bytes -= sizeof *gone;
     }
     return result;
 }
@@ -383,12 +372,10 @@ bool files_are_open(file_store *store)
 
 void files_measure(file_store *store, disk_usage *usage)
 {
-    usage->memory_bytes += store->memory_bytes;
-    usage->slow_files += store->slow_files;
     usage->shared_bytes += store->shared_bytes;
     usage->written_bytes += store->written_bytes;
-    if (!store->slow_files) return;
     pthread_rwlock_rdlock(&store->api_lock);
+    usage->reads_slowly |= store->api.rocks != NULL;
     if (store->api.rocks)
         usage->memory_bytes += rocksdb_cache_get_usage(store->api.cache) +
                                (uint64_t)store->api_descriptors * OPEN_FILE_BYTES;
@@ -609,20 +596,14 @@ void data_file_mark_shared(data_file *self)
 }
 
 status files_write_database(data_file *const *files, size_t count, const char *folder,
-                            stored_file added[DATABASE_EXTRA_FILES])
+                            stored_file added[LISTING_FILES])
 {
     listed_table *tables;
-    file_digest digests[LISTING_FILES];
     TRY(ALLOC(tables, count));
     for (size_t i = 0; i < count; i++) tables[i] = listed(files[i]);
-    status result = listing_write(folder, tables, count, digests);
+    status result = listing_write(folder, tables, count, added);
     free(tables);
-    TRY(result);
-    for (size_t i = 0; i < LISTING_FILES; i++) {
-        added[i] = (stored_file){.digest = digests[i]};
-        TRY(alloc_string(&added[i].name, LISTING_NAMES[i]));
-    }
-    return STATUS_OK;
+    return result;
 }
 
 bool is_table_file(const char *name)

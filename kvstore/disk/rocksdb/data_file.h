@@ -3,7 +3,7 @@
  * might, it goes through RocksDB's API instead. Everything here is thread-safe. */
 #pragma once
 
-#include "kvstore/disk/settings.h"
+#include "kvstore/disk/rocksdb/listing.h"
 
 #include <stdatomic.h>
 
@@ -45,7 +45,7 @@ bool files_are_open(file_store *store);
 /* Closes the files that nothing refers to any more and, in a writable store, deletes them. */
 status files_sweep(file_store *store);
 
-/* Adds the store's part of memory_bytes, slow_files, shared_bytes and written_bytes. */
+/* Adds the store's part of memory_bytes, shared_bytes, written_bytes and reads_slowly. */
 void files_measure(file_store *store, disk_usage *usage);
 
 /* ---- One file ---- */
@@ -89,11 +89,10 @@ status data_file_copy(data_file *self, const char *path);
 /* Notes, for the statistics, that a checkpoint links the file. */
 void data_file_mark_shared(data_file *self);
 
-/* Makes `folder`, which has these files, a RocksDB database. Fills in the two files that it adds.
+/* Makes `folder`, which has these files, a RocksDB database. See listing_write for `added`.
  */
-enum { DATABASE_EXTRA_FILES = 2 };
 status files_write_database(data_file *const *files, size_t count, const char *folder,
-                            stored_file added[DATABASE_EXTRA_FILES]);
+                            stored_file added[LISTING_FILES]);
 
 /* Whether a checkpoint's file of that name is a table file, which checkpoints may share. */
 bool is_table_file(const char *name);

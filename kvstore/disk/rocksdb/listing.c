@@ -10,8 +10,6 @@
 
 #define MANIFEST_NAME "MANIFEST-000001"
 
-const char *const LISTING_NAMES[LISTING_FILES] = {MANIFEST_NAME, "CURRENT"};
-
 enum { TAG_COMPARATOR = 1, TAG_LOG, TAG_NEXT_FILE, TAG_LAST_SEQUENCE, TAG_NEW_FILE = 100 };
 enum { BOTTOM_LEVEL = 6, TYPE_VALUE = 1 };
 enum { LOG_BLOCK_BYTES = 32768, LOG_HEADER_BYTES = 7 };
@@ -80,17 +78,16 @@ static int compare_numbers(const void *a, const void *b)
 }
 
 static status write_named(const char *folder, const char *name, const void *bytes, size_t size,
-                          file_digest *digest)
+                          stored_file *added)
 {
     file_path path;
     TRY(path_format(&path, "%s/%s", folder, name));
-    *digest = (file_digest){0};
-    digest_add(digest, bytes, size);
+    if (added) digest_add(&added->digest, bytes, size);
+    if (added) TRY(alloc_string(&added->name, name));
     return file_write(path.chars, bytes, size);
 }
 
-status listing_write(const char *folder, listed_table *tables, size_t count,
-                     file_digest digests[LISTING_FILES])
+status listing_write(const char *folder, listed_table *tables, size_t count, stored_file *added)
 {
     static const char current[] = MANIFEST_NAME "\n";
     text edit = {0}, log = {0};
@@ -99,9 +96,9 @@ status listing_write(const char *folder, listed_table *tables, size_t count,
     put_record(&log, edit.bytes.data, edit.length);
     status result = edit.result != STATUS_OK ? edit.result : log.result;
     if (result == STATUS_OK)
-        result = write_named(folder, LISTING_NAMES[0], log.bytes.data, log.length, &digests[0]);
+        result = write_named(folder, MANIFEST_NAME, log.bytes.data, log.length, added);
     buffer_free(&edit.bytes);
     buffer_free(&log.bytes);
     TRY(result);
-    return write_named(folder, LISTING_NAMES[1], current, strlen(current), &digests[1]);
+    return write_named(folder, "CURRENT", current, strlen(current), added ? added + 1 : NULL);
 }

@@ -5,7 +5,7 @@
  * opens databases only to read them. */
 #pragma once
 
-#include "kvstore/base/files.h"
+#include "kvstore/disk/settings.h"
 
 /* A table file, with the pages of one data file. */
 typedef struct listed_table {
@@ -17,8 +17,6 @@ typedef struct listed_table {
 /* Table files are named from here on, since RocksDB's manifest takes the number before. */
 enum { FIRST_TABLE_NAME = 2, LISTING_FILES = 2 };
 
-extern const char *const LISTING_NAMES[LISTING_FILES];
-
-/* Sorts `tables`, and gives the digests of the LISTING_NAMES. */
-status listing_write(const char *folder, listed_table *tables, size_t count,
-                     file_digest digests[LISTING_FILES]);
+/* Sorts `tables`. `added` may be NULL, or is two zeroed files, which get their names and digests.
+ */
+status listing_write(const char *folder, listed_table *tables, size_t count, stored_file *added);

@@ -64,11 +64,11 @@ static void a_folder_of_data_files_is_a_database(void **state)
         assert_ok(data_file_read(files[file], 0, size_of(file), read_back));
         assert_memory_equal(bytes, read_back, size_of(file));
     }
-    stored_file added[DATABASE_EXTRA_FILES];
+    stored_file added[LISTING_FILES] = {0};
     assert_ok(files_write_database(files, FILES, folder, added));
     assert_true(added[0].digest.size > 32 * KIB);
     check_with_rocksdb(folder);
-    for (size_t i = 0; i < DATABASE_EXTRA_FILES; i++) free(added[i].name);
+    for (size_t i = 0; i < LISTING_FILES; i++) free(added[i].name);
     for (size_t file = 0; file < FILES; file++) data_file_release(files[file]);
     files_close(store);
     temp_folder_remove(folder);

@@ -35,27 +35,27 @@ static void random_changes_agree_with_a_plain_array(void **state)
 {
     (void)state;
     static uint64_t addresses[TABLES][UNIVERSE];
-    locator found;
-    assert_ok(locator_init(&found, TABLES, NEAR));
+    locator *found;
+    assert_ok(locator_create(TABLES, NEAR, &found));
     uint64_t seed = 1;
     for (int change = 0; change < 400000; change++) {
         uint32_t table = (uint32_t)random_below(&seed, TABLES);
         uint64_t id = random_below(&seed, UNIVERSE), kind = random_below(&seed, 8);
         uint64_t *address = &addresses[table][id], hash = hash_of_id(id);
-        assert_int_equal(find(&found, table, hash), *address);
+        assert_int_equal(find(found, table, hash), *address);
         if (kind < 5) {
             *address = NEAR - GIB + random_below(&seed, 2 * GIB);
-            assert_ok(locator_put(&found, table, hash, *address));
+            assert_ok(locator_put(found, table, hash, *address));
         } else {
             /* One in three names another address, and must change nothing. */
-            locator_remove(&found, table, hash, *address + (kind == 5));
+            locator_remove(found, table, hash, *address + (kind == 5));
             if (kind != 5) *address = NO_ADDRESS;
         }
     }
     for (uint32_t table = 0; table < TABLES; table++)
-        assert_scan_gives(&found, table, addresses[table]);
-    assert_refused(locator_put(&found, 0, 1, NEAR + 3 * GIB), STATUS_IO_ERROR, "index");
-    locator_free(&found);
+        assert_scan_gives(found, table, addresses[table]);
+    assert_refused(locator_put(found, 0, 1, NEAR + 3 * GIB), STATUS_IO_ERROR, "index");
+    locator_free(found);
 }
 
 /* A sweep spills rows in the order of their hashes, and ids may have been picked by their hashes.
@@ -65,13 +65,13 @@ static void any_order_of_hashes_takes_at_most_17_bytes_each(void **state)
     (void)state;
     enum { COUNT = 200000 };
     for (int shift = 0; shift <= 40; shift += 20) {
-        locator found;
-        assert_ok(locator_init(&found, 1, NEAR));
+        locator *found;
+        assert_ok(locator_create(1, NEAR, &found));
         uint64_t step = UINT64_MAX / COUNT >> shift;
-        for (uint64_t i = 0; i < COUNT; i++) assert_ok(locator_put(&found, 0, i * step, NEAR + i));
-        for (uint64_t i = 0; i < COUNT; i++) assert_int_equal(find(&found, 0, i * step), NEAR + i);
-        assert_in_range(found.bytes, 12 * COUNT, 17 * COUNT);
-        locator_free(&found);
+        for (uint64_t i = 0; i < COUNT; i++) assert_ok(locator_put(found, 0, i * step, NEAR + i));
+        for (uint64_t i = 0; i < COUNT; i++) assert_int_equal(find(found, 0, i * step), NEAR + i);
+        assert_in_range(found->bytes, 12 * COUNT, 17 * COUNT);
+        locator_free(found);
     }
 }
 

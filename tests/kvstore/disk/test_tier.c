@@ -2,8 +2,8 @@
  * index merged and files collected all the time, beside the test's own calls. */
 #include "kvstore/base/files.h"
 #include "kvstore/base/sort.h"
-#include "kvstore/disk/reader.h"
 #include "kvstore/disk/view.h"
+#include "kvstore/reader/reader.h"
 #include "tests/support/process.h"
 #include "tests/support/testing.h"
 
@@ -272,7 +272,7 @@ static void *link_view(void *context)
     view_contents contents;
     assert_ok(view_finish(all->view, &contents));
     assert_ok(folder_create(folder));
-    stored_file *files = zeroed(contents.file_count + DATABASE_EXTRA_FILES, sizeof *files);
+    stored_file *files = zeroed(contents.file_count + LISTING_FILES, sizeof *files);
     for (size_t i = 0; i < contents.file_count; i++) {
         file_path path;
         assert_ok(data_file_describe(contents.files[i], &files[i]));
@@ -281,9 +281,8 @@ static void *link_view(void *context)
     }
     assert_ok(files_write_database(contents.files, contents.file_count, folder,
                                    files + contents.file_count));
-    all->at_view->stored =
-        (stored_shard){folder, ALL_HASHES, 3, files,
-                       .file_count = (uint32_t)contents.file_count + DATABASE_EXTRA_FILES};
+    all->at_view->stored = (stored_shard){
+        folder, ALL_HASHES, 3, files, .file_count = (uint32_t)contents.file_count + LISTING_FILES};
     view_close(all->view, true);
     return NULL;
 }
@@ -355,7 +354,7 @@ static void random_calls_agree_with_a_plain_array(void **state)
             checkpoint(all, round % 2 ? 300 : 30);
         }
         /* RocksDB lays its files out as the fast path expects. */
-        assert_int_equal(tier_measure(all->tier).slow_files != 0, fast && strcmp(fast, "0") == 0);
+        assert_int_equal(tier_measure(all->tier).reads_slowly, fast && strcmp(fast, "0") == 0);
         tier_destroy(all->tier);
         free(all);
         temp_folder_remove(folder);

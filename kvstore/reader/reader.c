@@ -1,10 +1,9 @@
-#include "kvstore/disk/reader.h"
+#include "kvstore/reader/reader.h"
 
 #include "kvstore/base/clock.h"
 #include "kvstore/disk/directory.h"
 #include "kvstore/disk/prefetch.h"
-#include "kvstore/disk/rocksdb/format1.h"
-#include "kvstore/disk/sorted_index.h"
+#include "kvstore/reader/format1.h"
 
 #include <stdlib.h>
 
@@ -230,6 +229,26 @@ static const version *predecessor(const disk_reader *self, uint32_t index)
     return is_same ? old->shards[index].rows->version : NULL;
 }
 
+/* A file that was copied from the previous reader may have its filter already. */
+static status add_filters(snapshot *rows, size_t share)
+{
+    for (uint32_t i = 0; i < rows->version->index_count; i++) {
+        const index_file *file = rows->version->index[i];
+        double bits = filter_bits_per_key(rows->version->index_entries, share);
+        if (filter_fits(&file->filter, file->entry_count, bits) &&
+            (file->filter.lines || bits == 0))
+            continue;
+        index_file *refit;
+        status result = index_file_refilter(file, bits, &refit);
+        if (result == STATUS_OK)
+            result = snapshot_edit(
+                rows, &(version_edit){.old_index = &refit, &refit, .old_count = 1, .new_count = 1});
+        index_file_release(refit);
+        TRY(result);
+    }
+    return STATUS_OK;
+}
+
 status reader_add_shard(disk_reader *self, const stored_shard *stored)
 {
     reader_shard *shard = &self->shards[self->count++];
@@ -242,13 +261,14 @@ status reader_add_shard(disk_reader *self, const stored_shard *stored)
         return format1_open(stored->folder, self->tables.shapes, api_cache_share(settings.budget),
                             settings.direct_reads, &shard->format1);
     }
-    index_loading index = {self->options.only_streamed, predecessor(self, self->count - 1)};
+    const version *known = predecessor(self, self->count - 1);
     TRY(files_create(stored->folder, &settings, true, &shard->files));
-    TRY(directory_load(shard->files, stored, &self->tables, index, &shard->rows));
+    TRY(directory_load(shard->files, stored, &self->tables, !self->options.only_streamed, known,
+                       &shard->rows));
     shard->rules = rules_retain(shard->rows->version->rules);
     TRY(files_sweep(shard->files));
-    TRY(index_fit_snapshot(shard->rows, reader_filter_share(settings.budget)));
-    return index.known ? compare_files(shard, index.known) : STATUS_OK;
+    TRY(add_filters(shard->rows, reader_filter_share(settings.budget)));
+    return known ? compare_files(shard, known) : STATUS_OK;
 }
 
 bool reader_has_files_open(const disk_reader *self)

@@ -1,4 +1,4 @@
-#include "kvstore/disk/record_map.h"
+#include "kvstore/row/record_map.h"
 
 #include "kvstore/base/cache_line.h"
 #include "kvstore/row/hash.h"

@@ -1,4 +1,4 @@
-#include "kvstore/disk/rocksdb/format1.h"
+#include "kvstore/reader/format1.h"
 
 #include "kvstore/disk/rocksdb/instance.h"
 #include "kvstore/disk/rocksdb/key.h"
