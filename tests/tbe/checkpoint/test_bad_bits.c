@@ -11,6 +11,9 @@
 
 enum { DIM = 16, ROW_BYTES = 16 + 24 + 4 * DIM, PART = 700, PARTS = 3, ROWS = PARTS * PART };
 
+/* Those whose search a damaged index block ends: its 127, and a few that pass its file's filter. */
+enum { BLOCK_ROWS = 140 };
+
 /* `evict` spills every row. */
 #define CONFIG                                                                                     \
     "threads: 1\ntables: [{name: t, dim: 16}]\n"                                                   \
@@ -132,7 +135,7 @@ static bool flip_and_go_on(const char *path, size_t file_index, uint64_t *seed)
         /* With and without a read that has met the damage. */
         if (random_below(seed, 2))
             assert_in_range(count_unreadable(store, ROWS, UINT64_MAX), 0,
-                            getenv("EBBKV_FAST_READS") ? ROWS : 127);
+                            getenv("EBBKV_FAST_READS") ? ROWS : BLOCK_ROWS);
         for (int turn = 0; turn < 3; turn++) {
             step_at(store, 0);
             ebb_status result = ebb_checkpoint(store, NULL, NULL);
