@@ -5,13 +5,12 @@
  */
 #pragma once
 
-#include <stddef.h>
-#include <stdint.h>
+#include "eviction/monitor.h"
 
 /* Sizes are in bytes, and growth is gross and per step. */
 typedef struct rank_record {
-    /* See memory_reading. Both count as free what the store holds only in passing, and as
-     * taken what its first spill will cost. */
+    /* See memory_reading. Both count as free what the store holds only in passing, and as taken
+     * what must stay free for the disk tier and the code. */
     int64_t shared_free;
     int64_t limit_free;
     int64_t pool;
@@ -23,7 +22,6 @@ typedef struct rank_record {
     int64_t evictable_bytes;
     int64_t owed_bytes; /* what the running round has yet to free */
     int64_t growth_bytes;
-    int64_t burst_bytes; /* growth that the store has seen, and may see again */
 
     int64_t rows;
     int64_t ids_per_step;
@@ -57,3 +55,8 @@ static inline check_records records_over(void *memory, uint32_t ranks, uint32_t 
     rank_record *first = memory;
     return (check_records){first, ranks, (table_record *)(first + ranks), tables};
 }
+
+/* Fills in all but what a running round owes, as of the monitor's last reading. Table counts are
+ * multiplied by `table_scale`, for a rank that decides alone to stand in for all. */
+void record_fill(const memory_monitor *monitor, uint32_t table_scale, rank_record *rank,
+                 table_record *tables);

@@ -7,21 +7,22 @@
 #pragma once
 
 #include "eviction/explain.h"
+#include "eviction/headroom.h"
 #include "kvstore/base/comm.h"
 
 typedef struct evictor {
-    memory_monitor *monitor; /* with the shard and the policies */
+    headroom *room;
+    memory_monitor *monitor; /* the room's, with the shard and the policies */
     communicator *comm;
 
     /* The check. */
     buffer reduced;
-    rank_duty *duties;
+    bytes_to_free *to_free;
     double *keep_shares;
-    uint64_t *keep_rows;
-    uint64_t planned_check;
-    uint32_t interval;
+    uint64_t *most_rows; /* by table: its rows at the check, and then those that may stay */
+    uint64_t opened_step, next_check;
     bool pending;
-    uint64_t posted_step, round_steps_left;
+    uint64_t posted_step;
     uint64_t added_when_posted, freed_when_posted;
     uint64_t checks;
     /* A background checkpoint's count, which rides along: this rank's, which the caller sets, and
@@ -33,6 +34,8 @@ typedef struct evictor {
     bool active;
     uint64_t bytes_freed; /* by rounds that have ended */
     uint64_t bytes_at_start, emergencies_at_start;
+    int64_t slack_before;
+    double net_share; /* of the bytes that leave, what the disk tier's index does not take back */
     explainer log;
 
     /* The start of the last memory round, which bounds what the next may drop. */
@@ -45,21 +48,21 @@ typedef struct evictor {
     bool failure_is_due; /* on all ranks alike: they must now exchange `failed` */
 } evictor;
 
-/* After a failure it can still be freed. */
-status evictor_init(evictor *self, memory_monitor *monitor, communicator *comm);
+/* After a failure the evictor can still be freed. */
+status evictor_init(evictor *self, headroom *room, communicator *comm);
 void evictor_free(evictor *self);
 
 /* Starts the schedule afresh from the store's step, after opening. */
 void evictor_start(evictor *self);
 
-/* Call it once the store has moved on to the next step. The schedule goes on after a failure, so
+/* Call this once the store has moved on to the next step. The schedule goes on after a failure, so
  * that this rank stays with the others. */
 status evictor_step(evictor *self, bool *round_started);
 
 /* Finishes a pending check and a running round. */
 status evictor_finish(evictor *self);
 
-/* Call it after a change of policy, which must follow evictor_finish. */
+/* Call this after a change of policy. Call evictor_finish before the change. */
 void evictor_reschedule(evictor *self);
 
 /* Ends a pending check and a running round without acting on them, as the rows are about to go. */

@@ -6,7 +6,7 @@
 #include <inttypes.h>
 
 /* A memory round names the tables that have at least 1 / GROWERS_SHARE of the fastest's growth. */
-enum { CALM_CHECKS = 20, MOST_GROWERS = 3, GROWERS_SHARE = 4 };
+enum { CALM_STEPS = 2000, MOST_GROWERS = 3, GROWERS_SHARE = 4 };
 
 #define ADD_TO_CAUSE(self, ...)                                                                    \
     (void)snprintf((self)->cause + strlen((self)->cause),                                          \
@@ -41,7 +41,7 @@ static void explain_thresholds(explainer *self, const rank_record *rank, uint32_
 static void explain_memory(explainer *self, const rank_record *rank, const check_records *records,
                            const double *keep_shares)
 {
-    round_history *history = &self->monitor->history;
+    round_history *history = self->history;
     ADD_TO_CAUSE(self, " on rank %d (%s free of %s", history_latest(history)->cause_rank,
                  size_label(MIN(rank->shared_free, rank->limit_free)).chars,
                  size_label(rank->total).chars);
@@ -71,7 +71,7 @@ static void explain_counts(explainer *self, const check_records *records, const 
     uint32_t over = 0;
     for (uint32_t t = 0; t < records->table_count; t++) {
         if (keep_shares[t] == 1) continue;
-        history_blame(&self->monitor->history, t);
+        history_blame(self->history, t);
         uint64_t above = self->monitor->tables[t].rows_above;
         if ((uint64_t)records->tables[t].rows > above && !over++)
             ADD_TO_CAUSE(self, " (table %.64s has %" PRId64 " rows in memory, above %" PRIu64,
@@ -102,7 +102,7 @@ static uint64_t take_expired_on_disk(explainer *self)
 
 void explain_end(explainer *self, const eviction_round *ended)
 {
-    const round_history *history = &self->monitor->history;
+    const round_history *history = self->history;
     const round_report *report = history_latest(history);
     const round_tally *tally = &ended->tally;
     char where[96] = "";
@@ -129,23 +129,23 @@ void explain_expiry_on_disk(explainer *self)
                  self->rank, self->monitor->now->step - 1, on_disk);
 }
 
-void explain_shortfall(explainer *self, const rank_record *own, const rank_duty *duty,
+void explain_shortfall(explainer *self, const rank_record *own, const bytes_to_free *to_free,
                        int64_t loaded)
 {
-    int64_t wanted = MAX(duty->for_free_mem, duty->for_mem_util);
-    int64_t unexplained = duty->for_free_mem - duty->tolerance - loaded;
-    bool unreachable = wanted > own->evictable_bytes + duty->tolerance;
-    bool foreign = unexplained > (own->growth_bytes ? 2 * duty->own_shortfall : 0);
+    int64_t wanted = MAX(to_free->for_free_mem, to_free->for_mem_util);
+    int64_t unexplained = to_free->for_free_mem - to_free->tolerance - loaded;
+    bool unreachable = wanted > own->evictable_bytes + to_free->tolerance;
+    bool foreign = unexplained > (own->growth_bytes ? 2 * to_free->own_shortfall : 0);
     if (!unreachable && !foreign) return;
     /* Pressure that comes and goes is one spell, or each return would warn afresh. */
     uint64_t step = self->monitor->now->step - 1;
     uint64_t calm_steps = step - self->step_of_shortfall;
-    if (calm_steps > (uint64_t)CALM_CHECKS * self->monitor->policy->check_interval)
+    if (calm_steps > CALM_STEPS + (uint64_t)self->monitor->policy->check_interval)
         self->shortfalls = 0;
     self->step_of_shortfall = step;
     if (!log_is_due(&self->shortfalls)) return;
 
-    bool for_free_mem = duty->for_free_mem > duty->for_mem_util;
+    bool for_free_mem = to_free->for_free_mem > to_free->for_mem_util;
     int64_t free_bytes = MIN(own->shared_free, own->limit_free);
     int64_t others = own->total - free_bytes - own->store_bytes + own->peak_bytes;
     int64_t fixed = own->store_bytes - own->evictable_bytes;
@@ -157,7 +157,8 @@ void explain_shortfall(explainer *self, const rank_record *own, const rank_duty 
                        size_label(others).chars, size_label(own->peak_bytes).chars);
     else
         (void)snprintf(blame, sizeof blame,
-                       "Tables with `action: keep` or `min_rows`, and buffers, take %s",
+                       "Tables with `action: keep` or `min_rows`, and the store's own buffers and "
+                       "indexes, take %s",
                        size_label(fixed).chars);
     log_line(LOG_WARNING,
              "rank %u, step %" PRIu64 ": %s %s: it must free %s, and %s of rows can leave. %s",

@@ -26,7 +26,7 @@ typedef struct round_history {
     uint64_t *by_table; /* the rounds that each was a cause of */
 } round_history;
 
-/* After a failure it can still be freed. */
+/* After a failure the history can still be freed. */
 status history_init(round_history *self, uint32_t table_count);
 void history_free(round_history *self);
 

@@ -3,7 +3,10 @@
 #include "eviction/meminfo.h"
 
 #include "eviction/cgroup.h"
+#include "eviction/code_pages.h"
+#include "eviction/numa.h"
 #include "kvstore/base/alloc.h"
+#include "kvstore/base/budget.h"
 #include "kvstore/row/hash.h"
 
 #include <errno.h>
@@ -16,8 +19,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { MAX_LEVELS = 32, MAX_CPU_LIMITS = MEMINFO_NAMES - MAX_LEVELS };
-enum { FILE_BYTES = 8192, MAX_CPU_SETS = 16 };
+enum { MAX_LEVELS = 32, MAX_CPU_LIMITS = MEMINFO_NAMES - MAX_LEVELS - 1 };
+enum { FILE_BYTES = 8192, MAX_CPU_SETS = 16, OVERCOMMIT_NEVER = 2 };
 
 /* v2 throttles a cgroup that passes memory.high to a crawl, so that is a limit too. */
 enum { FILE_LIMIT, FILE_HIGH, FILE_USAGE, FILE_STAT, FILE_KINDS };
@@ -60,7 +63,12 @@ typedef struct cpu_limit {
 } cpu_limit;
 
 struct meminfo {
-    int host_file, sizes_file, status_file;
+    int host_file, status_file;
+    bool never_overcommits;
+    int64_t code_at_open;
+    int node_files[MAX_NODES]; /* only if the process is bound to some of the host's nodes */
+    size_t node_count;
+    shared_name nodes;
     const cgroup_names *names;
     level levels[MAX_LEVELS];
     size_t level_count;
@@ -212,6 +220,23 @@ static void find_cpu_limits(meminfo *source, const char *root)
     }
 }
 
+static void find_nodes(meminfo *source, const char *root)
+{
+    contents status_lines, maps;
+    node_set bound = numa_bound_nodes(read_file(source->status_file, &status_lines),
+                                      read_once(root, "proc/self/numa_maps", &maps));
+    node_set all = numa_parse_nodes(read_once(root, "sys/devices/system/node/has_memory", &maps));
+    source->nodes = (shared_name){0, 1};
+    if (!(all & ~bound)) return;
+    source->nodes.name = as_name(hash_combine((uint64_t)host_of(source)->name, all & bound));
+    for (int node = 0; node < MAX_NODES; node++) {
+        char name[64];
+        (void)snprintf(name, sizeof name, "sys/devices/system/node/node%d/meminfo", node);
+        if ((all & bound) >> node & 1)
+            source->node_files[source->node_count++] = open_in(root, name);
+    }
+}
+
 status meminfo_open(const char *root, meminfo **source)
 {
     meminfo *opened;
@@ -223,9 +248,15 @@ status meminfo_open(const char *root, meminfo **source)
         free(opened);
         return result;
     }
-    opened->sizes_file = open_in(root, "proc/self/statm");
     opened->status_file = open_in(root, "proc/self/status");
+    contents mode;
+    opened->never_overcommits =
+        number_or(read_once(root, "proc/sys/vm/overcommit_memory", &mode), 0) == OVERCOMMIT_NEVER;
+    int pagemap = open_in(root, "proc/self/pagemap");
+    opened->code_at_open = resident_code_bytes(pagemap);
+    close_file(pagemap);
     find_cpu_limits(opened, root);
+    find_nodes(opened, root);
     find_levels(opened, root);
     *source = opened;
     return STATUS_OK;
@@ -237,7 +268,7 @@ void meminfo_close(meminfo *source)
     for (size_t i = 0; i < source->level_count; i++)
         for (int kind = 0; kind < FILE_KINDS; kind++) close_file(source->levels[i].files[kind]);
     close_file(source->host_file);
-    close_file(source->sizes_file);
+    for (size_t i = 0; i < source->node_count; i++) close_file(source->node_files[i]);
     close_file(source->status_file);
     free(source);
 }
@@ -246,12 +277,13 @@ void meminfo_close(meminfo *source)
 
 static size_t shared_count(const meminfo *source)
 {
-    return source->level_count + source->cpu_limit_count;
+    return source->level_count + source->cpu_limit_count + 1;
 }
 
 #define SHARED_AT(source, i)                                                                       \
-    ((i) < (source)->level_count ? &(source)->levels[i].pool                                       \
-                                 : &(source)->cpu_limits[(i) - (source)->level_count].owner)
+    ((i) < (source)->level_count       ? &(source)->levels[i].pool                                 \
+     : (i) + 1 == shared_count(source) ? &(source)->nodes                                          \
+                                       : &(source)->cpu_limits[(i) - (source)->level_count].owner)
 
 void meminfo_names(const meminfo *source, int64_t names[MEMINFO_NAMES])
 {
@@ -276,20 +308,45 @@ void meminfo_assume_ranks(meminfo *source, uint32_t ranks)
 
 /* ---- Readings ---- */
 
-static status read_host(const meminfo *source, memory_reading *reading)
+static void add_pool(memory_reading *reading, const shared_name *pool, int64_t total,
+                     int64_t free_bytes)
+{
+    reading->shared_total = MIN(reading->shared_total, total);
+    reading->shared_part = MIN(reading->shared_part, total / pool->ranks);
+    if (free_bytes > reading->shared_free) return;
+    reading->shared_free = free_bytes;
+    reading->pool = pool->name;
+    reading->pool_ranks = pool->ranks;
+}
+
+/* The bytes that a line gives in kB. */
+static int64_t size_field(const char *lines, const char *name)
+{
+    return field_or(lines, name, 0) * (int64_t)KIB;
+}
+
+static status read_host(const meminfo *source, memory_reading *reading, int64_t *total)
 {
     contents file;
     const char *lines = read_file(source->host_file, &file);
-    int64_t total = field_or(lines, "MemTotal:", 0),
-            available = field_or(lines, "MemAvailable:", -1);
-    if (!total || available < 0)
+    *total = size_field(lines, "MemTotal:");
+    if (!*total || field_or(lines, "MemAvailable:", -1) < 0)
         return FAIL(STATUS_IO_ERROR, "/proc/meminfo gives no MemTotal and MemAvailable");
-    reading->shared_total = total * (int64_t)KIB;
-    reading->shared_free = available * (int64_t)KIB;
-    reading->pool = host_of(source)->name;
-    reading->pool_ranks = host_of(source)->ranks;
-    reading->shared_part = reading->shared_total / reading->pool_ranks;
+    reading->shared_free = reading->shared_total = reading->shared_part = INT64_MAX;
+    add_pool(reading, host_of(source), *total, size_field(lines, "MemAvailable:"));
+    if (!source->never_overcommits) return STATUS_OK;
+    int64_t most = size_field(lines, "CommitLimit:");
+    add_pool(reading, host_of(source), most, most - size_field(lines, "Committed_AS:"));
     return STATUS_OK;
+}
+
+static void read_nodes(const meminfo *source, memory_reading *reading)
+{
+    node_memory sum = {0};
+    contents file;
+    for (size_t i = 0; i < source->node_count; i++)
+        numa_add_node(read_file(source->node_files[i], &file), &sum);
+    if (sum.total) add_pool(reading, &source->nodes, sum.total, sum.available);
 }
 
 static int64_t level_limit(const level *group)
@@ -302,34 +359,33 @@ static int64_t level_limit(const level *group)
     return MIN(limit, high);
 }
 
-/* Usage less the clean file cache. The file lists leave out shared memory, which `cache` and `file`
- * include although it cannot be reclaimed. */
+/* Usage less the clean file cache, and the kernel's caches of names and inodes, which only v2
+ * tells. The file lists leave out shared memory, which `cache` and `file` include although it
+ * cannot be reclaimed. */
 static int64_t level_usage(const level *group, const cgroup_names *names)
 {
     contents file;
     int64_t usage = number_or(read_file(group->files[FILE_USAGE], &file), 0);
     const char *lines = read_file(group->files[FILE_STAT], &file);
-    int64_t reclaimable = field_or(lines, names->active_file, 0) +
-                          field_or(lines, names->inactive_file, 0) -
-                          field_or(lines, names->dirty, 0);
+    int64_t reclaimable =
+        field_or(lines, names->active_file, 0) + field_or(lines, names->inactive_file, 0) +
+        field_or(lines, "slab_reclaimable ", 0) - field_or(lines, names->dirty, 0);
     return usage - CLAMP(reclaimable, 0, usage);
 }
 
-/* The fields of /proc/self/statm. */
-enum { SIZE_MAPPED, SIZE_RESIDENT, SIZE_DATA = 5, SIZES };
-
-/* In bytes, and 0 if unknown. */
-static void read_sizes(const meminfo *source, int64_t sizes[SIZES])
+process_memory meminfo_process(const meminfo *source)
 {
     contents file;
-    read_file(source->sizes_file, &file);
-    char *at = file.chars;
-    for (int i = 0; i < SIZES; i++) sizes[i] = strtoll(at, &at, 10) * sysconf(_SC_PAGESIZE);
+    const char *lines = read_file(source->status_file, &file);
+    int64_t file_pages = size_field(lines, "RssFile:");
+    return (process_memory){size_field(lines, "VmRSS:") - file_pages, file_pages,
+                            size_field(lines, "VmHWM:"), size_field(lines, "VmSize:"),
+                            size_field(lines, "VmData:")};
 }
 
 static void add_own_limit(memory_reading *reading, const char *name, int64_t limit, int64_t used)
 {
-    int64_t as_resident = MAX(limit - (used - reading->resident), 1);
+    int64_t as_resident = MAX(limit - (used - reading->process.resident), 1);
     if (as_resident < reading->limit) {
         reading->limit = as_resident;
         reading->limit_name = name;
@@ -346,51 +402,35 @@ static void add_rlimit(memory_reading *reading, const char *name, int resource, 
 
 static status read_own_limits(const meminfo *source, int64_t limit, memory_reading *reading)
 {
-    int64_t sizes[SIZES];
-    read_sizes(source, sizes);
+    process_memory process = reading->process = meminfo_process(source);
     reading->limit = reading->limit_free = INT64_MAX;
     reading->limit_name = NULL;
-    reading->resident = sizes[SIZE_RESIDENT];
-    add_rlimit(reading, "RLIMIT_AS", RLIMIT_AS, sizes[SIZE_MAPPED]);
-    add_rlimit(reading, "RLIMIT_DATA", RLIMIT_DATA, sizes[SIZE_DATA]);
+    add_rlimit(reading, "RLIMIT_AS", RLIMIT_AS, process.mapped);
+    add_rlimit(reading, "RLIMIT_DATA", RLIMIT_DATA, process.data);
     int64_t mappable = reading->limit_free;
-    if (limit > 0 && !reading->resident)
-        return FAIL(STATUS_IO_ERROR, "/proc/self/statm gives no resident set size");
-    if (limit > 0) add_own_limit(reading, "memory.limit", limit, reading->resident);
+    if (limit > 0 && !process.resident)
+        return FAIL(STATUS_IO_ERROR, "/proc/self/status gives no resident set size");
+    if (limit > 0) add_own_limit(reading, "memory.limit", limit, process.resident);
     reading->mappings_count = mappable == reading_free(reading);
+    reading->code = reading->limit_free < mappable
+                        ? MIN(process.file_pages, source->code_at_open + LATER_CODE_BYTES)
+                        : 0;
     return STATUS_OK;
 }
 
 status meminfo_read(const meminfo *source, int64_t limit, memory_reading *reading)
 {
-    TRY(read_host(source, reading));
-    int64_t host_total = reading->shared_total;
+    int64_t host_total;
+    TRY(read_host(source, reading, &host_total));
+    read_nodes(source, reading);
     for (size_t i = 0; i < source->level_count; i++) {
         const level *group = &source->levels[i];
         int64_t total = level_limit(group);
-        if (total >= host_total) continue; /* no limit, and so no need for the costly stat file */
-        int64_t headroom = total - level_usage(group, source->names);
-        reading->shared_total = MIN(reading->shared_total, total);
-        reading->shared_part = MIN(reading->shared_part, total / group->pool.ranks);
-        if (headroom > reading->shared_free) continue;
-        reading->shared_free = headroom;
-        reading->pool = group->pool.name;
-        reading->pool_ranks = group->pool.ranks;
+        /* A cgroup with no limit has no need of its costly stat file. */
+        if (total < host_total)
+            add_pool(reading, &group->pool, total, total - level_usage(group, source->names));
     }
     return read_own_limits(source, limit, reading);
-}
-
-int64_t meminfo_resident(const meminfo *source)
-{
-    int64_t sizes[SIZES];
-    read_sizes(source, sizes);
-    return sizes[SIZE_RESIDENT];
-}
-
-int64_t meminfo_high_water(const meminfo *source)
-{
-    contents file;
-    return field_or(read_file(source->status_file, &file), "VmHWM:", 0) * (int64_t)KIB;
 }
 
 int64_t meminfo_host(const meminfo *source)

@@ -1,4 +1,5 @@
-/* Readings of free memory: the host's, every enclosing cgroup's, and the process's own limits. */
+/* Readings of free memory: the host's, its NUMA nodes', every enclosing cgroup's, and the process's
+ * own limits. */
 #pragma once
 
 #include "kvstore/base/status.h"
@@ -7,9 +8,17 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* In bytes, and 0 if unknown. */
+typedef struct process_memory {
+    int64_t resident;     /* anonymous and shared memory: what `memory.limit` counts */
+    int64_t file_pages;   /* the rest of the resident set, which the kernel can take back */
+    int64_t high_water;   /* VmHWM: the highest that those two have been together */
+    int64_t mapped, data; /* what RLIMIT_AS and RLIMIT_DATA count */
+} process_memory;
+
 /* All in bytes. A `free` can be negative. */
 typedef struct memory_reading {
-    /* What this process shares with others: the host, or a cgroup. */
+    /* What this process shares with others: the host, some NUMA nodes, or a cgroup. */
     int64_t shared_free;  /* the least headroom among them */
     int64_t shared_total; /* the smallest total among them */
     int64_t shared_part;  /* the smallest of their totals, each divided among the ranks in it */
@@ -22,7 +31,8 @@ typedef struct memory_reading {
     int64_t limit_free;
     const char *limit_name;
     bool mappings_count; /* an RLIMIT has the least headroom, so address space is what is scarce */
-    int64_t resident;
+    int64_t code; /* under `memory.limit`, about how much of file_pages is the program itself */
+    process_memory process;
 } memory_reading;
 
 static inline int64_t reading_free(const memory_reading *reading)
@@ -47,7 +57,7 @@ typedef struct meminfo meminfo;
 status meminfo_open(const char *root, meminfo **source);
 void meminfo_close(meminfo *source);
 
-/* Names the host, the CPU set and the cgroups that this process is in, alike for all who share one.
+/* Names the host, the CPUs, nodes and cgroups that this process is in, alike for all who share one.
  * Unused places get 0. */
 enum { MEMINFO_NAMES = 48 };
 void meminfo_names(const meminfo *source, int64_t names[MEMINFO_NAMES]);
@@ -58,14 +68,9 @@ void meminfo_count_ranks(meminfo *source, const int64_t *names, size_t count);
 /* For a forecast: takes that many ranks to share the host and every cgroup. */
 void meminfo_assume_ranks(meminfo *source, uint32_t ranks);
 
-/* These three are thread-safe. `limit` is `memory.limit`, or 0. */
+/* These two are thread-safe. `limit` is `memory.limit`, or 0. */
 status meminfo_read(const meminfo *source, int64_t limit, memory_reading *reading);
-
-/* The resident set alone, which is quick to read. 0 if it is unknown. */
-int64_t meminfo_resident(const meminfo *source);
-
-/* The highest resident set that the process has ever had: VmHWM. 0 if it is unknown. */
-int64_t meminfo_high_water(const meminfo *source);
+process_memory meminfo_process(const meminfo *source);
 
 /* Names this host, alike for all its processes. */
 int64_t meminfo_host(const meminfo *source);

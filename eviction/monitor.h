@@ -1,18 +1,15 @@
 /* Measures one rank: its free memory, what the store holds, how fast that grows, and how much the
- * trainer takes beside it. */
+ * trainer takes beside it. It decides nothing, and changes nothing in the store. */
 #pragma once
 
-#include "eviction/check_record.h"
-#include "eviction/history.h"
 #include "eviction/peak.h"
-#include "eviction/round.h"
-
-enum { GROWTH_WINDOW = 8 };
+#include "kvstore/base/budget.h"
+#include "kvstore/memory/shard.h"
 
 /* Bytes of rows that came into memory. */
 typedef struct row_growth {
     uint64_t added;   /* by any route */
-    uint64_t loaded;  /* the part that `write` brought */
+    uint64_t loaded;  /* the part that `write` or a checkpoint brought */
     uint64_t created; /* the part that is training's new rows, and not rows back from disk */
 } row_growth;
 
@@ -29,23 +26,16 @@ typedef struct memory_monitor {
     const meminfo *source;
 
     int64_t limit;
+    uint64_t *min_rows;     /* by table, this rank's part of the setting, as of the last check */
     memory_reading reading; /* the last that succeeded */
     uint64_t failed_readings;
     peak_watch peak;
-    round_history history;
-
-    /* What the last check told this rank. */
-    int64_t peak_of_others; /* the other ranks in its pool */
-    uint64_t *floors;       /* by table, its part of `min_rows` */
-    uint64_t next_check;
 
     /* The store's own gross growth, never the change in free memory: that way a neighbour's
      * allocation cannot look like growth. A ring of running totals. */
-    row_growth totals[GROWTH_WINDOW + 1];
+    row_growth totals[LONG_GROWTH_STEPS + 1];
     uint64_t steps_seen;
     uint64_t loaded, created_by_loads; /* since open */
-    double burst;                      /* the highest growth per step, which fades */
-    uint64_t freed_in_emergencies;
 
     /* The rates that pace a round run from the last regular check or checkpoint, so that a resumed
      * run has the same ones. */
@@ -54,11 +44,11 @@ typedef struct memory_monitor {
     uint64_t *marked_rows;
 } memory_monitor;
 
-/* After a failure it can still be freed. */
+/* After a failure the monitor can still be freed. */
 status monitor_init(memory_monitor *monitor, amount limit, uint32_t ranks);
 void monitor_free(memory_monitor *monitor);
 
-/* Call it when the policy has changed. */
+/* Call this when the policy has changed. */
 void monitor_set_policy(memory_monitor *monitor, amount limit, uint32_t ranks);
 
 /* Falls back on the last reading, with a warning: a check must go on whatever happens. */
@@ -68,16 +58,20 @@ const memory_reading *monitor_read(memory_monitor *monitor);
 int64_t monitor_budget(const memory_monitor *monitor);
 
 uint64_t monitor_store_bytes(const memory_monitor *monitor);
-uint64_t monitor_evictable_bytes(const memory_monitor *monitor);
 
-/* How much more than at the last reading the trainer may take within a step. */
-int64_t monitor_peak_ahead(const memory_monitor *monitor);
+/* The process's use at the last reading, less the store's. */
+int64_t monitor_outside_bytes(const memory_monitor *monitor);
 
-/* RocksDB's code, threads and buffers, roughly. */
-#define DISK_START_BYTES ((int64_t)(10 * MIB))
+/* The bytes of the rows in memory, by what may become of them. */
+typedef struct row_holdings {
+    int64_t evictable; /* in a memory round */
+    int64_t min_rows;  /* only in an emergency that would otherwise fail */
+    int64_t kept;
+    int64_t slack;        /* the room that the slabs have to grow into */
+    int64_t spilled_rows; /* not bytes: how many of the evictable rows would go to disk */
+} row_holdings;
 
-/* What a spill may take before it frees anything. The first takes the most. */
-int64_t monitor_spill_reserve(const memory_monitor *monitor);
+row_holdings monitor_holdings(const memory_monitor *monitor);
 
 /* Since open. */
 row_growth monitor_growth(const memory_monitor *monitor);
@@ -85,19 +79,13 @@ row_growth monitor_growth(const memory_monitor *monitor);
 /* Per step, of late. A load counts only while it goes on from step to step. */
 row_growth monitor_growth_per_step(const memory_monitor *monitor);
 
-/* These go around a `write` to a table. The second takes what the first gave. */
+/* These go around a `write`. Pass monitor_begin_load's result to monitor_end_load. */
 table_usage monitor_begin_load(memory_monitor *monitor, uint32_t table);
 void monitor_end_load(memory_monitor *monitor, uint32_t table, table_usage before);
 
-/* Forgets the growth so far, as that of restoring rows. */
+/* Call this after opening or restoring: all rows so far count as a load. */
 void monitor_restart(memory_monitor *monitor);
+
+/* Takes the step's reading, and notes its growth and its peak. */
 void monitor_note_step(memory_monitor *monitor);
 void monitor_mark_rates(memory_monitor *monitor);
-
-/* Fills in all but what a running round owes. Table counts are multiplied by `table_scale`, for a
- * rank that decides alone to stand in for all. */
-void monitor_fill_record(memory_monitor *monitor, uint32_t table_scale, rank_record *rank,
-                         table_record *tables);
-
-/* Writes out and frees every buffer, and has the allocator return its free pages. */
-status monitor_shed_buffers(memory_monitor *monitor);

@@ -12,7 +12,10 @@ enum {
     TRIGGER_ID_COUNT = 4,
     TRIGGER_ITERATION = 8,
     TRIGGER_MANUAL = 16,
-    TRIGGER_KINDS = 5
+    TRIGGER_KINDS = 5,
+    /* As one table sees a round: ID_COUNT has fired, but only for other tables. */
+    TRIGGER_OTHER_COUNT = 32,
+    TRIGGER_ANY = 63
 };
 
 static inline const char *trigger_name(int bit_index)
@@ -54,6 +57,11 @@ typedef struct memory_trigger {
     amount target;
 } memory_trigger;
 
+/* A trigger's levels in bytes. The target is never on the wrong side of the threshold. */
+typedef struct levels {
+    int64_t threshold, target;
+} levels;
+
 typedef enum eviction_action { ACTION_SPILL, ACTION_DROP, ACTION_KEEP } eviction_action;
 
 typedef struct table_policy {
@@ -61,41 +69,38 @@ typedef struct table_policy {
     eviction_action action;
     decay_rule decay;
     expiry expire;
-    uint32_t expire_triggers; /* TRIGGER_ bits: the rounds that may forget rows. 0: all */
+    uint32_t expire_triggers; /* as the config lists them, only to describe it. 0: all */
     uint32_t admit_after;
     uint64_t min_rows;   /* over all ranks: memory rounds leave this many */
     uint64_t rows_above; /* ID_COUNT, over all ranks. 0: off */
     uint64_t rows_target;
+
+    /* What `action` and `expire.triggers` come to. The first three are sets of TRIGGER_ bits. */
+    uint32_t expires_in; /* the rounds that apply `expire` */
+    uint32_t counts_in;  /* those that cut it to `rows_target`, even if it is not over */
+    uint32_t drops_in;   /* those in which the rows over `rows_target` are dropped */
+    bool drops_for_memory;
 } table_policy;
-
-static inline bool policy_forgets_in(const table_policy *policy, uint32_t triggers)
-{
-    return !policy->expire_triggers || (policy->expire_triggers & triggers);
-}
-
-/* Whether a round at any one moment expires the same rows under both. */
-static inline bool policies_expire_alike(const table_policy *a, const table_policy *b)
-{
-    return a->expire.ttl == b->expire.ttl && a->expire.min_count == b->expire.min_count &&
-           a->expire.min_l2 == b->expire.min_l2 && a->decay.unit == b->decay.unit &&
-           a->decay.half_life == b->decay.half_life;
-}
-
-/* `expire.triggers` with no condition: its rounds drop down to ID_COUNT's target, and any other row
- * that leaves memory spills. */
-static inline bool policy_drops_only_to_target(const table_policy *policy)
-{
-    return policy->expire_triggers && !expiry_is_set(&policy->expire) &&
-           policy->action == ACTION_DROP && policy->rows_above;
-}
 
 typedef struct eviction_policy {
     uint32_t check_interval;
     uint32_t check_lag;
     uint32_t spread; /* 0: auto */
     bool local;      /* sync: local */
+    bool checks_in_cold_start;
     memory_trigger free_mem;
-    bool free_mem_is_regular; /* it gets no extra checks */
     memory_trigger mem_util;
     uint64_t iteration_every; /* 0: off */
 } eviction_policy;
+
+static inline levels free_mem_levels(const eviction_policy *policy, int64_t total)
+{
+    int64_t below = amount_bytes(policy->free_mem.threshold, total);
+    return (levels){below, MAX(below, amount_bytes(policy->free_mem.target, total))};
+}
+
+static inline levels mem_util_levels(const eviction_policy *policy, int64_t share)
+{
+    int64_t above = amount_bytes(policy->mem_util.threshold, share);
+    return (levels){above, MIN(above, amount_bytes(policy->mem_util.target, share))};
+}

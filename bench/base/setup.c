@@ -3,7 +3,7 @@
 #include "bench/base/measure.h"
 #include "bench/base/ranks.h"
 #include "kvstore/base/arith.h"
-#include "tbe/config/draft.h"
+#include "tbe/config/source.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -81,7 +81,7 @@ static status build_config(ebb_config *config, const common_options *options, mo
     TRY(add_layer(config, layers.defaults));
     const ebb_config *file = NULL;
     if (options->config_file) TRY(config_of_file(options->config_file, &file));
-    if (file) TRY(draft_merge_config(config, file));
+    if (file) TRY(config_add_layers(config, file));
     for (size_t i = 0; i < COUNT_OF(layers.fixed); i++)
         if (layers.fixed[i]) TRY(add_layer(config, layers.fixed[i]));
     label threads;

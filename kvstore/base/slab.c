@@ -12,7 +12,7 @@
 /* Older headers lack these madvise values. Older kernels refuse them, which only costs speed. */
 enum { ADVICE_POPULATE_WRITE = 23, ADVICE_COLLAPSE = 25 };
 
-enum { HEAP_LEAST = 256, HEAP_MOST = 16 * 1024 };
+enum { HEAP_LEAST = 128, HEAP_STEPS = 16, HEAP_MOST = 16 * 1024 };
 
 static size_t growth_step(size_t bytes)
 {
@@ -21,12 +21,13 @@ static size_t growth_step(size_t bytes)
     return step;
 }
 
+/* Thousands of tables may grow alike, so even on the heap the steps are small. */
 static size_t rounded(const slab *array, size_t bytes)
 {
     if (array->mapped || bytes > HEAP_MOST) return round_up(MAX(bytes, 1), growth_step(bytes));
-    size_t size = HEAP_LEAST;
-    while (size < bytes) size *= 2;
-    return size;
+    size_t step = HEAP_LEAST;
+    while (step * HEAP_STEPS < bytes) step *= 2;
+    return round_up(MAX(bytes, 1), step);
 }
 
 /* Address space that starts on a huge page, or NULL. */
@@ -74,18 +75,18 @@ static status out_of_memory(size_t bytes)
                 strerror(errno));
 }
 
-static void move_from_heap(slab *array, void *base, size_t bytes, bool mapped)
+static void move_to(slab *array, void *base, size_t bytes, bool mapped)
 {
-    if (array->base) memcpy(base, array->base, array->committed);
-    free(array->base);
+    if (array->base) memcpy(base, array->base, MIN(array->committed, bytes));
+    slab_free(array);
     *array = (slab){base, bytes, mapped};
 }
 
-static status grow_on_heap(slab *array, size_t bytes)
+static status resize_on_heap(slab *array, size_t bytes)
 {
     void *base = aligned_alloc(CACHE_LINE, bytes);
     if (!base) return out_of_memory(bytes);
-    move_from_heap(array, memset(base, 0, bytes), bytes, false);
+    move_to(array, memset(base, 0, bytes), bytes, false);
     return STATUS_OK;
 }
 
@@ -97,20 +98,22 @@ static status map_first_pages(slab *array)
     if (base == MAP_FAILED) return out_of_memory(bytes);
     madvise(base, bytes, MADV_HUGEPAGE);
     madvise(base, bytes, MADV_DONTFORK);
-    move_from_heap(array, base, bytes, true);
+    move_to(array, base, bytes, true);
     return STATUS_OK;
 }
 
 size_t slab_growth(const slab *array, size_t bytes)
 {
-    return bytes > array->committed ? rounded(array, bytes) - array->committed : 0;
+    if (bytes <= array->committed) return 0;
+    /* The heap keeps the pages of the place that an array leaves. */
+    return rounded(array, bytes) - (array->mapped ? array->committed : 0);
 }
 
 status slab_grow(slab *array, size_t bytes)
 {
     if (bytes <= array->committed) return STATUS_OK;
     bytes = rounded(array, bytes);
-    if (!array->mapped && bytes <= HEAP_MOST) return grow_on_heap(array, bytes);
+    if (!array->mapped && bytes <= HEAP_MOST) return resize_on_heap(array, bytes);
     if (!array->mapped) TRY(map_first_pages(array));
     char *base = remap(array, bytes);
     if (base == MAP_FAILED) return out_of_memory(bytes);
@@ -126,9 +129,16 @@ status slab_grow(slab *array, size_t bytes)
 
 void slab_trim(slab *array, size_t bytes, bool exactly)
 {
-    size_t kept = rounded(array, bytes) + (exactly ? 0 : growth_step(bytes));
-    if (!array->mapped || kept >= array->committed) return;
-    if (munmap((char *)array->base + kept, array->committed - kept) == 0) array->committed = kept;
+    size_t slack = exactly ? 0 : growth_step(bytes), kept = rounded(array, bytes) + slack;
+    size_t on_heap = rounded(&(slab){0}, bytes) + slack;
+    /* Half is far enough under HEAP_MOST that an array does not move back and forth. Without memory
+     * for the copy, it stays as it is. */
+    if (!array->mapped || on_heap <= HEAP_MOST / 2) {
+        if (on_heap < array->committed) (void)resize_on_heap(array, on_heap);
+    } else if (kept < array->committed &&
+               munmap((char *)array->base + kept, array->committed - kept) == 0) {
+        array->committed = kept;
+    }
 }
 
 void slab_free(slab *array)

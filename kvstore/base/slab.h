@@ -2,8 +2,9 @@
  *
  * Up to 16 KiB it lies on the heap, because a process may have only 65,530 mappings. After that it
  * has one mapping of its own, which grows in steps of 1/32 of its size, up to one 2 MiB huge page.
- * It is never copied again: if the next addresses are taken, the kernel moves its page tables.
- * Either way, growing may change `base`. A forked child inherits no mapping. */
+ * That mapping is never copied: if the next addresses are taken, the kernel moves its page tables.
+ * Growing may change `base`, and so may trimming a small array. A forked child inherits no mapping.
+ */
 #pragma once
 
 #include "kvstore/base/status.h"

@@ -1,6 +1,7 @@
 /* What the disk tier is given, and what it reports. */
 #pragma once
 
+#include "kvstore/base/budget.h"
 #include "kvstore/base/files.h"
 #include "kvstore/row/hash.h"
 #include "kvstore/row/record.h"
@@ -61,56 +62,10 @@ typedef struct disk_rows {
     uint64_t expired; /* since open */
 } disk_rows;
 
-/* ---- Shares of the budget ---- */
-
-/* Two write buffers fill at once when spilling starts, and must take well under what FREE_MEM keeps
- * free. `disk.limit` forgets a file at a time, so a file must be a small part of the limit. */
+/* `disk.limit` forgets a file at a time, so a file must be a small part of the limit. */
 static inline size_t write_buffer_share(const disk_settings *disk)
 {
-    size_t share = MIN(disk->budget / 40, disk->limit ? disk->limit / 16 : SIZE_MAX);
-    return CLAMP(share, 64 * KIB, 32 * MIB);
-}
-
-static inline size_t prefetch_share(size_t budget)
-{
-    return CLAMP(budget / 32, 64 * KIB, 128 * MIB);
-}
-
-/* A trainer's locator and filters together. The locator takes what the filters leave. */
-static inline size_t index_share(size_t budget)
-{
-    return budget / 4;
-}
-
-static inline size_t filter_share(size_t budget)
-{
-    return budget / 5;
-}
-
-static inline size_t locator_least_share(size_t budget)
-{
-    return budget / 32;
-}
-
-static inline size_t reader_filter_share(size_t budget)
-{
-    return budget / 16;
-}
-
-/* For sorting the keys of rows that are indexed from their files. */
-static inline size_t indexing_share(size_t budget)
-{
-    return budget / 128;
-}
-
-/* RocksDB's cache, for the files that are read through its API. */
-static inline size_t api_cache_share(size_t budget)
-{
-    return CLAMP(budget / 32, 64 * KIB, GIB);
-}
-
-/* Each of the two filters of erased ids. One that overflows only makes a purge rewrite more. */
-static inline size_t erased_share(size_t budget)
-{
-    return CLAMP(budget / 512, 16 * KIB, 16 * MIB);
+    size_t share = MIN(disk->budget / WRITE_BUFFER_DIVISOR,
+                       disk->limit ? disk->limit / FILE_OF_LIMIT_DIVISOR : SIZE_MAX);
+    return CLAMP(share, LEAST_BUFFER_BYTES, MOST_WRITE_BUFFER_BYTES);
 }

@@ -26,7 +26,7 @@ void fill_serve(row_shard *shard, disk_reader *reader, const uint32_t *numbers, 
     shard->buffer_bytes = write_buffer_share(&(disk_settings){.budget = budget});
     for (uint32_t t = 0; t < shard->table_count; t++) shard->tables[t].number = numbers[t];
     pthread_mutex_lock(&shard->fill_lock);
-    shard->fill_limit = CLAMP(budget / 64, 64 * KIB, 16 * MIB);
+    shard->fill_limit = fill_share(budget);
     record_map_clear(&shard->fill_queue);
     pthread_mutex_unlock(&shard->fill_lock);
     if (shard->upper) shard->upper->clear(shard->upper_context);

@@ -1,4 +1,5 @@
 /* The shard's calls on a batch of rows, from find to mark written. */
+#include "kvstore/base/budget.h"
 #include "kvstore/memory/capture.h"
 #include "kvstore/memory/fill.h"
 
@@ -133,7 +134,10 @@ static status keep_record(void *context, uint64_t miss_index, const row_record *
     /* A row in memory is newer than its copy on disk. */
     if (miss->unadmitted || miss->record != NO_RECORD) return STATUS_OK;
     const row_shape *shape = table_shape(table_of(batch));
-    TRY(buffer_extend(&batch->records, (batch->fetched + 1) * record_size(shape, true)));
+    size_t stride = record_size(shape, true), bytes = (batch->fetched + 1) * stride;
+    /* A large buffer grows once, since a copy would take its memory twice. */
+    if (bytes > MAX(batch->records.capacity, LEAST_PIECE_BYTES)) bytes = batch->miss_count * stride;
+    TRY(buffer_extend(&batch->records, bytes));
     miss->record = (uint32_t)batch->fetched++;
     miss->address = address;
     memcpy(record_of(batch, miss), record, record_size(shape, record_weights(record)));

@@ -72,6 +72,9 @@ disk_rows shard_disk_rows(const row_shard *shard, uint32_t table);
 /* Writes out the disk tier's buffers, and frees them. */
 status shard_drain(row_shard *shard);
 
+/* Moves the tier's locator into the index on disk, if it has more than its least share. */
+status shard_shrink_locator(row_shard *shard);
+
 /* A trainer's only. shard_settle waits a bounded time for the disk space of forgotten rows.
  * shard_compact removes all of their bytes. shard_take_failure gives the last failure of the work
  * that goes on behind the steps, once. */

@@ -134,6 +134,11 @@ status shard_drain(row_shard *shard)
     return shard->reader ? STATUS_OK : tier_drain(shard->tier);
 }
 
+status shard_shrink_locator(row_shard *shard)
+{
+    return shard->reader ? STATUS_OK : tier_bound_memory(shard->tier);
+}
+
 void shard_settle(row_shard *shard)
 {
     tier_settle(shard->tier);

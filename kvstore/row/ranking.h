@@ -43,8 +43,17 @@ SHARED_INLINE uint64_t ranking_key(const row_ranking *ranking, const row_shape *
         return KEY_EXPIRED;
     uint64_t worth = is_foreign ? 0 : usage->last.step;
     if (ranking->order != ORDER_LRU)
-        worth = ordered_bits((ranking->order == ORDER_LFU ? usage->count : usage->score) *
+        worth = ordered_bits((ranking->order == ORDER_LFU ? usage_count(usage) : usage->score) *
                              usage_decay(usage, &rule->decay, rule->at));
     /* The hash's low half splits ties. The index, and so a round's pace, goes by its high half. */
-    return CLAMP(worth << 32 | (uint32_t)hash, KEY_EXPIRED + 1, KEY_STAYS - 1);
+    uint32_t tie = (uint32_t)hash;
+    if (ranking->order == ORDER_LFU) tie = (tie & ~1U) | count_is_unknown(rule, usage);
+    return CLAMP(worth << 32 | tie, KEY_EXPIRED + 1, KEY_STAYS - 1);
+}
+
+/* Whether a key ranks its row by a count that is unknown. Such a row may spill, but not be dropped.
+ */
+SHARED_INLINE bool key_lacks_count(const row_ranking *ranking, uint64_t key)
+{
+    return ranking->order == ORDER_LFU && key & 1;
 }

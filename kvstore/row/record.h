@@ -46,25 +46,35 @@ typedef struct expiry_rule {
 SHARED_INLINE bool norm_is_below(const row_shape *shape, const void *weights, double limit)
 {
     double remaining = limit * limit;
-    for (size_t i = 0; weights && i < shape->dim && remaining > 0; i++) {
+    for (size_t i = 0; i < shape->dim && remaining > 0; i++) {
         double weight = weight_at(weights, shape->type, i);
         remaining -= weight * weight;
     }
     return remaining > 0;
 }
 
-/* `weights` may be NULL. */
+/* A row that was written without a count has a `ttl`, or else a `half_life`, in which to earn one.
+ * The time of the write is not kept, so that runs from the row's last use. */
+SHARED_INLINE bool count_is_unknown(const expiry_rule *rule, const row_usage *usage)
+{
+    double time_to_earn = rule->limits.ttl > 0 ? rule->limits.ttl : rule->decay.half_life;
+    return usage_lacks_count(usage) &&
+           (time_to_earn == 0 || usage_age(usage, rule->decay.unit, rule->at) <= time_to_earn);
+}
+
+/* `weights` is NULL for an id that has no vector yet, to which only the other conditions apply. */
 SHARED_INLINE bool rule_expires(const expiry_rule *rule, const row_shape *shape,
                                 const row_usage *usage, const void *weights)
 {
     const expiry *limits = &rule->limits;
-    if (!expiry_is_set(limits)) return false;
     if (limits->ttl > 0 && usage_age(usage, rule->decay.unit, rule->at) <= limits->ttl)
         return false;
     if (limits->min_count > 0 &&
-        usage->count * usage_decay(usage, &rule->decay, rule->at) >= limits->min_count)
+        (count_is_unknown(rule, usage) ||
+         usage_count(usage) * usage_decay(usage, &rule->decay, rule->at) >= limits->min_count))
         return false;
-    return limits->min_l2 == 0 || norm_is_below(shape, weights, limits->min_l2);
+    if (weights && limits->min_l2 > 0) return norm_is_below(shape, weights, limits->min_l2);
+    return limits->ttl > 0 || limits->min_count > 0;
 }
 
 /* A row that was used after the round began is not the round's to judge. */

@@ -66,9 +66,20 @@ typedef struct decay_rule {
 /* Decay is lazy: count and score stand as of `last`, and are brought forward when read. */
 typedef struct row_usage {
     moment last;
-    float count;
+    float count; /* read it with usage_count: its sign bit is usage_lacks_count */
     float score;
 } row_usage;
+
+SHARED_INLINE float usage_count(const row_usage *usage)
+{
+    return fabsf(usage->count);
+}
+
+/* Whether the row was written without a count, so that usage_count has only its uses since. */
+SHARED_INLINE bool usage_lacks_count(const row_usage *usage)
+{
+    return copysignf(1, usage->count) < 0;
+}
 
 /* `write` may bring a last use from up to 34 years before the clock's origin. It wraps around. */
 #define FIRST_PAST_SECOND 0xc0000000U
@@ -114,7 +125,7 @@ SHARED_INLINE void usage_touch(row_usage *usage, const decay_rule *decay, moment
         usage->count *= factor;
         usage->score *= factor;
     }
-    usage->count += count;
+    usage->count += copysignf(count, usage->count);
     usage->score += score;
     usage->last = now;
 }

@@ -170,6 +170,10 @@ ebb_status ebb_compact(ebb_store *store)
     API_TRY(api_enter(store, "compact", ACCESS_WRITER));
     store->trainer->changed = true;
     saver_write_shard(store->saver);
+    /* Rows are copied a file at a time, and their new addresses go into the locator. */
+    size_t budget = (size_t)monitor_budget(&store->monitor);
+    (void)headroom_take(&store->room, locator_least_share(budget) +
+                                          write_buffer_share(&(disk_settings){.budget = budget}));
     return api_leave(store, shard_compact(store->parts.shard));
 }
 

@@ -1,5 +1,6 @@
 /* Config. Each call adds one layer, or nothing. */
-#include "tbe/config/layer.h"
+#include "kvstore/base/files.h"
+#include "tbe/config/source.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -22,50 +23,7 @@ void ebb_config_destroy(ebb_config *config)
 ebb_status ebb_config_create(ebb_config **config)
 {
     if (!config) return null_argument(__func__);
-    uint32_t none;
-    status result = ALLOC(*config, 1);
-    if (result == STATUS_OK) result = draft_add_string(*config, "", &none);
-    if (result == STATUS_OK) return EBB_OK;
-    config_free(*config);
-    *config = NULL;
-    return (ebb_status)result;
-}
-
-/* One layer's input. */
-typedef struct input {
-    const char *source; /* for messages; may be empty */
-    const char *yaml;
-    size_t length;
-    layer_target target;
-} input;
-
-static status read_and_merge(ebb_config *config, const input *in, document *tree, layer *added)
-{
-    uint32_t source;
-    TRY(draft_add_string(config, in->source, &source));
-    status result = document_parse(tree, in->yaml, in->length);
-    if (result == STATUS_BAD_CONFIG)
-        return REFUSE(config, (origin){source, tree->error_line}, in->target.table, KEY_ROOT,
-                      "%s%s%s", in->target.dotted_key ? in->target.dotted_key : "",
-                      in->target.dotted_key ? ": " : "", status_message());
-    TRY(result);
-    TRY(layer_read(config, tree, source, in->target, added));
-    return draft_merge(config, added);
-}
-
-static ebb_status add_layer(ebb_config *config, const input *in)
-{
-    size_t strings_used = config->strings.used, features_used = config->features.used;
-    document tree = {0};
-    layer added = {0};
-    status result = read_and_merge(config, in, &tree, &added);
-    if (result != STATUS_OK) {
-        config->strings.used = strings_used;
-        config->features.used = features_used;
-    }
-    buffer_free(&added.tables.bytes);
-    document_free(&tree);
-    return (ebb_status)result;
+    return (ebb_status)config_create(config);
 }
 
 static status cannot_read(const char *file)
@@ -92,18 +50,25 @@ ebb_status ebb_config_load(ebb_config *config, const char *file)
     int descriptor = open(file, O_RDONLY | O_CLOEXEC);
     if (descriptor < 0) return (ebb_status)cannot_read(file);
     pool contents = {0};
-    ebb_status result = (ebb_status)read_all(descriptor, file, &contents);
+    file_path absolute;
+    status result = read_all(descriptor, file, &contents);
     (void)close(descriptor);
-    if (result == EBB_OK)
-        result = add_layer(config, &(input){file, contents.bytes.data, contents.used, {0}});
+    /* A file with no absolute name is only never recognized again. */
+    layer_source source = {file,
+                           path_absolute(&absolute, file) == STATUS_OK ? absolute.chars : NULL,
+                           contents.bytes.data,
+                           contents.used,
+                           {0}};
+    if (result == STATUS_OK) result = config_add_layer(config, &source);
     buffer_free(&contents.bytes);
-    return result;
+    return (ebb_status)result;
 }
 
 ebb_status ebb_config_parse(ebb_config *config, const char *yaml)
 {
     if (!config || !yaml) return null_argument(__func__);
-    return add_layer(config, &(input){"config", yaml, strlen(yaml), {0}});
+    return (ebb_status)config_add_layer(config,
+                                        &(layer_source){"config", NULL, yaml, strlen(yaml), {0}});
 }
 
 /* Splits NAME.KEY in place, where the name may hold dots. Returns the key, or NULL if it is all
@@ -128,19 +93,21 @@ ebb_status ebb_config_set(ebb_config *config, const char *key, const char *value
 {
     static const char table_prefix[] = "tables.";
     if (!config || !key || !value) return null_argument(__func__);
-    input in = {"", value, strlen(value), {NULL, key}};
-    if (strncmp(key, table_prefix, strlen(table_prefix)) != 0) return add_layer(config, &in);
+    layer_source in = {"", NULL, value, strlen(value), {NULL, key}};
+    if (strncmp(key, table_prefix, strlen(table_prefix)) != 0)
+        return (ebb_status)config_add_layer(config, &in);
     char name[2 * MAX_NAME_BYTES];
     (void)snprintf(name, sizeof name, "%s", key + strlen(table_prefix));
     in.target = (layer_target){name, split_table_key(config, name)};
-    return add_layer(config, &in);
+    return (ebb_status)config_add_layer(config, &in);
 }
 
 ebb_status ebb_config_add_table(ebb_config *config, const char *name, uint32_t dim)
 {
     if (!config || !name) return null_argument(__func__);
     printed value = print_number(dim);
-    return add_layer(config, &(input){"", value.chars, strlen(value.chars), {name, "dim"}});
+    return (ebb_status)config_add_layer(
+        config, &(layer_source){"", NULL, value.chars, strlen(value.chars), {name, "dim"}});
 }
 
 ebb_status ebb_config_describe(const ebb_config *config, char **json)

@@ -1,5 +1,4 @@
 /* Eviction. */
-#include "kvstore/base/clock.h"
 #include "kvstore/base/log.h"
 #include "tbe/api/checkpoints.h"
 #include "tbe/batch/restamp.h"
@@ -8,13 +7,13 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-static void believe_held_time(ebb_store *store)
+static void believe_pending_time(ebb_store *store)
 {
     clock_guard *clock = &store->trainer->clock;
     bool on_gpu = store->catalog.config.cuda_device >= 0;
     if (restamp_rows(&store->parts, clock, on_gpu) != STATUS_OK)
         log_line(LOG_WARNING, "rank %u: some rows of step %u keep the time before its jump: %s",
-                 store->comm.rank, clock->held.step, status_message());
+                 store->comm.rank, clock->pending.step, status_message());
     clock_release(clock, true);
 }
 
@@ -41,10 +40,10 @@ ebb_status ebb_step(ebb_store *store, const double *now, bool *round_started)
     bool started = false;
     API_TRY(api_enter(store, "step", ACCESS_WRITER));
     clock_guard *clock = &store->trainer->clock;
-    double seconds = now ? *now : seconds_on(CLOCK_REALTIME);
+    double seconds = clock_time_of_step(clock, now);
     status result = clock_check(clock, seconds);
     if (result == STATUS_OK) {
-        if (clock_confirms(clock, seconds)) believe_held_time(store);
+        if (clock_confirms(clock, seconds)) believe_pending_time(store);
         clock_end_step(clock, seconds);
         result = advance_checkpoint(store, end_step(store, &started));
     }
@@ -59,7 +58,7 @@ static status evict(ebb_store *store)
     collective_enter(group, CALL_EVICT);
     TRY(collective_agree(group, STATUS_OK, 0, 0));
     trainer->changed = true;
-    if (store->progress.guard) believe_held_time(store);
+    if (store->progress.guard) believe_pending_time(store);
     TRY(collective_agree(group, evictor_finish(&trainer->eviction), 0, 0));
     TRY(collective_agree(group, evictor_evict(&trainer->eviction), 0, 0));
     disk_watch_step(&trainer->disk);
@@ -91,6 +90,8 @@ static status agree_on_policy(ebb_store *store, const ebb_config *policy, overla
     collective *group = &store->group;
     uint64_t digest = 0;
     status own = read_policy(&store->catalog, policy, laid, &digest);
+    if (own == STATUS_OK && store->trainer)
+        own = clock_check_unit(&laid->resolved, "the steps' `now`", store->progress.clock_origin);
     TRY(collective_agree(group, own, digest, store->progress.now.step - 1));
     if (!store->trainer || laid->resolved.eviction.local) return STATUS_OK;
     for (uint32_t r = 1; r < group->comm->ranks; r++)

@@ -131,7 +131,7 @@ static status inherit_tables(opening *job)
 static status start_trainer(ebb_store *store, const chosen_checkpoint *chosen)
 {
     store_trainer *trainer = store->trainer;
-    TRY(trainer_init(trainer, &store->catalog, &store->progress, &store->monitor, &store->comm));
+    TRY(trainer_init(trainer, &store->catalog, &store->progress, &store->room, &store->comm));
     TRY(saver_create(&store->parts, &trainer->database, trainer->lock, &chosen->stored,
                      &store->saver));
     TRY(restore_trainer(&store->parts, store->path, chosen, &trainer->database, &store->progress));

@@ -3,9 +3,6 @@
 #include "tbe/checkpoint/choose.h"
 #include "tbe/checkpoint/restore.h"
 
-/* The new versions of cached rows may always take this part of the budget. */
-enum { LEAST_ROOM_SHARE = 32 };
-
 typedef struct refresh_job {
     ebb_store *store;
     /* Routed lookups take turns with every call anyway, so then the store's lock is held
@@ -21,7 +18,7 @@ static status make_room(refresh_job *job)
     ebb_store *store = job->store;
     if (!job->group) TRY(api_enter(store, "refresh", ACCESS_EXCLUSIVE));
     size_t spare = (size_t)headroom_for_loading(&store->room);
-    cache_refresh_fit(job->next.cache, MAX(spare, store->reader->budget / LEAST_ROOM_SHARE));
+    cache_refresh_fit(job->next.cache, MAX(spare, store->reader->budget / REFRESH_DIVISOR));
     return job->group ? STATUS_OK : (status)api_leave(store, STATUS_OK);
 }
 

@@ -52,7 +52,7 @@ static ebb_store_stats read_under_lock(const ebb_store *store)
         .emergency_seconds = store->room.emergency_seconds,
         .growth_bytes = monitor_growth_per_step(&store->monitor).added,
     };
-    fill_rounds(&store->monitor.history, &filled);
+    fill_rounds(&store->room.history, &filled);
     if (store->trainer) fill_trainer(store->trainer, &disk, &filled);
     return filled;
 }
@@ -71,7 +71,8 @@ ebb_status ebb_stats(ebb_store *store, ebb_store_stats *stats)
     if (meminfo_read(store->memory, limit, &fresh) == STATUS_OK) reading = fresh;
     filled.free_bytes = (uint64_t)MAX(reading_free(&reading), 0);
     filled.total_bytes = (uint64_t)reading_total(&reading);
-    filled.peak_bytes = (uint64_t)peak_ahead(&peak, reading.resident - (int64_t)filled.store_bytes);
+    filled.peak_bytes =
+        (uint64_t)peak_ahead(&peak, reading.process.resident - (int64_t)filled.store_bytes);
     struct statvfs system;
     if (statvfs(scratch.chars, &system) == 0)
         filled.disk_free_bytes = (uint64_t)system.f_bavail * system.f_frsize;
@@ -101,7 +102,7 @@ static status table_stats(const ebb_store *store, const char *name, ebb_table_st
                               .rows_on_disk = disk.only_on_disk,
                               .expired = COUNTER(expired) + disk.expired,
                               .added_bytes = usage.bytes_added,
-                              .rounds_caused = store->monitor.history.by_table[index]};
+                              .rounds_caused = store->room.history.by_table[index]};
     return EXPORT(stats, &filled, "stats");
 }
 
@@ -113,7 +114,7 @@ ebb_status ebb_stats_table(ebb_store *store, const char *table, ebb_table_stats 
 
 static status round_stats(const ebb_store *store, size_t index, ebb_round_stats *stats)
 {
-    const round_history *history = &store->monitor.history;
+    const round_history *history = &store->room.history;
     TRY(check_index(index, history_length(history), "rounds in the history"));
     const round_report *report = history_at(history, index);
     ebb_round_stats filled = {.triggers = report->triggers,

@@ -27,6 +27,7 @@ typedef struct open_batch {
     bool weighted;
     batch_table *tables; /* as in the plan */
     size_t table_capacity;
+    size_t most_asked, most_served; /* see headroom_grow */
     batch_traffic traffic;
     struct open_batch *next;
 } open_batch;

@@ -60,6 +60,7 @@ status engine_forward(engine *self, status checked, const ebb_input *input,
     open_batch *batch = NULL;
     bool routed = self->parts.group->routed;
     if (routed) self->routing = true;
+    if (routed) self->routes.piece_bytes = headroom_piece_bytes(self->parts.room);
     status result = self->calls->forward(self, input, output, ticket ? &batch : NULL);
     if (routed) self->routing = false;
     if (result != STATUS_OK || !ticket) return result;

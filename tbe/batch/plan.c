@@ -124,6 +124,59 @@ void plan_place_features(call_plan *plan, const int64_t *starts, size_t stride)
         plan_table *table = &plan->tables[feature->table];
         feature->first_id = (size_t)starts[f * stride];
         feature->id_count = (size_t)starts[(f + 1) * stride] - feature->first_id;
+        feature->first_bag = 0;
+        feature->bag_count = plan->samples;
+        feature->table_start = table->id_count;
+        table->id_count += feature->id_count;
+    }
+}
+
+size_t bags_that_fit(const int64_t *offsets, size_t count, size_t most)
+{
+    size_t fitting = 1;
+    while (fitting < count) {
+        size_t middle = (fitting + count + 1) / 2;
+        if ((size_t)(offsets[middle] - offsets[0]) <= most)
+            fitting = middle;
+        else
+            count = middle - 1;
+    }
+    return fitting;
+}
+
+/* Gives the feature its next ids, at most `most`. Returns false if it has more. */
+static bool cut_feature(const call_plan *plan, plan_feature *feature, const int64_t *offsets,
+                        size_t most, plan_cursor *cursor)
+{
+    size_t first = (size_t)(feature - plan->features) * plan->samples, end = first + plan->samples;
+    if (cursor->bag >= end) return true;
+    size_t bags = cursor->id > (size_t)offsets[cursor->bag]
+                      ? 1
+                      : bags_that_fit(offsets + cursor->bag, end - cursor->bag, most);
+    size_t ids = (size_t)offsets[cursor->bag + bags] - cursor->id;
+    feature->first_bag = cursor->bag - first;
+    feature->bag_count = bags;
+    feature->first_id = cursor->id;
+    feature->id_count = MIN(ids, most);
+    cursor->id += feature->id_count;
+    if (ids <= most) cursor->bag += bags;
+    return cursor->bag == end;
+}
+
+void plan_next_piece(call_plan *plan, const int64_t *offsets, size_t bytes, size_t id_bytes,
+                     size_t dim_bytes, plan_cursor *cursor)
+{
+    for (uint32_t t = 0; t < plan->table_count; t++) plan->tables[t].id_count = 0;
+    size_t left = bytes;
+    cursor->is_done = true;
+    for (plan_feature *feature = plan->features; feature < plan->features + plan->feature_count;
+         feature++) {
+        plan_table *table = &plan->tables[feature->table];
+        size_t each = id_bytes + dim_bytes * table->dim;
+        feature->id_count = feature->bag_count = 0;
+        if (cursor->is_done)
+            cursor->is_done = cut_feature(plan, feature, offsets, MAX(left / each, 1), cursor);
+        left -= MIN(feature->id_count * each, left);
         feature->table_start = table->id_count;
         table->id_count += feature->id_count;
     }

@@ -24,7 +24,8 @@ typedef struct plan_feature {
     size_t column;   /* in the pooled output */
     size_t first_id; /* in the input */
     size_t id_count;
-    size_t table_start; /* of its ids, among those of its table */
+    size_t first_bag, bag_count; /* all, unless plan_next_piece has cut it */
+    size_t table_start;          /* of its ids, among those of its table */
 } plan_feature;
 
 typedef struct plan_table {
@@ -66,6 +67,20 @@ status plan_offsets(call_plan *plan, const int64_t *offsets);
  * stride].
  */
 void plan_place_features(call_plan *plan, const int64_t *starts, size_t stride);
+
+/* How far a call has been taken in pieces. Zero it to start. */
+typedef struct plan_cursor {
+    size_t bag, id; /* counted over all features */
+    bool is_done;
+} plan_cursor;
+
+/* Cuts a finished plan's features and tables down to their next ids that take about `bytes`, at
+ * `id_bytes` and `dim_bytes` for each element. A feature keeps whole bags, or a part of one. */
+void plan_next_piece(call_plan *plan, const int64_t *offsets, size_t bytes, size_t id_bytes,
+                     size_t dim_bytes, plan_cursor *cursor);
+
+/* How many of `count` bags have `most` ids or fewer together, but at least one. */
+size_t bags_that_fit(const int64_t *offsets, size_t count, size_t most);
 
 /* Checks the arrays of an ebb_output or an ebb_gradient against a finished plan. */
 status plan_check_arrays(const call_plan *plan, const char *what, const void *pooled,

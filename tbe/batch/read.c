@@ -4,6 +4,12 @@
 
 enum { BLOCK = 1024 };
 
+/* How many rows to fetch at once. */
+static size_t block_length(const row_parts *parts, uint32_t table)
+{
+    return CLAMP(shard_fetch_limit(parts->shard, table), 1, BLOCK);
+}
+
 static void export_row(const row_parts *parts, uint32_t table, const row_contents *row, bool found,
                        const ebb_rows *out, size_t at)
 {
@@ -22,7 +28,7 @@ static void export_row(const row_parts *parts, uint32_t table, const row_content
             memset(state, 0, shape_state_bytes(shape));
         if (rowwise) state[shape->state_floats] = row->rowwise;
     }
-    if (out->counts) out->counts[at] = row->usage.count;
+    if (out->counts) out->counts[at] = usage_count(&row->usage);
     if (out->scores) out->scores[at] = row->usage.score;
     if (out->last_steps) out->last_steps[at] = row->usage.last.step;
     uint32_t second = row->usage.last.second;
@@ -39,9 +45,10 @@ status read_rows(const row_parts *parts, uint32_t table, const uint64_t *ids, si
 {
     row_batch batch = {0};
     status result = STATUS_OK;
-    for (size_t first = 0; first < count && result == STATUS_OK; first += BLOCK) {
+    size_t block = block_length(parts, table);
+    for (size_t first = 0; first < count && result == STATUS_OK; first += block) {
         uint64_t hashes[BLOCK];
-        size_t length = MIN(count - first, BLOCK);
+        size_t length = MIN(count - first, block);
         hash_ids(ids + first, length, hashes);
         result = shard_fetch_newest(parts->shard, table, hashes, length, false, &batch);
         for (size_t i = 0; i < length && result == STATUS_OK; i++) {
@@ -77,14 +84,15 @@ status read_items(const row_parts *parts, uint32_t table, ebb_cursor *cursor, si
 {
     ebb_cursor moved = *cursor;
     row_scan listed = {0};
+    size_t block = block_length(parts, table), most = headroom_piece_ids(parts->room) / 2;
     status result = STATUS_OK;
     while (!moved.done && *count < capacity && result == STATUS_OK) {
         hash_range range = {moved.position, 0};
-        result = shard_list(parts->shard, table, &range, MIN(capacity - *count, MIB), &listed);
+        result = shard_list(parts->shard, table, &range, MIN(capacity - *count, most), &listed);
         if (result != STATUS_OK) break;
         size_t taken = MIN(listed.count, capacity - *count);
-        for (size_t at = 0; at < taken && result == STATUS_OK; at += BLOCK)
-            result = read_listed(parts, table, listed.rows + at, MIN(taken - at, BLOCK), ids, out,
+        for (size_t at = 0; at < taken && result == STATUS_OK; at += block)
+            result = read_listed(parts, table, listed.rows + at, MIN(taken - at, block), ids, out,
                                  count);
         uint64_t reached = taken < listed.count ? listed.rows[taken - 1].hash : range.last;
         moved = (ebb_cursor){reached + 1, reached == UINT64_MAX};

@@ -1,10 +1,49 @@
 #include "tbe/batch/resident.h"
 
+#include "kvstore/base/sort.h"
 #include "tbe/store/clock.h"
 
 static row_batch *batch_at(row_batch *batches, size_t stride, size_t index)
 {
     return (row_batch *)((char *)batches + index * stride);
+}
+
+size_t resident_fetch_bytes(const row_parts *parts, uint32_t table, size_t count)
+{
+    if (!count || !shard_uses_disk(parts->shard)) return 0;
+    const row_shape *shape = &parts->catalog->config.tables[table].shape;
+    /* A reader does not count its rows. */
+    if (!shard_is_cache(parts->shard))
+        count = MIN(count, shard_disk_rows(parts->shard, table).only_on_disk);
+    return count * (record_size(shape, true) + 2 * sizeof(sort_item));
+}
+
+status resident_take(headroom *room, open_batch *batch, size_t bytes)
+{
+    if (!bytes) return STATUS_OK;
+    for (size_t t = 0; t < batch->plan.table_count; t++) shard_pin(&batch->tables[t].rows);
+    status result = headroom_take(room, bytes);
+    batch_unpin(batch);
+    return result;
+}
+
+static status fetch_table(void *context, size_t t, unsigned worker)
+{
+    (void)worker;
+    return shard_fetch(&((open_batch *)context)->tables[t].rows);
+}
+
+status resident_fetch(const row_parts *parts, open_batch *batch, thread_pool *pool)
+{
+    size_t tables = batch->plan.table_count, bytes = 0;
+    if (!shard_uses_disk(parts->shard)) return STATUS_OK;
+    for (size_t t = 0; t < tables; t++) {
+        const row_batch *rows = &batch->tables[t].rows;
+        size_t most = resident_fetch_bytes(parts, rows->table, rows->miss_count);
+        bytes += most - MIN(rows->records.capacity, most);
+    }
+    TRY(resident_take(parts->room, batch, bytes));
+    return pool_run(pool, tables, fetch_table, batch);
 }
 
 status resident_reserve(headroom *room, row_batch *batches, size_t stride, size_t count,

@@ -1,7 +1,17 @@
 /* Joins the shard's batch calls with what it does not know: free memory, and the kernels. */
 #pragma once
 
+#include "tbe/batch/batch.h"
 #include "tbe/store/parts.h"
+
+/* The most that fetching that many of a table's rows can take. */
+size_t resident_fetch_bytes(const row_parts *parts, uint32_t table, size_t count);
+
+/* As headroom_take, but the rows that a batch has found stay in memory. */
+status resident_take(headroom *room, open_batch *batch, size_t bytes);
+
+/* Makes room for the rows that a batch has not found, and then fetches them. */
+status resident_fetch(const row_parts *parts, open_batch *batch, thread_pool *pool);
 
 /* Pins fetched batches, which lie `stride` bytes apart, and makes room for their commits. After a
  * failure none is pinned. */

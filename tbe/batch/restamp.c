@@ -9,7 +9,7 @@ enum { PIECE = 1024 };
 static status list_recent(const row_parts *parts, clock_guard *guard, uint32_t table,
                           row_scan *scan)
 {
-    row_ranking ranking = {.order = ORDER_LRU, .last_step = guard->held.step - 1};
+    row_ranking ranking = {.order = ORDER_LRU, .last_step = guard->pending.step - 1};
     uint64_t span = shard_scan_span(parts->shard, table);
     for (uint64_t first = 0, last = 0; last != UINT64_MAX; first = last + 1) {
         last = first + MIN(span, UINT64_MAX - first);
@@ -58,14 +58,16 @@ static size_t add_up_repeats(late_use *uses, size_t count)
 
 /* What the row had before this step decays over the jump, and what the step added does not. */
 static row_usage restamped(row_usage usage, const late_use *use, const decay_rule *decay,
-                           moment held)
+                           moment pending)
 {
     if (!isnan(use->count)) {
-        float factor = usage_decay(&usage, decay, held);
-        usage.count = fmaxf(usage.count - use->count, 0) * factor + fminf(use->count, usage.count);
+        float factor = usage_decay(&usage, decay, pending);
+        float count = usage_count(&usage);
+        usage.count = copysignf(fmaxf(count - use->count, 0) * factor + fminf(use->count, count),
+                                usage.count);
         usage.score = (usage.score - use->score) * factor + use->score;
     }
-    usage.last = held;
+    usage.last = pending;
     return usage;
 }
 
@@ -81,12 +83,12 @@ static status restamp_piece(const row_parts *parts, const clock_guard *guard, ui
     for (size_t i = 0; i < count; i++) hashes[i] = uses[i].hash;
     TRY(shard_fetch_newest(parts->shard, table, hashes, count, true, batch));
     for (size_t i = 0; i < count; i++) {
-        if (!shard_get(batch, i, &row) || row.usage.last.step != guard->held.step ||
+        if (!shard_get(batch, i, &row) || row.usage.last.step != guard->pending.step ||
             row.usage.last.second < guard->second_before ||
-            row.usage.last.second >= guard->held.second)
+            row.usage.last.second >= guard->pending.second)
             continue;
         usages[due] =
-            restamped(row.usage, &uses[i], &parts->catalog->policies[table].decay, guard->held);
+            restamped(row.usage, &uses[i], &parts->catalog->policies[table].decay, guard->pending);
         admitted[due] = row.weights != NULL;
         hashes[due++] = uses[i].hash;
     }

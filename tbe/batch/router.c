@@ -1,11 +1,12 @@
 #include "tbe/batch/router.h"
 
+#include "kvstore/base/budget.h"
 #include "kvstore/base/sort.h"
 
 #include <stdlib.h>
 
-/* Bounds the hints of a caller who prefetches and never routes a batch. */
-enum { MOST_HINTS = 4 << 20 };
+/* The value in an exchange's header: the rank's piece_bytes, and then these flags. */
+enum { HAS_DISK_ROWS = 1, GOES_ON = 2, FLAG_BITS = 2 };
 
 status traffic_reset(batch_traffic *traffic, uint32_t ranks, uint32_t table_count)
 {
@@ -14,6 +15,11 @@ status traffic_reset(batch_traffic *traffic, uint32_t ranks, uint32_t table_coun
     memset(traffic->cells.data, 0, bytes);
     traffic->table_count = table_count;
     return STATUS_OK;
+}
+
+size_t router_piece_bytes(const router *self)
+{
+    return MAX(self->least_piece_bytes, LEAST_PIECE_BYTES);
 }
 
 size_t router_bytes(router *self, bool freeing)
@@ -74,9 +80,16 @@ status router_exchange(router *self, batch_traffic *traffic, status own, uint64_
 {
     collective *group = self->group;
     self->hint_count = 0;
-    TRY(collective_deliver(group, own, signature, shard_uses_disk(self->shard), self->outbox.data));
-    self->any_disk_rows = collective_max(group);
+    uint64_t value = self->piece_bytes << FLAG_BITS | (self->goes_on ? GOES_ON : 0) |
+                     (shard_uses_disk(self->shard) ? HAS_DISK_ROWS : 0);
+    TRY(collective_deliver(group, own, signature, value, self->outbox.data));
+    self->any_disk_rows = self->any_goes_on = false;
+    self->least_piece_bytes = self->piece_bytes;
     for (uint32_t r = 0; r < group->comm->ranks; r++) {
+        value = collective_value(group, r);
+        self->any_disk_rows |= (value & HAS_DISK_ROWS) != 0;
+        self->any_goes_on |= (value & GOES_ON) != 0;
+        self->least_piece_bytes = MIN(self->least_piece_bytes, value >> FLAG_BITS);
         size_t at = group->receive_bytes[r] / sizeof(routed_id);
         const uint32_t *counts =
             (const uint32_t *)((const routed_id *)group->envelopes.in.data + at);
@@ -133,7 +146,10 @@ bool router_may_prefetch(const router *self)
 status router_prefetch(router *self, uint32_t table, const uint64_t *hashes, size_t count)
 {
     if (!self->group->routed) return shard_prefetch(self->shard, table, hashes, count);
-    count = MIN(count, MOST_HINTS - self->hint_count);
+    /* A hint is copied four times on its way, and sorted. The rest of a large prefetch is left out.
+     */
+    size_t most = PREFETCH_PIECES * router_piece_bytes(self) / (6 * sizeof(routed_id));
+    count = MIN(count, most - MIN(self->hint_count, most));
     TRY(buffer_extend(&self->hints, (self->hint_count + count) * sizeof(routed_id)));
     for (size_t i = 0; i < count; i++)
         ((routed_id *)self->hints.data)[self->hint_count++] = (routed_id){hashes[i], table, 0};

@@ -49,8 +49,18 @@ typedef struct router {
     bool with_ids;
     buffer hints; /* routed_id: prefetched rows, which ride on the next message */
     size_t hint_count;
-    bool any_disk_rows; /* on any rank, as of the last exchange */
+
+    /* Each exchange tells the other ranks of these two, which the caller sets. */
+    size_t piece_bytes; /* see headroom_piece_bytes */
+    bool goes_on;       /* the call has another piece */
+
+    /* Over all ranks, as of the last exchange. */
+    size_t least_piece_bytes;
+    bool any_goes_on, any_disk_rows;
 } router;
+
+/* A piece that every rank has room for. */
+size_t router_piece_bytes(const router *self);
 
 /* Returns the bytes that its buffers hold, after freeing them if asked to. */
 size_t router_bytes(router *self, bool freeing);

@@ -1,9 +1,9 @@
 #include "tbe/batch/write.h"
 
-#include "kvstore/base/log.h"
 #include "tbe/batch/id_set.h"
 #include "tbe/batch/plan.h"
 #include "tbe/batch/resident.h"
+#include "tbe/store/clock.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -62,29 +62,23 @@ static uint32_t second_of(const training_progress *progress, double time)
                                           : CLAMP(second, 0, now));
 }
 
-/* A store that has no time yet takes up that of its first rows, as it would a checkpoint's. Ranks
- * that share a clock would each take another. A time of 0 is that of a store that had none. */
-static void start_clock(const row_parts *parts, training_progress *progress, const double *times,
-                        size_t count)
+/* `newest` is the latest of `last_times`. A time of 0 is that of a store that had none. */
+static status check_times(const row_parts *parts, double newest)
 {
-    double newest = 0;
-    for (size_t i = 0; i < count; i++) newest = fmax(newest, times[i]);
-    if (!newest) return;
-    if (parts->group->comm->ranks == 1) {
-        progress->clock_started = true;
-        progress->clock_origin = newest;
-    } else if (log_is_due(&progress->lost_times)) {
-        log_line(LOG_WARNING,
-                 "rank %u: `last_times` are not kept, as several ranks get their clock from their "
-                 "first step. Call step once before the write",
-                 parts->group->comm->rank);
-    }
+    if (newest && !parts->progress->clock_started && parts->group->comm->ranks > 1)
+        return REFUSE("`last_times` need a clock, and several ranks get theirs from their first "
+                      "step. Call step once on every rank before this write");
+    return clock_check_unit(&parts->catalog->config, "one of `last_times`", newest);
 }
 
 static void overwrite(const training_progress *progress, const table_settings *table,
                       const ebb_rows *in, size_t i, row_contents *row)
 {
-    if (in->counts) row->usage.count = in->counts[i];
+    /* The sign says that a vector came without a count: see usage_lacks_count. */
+    if (in->counts || !row->weights)
+        row->usage.count = fabsf(in->counts ? in->counts[i] : row->usage.count);
+    else if (row->usage.count == 0)
+        row->usage.count = -0.0F;
     if (in->scores) row->usage.score = in->scores[i];
     if (in->last_steps) row->usage.last.step = (uint32_t)MIN(in->last_steps[i], UINT32_MAX - 1);
     if (in->last_times) row->usage.last.second = second_of(progress, in->last_times[i]);
@@ -130,12 +124,20 @@ status write_rows(const row_parts *parts, training_progress *progress, uint32_t 
     const table_settings *config = &parts->catalog->config.tables[table];
     TRY(check_values(parts->kernels, config, in, count));
     TRY(check_owner(parts->group, ids, count, "write"));
+    double newest = 0;
+    for (size_t i = 0; in->last_times && i < count; i++) newest = fmax(newest, in->last_times[i]);
+    TRY(check_times(parts, newest));
+    TRY(headroom_take(parts->room,
+                      count * CALL_BYTES_PER_ID + resident_fetch_bytes(parts, table, count)));
     id_set distinct = {0};
     row_batch batch = {0};
     status result = id_set_of_ids(&distinct, ids, count);
     if (result == STATUS_OK) result = commit_rows(parts, table, &distinct, in, &batch);
-    if (result == STATUS_OK && in->last_times && !progress->clock_started)
-        start_clock(parts, progress, in->last_times, count);
+    /* A store that has no time yet takes up that of its first rows, as it would a checkpoint's. */
+    if (result == STATUS_OK && newest && !progress->clock_started) {
+        progress->clock_started = true;
+        progress->clock_origin = newest;
+    }
     for (size_t i = 0; i < count && result == STATUS_OK; i++) {
         row_contents row;
         shard_get(&batch, distinct.places[i], &row);
@@ -153,11 +155,19 @@ status erase_rows(const row_parts *parts, uint32_t table, const uint64_t *ids, s
     TRY(check_owner(parts->group, ids, count, "erase"));
     id_set distinct = {0};
     uint64_t rows = 0;
-    status result = id_set_of_ids(&distinct, ids, count);
-    if (result == STATUS_OK && found)
-        result = shard_count_rows(parts->shard, table, distinct.hashes, distinct.count, &rows);
-    if (result == STATUS_OK)
-        result = shard_erase(parts->shard, table, distinct.hashes, distinct.count, purge);
+    status result = STATUS_OK;
+    /* The tier keeps as much for an id as the call does. */
+    size_t most = headroom_piece_ids(parts->room) / 2;
+    for (size_t done = 0; done < count && result == STATUS_OK; done += most) {
+        size_t length = MIN(count - done, most);
+        /* A store that can make no room needs its erase all the more. */
+        (void)headroom_take(parts->room, 2 * length * CALL_BYTES_PER_ID);
+        result = id_set_of_ids(&distinct, ids + done, length);
+        if (result == STATUS_OK && found)
+            result = shard_count_rows(parts->shard, table, distinct.hashes, distinct.count, &rows);
+        if (result == STATUS_OK)
+            result = shard_erase(parts->shard, table, distinct.hashes, distinct.count, purge);
+    }
     if (result == STATUS_OK && found) *found = rows;
     id_set_free(&distinct);
     return result;

@@ -1,6 +1,7 @@
 #include "tbe/checkpoint/restore.h"
 
 #include "tbe/checkpoint/choose.h"
+#include "tbe/config/review.h"
 
 #include <stdlib.h>
 
@@ -80,6 +81,7 @@ static status restore_rows(const row_parts *parts, const checkpoint_reader *serv
         load->tables[t].first = catalog->policies[t].action == ACTION_KEEP;
     if (served) load_from_reader(load, served);
     status result = served ? STATUS_OK : pick_trainer_source(parts, load);
+    if (!served) headroom_expect_peak(parts->room, load->state.trainer_peak);
     if (result == STATUS_OK) result = load_rows(load, headroom_for_loading(parts->room));
     free(load->tables);
     if (result != STATUS_CORRUPT) return result;
@@ -94,7 +96,7 @@ static disk_settings disk_settings_of(const settings *config, size_t budget)
 static status scratch_parent(const settings *config, const char *path, file_path *parent)
 {
     if (!config->scratch && path) return path_format(parent, "%s/scratch", path);
-    return path_absolute(parent, config->scratch ? config->scratch : temporary_folder());
+    return path_absolute(parent, config->scratch ? config->scratch : default_scratch());
 }
 
 status restore_trainer(const row_parts *parts, const char *path, const chosen_checkpoint *chosen,
@@ -129,7 +131,7 @@ status restore_trainer(const row_parts *parts, const char *path, const chosen_ch
     bool own_step = stored->ranks == parts->group->comm->ranks && config->eviction.local;
     restore_progress(parts, stored, &load.state, own_step ? load.state.step : stored->step,
                      progress);
-    return monitor_shed_buffers(monitor);
+    return headroom_shed_buffers(parts->room);
 }
 
 status next_checkpoint_open(const table_catalog *catalog, const collective *group,

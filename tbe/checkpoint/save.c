@@ -207,7 +207,8 @@ static status start(checkpoint_saver *self, const char *path, status own)
                                   .updates = progress->updates,
                                   .clock_started = progress->clock_started,
                                   .second = progress->now.second,
-                                  .clock_origin = progress->clock_origin};
+                                  .clock_origin = progress->clock_origin,
+                                  .trainer_peak = peak_to_save(&self->parts->room->monitor->peak)};
     own = group->comm->rank == 0 ? create_folder(self, job->id.step) : STATUS_OK;
     /* A store that can make no room needs its checkpoint all the more. */
     if (own == STATUS_OK)

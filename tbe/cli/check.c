@@ -1,6 +1,4 @@
 /* `ebbkv check`. Its text is itself a config: the settings in force, then comments. */
-#include "eviction/decide.h"
-#include "kvstore/base/files.h"
 #include "kvstore/disk/row_file.h"
 #include "kvstore/memory/shard.h"
 #include "tbe/cli/commands.h"
@@ -214,7 +212,7 @@ static void report_warnings(const settings *in_force, const outlook *view, repor
         view->mem_util.threshold > view->room)
         put_warning(out, "with what is free now, memory runs out first, before MEM_UTIL fires");
     const char *scratch = in_force->scratch ? in_force->scratch : in_force->path;
-    review_scratch(scratch ? scratch : temporary_folder(), put_warning, out);
+    review_scratch(scratch ? scratch : default_scratch(), put_warning, out);
     json_close(&out->json);
 }
 

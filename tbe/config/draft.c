@@ -78,45 +78,14 @@ status draft_merge(ebb_config *config, const layer *added)
     return STATUS_OK;
 }
 
-static void move_value(given *value, config_key key, uint32_t strings, uint32_t features)
+status config_create(ebb_config **config)
 {
-    key_kind kind = key_rules[key].kind;
-    if (!value->is_set) return;
-    value->from.source += strings;
-    if ((kind == KIND_NAME || kind == KIND_PATH) && value->string) value->string += strings;
-    if (key == KEY_FEATURES) value->features.first += features;
-}
-
-static void move_scope(scope *keys, uint32_t strings, uint32_t features)
-{
-    for (config_key key = KEY_ROOT + 1; key < KEY_COUNT; key++)
-        move_value(&keys->values[key], key, strings, features);
-}
-
-/* Appends the pools of `moved` to those of `config`, and points its values there. */
-static status move_into(ebb_config *config, ebb_config *moved)
-{
-    uint32_t strings = (uint32_t)config->strings.used;
-    uint32_t features = (uint32_t)(config->features.used / sizeof(given_feature));
-    move_scope(&moved->merged.top, strings, features);
-    for (uint32_t i = 0; i < layer_table_count(&moved->merged); i++)
-        move_scope(layer_table(&moved->merged, i), strings, features);
-    given_feature *listed = moved->features.bytes.data;
-    for (size_t i = 0; i < moved->features.used / sizeof *listed; i++) {
-        move_value(&listed[i].name, KEY_NAME, strings, features);
-        move_value(&listed[i].pool, KEY_POOLING, strings, features);
-    }
-    TRY(pool_append(&config->strings, moved->strings.bytes.data, moved->strings.used));
-    return pool_append(&config->features, listed, moved->features.used);
-}
-
-status draft_merge_config(ebb_config *config, const ebb_config *added)
-{
-    ebb_config *moved;
-    TRY(config_copy(added, &moved));
-    status result = move_into(config, moved);
-    if (result == STATUS_OK) result = draft_merge(config, &moved->merged);
-    config_free(moved);
+    uint32_t none;
+    TRY(ALLOC(*config, 1));
+    status result = draft_add_string(*config, "", &none);
+    if (result == STATUS_OK) return result;
+    config_free(*config);
+    *config = NULL;
     return result;
 }
 
@@ -126,6 +95,7 @@ static status copy_pools(const ebb_config *from, ebb_config *to)
     to->tables_with_dims = from->tables_with_dims;
     TRY(pool_append(&to->merged.tables, from->merged.tables.bytes.data, from->merged.tables.used));
     TRY(pool_append(&to->strings, from->strings.bytes.data, from->strings.used));
+    TRY(pool_append(&to->sources, from->sources.bytes.data, from->sources.used));
     return pool_append(&to->features, from->features.bytes.data, from->features.used);
 }
 
@@ -145,6 +115,7 @@ void config_free(ebb_config *config)
     buffer_free(&config->merged.tables.bytes);
     buffer_free(&config->strings.bytes);
     buffer_free(&config->features.bytes);
+    buffer_free(&config->sources.bytes);
     free(config);
 }
 

@@ -2,7 +2,7 @@
  *
  *     YAML -> document -> layer --merge--> ebb_config --resolve--> settings
  *
- * Values refer to strings and features by offset, so a config is copied buffer by buffer. Both
+ * Values refer to strings and features by offset, so a config is copied buffer by buffer. The
  * pools only grow, so a refused layer is undone by cutting them back. */
 #pragma once
 
@@ -60,6 +60,7 @@ struct ebb_config {
     uint32_t tables_with_dims;
     pool strings;
     pool features; /* of given_feature */
+    pool sources;  /* see source.h */
 };
 
 status pool_append(pool *to, const void *bytes, size_t count);
@@ -91,9 +92,6 @@ scope *layer_find_table(const ebb_config *config, const layer *keys, const char 
 
 /* Merges `added` into the config. A failure leaves the config as it was. */
 status draft_merge(ebb_config *config, const layer *added);
-
-/* Merges all of another config's layers. After a failure `config` is only fit to be freed. */
-status draft_merge_config(ebb_config *config, const ebb_config *added);
 
 /* Sets the message to "FILE:LINE: KEY: " and the rest. `table` may be NULL. */
 void draft_set_message(const ebb_config *config, origin from, const char *table, config_key key,

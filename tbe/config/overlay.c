@@ -1,6 +1,6 @@
 #include "tbe/config/overlay.h"
 
-#include "tbe/config/draft.h"
+#include "tbe/config/source.h"
 
 #include <stdlib.h>
 
@@ -27,6 +27,15 @@ static status check_tables(const ebb_config *base, const ebb_config *policy)
                           "the store has no such table, and set_policy cannot add one");
     }
     return STATUS_OK;
+}
+
+static status check_none_is_gone(const ebb_config *base, const ebb_config *laid)
+{
+    if (layer_table_count(&laid->merged) == layer_table_count(&base->merged)) return STATUS_OK;
+    const char *name = NULL;
+    for (uint32_t i = 0; !name || layer_find_table(laid, &laid->merged, name); i++)
+        name = scope_name(base, layer_table(&base->merged, i));
+    return FAIL(STATUS_BAD_CONFIG, ONLY_POLICY ", but the file no longer has table %s", name);
 }
 
 /* A description has a line for each top-level key and for each table. */
@@ -64,8 +73,8 @@ static status check_the_rest(const ebb_config *base, const settings *resolved)
 status overlay_create(const ebb_config *base, const ebb_config *policy, overlay *laid)
 {
     TRY(check_tables(base, policy));
-    TRY(config_copy(base, &laid->given));
-    TRY(draft_merge_config(laid->given, policy));
+    TRY(config_lay_over(base, policy, &laid->given));
+    TRY(check_none_is_gone(base, laid->given));
     TRY(settings_resolve(laid->given, &laid->resolved));
     return check_the_rest(base, &laid->resolved);
 }

@@ -1,4 +1,5 @@
 /* Fills in defaults and overrides, and makes the checks that involve more than one key. */
+#include "kvstore/base/budget.h"
 #include "tbe/config/draft.h"
 #include "tbe/config/words.h"
 
@@ -6,7 +7,7 @@
 #include <stdlib.h>
 
 /* The limit on names keeps what settings_describe writes small enough to be read back. */
-enum { MAX_TOTAL_NAME_BYTES = 4 << 20, CHECKS_PER_ITERATION = 100 };
+enum { MAX_TOTAL_NAME_BYTES = 4 << 20 };
 
 /* A table's keys over the top level's. For the top level itself, both are the same. */
 typedef struct view {
@@ -83,6 +84,20 @@ static status resolve_id_count(const view *keys, table_policy *policy)
                       policy->rows_above, policy->rows_target);
 }
 
+/* `expire.triggers` lists the rounds that may forget. With no condition beside it, in a `drop`
+ * table that has an ID_COUNT, forgetting means dropping down to the count's target. */
+static void resolve_rounds(table_policy *policy)
+{
+    uint32_t listed = policy->expire_triggers;
+    bool drops = policy->action == ACTION_DROP;
+    bool only_to_target = listed && drops && policy->rows_above && !expiry_is_set(&policy->expire);
+    policy->expires_in = listed ? listed : TRIGGER_ANY;
+    policy->counts_in =
+        TRIGGER_MANUAL | (only_to_target ? listed & ~(uint32_t)TRIGGER_ID_COUNT : 0);
+    policy->drops_in = only_to_target ? listed : drops ? TRIGGER_ANY : 0;
+    policy->drops_for_memory = drops && !only_to_target;
+}
+
 static status resolve_policy(const view *keys, table_policy *policy)
 {
     duration half_life = find(keys, KEY_HALF_LIFE)->span, ttl = find(keys, KEY_TTL)->span;
@@ -99,7 +114,9 @@ static status resolve_policy(const view *keys, table_policy *policy)
         .expire_triggers = (uint32_t)find(keys, KEY_EXPIRE_TRIGGERS)->count,
         .admit_after = (uint32_t)VALUE_OR(keys, KEY_ADMIT_AFTER, count, 1),
         .min_rows = find(keys, KEY_MIN_ROWS)->count};
-    return resolve_id_count(keys, policy);
+    TRY(resolve_id_count(keys, policy));
+    resolve_rounds(policy);
+    return STATUS_OK;
 }
 
 static status resolve_table(const view *keys, table_settings *table)
@@ -246,7 +263,8 @@ static status resolve_memory_trigger(const view *keys, config_key key, memory_tr
     if (!trigger->on && !of_free) return STATUS_OK;
     if (!of_free && !find(keys, threshold)->is_set)
         return REFUSE_KEY(keys, key, "expected an `above`, as in {above: 6GiB}");
-    trigger->threshold = VALUE_OR(keys, threshold, size, ((amount){0.1, true}));
+    trigger->threshold =
+        VALUE_OR(keys, threshold, size, ((amount){DEFAULT_BELOW_PERCENT / 100.0, true}));
     trigger->target =
         VALUE_OR(keys, target, size, scale_amount(trigger->threshold, of_free ? 1.5 : 0.8));
     double excess = trigger->target.value - trigger->threshold.value;
@@ -260,8 +278,8 @@ static status resolve_memory_trigger(const view *keys, config_key key, memory_tr
 
 static bool needs_iteration(const table_policy *policy)
 {
-    return policy_forgets_in(policy, TRIGGER_ITERATION) &&
-           (expiry_is_set(&policy->expire) || policy_drops_only_to_target(policy));
+    return (expiry_is_set(&policy->expire) ? policy->expires_in : policy->counts_in) &
+           TRIGGER_ITERATION;
 }
 
 static bool anything_expires(const settings *resolved)
@@ -273,7 +291,7 @@ static bool anything_expires(const settings *resolved)
 
 static status resolve_eviction(const view *keys, bool expires, eviction_policy *policy)
 {
-    uint32_t interval = (uint32_t)VALUE_OR(keys, KEY_CHECK_INTERVAL, count, 100);
+    uint32_t interval = (uint32_t)VALUE_OR(keys, KEY_CHECK_INTERVAL, count, DEFAULT_CHECK_INTERVAL);
     policy->check_interval = interval;
     policy->check_lag = (uint32_t)VALUE_OR(keys, KEY_CHECK_LAG, count, MIN(1, interval - 1));
     if (policy->check_lag >= interval)
@@ -283,15 +301,18 @@ static status resolve_eviction(const view *keys, bool expires, eviction_policy *
     policy->spread = (uint32_t)find(keys, KEY_SPREAD)->count;
     policy->local = find(keys, KEY_SYNC)->choice != 0;
     if (VALUE_OR(keys, KEY_ITERATION, on, expires))
-        policy->iteration_every =
-            VALUE_OR(keys, KEY_ITERATION_EVERY, count, (uint64_t)CHECKS_PER_ITERATION * interval);
+        policy->iteration_every = VALUE_OR(keys, KEY_ITERATION_EVERY, count,
+                                           round_up(DEFAULT_ITERATION_STEPS, MAX(interval, 1)));
     if (policy->iteration_every % MAX(interval, 1) != 0)
         return REFUSE_KEY(keys, KEY_ITERATION_EVERY,
                           "expected a multiple of check_interval (%u), but got %" PRIu64, interval,
                           policy->iteration_every);
-    policy->free_mem_is_regular = find(keys, KEY_EXPIRE_TRIGGERS)->count & TRIGGER_FREE_MEM;
     TRY(resolve_memory_trigger(keys, KEY_FREE_MEM, &policy->free_mem));
-    return resolve_memory_trigger(keys, KEY_MEM_UTIL, &policy->mem_util);
+    TRY(resolve_memory_trigger(keys, KEY_MEM_UTIL, &policy->mem_util));
+    /* As in FBGEMM, a FREE_MEM that is listed as forgetting fires only at multiples of N. */
+    policy->checks_in_cold_start = (policy->free_mem.on || policy->mem_util.on) &&
+                                   !(find(keys, KEY_EXPIRE_TRIGGERS)->count & TRIGGER_FREE_MEM);
+    return STATUS_OK;
 }
 
 static status resolve_path(const view *keys, config_key key, char **path)

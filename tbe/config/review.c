@@ -1,6 +1,5 @@
 #include "tbe/config/review.h"
 
-#include "eviction/decide.h"
 #include "kvstore/base/files.h"
 #include "kvstore/base/log.h"
 #include "kvstore/base/text.h"
@@ -30,7 +29,7 @@ static bool count_is_idle(const eviction_policy *shared, const table_policy *pol
     return policy->rows_above && policy->action == ACTION_KEEP;
 }
 
-static bool floor_is_over_count(const eviction_policy *shared, const table_policy *policy)
+static bool min_rows_is_over_count(const eviction_policy *shared, const table_policy *policy)
 {
     (void)shared;
     return policy->rows_above && policy->action != ACTION_KEEP &&
@@ -44,19 +43,19 @@ static uint32_t expiring_triggers(const eviction_policy *shared, const table_pol
                   (shared->mem_util.on ? TRIGGER_MEM_UTIL : 0) |
                   (shared->iteration_every ? TRIGGER_ITERATION : 0) |
                   (policy->rows_above && policy->action != ACTION_KEEP ? TRIGGER_ID_COUNT : 0);
-    return policy->expire_triggers ? on & policy->expire_triggers : on;
+    return on & policy->expires_in;
 }
 
 /* A list of MANUAL alone asks for just that. */
 static bool expiry_is_idle(const eviction_policy *shared, const table_policy *policy)
 {
     return expiry_is_set(&policy->expire) && !expiring_triggers(shared, policy) &&
-           policy->expire_triggers != TRIGGER_MANUAL;
+           policy->expires_in != TRIGGER_MANUAL;
 }
 
 static bool expiry_awaits_pressure(const eviction_policy *shared, const table_policy *policy)
 {
-    return expiry_is_set(&policy->expire) && !policy->expire_triggers &&
+    return expiry_is_set(&policy->expire) && policy->expires_in == TRIGGER_ANY &&
            expiring_triggers(shared, policy) == TRIGGER_FREE_MEM;
 }
 
@@ -65,7 +64,7 @@ static const struct table_rule {
     const char *warning;
 } table_rules[] = {
     {count_is_idle, "ID_COUNT never fires, because `action: keep` lets no row leave"},
-    {floor_is_over_count,
+    {min_rows_is_over_count,
      "ID_COUNT's `target` is under `min_rows`, which only memory rounds respect"},
     {expiry_is_idle,
      "no trigger that is on applies `expire`, so a `ttl` or other condition "
@@ -108,15 +107,17 @@ void review_memory(const settings *resolved, const memory_reading *reading, uint
              "rank's share of the %s here is %s",
              size_label(util.threshold).chars, size_label(total).chars, size_label(share).chars);
 
-    double floors = 0;
+    double min_rows_bytes = 0;
     for (const table_settings *table = resolved->tables;
          table < resolved->tables + resolved->table_count; table++)
         if (table->shape.dim)
-            floors += (double)table->policy.min_rows * (double)shard_row_bytes(&table->shape);
+            min_rows_bytes +=
+                (double)table->policy.min_rows * (double)shard_row_bytes(&table->shape);
     int64_t room = policy->mem_util.on ? MIN(share, util.target) : share;
-    if (floors / ranks > (double)room)
+    if (min_rows_bytes / ranks > (double)room)
         NOTE("the tables' `min_rows` take %s on each rank, which has room for %s",
-             size_label((int64_t)fmin(floors / ranks, 0x1p62)).chars, size_label(room).chars);
+             size_label((int64_t)fmin(min_rows_bytes / ranks, 0x1p62)).chars,
+             size_label(room).chars);
 }
 
 void review_store(const settings *resolved, const memory_reading *reading, communicator *comm,
@@ -126,18 +127,30 @@ void review_store(const settings *resolved, const memory_reading *reading, commu
     review_memory(resolved, reading, comm->ranks, review_log, &comm->rank);
 }
 
-void review_scratch(const char *folder, review_note note, void *context)
+/* The file system's name if the folder, or its nearest parent that exists, is in memory. */
+static const char *memory_system_of(const char *folder)
 {
     file_path nearest;
     struct statfs system;
-    if (path_absolute(&nearest, folder) != STATUS_OK) return;
+    if (path_absolute(&nearest, folder) != STATUS_OK) return NULL;
     while (statfs(nearest.chars, &system) != 0) {
         char *slash = strrchr(nearest.chars, '/');
-        if (!slash || slash == nearest.chars) return;
+        if (!slash || slash == nearest.chars) return NULL;
         *slash = '\0';
     }
-    if (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC)
+    return system.f_type == TMPFS_MAGIC ? "tmpfs" : system.f_type == RAMFS_MAGIC ? "ramfs" : NULL;
+}
+
+const char *default_scratch(void)
+{
+    return memory_system_of(temporary_folder()) ? "/var/tmp" : temporary_folder();
+}
+
+void review_scratch(const char *folder, review_note note, void *context)
+{
+    const char *system = memory_system_of(folder);
+    if (system)
         NOTE("the scratch folder %.700s is on %s, which is memory, so spilling there frees none. "
              "Set `scratch` to a folder on a disk",
-             folder, system.f_type == TMPFS_MAGIC ? "tmpfs" : "ramfs");
+             folder, system);
 }

@@ -23,3 +23,8 @@ void review_store(const settings *resolved, const memory_reading *reading, commu
 
 /* The folder need not exist yet. */
 void review_scratch(const char *folder, review_note note, void *context);
+
+/* Where a store with no `scratch` and no `path` spills: the temporary folder, unless that is
+ * memory.
+ */
+const char *default_scratch(void);

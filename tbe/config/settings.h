@@ -45,6 +45,7 @@ typedef struct settings {
     uint32_t feature_count;
 } settings;
 
+status config_create(ebb_config **config);
 status config_copy(const ebb_config *config, ebb_config **copy);
 void config_free(ebb_config *config);
 

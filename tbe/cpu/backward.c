@@ -88,7 +88,14 @@ static status list_tables(backward_job *job)
     return STATUS_OK;
 }
 
-static status reserve_for_table(const backward_job *job, uint32_t table, size_t *all_ids)
+/* What a worker needs for its largest table. */
+typedef struct scratch_sizes {
+    size_t terms, groups, row_bytes;
+    size_t merged_groups; /* of a table that several batches have */
+} scratch_sizes;
+
+static status measure_table(const backward_job *job, uint32_t table, scratch_sizes *most,
+                            size_t *all_ids)
 {
     size_t terms = 0;
     size_t groups = 0;
@@ -108,18 +115,30 @@ static status reserve_for_table(const backward_job *job, uint32_t table, size_t 
     if (MAX(terms, rows) > MAX_IDS_PER_CALL)
         return FAIL(STATUS_INVALID_ARGUMENT, "one backward takes at most %d ids of a table",
                     MAX_IDS_PER_CALL);
+    size_t row_bytes = rows * job->parts->catalog->config.tables[table].shape.dim * sizeof(float);
+    *most = (scratch_sizes){MAX(most->terms, terms), MAX(most->groups, groups),
+                            MAX(most->row_bytes, row_bytes),
+                            MAX(most->merged_groups, users > 1 ? groups : 0)};
+    return STATUS_OK;
+}
+
+static status reserve_scratch(const backward_job *job, scratch_sizes most)
+{
     workspace *work = job->work;
-    TRY(RESERVE_WORKERS(
-        work, rows, rows * job->parts->catalog->config.tables[table].shape.dim * sizeof(float)));
-    TRY(RESERVE_WORKERS(work, starts, (groups + 2) * sizeof(uint32_t)));
-    TRY(RESERVE_WORKERS(work, terms, terms * sizeof(uint32_t)));
-    TRY(RESERVE_WORKERS(work, weights, terms * sizeof(float)));
-    if (users < 2) return STATUS_OK;
-    TRY(RESERVE_WORKERS(work, hashes, groups * sizeof(uint64_t)));
-    TRY(RESERVE_WORKERS(work, slots, groups * sizeof(uint32_t)));
-    TRY(RESERVE_WORKERS(work, cells, id_set_cell_bytes(groups)));
+    size_t each = most.row_bytes + (2 * most.terms + most.groups) * sizeof(uint32_t) +
+                  most.merged_groups * CALL_BYTES_PER_ID;
+    TRY(headroom_grow(job->parts->room, &work->most_for_backward,
+                      each * MIN(work->worker_count, job->table_count)));
+    TRY(RESERVE_WORKERS(work, rows, most.row_bytes));
+    TRY(RESERVE_WORKERS(work, starts, (most.groups + 2) * sizeof(uint32_t)));
+    TRY(RESERVE_WORKERS(work, terms, most.terms * sizeof(uint32_t)));
+    TRY(RESERVE_WORKERS(work, weights, most.terms * sizeof(float)));
+    if (job->count < 2) return STATUS_OK;
+    TRY(RESERVE_WORKERS(work, hashes, most.merged_groups * sizeof(uint64_t)));
+    TRY(RESERVE_WORKERS(work, slots, most.merged_groups * sizeof(uint32_t)));
+    TRY(RESERVE_WORKERS(work, cells, id_set_cell_bytes(most.merged_groups)));
     for (unsigned i = 0; i < work->worker_count; i++)
-        TRY(id_set_reserve(&work->workers[i].merged, groups));
+        TRY(id_set_reserve(&work->workers[i].merged, most.merged_groups));
     return STATUS_OK;
 }
 
@@ -128,10 +147,11 @@ status backward_prepare(backward_job *job)
     for (size_t s = 0; s < job->count; s++) TRY(check_source(job->parts, &job->sources[s]));
     TRY(list_tables(job));
     size_t ids = 0;
+    scratch_sizes most = {0};
     for (uint32_t i = 0; i < job->table_count; i++)
-        TRY(reserve_for_table(job, job->tables[i], &ids));
+        TRY(measure_table(job, job->tables[i], &most, &ids));
     job->split = split_work(job->parts->pool, job->table_count, ids);
-    return STATUS_OK;
+    return reserve_scratch(job, most);
 }
 
 /* ---- Grouping: a counting sort of the occurrences by row ---- */

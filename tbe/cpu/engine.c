@@ -22,7 +22,7 @@ static status forward(engine *base, const ebb_input *input, const ebb_output *ou
     if (result != STATUS_OK)
         result = engine_refuse(base, result);
     else if (base->parts.group->routed)
-        result = route_forward(&self->routes, &base->routes, &job);
+        result = (opened ? route_forward : route_lookup)(&self->routes, &base->routes, &job);
     else
         result = opened ? forward_locally(&job) : lookup_locally(&job);
     workspace_return(&self->spare, job.work);
@@ -39,11 +39,21 @@ static status prefetch_tables(engine *base, call_plan *plan, worker_scratch *scr
     TRY(plan_features(plan, base->parts.catalog, input));
     TRY(plan_offsets(plan, input->offsets));
     if (!router_may_prefetch(&base->routes)) return STATUS_OK;
+    headroom *room = base->parts.room;
+    size_t piece_bytes = headroom_piece_bytes(room);
+    /* A reader's cache keeps its own distance from the limit. */
+    if (!shard_is_cache(base->parts.shard))
+        TRY(headroom_take(room,
+                          MIN(plan->id_count * CALL_BYTES_PER_ID, PREFETCH_PIECES * piece_bytes)));
     id_set *distinct = &scratch->merged;
-    for (uint32_t t = 0; t < plan->table_count; t++) {
-        TRY(id_set_of_table(distinct, plan, t, input->ids, &scratch->cells));
-        TRY(router_prefetch(&base->routes, plan->tables[t].index, distinct->hashes,
-                            distinct->count));
+    for (plan_cursor cursor = {0}; !cursor.is_done;) {
+        plan_next_piece(plan, input->offsets, piece_bytes, CALL_BYTES_PER_ID, 0, &cursor);
+        for (uint32_t t = 0; t < plan->table_count; t++) {
+            if (!plan->tables[t].id_count) continue;
+            TRY(id_set_of_table(distinct, plan, t, input->ids, &scratch->cells));
+            TRY(router_prefetch(&base->routes, plan->tables[t].index, distinct->hashes,
+                                distinct->count));
+        }
     }
     return STATUS_OK;
 }

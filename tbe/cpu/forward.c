@@ -9,7 +9,7 @@ static status keep_copy(buffer *copy, const void *bytes, size_t count)
     return STATUS_OK;
 }
 
-static status keep_for_backward(const forward_job *job)
+static status keep_for_backward(forward_job *job)
 {
     const ebb_input *input = job->input;
     open_batch *batch = job->batch;
@@ -19,6 +19,7 @@ static status keep_for_backward(const forward_job *job)
     TRY(check_finite(job->parts->kernels, STATUS_INVALID_ARGUMENT, "scores", input->scores,
                      input->num_ids));
     if (input->no_touch) batch->plan.signature = hash_combine(batch->plan.signature, NOT_IN_PLAN);
+    TRY(forward_reserve(job));
     batch->weighted = input->weights != NULL;
     if (batch->weighted)
         TRY(keep_copy(&batch->weights, input->weights, input->num_ids * sizeof(float)));
@@ -32,13 +33,23 @@ status forward_prepare(forward_job *job)
     TRY(plan_offsets(plan, job->input->offsets));
     TRY(plan_check_arrays(plan, "output", job->output->pooled, job->output->pooled_len,
                           (const float *const *)job->output->rows));
-    if (job->training) TRY(keep_for_backward(job));
     job->split = split_work(job->parts->pool, plan->table_count, plan->id_count);
-    if (!job->training && !job->parts->group->routed) return STATUS_OK;
-    TRY(batch_allot_tables(job->batch));
-    size_t most_ids = 0;
-    for (uint32_t t = 0; t < plan->table_count; t++)
-        most_ids = MAX(most_ids, plan->tables[t].id_count);
+    return job->training ? keep_for_backward(job) : STATUS_OK;
+}
+
+status forward_reserve(forward_job *job)
+{
+    open_batch *batch = job->batch;
+    const call_plan *plan = &batch->plan;
+    size_t id_bytes = CALL_BYTES_PER_ID + (job->parts->group->routed ? ROUTED_BYTES_PER_ID : 0);
+    size_t most_ids = 0, bytes = job->training ? job->input->num_offsets * sizeof(int64_t) : 0;
+    for (const plan_table *table = plan->tables; table < plan->tables + plan->table_count;
+         table++) {
+        most_ids = MAX(most_ids, table->id_count);
+        bytes += table->id_count * id_bytes + CALL_BYTES_PER_TABLE;
+    }
+    TRY(headroom_grow(job->parts->room, &batch->most_asked, bytes));
+    TRY(batch_allot_tables(batch));
     return RESERVE_WORKERS(job->work, slots, most_ids * sizeof(uint32_t));
 }
 
@@ -68,32 +79,60 @@ status forward_deduplicate(const forward_job *job, uint32_t t, worker_scratch *w
     const call_plan *plan = &job->batch->plan;
     batch_table *part = &job->batch->tables[t];
     TRY(id_set_of_table(&part->asked, plan, t, job->input->ids, &worker->cells));
-    if (!job->training) return STATUS_OK;
-    if (job->batch->weighted)
-        TRY(buffer_reserve(&part->seen, part->asked.count * plan->tables[t].dim * sizeof(float)));
-    return job->input->scores ? sum_scores(job, t) : STATUS_OK;
+    return job->training && job->input->scores ? sum_scores(job, t) : STATUS_OK;
 }
 
-void forward_gather(const forward_job *job, const plan_feature *feature, const row_view *rows,
-                    const uint32_t *slots, size_t first_id, size_t count)
+static size_t seen_bytes(const open_batch *batch, uint32_t t)
 {
-    const float *weights = job->input->weights;
-    float *out = job->output->rows[feature - job->batch->plan.features];
-    job->parts->kernels->gather(rows, slots, weights ? weights + first_id : NULL, count,
-                                out + (first_id - feature->first_id) * rows->shape.dim);
+    return batch->tables[t].asked.count * batch->plan.tables[t].dim * sizeof(float);
 }
 
-bag_list forward_bags(const forward_job *job, const plan_feature *feature, const uint32_t *slots,
-                      size_t first_id, size_t first_bag)
+status forward_reserve_rows(const forward_job *job, size_t more_bytes)
+{
+    open_batch *batch = job->batch;
+    uint32_t tables = batch->plan.table_count;
+    for (uint32_t t = 0; batch->weighted && t < tables; t++)
+        more_bytes +=
+            seen_bytes(batch, t) - MIN(batch->tables[t].seen.capacity, seen_bytes(batch, t));
+    /* Those bytes are only touched after the slabs have grown, so one reading must cover both. */
+    for (uint32_t t = 0; more_bytes && t < tables; t++)
+        more_bytes += shard_growth(&batch->tables[t].rows, false);
+    TRY(resident_take(job->parts->room, batch, more_bytes));
+    for (uint32_t t = 0; batch->weighted && t < tables; t++)
+        TRY(buffer_reserve(&batch->tables[t].seen, seen_bytes(batch, t)));
+    return resident_reserve(job->parts->room, &batch->tables[0].rows, sizeof(batch_table), tables,
+                            false);
+}
+
+void forward_write(const forward_job *job, const feature_piece *ids, const row_view *rows,
+                   const uint32_t *slots)
 {
     const call_plan *plan = &job->batch->plan;
+    const cpu_kernels *kernels = job->parts->kernels;
+    const float *weights = job->input->weights;
+    size_t f = (size_t)(ids->feature - plan->features), dim = rows->shape.dim;
+    const int64_t *offsets = job->input->offsets + f * plan->samples;
+    if (ids->feature->pool == POOLING_NONE) {
+        kernels->gather(rows, slots, weights ? weights + ids->first_id : NULL, ids->id_count,
+                        job->output->rows[f] + (ids->first_id - (size_t)offsets[0]) * dim);
+        return;
+    }
+    offsets += ids->first_bag;
+    int64_t ends[] = {(int64_t)ids->first_id, (int64_t)(ids->first_id + ids->id_count)};
+    bool is_part = ends[0] > offsets[0] || ends[1] < offsets[ids->bag_count];
+    bool mean = ids->feature->pool == POOLING_MEAN;
     /* Offsets count from the start of the input, so shift the slots to match. */
-    uintptr_t shifted = (uintptr_t)slots - first_id * sizeof *slots;
-    size_t f = (size_t)(feature - plan->features);
-    return (bag_list){.slots = (const uint32_t *)shifted, // NOLINT(*-int-to-ptr)
-                      .weights = job->input->weights,
-                      .offsets = job->input->offsets + f * plan->samples + first_bag,
-                      .mean = feature->pool == POOLING_MEAN};
+    uintptr_t shifted = (uintptr_t)slots - ids->first_id * sizeof *slots;
+    bag_list bags = {.slots = (const uint32_t *)shifted, // NOLINT(*-int-to-ptr)
+                     .weights = weights,
+                     .offsets = is_part ? ends : offsets,
+                     .count = ids->bag_count,
+                     .mean = mean && !is_part,
+                     .adds = ends[0] > offsets[0]};
+    float *out = job->output->pooled + ids->first_bag * plan->pooled_width + ids->feature->column;
+    kernels->pool(rows, &bags, out, plan->pooled_width);
+    if (mean && is_part && ends[1] == offsets[1])
+        kernels->pack(out, 0, 1, dim, 1 / (float)(offsets[1] - offsets[0]), out);
 }
 
 typedef struct pooling_job {
@@ -109,20 +148,22 @@ static status pool_piece(void *context, size_t piece, unsigned worker)
     const pooling_job *job = context;
     const forward_job *call = job->call;
     const plan_feature *feature = job->feature;
-    size_t items = feature->pool == POOLING_NONE ? feature->id_count : call->batch->plan.samples;
+    size_t items = feature->pool == POOLING_NONE ? feature->id_count : feature->bag_count;
     size_t first = piece_start(items, piece, call->split.pieces);
     size_t count = piece_start(items, piece + 1, call->split.pieces) - first;
     if (!count) return STATUS_OK;
 
-    if (feature->pool == POOLING_NONE) {
-        forward_gather(call, feature, job->rows, job->slots + first, feature->first_id + first,
-                       count);
-        return STATUS_OK;
+    feature_piece ids = {feature, feature->first_id + first, count, feature->first_bag + first,
+                         count};
+    if (feature->pool != POOLING_NONE) {
+        const call_plan *plan = &call->batch->plan;
+        const int64_t *offsets = call->input->offsets +
+                                 (size_t)(feature - plan->features) * plan->samples + ids.first_bag;
+        ids.first_id = MAX((size_t)offsets[0], feature->first_id);
+        ids.id_count =
+            MIN((size_t)offsets[count], feature->first_id + feature->id_count) - ids.first_id;
     }
-    bag_list bags = forward_bags(call, feature, job->slots, feature->first_id, first);
-    bags.count = count;
-    call->parts->kernels->pool(job->rows, &bags, forward_bag_output(call, feature, first),
-                               call->batch->plan.pooled_width);
+    forward_write(call, &ids, job->rows, job->slots + (ids.first_id - feature->first_id));
     return STATUS_OK;
 }
 
@@ -147,9 +188,8 @@ static status locate_table(void *context, size_t t, unsigned worker)
     const forward_job *job = context;
     batch_table *part = &job->batch->tables[t];
     TRY(forward_deduplicate(job, (uint32_t)t, &job->work->workers[worker]));
-    TRY(shard_find(job->parts->shard, job->batch->plan.tables[t].index, part->asked.hashes,
-                   part->asked.count, &part->rows));
-    return shard_fetch(&part->rows);
+    return shard_find(job->parts->shard, job->batch->plan.tables[t].index, part->asked.hashes,
+                      part->asked.count, &part->rows);
 }
 
 static status commit_and_pool_table(void *context, size_t t, unsigned worker)
@@ -171,7 +211,7 @@ status forward_locally(forward_job *job)
     open_batch *batch = job->batch;
     size_t tables = batch->plan.table_count;
     TRY(pool_run(job->split.any, tables, locate_table, job));
-    TRY(resident_reserve(job->parts->room, &batch->tables[0].rows, sizeof(batch_table), tables,
-                         false));
+    TRY(resident_fetch(job->parts, batch, job->split.any));
+    TRY(forward_reserve_rows(job, 0));
     return pool_run(job->split.by_table, tables, commit_and_pool_table, job);
 }

@@ -14,29 +14,34 @@ typedef struct forward_job {
     work_split split;
 } forward_job;
 
-/* Checks the call, and takes all the memory that its input alone decides. */
+/* Checks and plans the call. */
 status forward_prepare(forward_job *job);
+
+/* Makes room for the plan's ids, and reserves the scratch to pool them. */
+status forward_reserve(forward_job *job);
 
 /* The whole of a training call, on this rank's own rows. */
 status forward_locally(forward_job *job);
 
-/* Where a feature's output goes. In both, slots[0] is that of the input's id `first_id`. The bags'
- * count is the caller's to set. */
-void forward_gather(const forward_job *job, const plan_feature *feature, const row_view *rows,
-                    const uint32_t *slots, size_t first_id, size_t count);
-bag_list forward_bags(const forward_job *job, const plan_feature *feature, const uint32_t *slots,
-                      size_t first_id, size_t first_bag);
+/* Some ids of one feature: whole bags, or a part of one. Unpooled ids need no bags. */
+typedef struct feature_piece {
+    const plan_feature *feature;
+    size_t first_id, id_count; /* in the input */
+    size_t first_bag, bag_count;
+} feature_piece;
 
-static inline float *forward_bag_output(const forward_job *job, const plan_feature *feature,
-                                        size_t bag)
-{
-    return job->output->pooled + bag * job->batch->plan.pooled_width + feature->column;
-}
+/* Writes a piece's output. `slots` go by its ids. A bag's parts must come in order, and then add up
+ * as the whole would. */
+void forward_write(const forward_job *job, const feature_piece *ids, const row_view *rows,
+                   const uint32_t *slots);
 
 /* The steps that a routed call shares with a local one. `t` is a table of the plan. */
 
 /* Fills the part's `asked`, and its `scores` if the input has any. */
 status forward_deduplicate(const forward_job *job, uint32_t t, worker_scratch *worker);
+
+/* Pins a fetched batch, and makes room for its commit and for `more_bytes`. */
+status forward_reserve_rows(const forward_job *job, size_t more_bytes);
 
 /* Writes the table's features' output. Asked hash i has its row in rows_by_hash[i] of `rows`. */
 void forward_pool(const forward_job *job, uint32_t t, worker_scratch *worker, const row_view *rows,

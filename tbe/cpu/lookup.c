@@ -5,43 +5,15 @@
 /* A piece's hashes and slots stay in the CPU's cache. */
 enum { MOST_PIECE_IDS = 32 * 1024, SMALL_CALL_IDS = 512 };
 
-/* Some ids of one feature: whole bags, or a part of one. */
-typedef struct piece {
-    const plan_feature *feature;
-    size_t first_id, id_count; /* in the input */
-    size_t first_bag, bag_count;
-    bool is_part;
-} piece;
-
 static uint32_t table_of(const forward_job *job, const plan_feature *feature)
 {
     return job->batch->plan.tables[feature->table].index;
 }
 
-/* `slots` go by the piece's ids. */
-static void write_output(const forward_job *job, const piece *ids, const row_view *rows,
-                         const uint32_t *slots)
-{
-    if (ids->feature->pool == POOLING_NONE) {
-        forward_gather(job, ids->feature, rows, slots, ids->first_id, ids->id_count);
-        return;
-    }
-    bag_list bags = forward_bags(job, ids->feature, slots, ids->first_id, ids->first_bag);
-    bags.count = ids->bag_count;
-    int64_t ends[] = {(int64_t)ids->first_id, (int64_t)(ids->first_id + ids->id_count)};
-    if (ids->is_part) {
-        bags.adds = ends[0] > bags.offsets[0];
-        bags.offsets = ends;
-        bags.mean = false;
-    }
-    job->parts->kernels->pool(rows, &bags, forward_bag_output(job, ids->feature, ids->first_bag),
-                              job->batch->plan.pooled_width);
-}
-
 /* Rows from the disk stay out of the table, so if there are any, this pools from a copy of the
  * distinct rows. `slots` are shard_find_all's. */
-static status look_up_with_fetching(const forward_job *job, const piece *ids, const uint32_t *slots,
-                                    worker_scratch *worker)
+static status look_up_with_fetching(const forward_job *job, const feature_piece *ids,
+                                    const uint32_t *slots, worker_scratch *worker)
 {
     id_set *distinct = &worker->merged;
     row_batch *found = &worker->found;
@@ -53,7 +25,7 @@ static status look_up_with_fetching(const forward_job *job, const piece *ids, co
     shard_count_occurrences(found, distinct->counts, distinct->total);
     if (!found->fetched) {
         row_view rows = shard_view(found->shard, found->table);
-        write_output(job, ids, &rows, slots);
+        forward_write(job, ids, &rows, slots);
         return STATUS_OK;
     }
 
@@ -63,12 +35,13 @@ static status look_up_with_fetching(const forward_job *job, const piece *ids, co
     resident_gather(job->parts->kernels, found, NULL, distinct->count, worker->terms.data,
                     worker->rows.data);
     row_view rows = float_view(worker->rows.data, dim, 0);
-    write_output(job, ids, &rows, distinct->places);
+    forward_write(job, ids, &rows, distinct->places);
     return STATUS_OK;
 }
 
 /* While all ids are in memory, probing each is faster than deduplicating first. */
-static status look_up_piece(const forward_job *job, const piece *ids, worker_scratch *worker)
+static status look_up_piece(const forward_job *job, const feature_piece *ids,
+                            worker_scratch *worker)
 {
     uint32_t table = table_of(job, ids->feature);
     TRY(buffer_reserve(&worker->hashes, ids->id_count * sizeof(uint64_t)));
@@ -79,40 +52,21 @@ static status look_up_piece(const forward_job *job, const piece *ids, worker_scr
                         worker->slots.data))
         return look_up_with_fetching(job, ids, worker->slots.data, worker);
     row_view rows = shard_view(job->parts->shard, table);
-    write_output(job, ids, &rows, worker->slots.data);
+    forward_write(job, ids, &rows, worker->slots.data);
     return STATUS_OK;
 }
 
-/* Cuts unpooled ids, or one long bag. A bag's parts add up in order, as the whole would. */
-static status look_up_in_parts(const forward_job *job, piece whole, size_t most,
+/* Cuts unpooled ids, or one long bag. */
+static status look_up_in_parts(const forward_job *job, feature_piece whole, size_t most,
                                worker_scratch *worker)
 {
-    piece part = whole;
-    part.is_part = true;
+    feature_piece part = whole;
     for (size_t done = 0; done < whole.id_count; done += most) {
         part.first_id = whole.first_id + done;
         part.id_count = MIN(whole.id_count - done, most);
         TRY(look_up_piece(job, &part, worker));
     }
-    if (whole.feature->pool != POOLING_MEAN) return STATUS_OK;
-    float *sum = forward_bag_output(job, whole.feature, whole.first_bag);
-    job->parts->kernels->pack(sum, 0, 1, job->batch->plan.tables[whole.feature->table].dim,
-                              1 / (float)whole.id_count, sum);
     return STATUS_OK;
-}
-
-/* How many of `count` bags have `most` ids or fewer together, but at least one. */
-static size_t bags_that_fit(const int64_t *offsets, size_t count, size_t most)
-{
-    size_t fitting = 1;
-    while (fitting < count) {
-        size_t middle = (fitting + count + 1) / 2;
-        if ((size_t)(offsets[middle] - offsets[0]) <= most)
-            fitting = middle;
-        else
-            count = middle - 1;
-    }
-    return fitting;
 }
 
 /* Each feature is split.pieces tasks. */
@@ -130,13 +84,13 @@ static status look_up_share(void *context, size_t task, unsigned worker_index)
     size_t first = piece_start(items, share, shares), end = piece_start(items, share + 1, shares);
     if (feature->pool == POOLING_NONE)
         return look_up_in_parts(
-            job, (piece){feature, feature->first_id + first, .id_count = end - first}, most,
+            job, (feature_piece){feature, feature->first_id + first, .id_count = end - first}, most,
             worker);
     const int64_t *offsets = job->input->offsets + f * plan->samples;
     for (size_t bag = first, bags; bag < end; bag += bags) {
         bags = bags_that_fit(offsets + bag, end - bag, most);
         size_t ids = (size_t)(offsets[bag + bags] - offsets[bag]);
-        piece next = {feature, (size_t)offsets[bag], ids, bag, bags, false};
+        feature_piece next = {feature, (size_t)offsets[bag], ids, bag, bags};
         TRY(ids > most ? look_up_in_parts(job, next, most, worker)
                        : look_up_piece(job, &next, worker));
     }
@@ -164,12 +118,12 @@ static status look_up_small_call(const forward_job *job)
         shard_expect_slots(shard, table, slots + first, count);
     }
     for (const plan_feature *feature = plan->features; feature < end; feature++) {
-        piece ids = {feature, feature->first_id, feature->id_count, 0, plan->samples, false};
+        feature_piece ids = {feature, feature->first_id, feature->id_count, 0, plan->samples};
         row_view rows = shard_view(shard, table_of(job, feature));
         if (ids.id_count && fetches[ids.first_id])
             TRY(look_up_with_fetching(job, &ids, slots + ids.first_id, &job->work->workers[0]));
         else if (ids.id_count || (feature->pool != POOLING_NONE && plan->samples))
-            write_output(job, &ids, &rows, slots + ids.first_id);
+            forward_write(job, &ids, &rows, slots + ids.first_id);
     }
     return STATUS_OK;
 }

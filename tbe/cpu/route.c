@@ -68,6 +68,14 @@ static cargo_layout lay_out(const open_batch *batch, const communicator *comm, s
     return layout;
 }
 
+static size_t cargo_growth(const collective *group, size_t grains, size_t grain)
+{
+    size_t bytes = grains * grain * sizeof(float);
+    if (bytes <= group->envelopes.cargo.capacity) return 0;
+    /* The allocator may keep the old buffer's pages, and a large new one is on huge pages. */
+    return bytes < HUGE_PAGE ? bytes : round_up(bytes, HUGE_PAGE);
+}
+
 static status reserve_cargo(collective *group, size_t grains, size_t grain)
 {
     if (grains > UINT32_MAX)
@@ -120,6 +128,7 @@ static status compose(route_job *job)
     open_batch *batch = job->call->batch;
     const communicator *comm = job->call->parts->group->comm;
     uint32_t tables = batch->plan.table_count;
+    if (!job->call->training) TRY(forward_reserve(job->call));
     TRY(traffic_reset(&batch->traffic, comm->ranks, tables));
     thread_pool *pool = job->call->split.any;
     TRY(pool_run(pool, tables, count_requests, job));
@@ -178,9 +187,8 @@ static status locate_requests(void *context, size_t index, unsigned worker_index
     }
     id_set_add_hashes(&part->served, worker->hashes.data, total);
     if (call->training) TRY(sum_uses(job, t));
-    TRY(shard_find(call->parts->shard, call->batch->plan.tables[t].index, part->served.hashes,
-                   part->served.count, &part->rows));
-    return shard_fetch(&part->rows);
+    return shard_find(call->parts->shard, call->batch->plan.tables[t].index, part->served.hashes,
+                      part->served.count, &part->rows);
 }
 
 static status prepare_to_serve(route_job *job)
@@ -189,15 +197,22 @@ static status prepare_to_serve(route_job *job)
     open_batch *batch = call->batch;
     uint32_t tables = batch->plan.table_count;
     collective *group = call->parts->group;
-    size_t grain = job->state->grain;
-    TRY(reserve_cargo(group, lay_out(batch, group->comm, grain, NULL, NULL).end, grain));
-    job->cargo = group->envelopes.cargo.data;
+    size_t grain = job->state->grain, served = 0;
+    size_t grains = lay_out(batch, group->comm, grain, NULL, NULL).end;
+    for (uint32_t r = 0; r < group->comm->ranks; r++)
+        for (uint32_t t = 0; t < tables; t++) served += cell_at(batch, r, t)->served;
+    TRY(headroom_grow(call->parts->room, &batch->most_served, served * CALL_BYTES_PER_ID));
     TRY(pool_run(call->split.any, tables, locate_requests, job));
+    TRY(resident_fetch(call->parts, batch, call->split.any));
     for (uint32_t t = 0; t < tables; t++)
         TRY(RESERVE_WORKERS(call->work, slots, batch->tables[t].served.total * sizeof(uint32_t)));
-    if (!call->training) return STATUS_OK;
-    return resident_reserve(call->parts->room, &batch->tables[0].rows, sizeof(batch_table), tables,
-                            false);
+
+    size_t growth = cargo_growth(group, grains, grain);
+    TRY(call->training ? forward_reserve_rows(call, growth)
+                       : resident_take(call->parts->room, batch, growth));
+    TRY(reserve_cargo(group, grains, grain));
+    job->cargo = group->envelopes.cargo.data;
+    return STATUS_OK;
 }
 
 static void gather_for(const route_job *job, uint32_t t, unsigned worker, bool own_rank)
@@ -276,17 +291,40 @@ static void expect_backward(cpu_routes *state, collective *group, const open_bat
     collective_expect_cargo(group, layout.own_end * state->grain * sizeof(float));
 }
 
-status route_forward(cpu_routes *state, router *routes, forward_job *call)
+static status route_plan(cpu_routes *state, router *routes, forward_job *call)
 {
-    collective *group = call->parts->group;
     open_batch *batch = call->batch;
     route_job job = {state, routes, call, NULL};
     TRY(router_exchange(routes, &batch->traffic, compose(&job), batch->plan.signature));
-    TRY(collective_agree(group, prepare_to_serve(&job), 0, 0));
+    TRY(collective_agree(call->parts->group, prepare_to_serve(&job), 0, 0));
     TRY(return_rows(&job));
     router_read_hints(routes, &batch->traffic);
-    if (call->training) expect_backward(state, group, batch);
     return STATUS_OK;
+}
+
+status route_forward(cpu_routes *state, router *routes, forward_job *call)
+{
+    TRY(route_plan(state, routes, call));
+    expect_backward(state, call->parts->group, call->batch);
+    return STATUS_OK;
+}
+
+status route_lookup(cpu_routes *state, router *routes, forward_job *call)
+{
+    /* An id is asked for and served. Its row is sent and received, and may be fetched with
+     * two parts of state. */
+    size_t id_bytes = 2 * CALL_BYTES_PER_ID + ROUTED_BYTES_PER_ID;
+    status result = STATUS_OK;
+    plan_cursor cursor = {0};
+    do {
+        collective_enter(call->parts->group, CALL_LOOKUP);
+        plan_next_piece(&call->batch->plan, call->input->offsets, router_piece_bytes(routes),
+                        id_bytes, (routes->any_disk_rows ? 5 : 2) * sizeof(float), &cursor);
+        routes->goes_on = !cursor.is_done;
+        result = route_plan(state, routes, call);
+    } while (result == STATUS_OK && routes->any_goes_on);
+    routes->goes_on = false;
+    return result;
 }
 
 static float *cargo_of(const backward_job *call)
@@ -319,7 +357,9 @@ static status send_after_agreeing(backward_job *call, uint64_t signature)
         call->sources[s].first_row = (uint32_t)grains;
         grains += lay_out(call->sources[s].batch, group->comm, call->grain, NULL, NULL).end;
     }
-    TRY(collective_agree(group, reserve_cargo(group, grains, call->grain), signature, 0));
+    status own = headroom_take(call->parts->room, cargo_growth(group, grains, call->grain));
+    if (own == STATUS_OK) own = reserve_cargo(group, grains, call->grain);
+    TRY(collective_agree(group, own, signature, 0));
     (void)pool_run(call->split.any, call->table_count, reduce_table, call);
     for (const backward_source *source = call->sources; source < call->sources + call->count;
          source++) {

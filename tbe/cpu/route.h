@@ -23,4 +23,9 @@ cpu_routes routes_for(const settings *config);
 
 /* Both are collective, and come after their job has been prepared. */
 status route_forward(cpu_routes *state, router *routes, forward_job *call);
+
+/* Works in pieces, so that its memory does not depend on its size. A rank that is done goes on
+ * serving the others. */
+status route_lookup(cpu_routes *state, router *routes, forward_job *call);
+
 status route_backward(cpu_routes *state, backward_job *call, uint64_t signature);

@@ -14,6 +14,7 @@ typedef struct worker_scratch {
 typedef struct workspace {
     worker_scratch *workers;
     unsigned worker_count;
+    size_t most_for_backward; /* see headroom_grow */
     struct workspace *next;
 } workspace;
 

@@ -1,5 +1,6 @@
 #include "tbe/store/clock.h"
 
+#include "kvstore/base/clock.h"
 #include "kvstore/base/log.h"
 
 #include <stdlib.h>
@@ -28,10 +29,39 @@ void clock_free(clock_guard *self)
     free(self->tables);
 }
 
+void clock_start(clock_guard *self)
+{
+    clock_release(self, false);
+    self->resumes = self->progress->clock_started;
+    self->opened_at = seconds_on(CLOCK_REALTIME);
+}
+
+double clock_time_of_step(clock_guard *self, const double *given)
+{
+    training_progress *progress = self->progress;
+    /* The origin moves over the time between jobs, so the rows' ages stay as they were saved. */
+    if (!given && self->resumes) progress->clock_origin = self->opened_at - progress->now.second;
+    self->resumes = false;
+    return given ? *given : seconds_on(CLOCK_REALTIME);
+}
+
+status clock_check_unit(const settings *config, const char *what, double seconds)
+{
+    for (uint32_t t = 0; seconds >= LOOKS_LIKE_MILLISECONDS && t < config->table_count; t++)
+        if (config->tables[t].policy.decay.unit == UNIT_SECONDS)
+            return FAIL(STATUS_INVALID_ARGUMENT,
+                        "%s is %.0f, which looks like milliseconds since 1970. Give it in seconds: "
+                        "table %s has a `ttl` or `half_life` in time, and would forget its rows a "
+                        "thousand times too soon",
+                        what, seconds, config->tables[t].name);
+    return STATUS_OK;
+}
+
 status clock_check(const clock_guard *self, double seconds)
 {
     const training_progress *progress = self->progress;
     double origin = progress->clock_started ? progress->clock_origin : seconds;
+    if (isfinite(seconds)) TRY(clock_check_unit(&self->catalog->config, "now", seconds));
     if (!isfinite(seconds) || seconds - origin >= UINT32_MAX)
         return FAIL(STATUS_INVALID_ARGUMENT,
                     "now is %g, but must be in seconds, and within 136 years of the first step's",
@@ -59,41 +89,30 @@ bool clock_confirms(const clock_guard *self, double seconds)
     const training_progress *progress = self->progress;
     if (!progress->guard) return false;
     double longest = longest_believed(self), clock = progress->now.second;
-    double given = floor(seconds - progress->clock_origin), held = self->held.second;
+    double given = floor(seconds - progress->clock_origin), pending = self->pending.second;
     /* A check may have brought the time from a rank that has confirmed it. */
-    return held - clock <= longest || (given - clock > longest && held - given <= longest);
+    return pending - clock <= longest || (given - clock > longest && pending - given <= longest);
 }
 
 void clock_release(clock_guard *self, bool believing)
 {
     training_progress *progress = self->progress;
     if (!progress->guard) return;
-    if (believing) progress->now.second = MAX(progress->now.second, self->held.second);
+    if (believing) progress->now.second = MAX(progress->now.second, self->pending.second);
     progress->guard = NULL;
     forget_uses(self);
 }
 
-static void ignore_held_time(clock_guard *self, double seconds)
+static void ignore_pending_time(clock_guard *self, double seconds)
 {
     double origin = self->progress->clock_origin;
     if (log_is_due(&self->warnings))
         log_line(LOG_WARNING,
                  "rank %u, step %u: `now` was %.0f, a jump of %u s from %.0f, but is %.0f at the "
                  "next step, so the jump is ignored",
-                 self->rank, self->held.step - 1, origin + self->held.second,
-                 self->held.second - self->second_before, origin + self->second_before, seconds);
+                 self->rank, self->pending.step - 1, origin + self->pending.second,
+                 self->pending.second - self->second_before, origin + self->second_before, seconds);
     clock_release(self, false);
-}
-
-static void start_clock(clock_guard *self, double seconds)
-{
-    self->progress->clock_started = true;
-    self->progress->clock_origin = seconds;
-    if (seconds >= LOOKS_LIKE_MILLISECONDS)
-        log_line(LOG_WARNING,
-                 "rank %u: the first `now` is %.0f, which looks like milliseconds since 1970. It "
-                 "must be in seconds, or rows age a thousand times too fast",
-                 self->rank, seconds);
 }
 
 /* A first time that lay far ahead would stop the clock until the others had caught up with it. */
@@ -115,13 +134,14 @@ void clock_end_step(clock_guard *self, double seconds)
 {
     training_progress *progress = self->progress;
     double longest = longest_believed(self);
-    if (progress->guard) ignore_held_time(self, seconds);
-    if (!progress->clock_started) start_clock(self, seconds);
+    if (progress->guard) ignore_pending_time(self, seconds);
+    if (!progress->clock_started) progress->clock_origin = seconds;
+    progress->clock_started = true;
     check_origin(self, seconds, longest);
     progress->now.step++;
     double given = floor(seconds - progress->clock_origin);
     if (given - progress->now.second > longest) {
-        self->held = (moment){progress->now.step, (uint32_t)given};
+        self->pending = (moment){progress->now.step, (uint32_t)given};
         self->second_before = progress->now.second;
         progress->guard = self;
     } else if (given > progress->now.second) {

@@ -7,12 +7,11 @@ typedef struct training_progress {
     moment now; /* the step under way, and the store's clock */
     bool clock_started;
     double clock_origin;
-    uint64_t lost_times;    /* writes whose `last_times` came before the clock */
     uint64_t updates;       /* backward calls so far */
     double *learning_rates; /* by table */
     /* By table: its count of steps for Adam's bias correction, less the store's. */
     int64_t *step_offsets;
-    struct clock_guard *guard; /* while a time is held back, or else NULL: see clock.h */
+    struct clock_guard *guard; /* while a time is pending, or else NULL: see clock.h */
 } training_progress;
 
 #define MAX_TABLE_STEPS (UINT32_MAX - 2) /* the most that a manifest holds */

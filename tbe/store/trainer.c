@@ -12,9 +12,9 @@ status trainer_lock_path(store_trainer *trainer, const char *path)
 }
 
 status trainer_init(store_trainer *trainer, const table_catalog *catalog,
-                    training_progress *progress, memory_monitor *monitor, communicator *comm)
+                    training_progress *progress, headroom *room, communicator *comm)
 {
-    TRY(evictor_init(&trainer->eviction, monitor, comm));
+    TRY(evictor_init(&trainer->eviction, room, comm));
     trainer->disk = (disk_watch){&trainer->eviction.log, &trainer->database,
                                  .limit = &catalog->config.disk_limit};
     return clock_init(&trainer->clock, catalog, progress, comm->rank);
@@ -22,7 +22,7 @@ status trainer_init(store_trainer *trainer, const table_catalog *catalog,
 
 void trainer_start(store_trainer *trainer)
 {
-    clock_release(&trainer->clock, false);
+    clock_start(&trainer->clock);
     evictor_start(&trainer->eviction);
     disk_watch_start(&trainer->disk);
     /* A default folder matters only to a store that comes to spill. */

@@ -19,13 +19,13 @@ typedef struct store_trainer {
 status trainer_lock_path(store_trainer *trainer, const char *path);
 
 status trainer_init(store_trainer *trainer, const table_catalog *catalog,
-                    training_progress *progress, memory_monitor *monitor, communicator *comm);
+                    training_progress *progress, headroom *room, communicator *comm);
 
-/* Call it once the store has its rows, after opening or restoring. */
+/* Call this once the store has its rows, after opening or restoring. */
 void trainer_start(store_trainer *trainer);
 
-/* Call it once the store has moved on to the next step. */
+/* Call this once the store has moved on to the next step. */
 status trainer_step(store_trainer *trainer, bool *round_started);
 
-/* Call it after shard_destroy. It may be NULL. */
+/* Call this after shard_destroy. `trainer` may be NULL. */
 void trainer_destroy(store_trainer *trainer);

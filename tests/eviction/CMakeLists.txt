@@ -4,9 +4,6 @@ add_c_test(test_memory $<TARGET_OBJECTS:overfill>)
 add_c_test(test_emergency $<TARGET_OBJECTS:overfill>)
 add_c_test(test_set_policy $<TARGET_OBJECTS:overfill>)
 add_c_test(test_bounded)
-# Starting RocksDB 11 takes more than is set aside for it.
-target_compile_definitions(test_bounded PRIVATE
-  EMERGENCIES_TO_START_DISK=$<VERSION_GREATER_EQUAL:${rocksdb_version},11>)
 add_c_test(test_compete)
 add_c_test(test_clock)
 add_c_test(test_policies)
@@ -17,9 +14,10 @@ target_link_options(test_simulation PRIVATE LINKER:--wrap=decide,--wrap=alloc_pu
 add_c_test(test_schedule)
 add_c_test(test_meminfo)
 add_mpi_test(test_together 2 3 4)
+add_mpi_test(test_every_call 1 2)
 add_mpi_test(test_ranks_agree 3)
 add_mpi_test(test_cold_start 4 SOURCES $<TARGET_OBJECTS:overfill>)
 
-mark_slow(50 test_memory)
+mark_slow(50 test_memory test_every_call_on_1 test_every_call_on_2)
 mark_slow(20 test_cold_start_on_4)
 mark_slow(10 test_bounded test_simulation test_emergency test_schedule test_together_on_2 test_together_on_3 test_together_on_4)

@@ -2,6 +2,81 @@
 
 #include "tests/support/testing.h"
 
+static void take_bytes(row_shard *shard, int64_t bytes)
+{
+    shard->bytes += bytes;
+    shard->host->used += bytes;
+}
+
+/* ---- The disk ---- */
+
+/* A row here stands for many, of which each takes 304 bytes in memory and 15 in the locator. */
+enum { ROW_OVER_LOCATOR = 20, LOCATOR_OVER_FILTERS = 10, IDLE_STEPS = 20 };
+
+static void set_part(row_shard *shard, int64_t *part, int64_t bytes)
+{
+    take_bytes(shard, bytes - *part);
+    *part = bytes;
+}
+
+static int64_t buffer_bytes(const fake_disk *disk)
+{
+    return disk->budget / WRITE_BUFFER_DIVISOR;
+}
+
+static void spill_bytes(row_shard *shard, int64_t bytes)
+{
+    fake_disk *disk = &shard->disk;
+    set_part(shard, &disk->buffered, MIN(disk->buffered + bytes, 2 * buffer_bytes(disk)));
+    set_part(shard, &disk->locator, disk->locator + bytes / ROW_OVER_LOCATOR);
+    disk->idle_steps = 0;
+}
+
+status shard_shrink_locator(row_shard *shard)
+{
+    fake_disk *disk = &shard->disk;
+    if (disk->locator <= disk->budget / LEAST_LOCATOR_DIVISOR) return STATUS_OK;
+    int64_t filters = disk->filters + disk->locator / LOCATOR_OVER_FILTERS;
+    set_part(shard, &disk->filters, MIN(filters, disk->budget / FILTER_DIVISOR));
+    set_part(shard, &disk->locator, 0);
+    return STATUS_OK;
+}
+
+static void write_file(row_shard *shard)
+{
+    fake_disk *disk = &shard->disk;
+    int64_t share = disk->budget / DISK_INDEX_DIVISOR;
+    set_part(shard, &disk->rocksdb, 13 * (int64_t)MIB);
+    disk->written += (uint64_t)disk->buffered;
+    if (disk->locator + disk->filters >= share) shard_shrink_locator(shard);
+}
+
+status shard_drain(row_shard *shard)
+{
+    if (shard->disk.buffered) write_file(shard);
+    set_part(shard, &shard->disk.buffered, 0);
+    return STATUS_OK;
+}
+
+void fake_disk_step(row_shard *shard)
+{
+    if (shard->disk.buffered >= buffer_bytes(&shard->disk)) write_file(shard);
+    if (++shard->disk.idle_steps == IDLE_STEPS) shard_drain(shard);
+}
+
+bool shard_uses_disk(const row_shard *shard)
+{
+    return shard->disk.written || shard->disk.buffered;
+}
+
+disk_usage shard_disk_usage(const row_shard *shard)
+{
+    const fake_disk *disk = &shard->disk;
+    return (disk_usage){.memory_bytes = (uint64_t)(disk->buffered + disk->locator + disk->filters),
+                        .in_flight_bytes = (uint64_t)MIN(disk->buffered, buffer_bytes(disk)),
+                        .written_bytes = disk->written};
+}
+
 /* ---- Rows ---- */
 
 static fake_row *cell_of(const fake_table *table, uint64_t hash)
@@ -27,8 +102,7 @@ static void count_rows(row_shard *shard, fake_table *table, int64_t rows)
 {
     table->usage.rows += (uint64_t)rows;
     table->usage.slab_bytes = table->usage.row_bytes = table->usage.rows * table->row_bytes;
-    shard->bytes += rows * table->row_bytes;
-    shard->host->used += rows * table->row_bytes;
+    take_bytes(shard, rows * table->row_bytes);
 }
 
 fake_row *fake_add(row_shard *shard, uint32_t table, bool is_new, uint64_t *seed)
@@ -49,6 +123,7 @@ fake_row *fake_add(row_shard *shard, uint32_t table, bool is_new, uint64_t *seed
 void fake_free(row_shard *shard)
 {
     for (uint32_t t = 0; t < shard->table_count; t++) free(shard->tables[t].cells);
+    free(shard->tables);
     buffer_free(&shard->dropped);
 }
 
@@ -107,8 +182,12 @@ status shard_evict(row_shard *shard, uint32_t table, row_scan *victims, bool exa
                 (dropped_row){table, cell->usage};
         ++*(row->spills ? &rows->counters.spilled : &rows->counters.dropped);
         cell->hash = 0;
+        if (row->spills) spill_bytes(shard, rows->row_bytes);
+        shard->most_bytes = MAX(shard->most_bytes, shard->bytes);
+        shard->most_of_host =
+            fmax(shard->most_of_host, (double)shard->host->used / (double)shard->host->total);
+        count_rows(shard, rows, -1);
     }
-    count_rows(shard, rows, -(int64_t)victims->count);
     return STATUS_OK;
 }
 
@@ -137,16 +216,14 @@ uint64_t shard_scan_span(const row_shard *shard, uint32_t table)
     return UINT64_MAX / (shard->tables[table].usage.rows / 4096 + 1);
 }
 
-/* There is no disk, no GPU and no open batch, and freed memory returns at once. */
+/* There is no GPU and no open batch, and freed memory returns at once. */
 // NOLINTBEGIN(misc-unused-parameters)
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 // clang-format off
 uint64_t shard_hash_scale(const row_shard *shard) { return 1; }
-bool shard_uses_disk(const row_shard *shard) { return true; }
-disk_usage shard_disk_usage(const row_shard *shard) { return (disk_usage){0}; }
+bool shard_is_cache(const row_shard *shard) { return false; }
 disk_rows shard_disk_rows(const row_shard *shard, uint32_t table) { return (disk_rows){0}; }
-status shard_drain(row_shard *shard) { return STATUS_OK; }
 status shard_flush(row_shard *shard, const sweep_range *ranges, bool usage_only) { return STATUS_OK; }
 void shard_settle(row_shard *shard) {}
 void shard_sweep_begin(row_shard *shard, uint32_t table) {}
@@ -160,14 +237,14 @@ void sampler_destroy(rss_sampler *self) {}
 
 /* ---- The process ---- */
 
-int64_t meminfo_resident(const meminfo *source)
+static int64_t resident_of(const meminfo *source)
 {
     return source->outside + source->shard->bytes;
 }
 
-int64_t meminfo_high_water(const meminfo *source)
+process_memory meminfo_process(const meminfo *source)
 {
-    return source->high_water;
+    return (process_memory){.resident = resident_of(source), .high_water = source->high_water};
 }
 
 status meminfo_read(const meminfo *source, int64_t limit, memory_reading *reading)
@@ -179,14 +256,14 @@ status meminfo_read(const meminfo *source, int64_t limit, memory_reading *readin
                                 .pool = host->name,
                                 .pool_ranks = host->ranks,
                                 .limit = limit ? limit : INT64_MAX,
-                                .limit_free = limit ? limit - meminfo_resident(source) : INT64_MAX,
-                                .resident = meminfo_resident(source)};
+                                .limit_free = limit ? limit - resident_of(source) : INT64_MAX,
+                                .process = meminfo_process(source)};
     return STATUS_OK;
 }
 
 int64_t fake_peak(meminfo *process, int64_t bytes)
 {
-    int64_t resident = meminfo_resident(process) + bytes;
+    int64_t resident = resident_of(process) + bytes;
     process->high_water = MAX(process->high_water, resident);
     /* Samples just miss the top. */
     if (process->sampling) process->sampled = MAX(process->sampled, resident - bytes / 32);

@@ -3,9 +3,8 @@
 #pragma once
 
 #include "eviction/evictor.h"
-#include "eviction/headroom.h"
 
-enum { MOST_TABLES = 12 };
+enum { MOST_TABLES = 400 };
 
 typedef struct fake_row {
     uint64_t hash; /* 0: none */
@@ -26,11 +25,25 @@ typedef struct dropped_row {
     row_usage usage;
 } dropped_row;
 
+/* The disk tier's memory. */
+typedef struct fake_disk {
+    int64_t budget;
+    int64_t buffered;         /* spilled rows, in two write buffers that are reused */
+    int64_t locator, filters; /* which grow with the spills. A full locator is written out */
+    int64_t rocksdb;          /* what its start took, which the tier does not report */
+    uint64_t written;
+    uint32_t idle_steps;
+} fake_disk;
+
 struct row_shard {
-    fake_table tables[MOST_TABLES];
+    fake_table *tables;
+    fake_disk disk;
     uint32_t table_count;
-    int64_t bytes;
+    int64_t bytes; /* of the rows and the disk tier */
     struct fake_host *host;
+    /* The highest `bytes`, and share of the host in use, in the midst of a spill. */
+    int64_t most_bytes;
+    double most_of_host;
     const sweep_slice *slices; /* outside which no row may be evicted */
     buffer dropped;            /* of dropped_row, until the caller empties it */
     size_t dropped_count;
@@ -51,6 +64,9 @@ struct meminfo {
 
 /* The process takes `bytes` more for a moment. Returns its resident set then. */
 int64_t fake_peak(meminfo *process, int64_t bytes);
+
+/* Does what the tier's threads do behind a step. */
+void fake_disk_step(row_shard *shard);
 
 /* NULL if there is no such row in memory. */
 fake_row *fake_find(const fake_table *table, uint64_t hash);

@@ -1,9 +1,11 @@
 /* The Bounded promise, beside what a real trainer does. Each test has a process of its own, since
  * VmHWM and the heap that others leave behind would change it. */
+#include "kvstore/base/alloc.h"
 #include "tests/support/process.h"
 #include "tests/support/stores.h"
 
 #include <pthread.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -141,20 +143,15 @@ static void a_peak_that_the_allocator_keeps_is_not_counted_twice(void)
     }
 }
 
-/* The first rounds also start RocksDB and fill the write buffers, which may take an emergency. */
 static void half_of_each_batch_may_be_new(void)
 {
-    enum { FIRST_ROUNDS = 3 };
     trainer self = trainer_open("{}");
-    ebb_store_stats early = {0};
     for (int step = 0; step < 100; step++) {
         train_range(self.store, "t", 0, 4 * BATCH);
         train(&self, 1, 4 * BATCH, 0);
-        if (early.rounds <= FIRST_ROUNDS) early = stats_of(self.store);
     }
-    assert_true(stats_of(self.store).rounds >= early.rounds + FIRST_ROUNDS);
     self.highest = take_peak_resident_bytes();
-    assert_bounded(&self, early.emergencies);
+    assert_bounded(&self, 0);
 }
 
 /* ---- Loads ---- */
@@ -178,13 +175,10 @@ static void a_load_that_fits_starts_no_round(void)
 static void a_load_that_goes_on_is_paced_and_drops_nothing(void)
 {
     trainer self = trainer_open("{action: drop}");
-    load(&self, ROOM * 7 / 8, true);
-    ebb_store_stats started = stats_of(self.store);
-    assert_true(started.rounds > 1 && started.emergencies <= EMERGENCIES_TO_START_DISK);
-    load(&self, ROOM * 5 / 8, true);
-    assert_int_equal(stats_of(self.store).emergencies, started.emergencies);
+    load(&self, ROOM * 3 / 2, true);
+    assert_int_equal(stats_of(self.store).emergencies, 0);
     assert_in_range(take_peak_resident_bytes(), 0, self.limit);
-    assert_int_equal(logs_count(EBB_LOG_WARNING, ""), started.emergencies);
+    assert_int_equal(logs_count(EBB_LOG_WARNING, ""), 0);
     train(&self, 20, 0, 0);
     /* Training has made 8 rows, and may drop about as many. */
     assert_in_range(stats_of_table(self.store, "t").dropped, 0, 10);
@@ -199,6 +193,95 @@ static void a_load_that_fills_memory_leaves_room_for_the_first_step(void)
     assert_bounded(&self, emergencies + 1);
     /* Training has made 8 rows, and may drop about as many. */
     assert_in_range(stats_of_table(self.store, "t").dropped, 0, 10);
+}
+
+/* The first job has room for all of its rows. Its peak is more than a quarter of the second's
+ * limit.
+ */
+static void a_resumed_job_has_room_for_the_peak_that_it_had(void)
+{
+    char *path = temp_folder_create();
+    int64_t limit = resident_bytes() + ROOM, activations = limit * 55 / 100;
+    trainer self = {0};
+    for (int job = 0; job < 2; job++) {
+        self.limit = job ? limit : 3 * limit;
+        self.store =
+            open_store_with(&(ebb_open_options){.path = path},
+                            "{threads: 1, memory: {limit: %ld B}, tables: [{name: t, dim: %d}]}",
+                            (long)self.limit, DIM);
+        self.highest = 0;
+        /* The peak comes only now and then. */
+        train(&self, job ? 5 : 150, BATCH, 0);
+        train(&self, 1, BATCH, activations);
+        if (job) assert_bounded(&self, 0);
+        assert_ok(ebb_close(self.store, true));
+        alloc_purge();
+    }
+}
+
+/* ---- What counts ---- */
+
+static void a_mapped_data_set_does_not_count(void)
+{
+    char path[] = "/var/tmp/ebbkv-data-XXXXXX"; /* the temporary folder may be memory */
+    int file = mkstemp(path);
+    assert_true(file >= 0 && unlink(path) == 0 && ftruncate(file, 2 * ROOM) == 0);
+    const volatile char *data = mmap(NULL, 2 * ROOM, PROT_READ, MAP_SHARED, file, 0);
+    trainer self = trainer_open("{}");
+    for (int64_t at = 0; at < 2 * ROOM; at += 4 * KIB) {
+        assert_int_equal(data[at], 0);
+        if (at % (4 * MIB) == 0) train(&self, 1, BATCH, 0);
+    }
+    ebb_store_stats stats = stats_of(self.store);
+    assert_true(resident_bytes() > 2 * ROOM);
+    assert_int_equal(stats.rounds + stats.emergencies, 0);
+}
+
+static void thousands_of_small_tables_give_their_memory_back(void)
+{
+    enum { TABLES = 4000, IDS = 5 * TABLES };
+    ebb_config *config;
+    assert_ok(ebb_config_create(&config));
+    char word[32];
+    for (int t = 0; t < TABLES; t++) {
+        (void)snprintf(word, sizeof word, "t%d", t);
+        assert_ok(ebb_config_add_table(config, word, 8));
+    }
+    int64_t limit = resident_bytes() + ROOM, offsets[TABLES + 1];
+    (void)snprintf(word, sizeof word, "%ld B", (long)limit);
+    assert_ok(ebb_config_set(config, "memory.limit", word));
+    ebb_store *store;
+    assert_ok(ebb_open(config, NULL, &store));
+    for (int t = 0; t <= TABLES; t++) offsets[t] = t * IDS / TABLES;
+    ebb_output output = {sizeof output, zeroed(TABLES, 8 * sizeof(float)), 8 * TABLES, NULL};
+    for (uint64_t step = 0; step < 100; step++) {
+        uint64_t *ids = id_range(step * IDS, IDS);
+        ebb_input input = {sizeof input, ids, IDS, offsets, .num_offsets = TABLES + 1};
+        ebb_gradient gradient = {sizeof gradient, .pooled = output.pooled,
+                                 .pooled_len = 8 * TABLES};
+        assert_ok(ebb_forward(store, &input, &output, &gradient.batch));
+        assert_ok(ebb_backward(store, &gradient, 1, 1));
+        step_at(store, 0);
+        free(ids);
+    }
+    free(output.pooled);
+    assert_in_range(take_peak_resident_bytes(), limit * 3 / 4, limit);
+    assert_true(stats_of_table(store, "t0").spilled > 0);
+    assert_int_equal(count_found(store, "t0", 0, 5), 5);
+}
+
+static void rows_do_not_spill_into_a_temporary_folder_that_is_memory(void)
+{
+    char in_memory[] = "/dev/shm/ebbkv-test-XXXXXX";
+    assert_non_null(mkdtemp(in_memory));
+    setenv("TMPDIR", in_memory, 1);
+    trainer self = trainer_open("{triggers: {ID_COUNT: {above: 1M, target: 0}}}");
+    train(&self, 1, BATCH, 0);
+    assert_ok(ebb_evict(self.store));
+    bool is_empty = rmdir(in_memory) == 0;
+    assert_true(stats_of(self.store).disk_bytes > 0);
+    close_store(self.store);
+    assert_true(is_empty);
 }
 
 /* ---- The scheduler's limits ---- */
@@ -285,6 +368,10 @@ int main(int argc, char **argv)
         IN_CHILD(a_load_that_fits_starts_no_round),
         IN_CHILD(a_load_that_goes_on_is_paced_and_drops_nothing),
         IN_CHILD(a_load_that_fills_memory_leaves_room_for_the_first_step),
+        IN_CHILD(a_resumed_job_has_room_for_the_peak_that_it_had),
+        IN_CHILD(a_mapped_data_set_does_not_count),
+        IN_CHILD(thousands_of_small_tables_give_their_memory_back),
+        IN_CHILD(rows_do_not_spill_into_a_temporary_folder_that_is_memory),
         IN_CHILD(a_limit_on_address_space_is_a_limit),
         IN_CHILD(under_a_small_limit_a_thread_maps_no_arena),
         IN_CHILD(a_limit_on_data_is_a_limit),

@@ -1,8 +1,10 @@
 /* Times that jump. */
+#include "kvstore/base/clock.h"
 #include "tests/eviction/policy_text.h"
 #include "tests/support/process.h"
 #include "tests/support/stores.h"
 
+#include <math.h>
 #include <string.h>
 
 static const double START = 1.7e9, HOUR = 3600, WRONG = 2147483647;
@@ -131,8 +133,7 @@ static void a_wrong_first_time_does_not_stop_the_clock(void **state)
     (void)state;
     ebb_store *store = open_timed("expire: {ttl: 1h}");
     train_range(store, "t", 0, 10);
-    step_at(store, START * 1000);
-    assert_int_equal(logs_count(EBB_LOG_WARNING, "looks like milliseconds"), 1);
+    step_at(store, WRONG);
     for (int step = 0; step < 10; step++) {
         assert_int_equal(count_found(store, "t", 0, 10), step < 9 ? 10 : 0);
         step_at(store, START + 600 * step);
@@ -151,6 +152,65 @@ static void durations_in_steps_hold_no_time_back(void **state)
     close_store(store);
 }
 
+static void milliseconds_are_refused_if_a_duration_is_in_time(void **state)
+{
+    (void)state;
+    const double milliseconds = START * 1000;
+    static const char *const policies[] = {"expire: {ttl: 7d}", "half_life: 1d"};
+    for (size_t i = 0; i < COUNT_OF(policies); i++) {
+        ebb_store *store = open_timed(policies[i]);
+        ebb_rows rows = {sizeof rows, (float[2]){0}, .last_times = (double[]){milliseconds}};
+        assert_refused(ebb_write(store, "t", &(uint64_t){1}, 1, &rows), EBB_INVALID_ARGUMENT,
+                       "milliseconds");
+        for (uint64_t steps = 0; steps < 2; steps++) {
+            assert_refused(ebb_step(store, &milliseconds, NULL), EBB_INVALID_ARGUMENT,
+                           "Give it in seconds");
+            assert_int_equal(stats_of(store).step, steps);
+            step_at(store, START);
+        }
+        close_store(store);
+
+        store = open_timed("expire: {ttl: 5 steps}");
+        step_at(store, milliseconds);
+        assert_refused(set_policy(store,
+                                  "eviction: {expire: off}\ntables: [{name: t, eviction: {%s}}]",
+                                  policies[i]),
+                       EBB_INVALID_ARGUMENT, "milliseconds");
+        close_store(store);
+    }
+}
+
+/* The first job's clock ends a day before the wall clock's, as if the second had waited that long.
+ */
+static void the_wall_clock_counts_no_time_between_jobs(void **state)
+{
+    (void)state;
+    for (int way = 0; way < 3; way++) {
+        bool passes_now = way == 1, restores = way == 2;
+        char *path = temp_folder_create();
+        ebb_open_options options = {.path = path};
+        const char *config = "{eviction: {expire: {ttl: 1h}}, tables: [{name: t, dim: 2}]}";
+        double now = seconds_on(CLOCK_REALTIME), ended = now - 24 * HOUR;
+        ebb_store *store = open_store_with(&options, "%s", config);
+        for (int minutes = 70; minutes >= 0; minutes -= 35) {
+            step_at(store, ended - 60 * minutes);
+            train_range(store, "t", (uint64_t)minutes, 10);
+        }
+        assert_ok(ebb_close(store, true));
+
+        store = open_store_with(restores ? NULL : &options, "%s", config);
+        if (restores) assert_ok(ebb_restore(store, NULL, path, NULL));
+        for (int step = 0; step < 3; step++)
+            assert_ok(ebb_step(store, passes_now ? &now : NULL, NULL));
+        assert_true(fabs(stats_of(store).clock - now) < HOUR / 4);
+        assert_ok(ebb_evict(store));
+        assert_int_equal(count_found(store, "t", 0, 45), passes_now ? 0 : 20);
+        assert_int_equal(count_found(store, "t", 70, 10), 0);
+        close_store(store);
+        temp_folder_remove(path);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -160,6 +220,8 @@ int main(void)
         cmocka_unit_test(a_row_that_was_spilled_meanwhile_gets_the_time_too),
         cmocka_unit_test(a_wrong_first_time_does_not_stop_the_clock),
         cmocka_unit_test(durations_in_steps_hold_no_time_back),
+        cmocka_unit_test(milliseconds_are_refused_if_a_duration_is_in_time),
+        cmocka_unit_test(the_wall_clock_counts_no_time_between_jobs),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -147,7 +147,7 @@ static void an_emergency_spills_past_min_rows_only_if_it_must(void **state)
             open_store("{memory: {limit: %ld B}, tables: [{name: t, dim: 256}, {name: "
                        "floored, dim: 256, eviction: {min_rows: %d}}]}",
                        (long)(resident_bytes() + 40 * MIB), is_too_high ? 1000000 : 8000);
-        use_rows(store, "floored", 0, is_too_high ? 50000 : 8000, 0);
+        use_rows(store, "floored", 0, is_too_high ? 70000 : 8000, 0);
         step_at(store, 0);
         use_rows(store, "t", 0, is_too_high ? 0 : 40000, 0);
         assert_true(stats_of(store).emergencies > 0);

@@ -10,10 +10,10 @@ typedef struct job {
     eviction_policy policy;
     table_policy policies[TABLES];
     uint32_t rank_count;
-    uint64_t planned_check;
+    uint64_t opened;
     rank_record ranks[MAX_RANKS];
     table_record tables[TABLES];
-    rank_duty duties[MAX_RANKS];
+    bytes_to_free to_free[MAX_RANKS];
     double keep_shares[TABLES];
 } job;
 
@@ -23,7 +23,8 @@ static job the_job;
 static job *calm_job(uint32_t ranks)
 {
     job *self = &the_job;
-    *self = (job){.policy = {.check_interval = 100,
+    *self = (job){.policy = {.check_interval = 10,
+                             .checks_in_cold_start = true,
                              .check_lag = 1,
                              .free_mem = {true, {0.10, true}, {0.15, true}}},
                   .rank_count = ranks};
@@ -39,17 +40,21 @@ static job *calm_job(uint32_t ranks)
     return self;
 }
 
-static decision decide_at(job *self, uint64_t step, uint32_t last_interval)
+static uint64_t horizon_at(const job *self, uint64_t step)
 {
-    check_context context = {&self->policy,      self->policies, step, last_interval, false, 0,
-                             self->planned_check};
+    return next_check_after(&self->policy, self->opened, step) - step + self->policy.check_lag;
+}
+
+static decision decide_at(job *self, uint64_t step)
+{
+    check_context context = {&self->policy, self->policies, step, horizon_at(self, step), false};
     check_records records = {self->ranks, self->rank_count, self->tables, TABLES};
-    return decide(&context, &records, self->duties, self->keep_shares);
+    return decide(&context, &records, self->to_free, self->keep_shares);
 }
 
 static void assert_frees(const job *self, uint32_t rank, int64_t bytes)
 {
-    assert_in_range(self->duties[rank].for_free_mem + 2, bytes, bytes + 4);
+    assert_in_range(self->to_free[rank].for_free_mem + 2, bytes, bytes + 4);
 }
 
 static void others_top_up_when_one_rank_is_short(void **state)
@@ -57,11 +62,11 @@ static void others_top_up_when_one_rank_is_short(void **state)
     (void)state;
     job *self = calm_job(3);
     self->ranks[0].shared_free = 120 * MB;
-    assert_int_equal(decide_at(self, 100, 100).triggers, 0);
+    assert_int_equal(decide_at(self, 100).triggers, 0);
     assert_frees(self, 0, 0);
 
     self->ranks[2].limit_free = 90 * MB;
-    decision made = decide_at(self, 100, 100);
+    decision made = decide_at(self, 100);
     assert_int_equal(made.triggers, TRIGGER_FREE_MEM);
     assert_int_equal(made.cause_rank, 2);
     assert_frees(self, 0, 30 * MB);
@@ -69,7 +74,7 @@ static void others_top_up_when_one_rank_is_short(void **state)
     assert_frees(self, 2, 60 * MB);
 
     self->ranks[2].owed_bytes = 11 * MB;
-    assert_int_equal(decide_at(self, 100, 100).triggers, 0);
+    assert_int_equal(decide_at(self, 100).triggers, 0);
 }
 
 static void ranks_on_one_host_share_its_shortfall(void **state)
@@ -80,20 +85,26 @@ static void ranks_on_one_host_share_its_shortfall(void **state)
         self->ranks[r].pool = r % 2;
         self->ranks[r].shared_free = r % 2 ? 70 * MB : 500 * MB;
     }
-    decide_at(self, 100, 100);
+    decide_at(self, 100);
     for (uint32_t r = 0; r < 8; r++) assert_frees(self, r, r % 2 ? 20 * MB : 0);
 }
 
-static void growth_brings_the_check_and_the_round_forward(void **state)
+static void growth_brings_the_round_forward(void **state)
 {
     (void)state;
     job *self = calm_job(1);
     self->ranks[0].growth_bytes = 5 * MB;
     self->ranks[0].shared_free = 140 * MB;
-    decision made = decide_at(self, 100, 100);
-    assert_int_equal(made.next_check, 110);
+    decision made = decide_at(self, 100);
     assert_int_equal(made.triggers, TRIGGER_FREE_MEM);
     assert_frees(self, 0, (150 - 140 + 11 * 5) * MB);
+    self->ranks[0].shared_free = (100 + 11 * 5) * MB;
+    assert_int_equal(decide_at(self, 100).triggers, 0);
+
+    /* A long interval forecasts no more than half of the memory. */
+    self->policy.check_interval = 1000;
+    decide_at(self, 2000);
+    assert_frees(self, 0, (150 - 155) * MB + TOTAL / 2);
 }
 
 static void a_neighbour_s_share_of_a_shortfall_is_not_the_store_s_own(void **state)
@@ -101,9 +112,9 @@ static void a_neighbour_s_share_of_a_shortfall_is_not_the_store_s_own(void **sta
     (void)state;
     job *self = calm_job(1);
     self->ranks[0].shared_free = 10 * MB;
-    decide_at(self, 100, 100);
+    decide_at(self, 100);
     assert_frees(self, 0, 140 * MB);
-    assert_in_range(self->duties[0].own_shortfall, 50 * MB - 2, 50 * MB + 2);
+    assert_in_range(self->to_free[0].own_shortfall, 50 * MB - 2, 50 * MB + 2);
 }
 
 static void the_trainers_peaks_on_one_host_add_up(void **state)
@@ -114,56 +125,31 @@ static void the_trainers_peaks_on_one_host_add_up(void **state)
         self->ranks[r].pool = r / 2;
         self->ranks[r].peak_bytes = r < 3 ? 210 * MB : 0;
     }
-    assert_int_equal(decide_at(self, 100, 100).cause_rank, 0);
+    assert_int_equal(decide_at(self, 100).cause_rank, 0);
     for (uint32_t r = 0; r < 4; r++) assert_frees(self, r, r < 2 ? 35 * MB : 0);
     self->ranks[0].peak_bytes = 0;
-    assert_int_equal(decide_at(self, 100, 100).triggers, 0);
+    assert_int_equal(decide_at(self, 100).triggers, 0);
     self->ranks[2].limit_free = 300 * MB;
-    assert_int_equal(decide_at(self, 100, 100).cause_rank, 2);
+    assert_int_equal(decide_at(self, 100).cause_rank, 2);
     assert_frees(self, 2, 60 * MB);
 }
 
-static void a_past_burst_brings_checks_but_no_round(void **state)
+static void checks_come_every_n_steps_and_sooner_only_in_a_cold_start(void **state)
 {
     (void)state;
-    job *self = calm_job(1);
-    self->ranks[0].shared_free = 110 * MB;
-    self->ranks[0].burst_bytes = 10 * MB;
-    decision made = decide_at(self, 100, 100);
-    assert_int_equal(made.next_check, 105);
-    assert_int_equal(made.triggers, 0);
-}
-
-static void a_check_before_the_planned_one_fires_only_for_a_surprise(void **state)
-{
-    (void)state;
-    job *self = calm_job(1);
-    assert_int_equal(decide_at(self, 100, 100).next_check, 200);
-    self->ranks[0].growth_bytes = MB / 2;
-    for (uint64_t step = 100; step < 200; step += 10) {
-        self->ranks[0].shared_free = 151 * MB - (int64_t)(step - 100) * MB / 2;
-        decision made = decide_at(self, step, 100);
-        assert_true(!made.triggers && made.next_check == step + 10);
-        assert_int_equal(self->planned_check = made.planned_check, 200);
-    }
-    self->ranks[0].shared_free -= MB;
-    assert_int_equal(decide_at(self, 190, 100).triggers, TRIGGER_FREE_MEM);
-}
-
-static void a_round_that_is_too_slow_for_a_burst_is_taken_over(void **state)
-{
-    (void)state;
-    job *self = calm_job(1);
-    self->ranks[0].shared_free = 100 * MB;
-    self->ranks[0].owed_bytes = 90 * MB;
-    check_records records = {self->ranks, 1, self->tables, TABLES};
-    for (int bursts = 0; bursts < 2; bursts++) {
-        self->ranks[0].growth_bytes = bursts ? 5 * MB : 0;
-        for (uint64_t left = 5; left <= 500; left *= 100) {
-            check_context context = {&self->policy, self->policies, 100, 100, false, left, 0};
-            decision made = decide(&context, &records, self->duties, self->keep_shares);
-            assert_int_equal(made.triggers != 0, bursts && left == 500);
-        }
+    static const struct {
+        uint32_t interval, lag;
+        uint64_t opened, checks[8];
+    } cases[] = {{10, 1, 0, {1, 3, 7, 10, 20, 30, 40, 50}},
+                 {10, 1, 95, {96, 98, 100, 106, 110, 120, 130, 140}},
+                 {10, 9, 0, {10, 20, 30, 40, 50, 60, 70, 80}},
+                 {100, 0, 0, {1, 3, 7, 15, 31, 63, 100, 200}}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        eviction_policy policy = {cases[i].interval, cases[i].lag, .checks_in_cold_start = true};
+        uint64_t step = cases[i].opened;
+        for (size_t check = 0; check < COUNT_OF(cases[i].checks); check++)
+            assert_int_equal(step = next_check_after(&policy, cases[i].opened, step),
+                             cases[i].checks[check]);
     }
 }
 
@@ -180,6 +166,7 @@ static void draw_policy(uint64_t *seed, job *self)
     policy->check_interval = 1 + (uint32_t)draw(seed, 50);
     policy->check_lag = (uint32_t)draw(seed, policy->check_interval);
     policy->spread = draw(seed, 2) ? 0 : 1 + (uint32_t)draw(seed, 300);
+    policy->checks_in_cold_start = draw(seed, 2);
     policy->free_mem.on = draw(seed, 4);
     policy->mem_util = (memory_trigger){draw(seed, 2), {0.6, true}, {0.5, true}};
     policy->iteration_every = policy->check_interval * (uint64_t)draw(seed, 4);
@@ -209,6 +196,11 @@ static void draw_records(uint64_t *seed, job *self)
         self->tables[t] = (table_record){500 + draw(seed, 700), draw(seed, 100), draw(seed, 50), 0};
 }
 
+static int64_t forecast(const rank_record *rank, int64_t horizon)
+{
+    return MIN(rank->growth_bytes * horizon, TOTAL / 2);
+}
+
 static bool will_be_short(const job *self, uint32_t r, int64_t horizon)
 {
     const rank_record *own = &self->ranks[r];
@@ -216,16 +208,16 @@ static bool will_be_short(const job *self, uint32_t r, int64_t horizon)
     uint32_t first = r - r % RANKS_PER_HOST;
     for (uint32_t i = first; i < MIN(first + RANKS_PER_HOST, self->rank_count); i++) {
         least = MIN(least, self->ranks[i].shared_free);
-        change += self->ranks[i].owed_bytes - self->ranks[i].growth_bytes * horizon;
+        change += self->ranks[i].owed_bytes - forecast(&self->ranks[i], horizon);
     }
     return least + change < TOTAL / 10 ||
-           own->limit_free < TOTAL / 10 + own->growth_bytes * horizon - own->owed_bytes;
+           own->limit_free < TOTAL / 10 + forecast(own, horizon) - own->owed_bytes;
 }
 
 static void check_triggers(const job *self, uint64_t step, const decision *made)
 {
     const eviction_policy *policy = &self->policy;
-    uint64_t horizon = MAX(made->planned_check - step, made->interval) + policy->check_lag;
+    uint64_t horizon = horizon_at(self, step);
     uint32_t expected = 0;
     int cause = -1;
     int64_t second = 0;
@@ -238,9 +230,9 @@ static void check_triggers(const job *self, uint64_t step, const decision *made)
         if (expected && cause < 0) cause = (int)r;
         second = MAX(second, rank->second);
         if (!made->triggers) assert_frees(self, r, 0);
-        assert_in_range(self->duties[r].own_shortfall, 0, self->duties[r].for_free_mem);
+        assert_in_range(self->to_free[r].own_shortfall, 0, self->to_free[r].for_free_mem);
         bool tops_up = made->triggers & TRIGGER_MEM_UTIL;
-        assert_int_equal(self->duties[r].for_mem_util,
+        assert_int_equal(self->to_free[r].for_mem_util,
                          tops_up ? MAX(rank->store_bytes - 500 * MB, 0) : 0);
     }
     for (int t = 0; t < TABLES; t++) {
@@ -263,7 +255,7 @@ static void check_schedule(const eviction_policy *policy, uint64_t step, uint64_
 {
     assert_in_range(next, step + 1, round_up(step + 1, policy->check_interval));
     if (next % policy->check_interval == 0) return;
-    assert_true(policy->free_mem.on || policy->mem_util.on);
+    assert_true(policy->checks_in_cold_start);
     assert_true(next + policy->check_lag < round_up(next, policy->check_interval));
 }
 
@@ -275,24 +267,23 @@ static void random_histories_follow_the_rules(void **state)
     for (int history = 0; history < (SANITIZED ? 60 : 600); history++) {
         job *self = calm_job(history ? 1 + (uint32_t)draw(&seed, 1 << history % 11) : MAX_RANKS);
         draw_policy(&seed, self);
-        uint64_t opened = (uint64_t)draw(&seed, 2) * (uint64_t)draw(&seed, 1000);
-        decision made = {.interval = 1, .next_check = first_check_after(&self->policy, opened)};
-        check_schedule(&self->policy, opened, made.next_check);
+        self->opened = (uint64_t)draw(&seed, 2) * (uint64_t)draw(&seed, 1000);
+        uint64_t next = next_check_after(&self->policy, self->opened, self->opened);
+        check_schedule(&self->policy, self->opened, next);
         for (int check = 0; check < 40; check++) {
-            uint64_t step = made.next_check;
-            uint32_t interval = made.interval;
+            uint64_t step = next;
+            next = next_check_after(&self->policy, self->opened, step);
             draw_records(&seed, self);
-            made = decide_at(self, step, interval);
+            decision made = decide_at(self, step);
             check_triggers(self, step, &made);
-            check_schedule(&self->policy, step, made.next_check);
-            assert_true(made.next_check > step + self->policy.check_lag);
+            check_schedule(&self->policy, step, next);
+            assert_true(next > step + self->policy.check_lag);
             assert_true(self->policy.spread ? made.spread == self->policy.spread : made.spread > 0);
 
             /* As on another rank, whose scratch holds something else. */
-            memset(self->duties, 0x55, sizeof self->duties);
-            decision again = decide_at(self, step, interval);
-            assert_memory_equal(&again, &made, offsetof(decision, interval));
-            assert_int_equal(again.next_check, made.next_check);
+            memset(self->to_free, 0x55, sizeof self->to_free);
+            decision again = decide_at(self, step);
+            assert_memory_equal(&again, &made, offsetof(decision, reports_failure));
             fired |= made.triggers;
             calm += !made.triggers;
         }
@@ -306,12 +297,10 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(others_top_up_when_one_rank_is_short),
         cmocka_unit_test(ranks_on_one_host_share_its_shortfall),
-        cmocka_unit_test(growth_brings_the_check_and_the_round_forward),
+        cmocka_unit_test(growth_brings_the_round_forward),
         cmocka_unit_test(a_neighbour_s_share_of_a_shortfall_is_not_the_store_s_own),
         cmocka_unit_test(the_trainers_peaks_on_one_host_add_up),
-        cmocka_unit_test(a_past_burst_brings_checks_but_no_round),
-        cmocka_unit_test(a_check_before_the_planned_one_fires_only_for_a_surprise),
-        cmocka_unit_test(a_round_that_is_too_slow_for_a_burst_is_taken_over),
+        cmocka_unit_test(checks_come_every_n_steps_and_sooner_only_in_a_cold_start),
         cmocka_unit_test(random_histories_follow_the_rules),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -6,6 +6,7 @@
 #include <sched.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/sysinfo.h>
@@ -80,6 +81,13 @@ static void put_v1(const char *folder, int limit, int usage, int inherited)
         "total_cache %lld\ntotal_dirty %lld\ntotal_inactive_file %lld\ntotal_active_file %lld\n",
         inherited == UNLIMITED ? none : bytes(inherited), bytes(170), bytes(20), bytes(90),
         bytes(30));
+}
+
+static void put_status(int anonymous, int shared, int file, const char *more)
+{
+    put("/proc/self", "status",
+        "VmHWM:\t1 kB\nVmRSS:\t%d kB\nRssAnon:\t%d kB\nRssFile:\t%d kB\nRssShmem:\t%d kB\n%s",
+        (anonymous + shared + file) * 1024, anonymous * 1024, file * 1024, shared * 1024, more);
 }
 
 static int make_tree(void **state)
@@ -223,7 +231,7 @@ static void the_mount_with_the_widest_view_is_used(void **state)
 static void memory_limit_is_held_against_the_resident_set(void **state)
 {
     (void)state;
-    put("/proc/self", "statm", "999999 %lld 7 1 0 5 0\n", bytes(300) / sysconf(_SC_PAGESIZE));
+    put_status(250, 50, 0, "");
     meminfo *source = open_tree();
     memory_reading reading;
     assert_ok(meminfo_read(source, bytes(256), &reading));
@@ -234,6 +242,76 @@ static void memory_limit_is_held_against_the_resident_set(void **state)
     assert_refused(meminfo_read(source, 0, &reading), STATUS_IO_ERROR, "MemAvailable");
     meminfo_close(source);
     assert_refused(meminfo_open("/no/such", &source), STATUS_IO_ERROR, "/no/such/proc/meminfo");
+}
+
+static void pages_of_mapped_files_do_not_count_against_memory_limit(void **state)
+{
+    (void)state;
+    put_status(100, 50, 2, "");
+    meminfo *source = open_tree();
+    memory_reading reading;
+    assert_ok(meminfo_read(source, bytes(256), &reading));
+    assert_int_equal(reading.code, bytes(2));
+    put_status(100, 50, 5000, "");
+    assert_ok(meminfo_read(source, bytes(256), &reading));
+    assert_int_equal(reading_free(&reading), bytes(106));
+    assert_in_range(reading.code, bytes(2), bytes(20));
+    meminfo_close(source);
+}
+
+static void a_cgroup_s_reclaimable_slabs_are_free(void **state)
+{
+    (void)state;
+    put_process("0::/job\n", V2_MOUNT("/", "/cg"));
+    put_v2("/cg/job", 1000, 900);
+    put("/cg/job", "memory.stat", "slab_reclaimable %lld\nslab_unreclaimable %lld\nslab %lld\n",
+        bytes(400), bytes(30), bytes(430));
+    expect(500, 1000);
+}
+
+static void without_overcommit_the_commit_limit_counts(void **state)
+{
+    (void)state;
+    put("/proc", "meminfo",
+        "MemTotal: %d kB\nMemAvailable: %d kB\nCommitLimit: %d kB\nCommitted_AS: %d kB\n",
+        HOST_TOTAL * 1024, HOST_FREE * 1024, 8000 * 1024, 7000 * 1024);
+    for (int mode = 0; mode <= 2; mode++) {
+        put("/proc/sys/vm", "overcommit_memory", "%d\n", mode);
+        expect(mode == 2 ? 1000 : HOST_FREE, mode == 2 ? 8000 : HOST_TOTAL);
+    }
+}
+
+static void a_process_that_is_bound_to_nodes_has_only_their_memory(void **state)
+{
+    (void)state;
+    put("/sys/devices/system/node", "has_memory", "0-3\n");
+    for (int node = 0; node < 4; node++) {
+        char folder[64];
+        (void)snprintf(folder, sizeof folder, "/sys/devices/system/node/node%d", node);
+        put(folder, "meminfo",
+            "Node 0 MemTotal: %d kB\nNode 0 MemFree: %d kB\nNode 0 Active(anon): 9 kB\nNode 0 "
+            "Active(file): 30720 kB\nNode 0 Inactive(file): 81920 kB\nNode 0 Dirty: 20480 kB\n"
+            "Node 0 SReclaimable: 10240 kB\n",
+            4096 * 1024, 1000 * node * 1024);
+    }
+    static const struct {
+        const char *cpuset, *policy;
+        int free, total;
+    } cases[] = {{"0-3", "default", HOST_FREE, HOST_TOTAL},
+                 {"0-3", "prefer:1", HOST_FREE, HOST_TOTAL},
+                 {"0-3", "interleave:0-1", HOST_FREE, HOST_TOTAL},
+                 {"0-3", "bind:1", 1100, 4096},
+                 {"0-3", "bind=static:0,2-3", 5300, 3 * 4096},
+                 {"2-3", "default", 5200, 2 * 4096},
+                 {"2-3", "bind:1-2", 2100, 4096}};
+    int64_t pools[COUNT_OF(cases)];
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        put("/proc/self", "status", "Mems_allowed:\tf\nMems_allowed_list:\t%s\n", cases[i].cpuset);
+        put("/proc/self", "numa_maps", "55e000 %s file=/bin/a N0=2\n55f000 bind:3 anon=1\n",
+            cases[i].policy);
+        pools[i] = expect(cases[i].free, cases[i].total);
+    }
+    assert_true(pools[0] == pools[1] && pools[0] != pools[3] && pools[3] != pools[6]);
 }
 
 static int cpus(void)
@@ -330,9 +408,9 @@ static void a_cgroup_is_shared_by_the_ranks_inside_it(void **state)
 static void resource_limits_are_held_against_the_mappings(void **state)
 {
     (void)state;
-    const long long page = sysconf(_SC_PAGESIZE), cap = 1LL << 56;
-    put("/proc/self", "statm", "%lld %lld 7 1 0 %lld 0\n", (cap - bytes(500)) / page,
-        bytes(300) / page, (cap - bytes(200)) / page);
+    const long long cap = 1LL << 56;
+    put("/proc/self", "status", "VmSize: %lld kB\nVmRSS: %d kB\nVmData: %lld kB\n",
+        (cap - bytes(500)) / 1024, 300 * 1024, (cap - bytes(200)) / 1024);
     const int resources[] = {RLIMIT_AS, RLIMIT_DATA}, free_mib[] = {500, 200};
     for (size_t i = 0; i < COUNT_OF(resources); i++) {
         struct rlimit old;
@@ -361,6 +439,28 @@ static void this_machine_shows_memory_being_taken(void **state)
     meminfo_close(source);
 }
 
+static void a_data_set_that_was_read_before_open_is_not_taken_for_code(void **state)
+{
+    (void)state;
+    const size_t size = 128 * MIB;
+    char path[] = "/var/tmp/ebbkv-data-XXXXXX"; /* the temporary folder may be memory */
+    FILE *file = fdopen(mkstemp(path), "w+");
+    assert_true(file && unlink(path) == 0 && ftruncate(fileno(file), (off_t)size) == 0);
+    const volatile char *data = mmap(NULL, size, PROT_READ, MAP_SHARED, fileno(file), 0);
+    memory_reading readings[2];
+    for (size_t i = 0; i < COUNT_OF(readings); i++) {
+        meminfo *source;
+        assert_ok(meminfo_open("", &source));
+        assert_ok(meminfo_read(source, 100 * GIB, &readings[i]));
+        meminfo_close(source);
+        for (size_t at = 0; at < size; at += 4 * KIB) assert_int_equal(data[at], 0);
+    }
+    assert_true(readings[0].code > bytes(1) && readings[0].code == readings[0].process.file_pages);
+    assert_true(readings[1].code < readings[0].code + bytes(20));
+    assert_true(readings[1].limit_free > readings[0].limit_free - bytes(20));
+    assert_true(munmap((void *)data, size) == 0 && fclose(file) == 0);
+}
+
 #define tree_test(test) cmocka_unit_test_setup_teardown(test, make_tree, remove_tree)
 
 int main(void)
@@ -373,9 +473,14 @@ int main(void)
         tree_test(a_container_sees_its_own_cgroup_at_the_mount),
         tree_test(the_mount_with_the_widest_view_is_used),
         tree_test(memory_limit_is_held_against_the_resident_set),
+        tree_test(pages_of_mapped_files_do_not_count_against_memory_limit),
+        tree_test(a_cgroup_s_reclaimable_slabs_are_free),
+        tree_test(without_overcommit_the_commit_limit_counts),
+        tree_test(a_process_that_is_bound_to_nodes_has_only_their_memory),
         tree_test(a_quota_cuts_down_the_cpus),
         tree_test(a_cgroup_is_shared_by_the_ranks_inside_it),
         tree_test(resource_limits_are_held_against_the_mappings),
+        cmocka_unit_test(a_data_set_that_was_read_before_open_is_not_taken_for_code),
         cmocka_unit_test(this_machine_shows_memory_being_taken),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

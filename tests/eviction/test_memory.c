@@ -181,7 +181,8 @@ static void pressure_that_nothing_relieves_warns_and_then_passes(void **state)
 
     simple_call call = call_of_range(store, "t", ROWS, 20 * BATCH);
     table_contents before = contents_of(store, "t");
-    assert_refused(call_train(&call, store), EBB_NO_MEMORY, "`keep` tables. The trainer or other");
+    assert_refused(call_train(&call, store), EBB_NO_MEMORY,
+                   "The trainer or other programs take the most");
     assert_int_equal(contents_of(store, "t").digest, before.digest);
     assert_int_equal(stats_of(store).open_batches, 0);
 

@@ -2,6 +2,7 @@
 #include "tests/support/process.h"
 #include "tests/support/stores.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -220,6 +221,88 @@ static void the_clock_never_goes_back(void **state)
     close_store(store);
 }
 
+/* ---- Rows with no count, and ids with no vector ---- */
+
+static void write_bare_rows(ebb_store *store, uint64_t first, size_t count)
+{
+    uint64_t *ids = id_range(first, count);
+    ebb_rows rows = {.size = sizeof rows, .values = zeroed(count, DIM * sizeof(float))};
+    assert_ok(ebb_write(store, "t", ids, count, &rows));
+    free(rows.values);
+    free(ids);
+}
+
+static void a_row_written_without_a_count_has_time_to_earn_one(void **state)
+{
+    (void)state;
+    static const struct {
+        const char *eviction;
+        int steps_to_earn;
+    } cases[] = {{"expire: {min_count: 2}", INT32_MAX},
+                 {"expire: {min_count: 2, ttl: 8 steps}", 8},
+                 {"expire: {min_count: 2}, half_life: 12 steps", 12}};
+    for (size_t i = 0; i < 2 * COUNT_OF(cases); i++) {
+        char *path = temp_folder_create(), eviction[200];
+        (void)snprintf(eviction, sizeof eviction, "{%s, %s}", cases[i / 2].eviction,
+                       i % 2 ? SPILL_ALL : "");
+        ebb_store *store = open_table(path, eviction);
+        write_bare_rows(store, 0, 100);
+        /* A use must not make a row go sooner. */
+        train_range(store, "t", 0, 50);
+        assert_true(count_of(store, 0) == 1 && !signbit(count_of(store, 99)));
+        write_rows(store, 100, 10, (row_facts){2, 0, 0, 1, 0});
+        step_at(store, 0);
+        assert_ok(ebb_close(store, true));
+
+        store = open_table(path, eviction);
+        for (int age = 0; age < 20; age++) {
+            assert_ok(ebb_evict(store));
+            assert_int_equal(count_found(store, "t", 0, 100),
+                             age <= cases[i / 2].steps_to_earn ? 100 : 0);
+            step_at(store, 0);
+        }
+        assert_int_equal(count_found(store, "t", 100, 10), 0);
+        close_store(store);
+        temp_folder_remove(path);
+    }
+}
+
+static void lfu_spills_a_row_whose_count_is_unknown(void **state)
+{
+    (void)state;
+    for (int steps = 5; steps <= 15; steps += 10) {
+        ebb_store *store = open_table(NULL, "{order: lfu, action: drop, half_life: 10 steps, "
+                                            "triggers: {ID_COUNT: {above: 1M, target: 50}}}");
+        write_bare_rows(store, 0, 100);
+        train_range(store, "t", 100, 100);
+        for (int step = 0; step < steps; step++) step_at(store, 0);
+        assert_ok(ebb_evict(store));
+        assert_int_equal(in_memory(store), 50);
+        assert_int_equal(count_found(store, "t", 0, 100), steps < 10 ? 100 : 0);
+        assert_int_equal(count_found(store, "t", 100, 100), 50);
+        close_store(store);
+    }
+}
+
+static void min_l2_does_not_apply_to_an_id_with_no_vector(void **state)
+{
+    (void)state;
+    static const char *const policies[] = {
+        "{admit_after: 3, expire: {min_l2: 1e-6}}",
+        "{admit_after: 3, expire: {min_l2: 1e-6}, " SPILL_ALL "}",
+        "{admit_after: 3, expire: {min_l2: 1e-6, ttl: 2 steps}}"};
+    for (size_t i = 0; i < COUNT_OF(policies); i++) {
+        ebb_store *store = open_table(NULL, policies[i]);
+        for (int use = 0; use < 3; use++) {
+            train_range(store, "t", 7, 1);
+            for (int step = 0; step < 5; step++) step_at(store, 0);
+            assert_ok(ebb_evict(store));
+        }
+        assert_true(count_of(store, 7) == (i < 2 ? 3 : 0));
+        close_store(store);
+    }
+}
+
 /* ---- order and action ---- */
 
 static void each_order_picks_its_own_rows(void **state)
@@ -398,6 +481,9 @@ int main(void)
         cmocka_unit_test(a_table_with_a_count_expires_only_when_that_count_fires),
         cmocka_unit_test(triggers_alone_say_when_a_table_drops_to_its_target),
         cmocka_unit_test(the_clock_never_goes_back),
+        cmocka_unit_test(a_row_written_without_a_count_has_time_to_earn_one),
+        cmocka_unit_test(lfu_spills_a_row_whose_count_is_unknown),
+        cmocka_unit_test(min_l2_does_not_apply_to_an_id_with_no_vector),
         cmocka_unit_test(each_order_picks_its_own_rows),
         cmocka_unit_test(tied_rows_meet_the_target),
         cmocka_unit_test(expired_rows_count_towards_the_target),

@@ -115,6 +115,22 @@ static void one_rank_s_wrong_time_expires_nothing_anywhere(void **state)
     }
 }
 
+static void last_times_wait_for_the_ranks_clock(void **state)
+{
+    (void)state;
+    ebb_store *store = open_together(TABLE "routing: caller\neviction: {expire: {ttl: 7d}}");
+    uint64_t ids[] = {1, 2};
+    ebb_rows rows = {sizeof rows, (float[8]){0}, .last_times = (double[]){1e9 - 3e6, 1e9 - rank}};
+    assert_refused(ebb_write(store, "t", ids, 2, &rows), EBB_INVALID_ARGUMENT, "Call step once");
+    assert_int_equal(count_found(store, "t", 1, 2), 0);
+    step_at(store, 1e9);
+    assert_ok(ebb_write(store, "t", ids, 2, &rows));
+    step_at(store, 1e9);
+    assert_ok(ebb_evict(store));
+    assert_true(!count_found(store, "t", 1, 1) && count_found(store, "t", 2, 1));
+    assert_ok(ebb_close(store, true));
+}
+
 static void limit_files(rlim_t bytes)
 {
     struct rlimit limit;
@@ -160,6 +176,7 @@ int main(void)
         ON_ALL_RANKS(ranks_must_be_at_one_step_to_decide_together_again),
         ON_ALL_RANKS(min_rows_is_summed_over_the_ranks),
         ON_ALL_RANKS(one_rank_s_wrong_time_expires_nothing_anywhere),
+        ON_ALL_RANKS(last_times_wait_for_the_ranks_clock),
         ON_ALL_RANKS(one_rank_s_full_disk_is_an_error_on_all_and_all_go_on),
     };
     return run_in_world(tests);

@@ -3,6 +3,7 @@
 #include "tests/eviction/policy_text.h"
 #include "tests/support/process.h"
 
+#include <limits.h>
 #include <pthread.h>
 #include <string.h>
 
@@ -73,6 +74,55 @@ static void any_other_change_is_refused_whole(void **state)
     assert_same_settings(store, twin);
     close_store(store);
     close_store(twin);
+}
+
+/* Writes the file anew, as an editor does, and reads it by the name `given`. */
+static ebb_config *config_of_file(const char *folder, const char *given, const char *yaml)
+{
+    char path[PATH_MAX];
+    (void)snprintf(path, sizeof path, "%s/store.yaml", folder);
+    (void)remove(path);
+    FILE *file = fopen(path, "w");
+    assert_true(file && fputs(yaml, file) >= 0 && fclose(file) == 0);
+    (void)snprintf(path, sizeof path, "%s/%s", folder, given);
+    ebb_config *config;
+    assert_ok(ebb_config_create(&config));
+    assert_ok(ebb_config_load(config, path));
+    return config;
+}
+
+static ebb_status read_anew(ebb_store *store, const char *folder, const char *yaml)
+{
+    ebb_config *policy = config_of_file(folder, "./store.yaml", yaml);
+    ebb_status result = ebb_set_policy(store, policy);
+    ebb_config_destroy(policy);
+    return result;
+}
+
+static void a_file_that_is_given_again_replaces_its_own_layer(void **state)
+{
+    (void)state;
+    char *folder = temp_folder_create();
+    ebb_config *config =
+        config_of_file(folder, "store.yaml", TABLES "seed: 3\neviction: {expire: {ttl: 5 steps}}");
+    assert_ok(ebb_config_add_table(config, "v", 2));
+    ebb_store *store;
+    assert_ok(ebb_open(config, NULL, &store));
+    ebb_config_destroy(config);
+    assert_ok(set_policy(store, "eviction: {action: drop, min_rows: 5}"));
+    assert_ok(read_anew(store, folder, TABLES "seed: 3\neviction: {half_life: 1h}"));
+    assert_ok(read_anew(store, folder, TABLES "seed: 3\neviction: {min_rows: 9}"));
+
+    assert_refused(read_anew(store, folder, TABLES), EBB_BAD_CONFIG, "\"seed\": 0");
+    assert_refused(read_anew(store, folder, "seed: 3\ntables: [{name: t, dim: 4}]"), EBB_BAD_CONFIG,
+                   "no longer has table u");
+    ebb_store *twin =
+        open_store("{seed: 3, eviction: {action: drop, min_rows: 9}, tables: [{name: "
+                   "t, dim: 4}, {name: u, dim: 4, eviction: {order: lfu}}, {name: v, dim: 2}]}");
+    assert_same_settings(store, twin);
+    close_store(store);
+    close_store(twin);
+    temp_folder_remove(folder);
 }
 
 static void train_steps(ebb_store *store, int steps)
@@ -247,6 +297,7 @@ int main(void)
         cmocka_unit_test(a_lower_memory_limit_holds_from_that_call_on),
         cmocka_unit_test(a_policy_is_one_more_layer),
         cmocka_unit_test(any_other_change_is_refused_whole),
+        cmocka_unit_test(a_file_that_is_given_again_replaces_its_own_layer),
         cmocka_unit_test(it_acts_as_reopening_with_the_policy_does),
         cmocka_unit_test(a_running_round_ends_under_the_old_policy),
         cmocka_unit_test(an_expired_row_stays_expired_and_no_other_follows_it),

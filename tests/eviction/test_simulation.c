@@ -1,6 +1,6 @@
 /* Seeded jobs of 1 to 1,024 ranks, which run the real checks, decisions, rounds and emergencies
- * over the rows and memory of fake_rank.h, with the default triggers. Given a job's number as its
- * argument, it runs that job alone and prints each step. Given two, it runs that range. */
+ * over the rows, disk and memory of fake_rank.h, with the default triggers. Given a job's number as
+ * its argument, it runs that job alone and prints each step. Given two, it runs that range. */
 #include "kvstore/base/log.h"
 #include "tests/eviction/fake_rank.h"
 #include "tests/support/process.h"
@@ -8,7 +8,7 @@
 
 #include <stdio.h>
 
-enum { WARM_UP = 100, HOT_ROWS = 64, TINY_ROWS = 3, MOST_PHASES = 8 };
+enum { WARM_UP = 100, HOT_ROWS = 64, TINY_ROWS = 3, MOST_PHASES = 8, FEW_TABLES = 12 };
 enum { QUICK_JOBS = SANITIZED ? 10 : 30 };
 static const int64_t SHARE = GIB; /* a rank's memory */
 
@@ -77,35 +77,41 @@ static void draw_phases(uint64_t *seed, job_plan *plan)
     }
 }
 
-static void draw_tables(uint64_t *seed, job_plan *plan)
+static void draw_tables(uint64_t *seed, bool has_many, job_plan *plan)
 {
     /* Few ranks have more rows than a sample takes. */
-    double rows = fmax(log_between(seed, 2000, 60000) / plan->ranks, 1000), shares = 0;
+    double rows = fmax(log_between(seed, 2000, 60000) / plan->ranks, has_many ? 20000 : 1000),
+           shares = 0;
     eviction_order order = one_in(seed, 2) ? ORDER_LRU : ORDER_LFU;
     bool mixes_orders = one_in(seed, 5);
     plan->rows_scale = (int64_t)(log_between(seed, 1e5, 3e7) / rows) + 1;
-    plan->table_count = 1 + (uint32_t)random_below(seed, plan->ranks > 64 ? 4 : MOST_TABLES);
+    plan->table_count = 1 + (uint32_t)random_below(seed, plan->ranks > 64 ? 4 : FEW_TABLES);
+    if (has_many) plan->table_count = (uint32_t)between(seed, 100, MOST_TABLES);
+    double rows_in_few = rows * fmin((double)FEW_TABLES / plan->table_count, 1);
     for (uint32_t t = 0; t < plan->table_count; t++) {
         table_plan *table = &plan->tables[t];
         *table =
             (table_plan){.row_bytes = (uint32_t)((double)SHARE / rows * log_between(seed, 0.4, 3)),
-                         .uses = (uint32_t)log_between(seed, 1, rows / 500 + 2),
+                         .uses = (uint32_t)log_between(seed, 1, rows_in_few / 500 + 2),
                          .is_tiny = t && one_in(seed, 4)};
         shares += table->growth_share = table->is_tiny ? 0 : log_between(seed, 0.001, 1);
         plan->policies[t] = (table_policy){
             .order = mixes_orders && one_in(seed, 2) ? ORDER_LRU + ORDER_LFU - order : order,
             .action = one_in(seed, 4) ? ACTION_SPILL : ACTION_DROP,
             .decay = {UNIT_STEPS, one_in(seed, 2) ? 0 : 200},
-            .min_rows = t && one_in(seed, 6) ? (uint64_t)(rows / 200) * plan->ranks : 0};
+            .min_rows = t && one_in(seed, 6) ? (uint64_t)(rows_in_few / 200) * plan->ranks : 0};
+        plan->policies[t].drops_for_memory = plan->policies[t].action == ACTION_DROP;
     }
     for (uint32_t t = 0; t < plan->table_count; t++) plan->tables[t].growth_share /= shares;
 }
 
 static job_plan draw_job(uint32_t number, uint64_t *seed)
 {
-    job_plan plan = {
-        .ranks = draw_ranks(seed, number),
-        .policy = {.check_interval = 100, .free_mem = {true, {0.1, true}, {0.15, true}}}};
+    bool has_many_tables = number % 10 == 4;
+    job_plan plan = {.ranks = has_many_tables ? 1 + number % 3 : draw_ranks(seed, number),
+                     .policy = {.check_interval = DEFAULT_CHECK_INTERVAL,
+                                .checks_in_cold_start = true,
+                                .free_mem = {true, {0.1, true}, {0.15, true}}}};
     plan.policy.check_lag = one_in(seed, 4) ? 2 : 1;
     plan.ranks_per_host = 1U << random_below(seed, 4);
     plan.steps = plan.ranks > 64 ? 400 : 800;
@@ -116,7 +122,7 @@ static job_plan draw_job(uint32_t number, uint64_t *seed)
     plan.rare_peak = one_in(seed, 3) ? 0.015 : 0;
     plan.warm_start = one_in(seed, 2) ? between(seed, 0.1, 1.5) : 0;
     draw_phases(seed, &plan);
-    draw_tables(seed, &plan);
+    draw_tables(seed, has_many_tables, &plan);
     return plan;
 }
 
@@ -131,9 +137,9 @@ typedef struct sim_rank {
     headroom room;
     communicator comm;
     evictor eviction;
-    double pace;                         /* of its growth, over the job's */
-    double rows_due[MOST_TABLES];        /* the fraction of a row that growth has left over */
-    uint64_t hot[MOST_TABLES][HOT_ROWS]; /* the hashes that come again */
+    double pace;                  /* of its growth, over the job's */
+    double rows_due[MOST_TABLES]; /* the fraction of a row that growth has left over */
+    uint64_t (*hot)[HOT_ROWS];    /* by table, the hashes that come again */
     uint64_t created_bytes;
     int64_t *posted;
 } sim_rank;
@@ -158,14 +164,14 @@ typedef struct sim_job {
 
 static const sim_job *running;
 
-decision __real_decide(const check_context *, const check_records *, rank_duty *,
+decision __real_decide(const check_context *, const check_records *, bytes_to_free *,
                        double *);                                                  // NOLINT
 decision __wrap_decide(const check_context *context, const check_records *records, // NOLINT
-                       rank_duty *duties, double *keep_shares)
+                       bytes_to_free *to_free, double *keep_shares)
 {
     for (uint32_t r = 0; r < records->rank_count; r++)
         records->ranks[r].rows *= running->plan.rows_scale;
-    return __real_decide(context, records, duties, keep_shares);
+    return __real_decide(context, records, to_free, keep_shares);
 }
 
 void __wrap_alloc_purge(void)
@@ -206,14 +212,18 @@ static size_t no_buffers(void *engine, bool freeing)
 
 static void open_rank(sim_job *job, uint32_t r)
 {
-    static const char *const names[MOST_TABLES] = {"a", "b", "c", "d", "e", "f",
-                                                   "g", "h", "i", "j", "k", "l"};
+    static const char *names[MOST_TABLES];
+    for (uint32_t t = 0; t < MOST_TABLES; t++) names[t] = "t";
     const job_plan *plan = &job->plan;
     sim_rank *self = &job->ranks[r];
     fake_host *host = &job->hosts[r / plan->ranks_per_host];
     *self = (sim_rank){
         .job = job,
-        .shard = {.table_count = plan->table_count, .host = host},
+        .shard = {.tables = zeroed(plan->table_count, sizeof(fake_table)),
+                  .disk.budget = SHARE,
+                  .table_count = plan->table_count,
+                  .host = host},
+        .hot = zeroed(plan->table_count, sizeof *self->hot),
         .process = {&self->shard, (int64_t)(plan->base * (double)SHARE),
                     .high_water = plan->hides_peaks ? 2 * SHARE : 0},
         .now = {1, 0},
@@ -235,7 +245,7 @@ static void start_rank(sim_rank *self)
     amount limit = {plan->has_own_limits ? (double)SHARE : 0, false};
     assert_ok(monitor_init(&self->monitor, limit, plan->ranks));
     assert_ok(headroom_init(&self->room, &self->monitor, self->comm.rank, plan->ranks));
-    assert_ok(evictor_init(&self->eviction, &self->monitor, &self->comm));
+    assert_ok(evictor_init(&self->eviction, &self->room, &self->comm));
     evictor_start(&self->eviction);
 }
 
@@ -318,6 +328,21 @@ static double reach_peaks(sim_job *job, uint32_t step)
     return highest;
 }
 
+/* The highest use in the midst of a spill since the last call, over its limit. */
+static double use_in_spills(sim_job *job)
+{
+    double highest = 0;
+    for (sim_rank *self = job->ranks; self < job->ranks + job->plan.ranks; self++) {
+        highest = fmax(highest, job->plan.has_own_limits
+                                    ? (double)(self->process.outside + self->shard.most_bytes) /
+                                          (double)SHARE
+                                    : self->shard.most_of_host);
+        self->shard.most_bytes = 0;
+        self->shard.most_of_host = 0;
+    }
+    return highest;
+}
+
 /* ---- Judging it ---- */
 
 /* As the docs put it: the last step, or the count for each byte when the round began. */
@@ -331,8 +356,8 @@ static double heat_of(const sim_rank *self, uint32_t t, const row_usage *usage, 
 }
 
 /* Judges the first `count` dropped rows, which are of the round that began at that step. A row
- * could have gone instead if it has stayed, unused since, and has no floor. What a round has not
- * yet swept when another takes over is that one's to judge. */
+ * could have gone instead if it has stayed, unused since, and has no `min_rows`. What a round has
+ * not yet swept when another takes over is that one's to judge. */
 static void judge_round(sim_rank *self, const table_sweep *sweeps, uint32_t began, size_t count)
 {
     const job_plan *plan = &self->job->plan;
@@ -370,9 +395,10 @@ static void end_step(sim_rank *self)
     if (!self->eviction.active)
         judge_round(self, sweep->sweeps, sweep->goal.at.step, self->shard.dropped_count);
     headroom_step(&self->room);
+    fake_disk_step(&self->shard);
 
     const sim_rank *first = self->job->ranks;
-    const round_history *own = &self->monitor.history, *others = &first->monitor.history;
+    const round_history *own = &self->room.history, *others = &first->room.history;
     assert_true(self->eviction.active == first->eviction.active && own->rounds == others->rounds);
     if (!own->rounds) return;
     assert_true(history_latest(own)->start_step == history_latest(others)->start_step &&
@@ -386,7 +412,7 @@ static uint64_t count_emergencies(const sim_job *job)
     return count;
 }
 
-static void check_floors(const sim_job *job, uint64_t *most_rows)
+static void check_min_rows(const sim_job *job, uint64_t *most_rows)
 {
     for (uint32_t t = 0; t < job->plan.table_count; t++) {
         uint64_t rows = 0;
@@ -412,12 +438,14 @@ static void close_rank(sim_rank *self)
     headroom_free(&self->room);
     monitor_free(&self->monitor);
     fake_free(&self->shard);
+    free(self->hot);
 }
 
 static void run_step(sim_job *job, const phase *now, uint32_t step, bool traced)
 {
     sim_rank *end = job->ranks + job->plan.ranks;
     uint64_t emergencies = count_emergencies(job);
+    double in_warm_start = use_in_spills(job);
     move_neighbour(job, now->neighbour);
     for (sim_rank *self = job->ranks; self < end; self++) {
         load_rows(self, now->load);
@@ -429,6 +457,7 @@ static void run_step(sim_job *job, const phase *now, uint32_t step, bool traced)
     }
     double use = reach_peaks(job, step);
     for (sim_rank *self = job->ranks; self < end; self++) end_step(self);
+    use = fmax(use, fmax(in_warm_start, use_in_spills(job)));
     bool is_emergency = count_emergencies(job) > emergencies;
     job->seen.highest = fmax(job->seen.highest, use);
     job->seen.over_limit += use > 1;
@@ -460,9 +489,9 @@ static figures run_job(uint32_t number, bool traced)
     for (uint32_t step = 1; step <= job.plan.steps; step++) {
         now += step > now->end;
         run_step(&job, now, step, traced);
-        check_floors(&job, most_rows);
+        check_min_rows(&job, most_rows);
     }
-    job.seen.rounds = job.ranks->monitor.history.rounds;
+    job.seen.rounds = job.ranks->room.history.rounds;
     for (sim_rank *self = job.ranks; self < end; self++) close_rank(self);
     free(job.ranks);
     free(job.hosts);
@@ -500,7 +529,8 @@ static void jobs_stay_bounded_and_drop_only_cold_rows(void **state)
         100 * (double)all.emergency_steps / (double)all.steps);
     assert_int_equal(all.over_limit, 0);
     assert_true(all.too_hot * 50 < all.dropped);
-    assert_true(all.emergency_steps * 100 < all.steps);
+    /* One job can be unlucky, so only the whole run is held to 0.3%. */
+    assert_true(all.emergency_steps * 1000 < all.steps * (count < 1000 ? 10 : 3));
 }
 
 static void print_line(void *traced, int level, const char *message)

@@ -4,6 +4,7 @@
 #include "tests/tbe/api/scenario.h"
 
 #include <math.h>
+#include <string.h>
 
 enum { DIM = 8, BATCH = 200, IDS = 1000 };
 
@@ -153,6 +154,64 @@ static void wrong_guesses_at_an_exchange_s_size_change_no_bit(void **state)
     assert_int_equal(digests[1], digests[0]);
 }
 
+/* A small budget makes the pieces small. Each rank has another number of them, and the last none.
+ */
+static void a_lookup_in_pieces_has_the_bits_of_a_whole_one(void **state)
+{
+    (void)state;
+    enum { FEATURES = 4, BAGS = 40, ROWS = 3000, MOST_IDS = 100000, WIDTH = 64 + 64 + 3 };
+#define PIECED                                                                                     \
+    "threads: 2, tables: [{name: a, dim: 64, features: [a, {name: mean, pooling: mean}]}, "        \
+    "{name: b, dim: 3, features: [{name: bare, pooling: none}, b]}]"
+    ebb_store *stores[] = {
+        open_together("{eviction: {triggers: {MEM_UTIL: {above: 1MiB, target: 200KiB}}}, " PIECED
+                      "}"),
+        open_store("{" PIECED "}")};
+    uint64_t seed = (uint64_t)rank + 1, *ids = id_range(0, MOST_IDS);
+    int64_t offsets[FEATURES * BAGS + 1] = {0};
+    for (size_t bag = 0; rank + 1 < ranks && bag < FEATURES * BAGS; bag++) {
+        uint64_t longest = bag % 13 == 5 ? 7000 : bag % 3 ? 60 : 1;
+        offsets[bag + 1] = offsets[bag] + (int64_t)random_below(&seed, longest);
+    }
+    float *weights = zeroed(MOST_IDS, sizeof(float));
+    for (size_t i = 0; i < MOST_IDS; i++) {
+        ids[i] = random_below(&seed, ROWS + ROWS / 10);
+        weights[i] = random_float(&seed);
+    }
+    uint64_t digests[2][2];
+    for (size_t s = 0; s < COUNT_OF(stores); s++) {
+        for (size_t t = 0; t < 2; t++) {
+            simple_call call = call_of_range(stores[s], t ? "b" : "a", 0, ROWS);
+            assert_ok(call_forward(&call, stores[s]));
+            assert_ok(ebb_release(stores[s], call.gradient.batch));
+            call_free(&call);
+        }
+        assert_ok(ebb_evict(stores[s]));
+        for (int weighted = 0; weighted < 2; weighted++) {
+            float pooled[BAGS * WIDTH], *bare = zeroed(MOST_IDS, 3 * sizeof(float));
+            memset(pooled, (int)s + 1, sizeof pooled);
+            ebb_input input = {sizeof input,
+                               ids,
+                               (size_t)offsets[FEATURES * BAGS],
+                               offsets,
+                               COUNT_OF(offsets),
+                               .weights = weighted ? weights : NULL};
+            ebb_output output = {sizeof output, pooled, COUNT_OF(pooled),
+                                 (float *[FEATURES]){[2] = bare}};
+            assert_ok(ebb_lookup(stores[s], &input, &output));
+            digests[s][weighted] = digest_bytes(digest_bytes(0, pooled, sizeof pooled), bare,
+                                                sizeof(float) * 3 * MOST_IDS);
+            free(bare);
+        }
+    }
+    assert_memory_equal(digests[0], digests[1], sizeof digests[0]);
+    assert_true(sum_over_ranks(stats_of_table(stores[0], "a").disk_reads) > 0);
+    free(ids);
+    free(weights);
+    close_store(stores[1]);
+    assert_ok(ebb_close(stores[0], true));
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -162,6 +221,7 @@ int main(void)
         ON_ALL_RANKS(a_rank_that_is_out_of_data_feeds_empty_batches),
         ON_ALL_RANKS(a_steady_step_makes_four_exchanges_whatever_its_dims),
         ON_ALL_RANKS(wrong_guesses_at_an_exchange_s_size_change_no_bit),
+        ON_ALL_RANKS(a_lookup_in_pieces_has_the_bits_of_a_whole_one),
     };
     return run_in_world(tests);
 }

@@ -72,8 +72,7 @@ static const struct {
     /* Keys that go together */
     {"eviction:\n  check_lag: 5\n  check_interval: 5",
      ":2: eviction.check_lag: expected at most check_interval - 1 (4), but got 5"},
-    {TRIGGER("ITERATION: {every: 150}"),
-     "expected a multiple of check_interval (100), but got 150"},
+    {TRIGGER("ITERATION: {every: 155}"), "expected a multiple of check_interval (10), but got 155"},
     {TRIGGER("FREE_MEM: {target: 5%}"), "expected at least `below` (10%), but got 5%"},
     {TRIGGER("MEM_UTIL: {above: 1GB, target: 1GiB}"), "at most `above` (1GB), but got 1GiB"},
     {TRIGGER("MEM_UTIL: {target: 1GiB}"), "MEM_UTIL: expected an `above`"},

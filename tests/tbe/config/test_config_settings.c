@@ -20,7 +20,7 @@ static void a_name_and_a_dim_are_enough(void **state)
     assert_true(!got.caller_routes && got.mean_gradients && got.memory_limit.value == 0);
     assert_amount(got.device_memory, 0.25, true);
     const eviction_policy *eviction = &got.eviction;
-    assert_true(eviction->check_interval == 100 && eviction->check_lag == 1 && !eviction->spread);
+    assert_true(eviction->check_interval == 10 && eviction->check_lag == 1 && !eviction->spread);
     assert_true(!eviction->local && !eviction->mem_util.on && !eviction->iteration_every);
     assert_true(eviction->free_mem.on);
     assert_amount(eviction->free_mem.threshold, 0.1, true);
@@ -110,7 +110,7 @@ static void check_inheriting_table(const table_settings *user)
     assert_true(policy->order == ORDER_SCORE && policy->action == ACTION_KEEP);
     assert_true(policy->decay.unit == UNIT_SECONDS && policy->decay.half_life == 86400);
     assert_true(policy->expire.ttl == 604800 && policy->expire.min_count == 2);
-    assert_int_equal(policy->expire_triggers, TRIGGER_ID_COUNT | TRIGGER_MANUAL);
+    assert_int_equal(policy->expires_in, TRIGGER_ID_COUNT | TRIGGER_MANUAL);
     assert_true(policy->expire.min_l2 == 1e-4 && policy->admit_after == 3);
     assert_true(policy->rows_above == 10000000 && policy->rows_target == 7000000);
 }
@@ -129,7 +129,7 @@ static void check_overriding_table(const table_settings *item)
     assert_true(policy->order == ORDER_LFU && policy->action == ACTION_DROP);
     assert_true(policy->decay.unit == UNIT_STEPS && policy->decay.half_life == 5000);
     assert_true(policy->expire.ttl == 0 && policy->expire.min_count == 4);
-    assert_int_equal(policy->expire_triggers, 0);
+    assert_int_equal(policy->expires_in, TRIGGER_ANY);
     assert_true(policy->expire.min_l2 == 0 && policy->admit_after == 5);
     assert_true(policy->rows_above == 1000000 && policy->rows_target == 800000);
 }
@@ -217,7 +217,7 @@ static void defaults_follow_the_keys_that_they_depend_on(void **state)
 
     got = eviction_of("eviction: {check_interval: 7}\n"
                       "tables: [{name: a, dim: 1, eviction: {expire: {min_l2: 1}}}]");
-    assert_int_equal(got.iteration_every, 700);
+    assert_int_equal(got.iteration_every, 10003);
     assert_int_equal(eviction_of("eviction: {expire: {ttl: 1h}}").iteration_every, 10000);
     got = eviction_of("eviction: {expire: {ttl: 1h, triggers: ITERATION}}");
     assert_int_equal(got.iteration_every, 10000);

@@ -1,4 +1,4 @@
-#include "eviction/sampler.h"
+#include "eviction/rss_sampler.h"
 
 #include "kvstore/base/arith.h"
 #include "kvstore/base/clock.h"
@@ -28,7 +28,7 @@ static void *sample(void *argument)
             background_wait(&self->thread);
             continue;
         }
-        int64_t resident = meminfo_resident(self->source);
+        int64_t resident = meminfo_process(self->source).resident;
         self->highest = MAX(self->highest, resident);
         double period = (monotonic_seconds() - self->taken_at) * PERIOD_PER_STEP_TIME;
         background_wait_for(&self->thread, CLAMP(period, SHORTEST_PERIOD, LONGEST_PERIOD));
