@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS kernels/*.c config/*.c comm/collective.c comm/envelopes.c
+file(GLOB sources CONFIGURE_DEPENDS kernels/*.c config/*.c comm/collective.c comm/first_message.c
                                    store/*.c batch/*.c
                                     cpu/*.c cuda/host/*.c checkpoint/*.c api/*.c)
 target_sources(ebbkv_core PRIVATE ${sources})

@@ -30,7 +30,7 @@ size_t router_bytes(router *self, bool freeing)
         self->hint_count = 0;
     }
     return self->outbox.capacity + self->hints.capacity +
-           envelopes_bytes(&self->group->envelopes, self->group->comm, freeing);
+           first_messages_bytes(&self->group->first, self->group->comm, freeing);
 }
 
 /* ---- Messages. Lengths count routed_ids ---- */
@@ -91,8 +91,7 @@ status router_exchange(router *self, batch_traffic *traffic, status own, uint64_
         self->any_goes_on |= (value & GOES_ON) != 0;
         self->least_piece_bytes = MIN(self->least_piece_bytes, value >> FLAG_BITS);
         size_t at = group->receive_bytes[r] / sizeof(routed_id);
-        const uint32_t *counts =
-            (const uint32_t *)((const routed_id *)group->envelopes.in.data + at);
+        const uint32_t *counts = (const uint32_t *)((const routed_id *)group->first.in.data + at);
         at += header_length(traffic);
         for (uint32_t t = 0; t <= traffic->table_count; t++) {
             traffic_at(traffic, r, t)->served = counts[t];

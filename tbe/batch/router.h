@@ -25,7 +25,7 @@ typedef struct routed_id {
 typedef struct traffic_cell {
     uint32_t asked, served;
     uint32_t asked_row, served_row; /* the engine's: where their rows start */
-    size_t message; /* where they start in the outbox, and later among the envelopes */
+    size_t message; /* where they start in the outbox, and later in the first messages */
 } traffic_cell;
 
 /* A batch's cells. Each rank has one more after its tables', for hints. */
@@ -74,7 +74,7 @@ status router_exchange(router *self, batch_traffic *traffic, status own, uint64_
 
 static inline const routed_id *router_received(const router *self, const traffic_cell *cell)
 {
-    return (const routed_id *)self->group->envelopes.in.data + cell->message;
+    return (const routed_id *)self->group->first.in.data + cell->message;
 }
 
 /* A failure only means that the next batch reads the disk itself. */

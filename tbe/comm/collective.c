@@ -37,7 +37,7 @@ status collective_init(collective *group, communicator *comm)
     TRY(buffer_reserve(&group->sizes, 4 * ranks * sizeof(uint64_t)));
     group->send_bytes = group->sizes.data;
     group->receive_bytes = group->send_bytes + ranks;
-    return envelopes_init(&group->envelopes, comm);
+    return first_messages_init(&group->first, comm);
 }
 
 void collective_free(collective *group)
@@ -45,7 +45,7 @@ void collective_free(collective *group)
     buffer *all[] = {&group->sent, &group->received, &group->messages, &group->sums, &group->sizes};
     if (!group->comm) return;
     for (size_t i = 0; i < COUNT_OF(all); i++) comm_free_buffer(group->comm, all[i]);
-    envelopes_free(&group->envelopes, group->comm);
+    first_messages_free(&group->first, group->comm);
 }
 
 void collective_enter(collective *group, call_kind call)
@@ -117,7 +117,7 @@ static status exchange_headers(collective *group, status own, call_header header
     if (group->opening) {
         group->opening = false;
         group->openings++;
-        TRY(envelopes_exchange(&group->envelopes, comm, &header, group->received.data));
+        TRY(first_messages_exchange(&group->first, comm, &header, group->received.data));
         return compare_headers(group, &outcome);
     }
     for (uint32_t r = 0; r < comm->ranks; r++) {
@@ -141,13 +141,13 @@ uint64_t collective_max(const collective *group)
 }
 
 /* An allocation can fail, which takes another exchange to agree on. */
-static status renew_envelopes(collective *group, call_header header, const uint64_t *needs)
+static status replace_buffers(collective *group, call_header header, const uint64_t *needs)
 {
     buffer out = {0}, in = {0};
-    status result = envelopes_allocate(&group->envelopes, group->comm, needs, &out, &in);
+    status result = first_messages_allocate(&group->first, group->comm, needs, &out, &in);
     result = exchange_headers(group, result, header);
     if (result == STATUS_OK)
-        envelopes_adopt(&group->envelopes, group->comm->ranks, needs, &out, &in);
+        first_messages_adopt(&group->first, group->comm->ranks, needs, &out, &in);
     buffer_free(&out);
     buffer_free(&in);
     return result;
@@ -157,7 +157,7 @@ status collective_deliver(collective *group, status own, uint64_t signature, uin
                           const void *outbox)
 {
     communicator *comm = group->comm;
-    envelope_set *envelopes = &group->envelopes;
+    first_messages *first = &group->first;
     uint32_t ranks = comm->ranks;
     uint64_t *parts = group->receive_bytes + ranks, *needs = parts + ranks;
     ASSERT(group->opening);
@@ -166,35 +166,35 @@ status collective_deliver(collective *group, status own, uint64_t signature, uin
         parts[r] = group->send_bytes[r];
         header.largest_part = MAX(header.largest_part, parts[r]);
     }
-    bool delivered = !envelopes->expecting;
-    if (own == STATUS_OK && delivered && header.largest_part <= envelopes->bytes[comm->rank])
-        envelopes_fill(envelopes, comm, outbox, parts);
+    bool delivered = !first->expecting;
+    if (own == STATUS_OK && delivered && header.largest_part <= first->bytes[comm->rank])
+        first_messages_fill(first, comm, outbox, parts);
     TRY(exchange_headers(group, own, header));
 
     for (uint32_t r = 0; r < ranks; r++)
         needs[r] = ((const call_header *)group->received.data)[r].largest_part;
-    delivered &= envelopes_fit(envelopes, ranks, needs);
-    if (envelopes_need_buffers(envelopes, ranks, needs)) {
-        TRY(renew_envelopes(group, header, needs));
+    delivered &= first_messages_fit(first, ranks, needs);
+    if (first_messages_need_buffers(first, ranks, needs)) {
+        TRY(replace_buffers(group, header, needs));
         delivered = false;
     }
-    envelopes_follow(envelopes, ranks, needs);
+    first_messages_follow(first, ranks, needs);
     if (!delivered) {
-        envelopes_fill(envelopes, comm, outbox, parts);
-        TRY(envelopes_exchange(envelopes, comm, &header, group->received.data));
+        first_messages_fill(first, comm, outbox, parts);
+        TRY(first_messages_exchange(first, comm, &header, group->received.data));
     }
-    for (size_t r = 0, at = 0; r < ranks; at += envelopes->receive_bytes[r++])
+    for (size_t r = 0, at = 0; r < ranks; at += first->receive_bytes[r++])
         group->receive_bytes[r] = at + HEADER_BYTES;
     return STATUS_OK;
 }
 
-void collective_expect_cargo(collective *group, size_t receive_start)
+void collective_expect_gradients(collective *group, size_t receive_start)
 {
-    envelope_set *envelopes = &group->envelopes;
-    memcpy(envelopes->cargo_send, group->send_bytes, group->comm->ranks * sizeof(uint64_t));
-    memcpy(envelopes->cargo_receive, group->receive_bytes, group->comm->ranks * sizeof(uint64_t));
-    envelopes->cargo_receive_start = receive_start;
-    envelopes->expecting = true;
+    first_messages *first = &group->first;
+    memcpy(first->gradient_send, group->send_bytes, group->comm->ranks * sizeof(uint64_t));
+    memcpy(first->gradient_receive, group->receive_bytes, group->comm->ranks * sizeof(uint64_t));
+    first->gradient_receive_start = receive_start;
+    first->expecting = true;
 }
 
 status collective_sum(collective *group, status own, int64_t *values, size_t count)

@@ -2,7 +2,7 @@
  * that fails, or makes another call, is an error on all ranks rather than a hang. */
 #pragma once
 
-#include "tbe/comm/envelopes.h"
+#include "tbe/comm/first_message.h"
 
 typedef enum call_kind {
     CALL_OPEN,
@@ -41,10 +41,10 @@ typedef struct collective {
     call_kind call;
     bool opening;      /* the call has made no exchange yet */
     uint64_t openings; /* so far */
-    envelope_set envelopes;
+    first_messages first;
     buffer sent, received, messages, sums;
     uint64_t *send_bytes, *receive_bytes; /* by rank, for the next collective_exchange */
-    buffer sizes;                         /* holds those two, and two more for collective_deliver */
+    buffer sizes;                         /* backs those arrays and collective_deliver's */
 } collective;
 
 /* After a failure it can still be freed. */
@@ -66,16 +66,16 @@ static inline uint64_t collective_value(const collective *group, uint32_t rank)
 uint64_t collective_max(const collective *group);
 
 /* As collective_agree, at the start of a call, and also sends each rank a part of `outbox`. It
- * takes send_bytes, and gives in receive_bytes where each rank's part starts in envelopes.in. That
+ * takes send_bytes, and gives in receive_bytes where each rank's part starts in first.in. That
  * is one exchange while the parts are about as large as in the last calls. */
 status collective_deliver(collective *group, status own, uint64_t signature, uint64_t value,
                           const void *outbox);
 
-/* Makes the next call open with an exchange of envelopes.cargo: send_bytes from its start, and
+/* Makes the next call open with an exchange of the gradient buffer: send_bytes from its start, and
  * receive_bytes from `receive_start`. Each part starts with room for a header, and this rank's own
- * is empty. A call that has no use for the cargo still sends it. All ranks must ask for this alike.
- */
-void collective_expect_cargo(collective *group, size_t receive_start);
+ * is empty. Any next call sends the buffer, even one that is no backward. All ranks must ask for
+ * this alike. */
+void collective_expect_gradients(collective *group, size_t receive_start);
 
 /* Both buffers must be freed by comm_free_buffer. */
 status collective_exchange(collective *group, const void *send, void *receive);

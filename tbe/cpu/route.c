@@ -6,7 +6,7 @@ typedef struct route_job {
     cpu_routes *state;
     router *routes;
     forward_job *call;
-    float *cargo;
+    float *rows;
 } route_job;
 
 static traffic_cell *cell_at(const open_batch *batch, uint32_t rank, uint32_t t)
@@ -23,10 +23,10 @@ cpu_routes routes_for(const settings *config)
     return (cpu_routes){.grain = dims & -dims};
 }
 
-/* Where a batch's three runs of rows end, in grains. */
-typedef struct cargo_layout {
+/* Where a batch's asked, own and served rows end, in grains. */
+typedef struct row_layout {
     size_t asked_end, own_end, end;
-} cargo_layout;
+} row_layout;
 
 static size_t row_grains(const open_batch *batch, uint32_t t, size_t grain)
 {
@@ -58,31 +58,31 @@ static size_t lay_out_others(const open_batch *batch, const communicator *comm, 
 }
 
 /* Numbers the cells' rows. It also gives the bytes of each rank's parts, unless those are NULL. */
-static cargo_layout lay_out(const open_batch *batch, const communicator *comm, size_t grain,
-                            uint64_t *asked_bytes, uint64_t *served_bytes)
+static row_layout lay_out(const open_batch *batch, const communicator *comm, size_t grain,
+                          uint64_t *asked_bytes, uint64_t *served_bytes)
 {
-    cargo_layout layout = {.asked_end = lay_out_others(batch, comm, false, grain, 0, asked_bytes)};
+    row_layout layout = {.asked_end = lay_out_others(batch, comm, false, grain, 0, asked_bytes)};
     layout.own_end = lay_out_rank(batch, comm->rank, false, grain, layout.asked_end);
     (void)lay_out_rank(batch, comm->rank, true, grain, layout.asked_end);
     layout.end = lay_out_others(batch, comm, true, grain, layout.own_end, served_bytes);
     return layout;
 }
 
-static size_t cargo_growth(const collective *group, size_t grains, size_t grain)
+static size_t gradient_buffer_growth(const collective *group, size_t grains, size_t grain)
 {
     size_t bytes = grains * grain * sizeof(float);
-    if (bytes <= group->envelopes.cargo.capacity) return 0;
+    if (bytes <= group->first.gradient_buffer.capacity) return 0;
     /* The allocator may keep the old buffer's pages, and a large new one is on huge pages. */
     return bytes < HUGE_PAGE ? bytes : round_up(bytes, HUGE_PAGE);
 }
 
-static status reserve_cargo(collective *group, size_t grains, size_t grain)
+static status reserve_gradient_buffer(collective *group, size_t grains, size_t grain)
 {
     if (grains > UINT32_MAX)
         return FAIL(STATUS_INVALID_ARGUMENT,
                     "a call routes %zu floats through one rank; at most %zu can be", grains * grain,
                     UINT32_MAX * grain);
-    return buffer_reserve_huge(&group->envelopes.cargo, grains * grain * sizeof(float));
+    return buffer_reserve_huge(&group->first.gradient_buffer, grains * grain * sizeof(float));
 }
 
 /* ---- Asking ---- */
@@ -207,11 +207,11 @@ static status prepare_to_serve(route_job *job)
     for (uint32_t t = 0; t < tables; t++)
         TRY(RESERVE_WORKERS(call->work, slots, batch->tables[t].served.total * sizeof(uint32_t)));
 
-    size_t growth = cargo_growth(group, grains, grain);
+    size_t growth = gradient_buffer_growth(group, grains, grain);
     TRY(call->training ? forward_reserve_rows(call, growth)
                        : resident_take(call->parts->room, batch, growth));
-    TRY(reserve_cargo(group, grains, grain));
-    job->cargo = group->envelopes.cargo.data;
+    TRY(reserve_gradient_buffer(group, grains, grain));
+    job->rows = group->first.gradient_buffer.data;
     return STATUS_OK;
 }
 
@@ -226,7 +226,7 @@ static void gather_for(const route_job *job, uint32_t t, unsigned worker, bool o
         if ((r == comm->rank) == own_rank)
             resident_gather(call->parts->kernels, &part->rows, places, cell->served,
                             call->work->workers[worker].slots.data,
-                            job->cargo + cell->served_row * job->state->grain);
+                            job->rows + cell->served_row * job->state->grain);
     }
 }
 
@@ -256,7 +256,7 @@ static status pool_table(void *context, size_t t, unsigned worker)
 {
     const route_job *job = context;
     const forward_job *call = job->call;
-    row_view rows = float_view(job->cargo, call->batch->plan.tables[t].dim, job->state->grain);
+    row_view rows = float_view(job->rows, call->batch->plan.tables[t].dim, job->state->grain);
     forward_pool(call, (uint32_t)t, &call->work->workers[worker], &rows,
                  call->batch->tables[t].asked_rows.data);
     return STATUS_OK;
@@ -270,10 +270,10 @@ static status return_rows(route_job *job)
     collective *group = call->parts->group;
     size_t tables = call->batch->plan.table_count, grain = job->state->grain;
     (void)pool_run(call->split.any, tables, serve_others, job);
-    cargo_layout layout =
+    row_layout layout =
         lay_out(call->batch, group->comm, grain, group->receive_bytes, group->send_bytes);
-    TRY(comm_start_exchange(group->comm, job->cargo + layout.own_end * grain, group->send_bytes,
-                            job->cargo, group->receive_bytes));
+    TRY(comm_start_exchange(group->comm, job->rows + layout.own_end * grain, group->send_bytes,
+                            job->rows, group->receive_bytes));
     (void)pool_run(call->split.any, tables, serve_self, job);
     TRY(comm_wait(group->comm, CHANNEL_CALLS));
     return pool_run(call->split.by_table, tables, pool_table, job);
@@ -286,9 +286,9 @@ static void expect_backward(cpu_routes *state, collective *group, const open_bat
     state->latest = batch;
     state->opening = group->openings;
     if (!state->backward_follows) return;
-    cargo_layout layout =
+    row_layout layout =
         lay_out(batch, group->comm, state->grain, group->send_bytes, group->receive_bytes);
-    collective_expect_cargo(group, layout.own_end * state->grain * sizeof(float));
+    collective_expect_gradients(group, layout.own_end * state->grain * sizeof(float));
 }
 
 static status route_plan(cpu_routes *state, router *routes, forward_job *call)
@@ -327,9 +327,9 @@ status route_lookup(cpu_routes *state, router *routes, forward_job *call)
     return result;
 }
 
-static float *cargo_of(const backward_job *call)
+static float *gradient_buffer_of(const backward_job *call)
 {
-    return call->parts->group->envelopes.cargo.data;
+    return call->parts->group->first.gradient_buffer.data;
 }
 
 static status reduce_table(void *context, size_t index, unsigned worker)
@@ -337,14 +337,15 @@ static status reduce_table(void *context, size_t index, unsigned worker)
     const backward_job *call = context;
     for (size_t s = 0; s < call->count; s++)
         backward_reduce(call, &call->sources[s], call->tables[index], &call->work->workers[worker],
-                        cargo_of(call));
+                        gradient_buffer_of(call));
     return STATUS_OK;
 }
 
 static status update_table(void *context, size_t index, unsigned worker)
 {
     const backward_job *call = context;
-    backward_from_rows(call, call->tables[index], &call->work->workers[worker], cargo_of(call));
+    backward_from_rows(call, call->tables[index], &call->work->workers[worker],
+                       gradient_buffer_of(call));
     return STATUS_OK;
 }
 
@@ -357,15 +358,16 @@ static status send_after_agreeing(backward_job *call, uint64_t signature)
         call->sources[s].first_row = (uint32_t)grains;
         grains += lay_out(call->sources[s].batch, group->comm, call->grain, NULL, NULL).end;
     }
-    status own = headroom_take(call->parts->room, cargo_growth(group, grains, call->grain));
-    if (own == STATUS_OK) own = reserve_cargo(group, grains, call->grain);
+    status own =
+        headroom_take(call->parts->room, gradient_buffer_growth(group, grains, call->grain));
+    if (own == STATUS_OK) own = reserve_gradient_buffer(group, grains, call->grain);
     TRY(collective_agree(group, own, signature, 0));
     (void)pool_run(call->split.any, call->table_count, reduce_table, call);
     for (const backward_source *source = call->sources; source < call->sources + call->count;
          source++) {
-        cargo_layout layout = lay_out(source->batch, group->comm, call->grain, group->send_bytes,
-                                      group->receive_bytes);
-        float *rows = cargo_of(call) + source->first_row * call->grain;
+        row_layout layout = lay_out(source->batch, group->comm, call->grain, group->send_bytes,
+                                    group->receive_bytes);
+        float *rows = gradient_buffer_of(call) + source->first_row * call->grain;
         TRY(collective_exchange(group, rows, rows + layout.own_end * call->grain));
     }
     return STATUS_OK;
@@ -377,7 +379,7 @@ status route_backward(cpu_routes *state, backward_job *call, uint64_t signature)
     call->grain = state->grain;
     bool follows = call->count == 1 && call->sources[0].batch == state->latest &&
                    group->openings == state->opening;
-    if (follows && group->envelopes.expecting) {
+    if (follows && group->first.expecting) {
         (void)pool_run(call->split.any, call->table_count, reduce_table, call);
         TRY(collective_agree(group, STATUS_OK, signature, 0));
     } else {

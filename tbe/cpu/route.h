@@ -1,11 +1,12 @@
 /* The CPU's side of the routing protocol, which batch/router.h describes. Rows of all dims travel
- * as fp32, through one array, the cargo. A rank's own rows never pass through the communicator:
+ * as fp32, through one array, the gradient buffer, which a forward uses for its rows. A rank's own
+ * rows never pass through the communicator:
  *
  *     | asked of rank 0 | asked of rank 1 | ... | own | served to rank 0 | served to rank 1 | ... |
  *
- * A forward receives the first run and sends the last. A backward does the reverse. Each other
- * rank's part starts with room for a header, so that gradients can ride on the exchange that opens
- * a backward. A step is then four exchanges: ids, agreement, rows and gradients. */
+ * A forward receives the asked rows and sends the served rows. A backward does the reverse. Each
+ * other rank's part starts with room for a header, so that gradients can ride on the exchange that
+ * opens a backward. A step is then four exchanges: ids, agreement, rows and gradients. */
 #pragma once
 
 #include "tbe/cpu/backward.h"

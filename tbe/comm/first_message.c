@@ -1,4 +1,4 @@
-#include "tbe/comm/envelopes.h"
+#include "tbe/comm/first_message.h"
 
 #include "kvstore/base/arith.h"
 
@@ -6,35 +6,36 @@
 
 enum { ARRAYS = 6, ALIGNMENT = 16, LEAST_SLACK = 256, SMALL_ROOM = 16 * 1024 };
 
-status envelopes_init(envelope_set *self, const communicator *comm)
+status first_messages_init(first_messages *self, const communicator *comm)
 {
     size_t ranks = comm->ranks, bytes = ARRAYS * ranks * sizeof(uint64_t);
-    *self = (envelope_set){0};
+    *self = (first_messages){0};
     TRY(buffer_reserve(&self->arrays, bytes));
-    uint64_t **arrays[ARRAYS] = {&self->bytes,         &self->room,       &self->cargo_send,
-                                 &self->cargo_receive, &self->send_bytes, &self->receive_bytes};
+    uint64_t **arrays[ARRAYS] = {&self->bytes,         &self->room,
+                                 &self->gradient_send, &self->gradient_receive,
+                                 &self->send_bytes,    &self->receive_bytes};
     memset(self->arrays.data, 0, bytes);
     for (size_t i = 0; i < ARRAYS; i++) *arrays[i] = (uint64_t *)self->arrays.data + i * ranks;
     TRY(buffer_reserve(&self->out, ranks * HEADER_BYTES));
     return buffer_reserve(&self->in, ranks * HEADER_BYTES);
 }
 
-void envelopes_free(envelope_set *self, const communicator *comm)
+void first_messages_free(first_messages *self, const communicator *comm)
 {
-    buffer *all[] = {&self->out, &self->in, &self->cargo, &self->arrays};
+    buffer *all[] = {&self->out, &self->in, &self->gradient_buffer, &self->arrays};
     for (size_t i = 0; i < COUNT_OF(all); i++) comm_free_buffer(comm, all[i]);
 }
 
-size_t envelopes_bytes(envelope_set *self, const communicator *comm, bool freeing)
+size_t first_messages_bytes(first_messages *self, const communicator *comm, bool freeing)
 {
-    if (freeing && !self->expecting) comm_free_buffer(comm, &self->cargo);
-    return self->out.capacity + self->in.capacity + self->cargo.capacity;
+    if (freeing && !self->expecting) comm_free_buffer(comm, &self->gradient_buffer);
+    return self->out.capacity + self->in.capacity + self->gradient_buffer.capacity;
 }
 
 /* ---- Exchanging ---- */
 
-void envelopes_fill(envelope_set *self, const communicator *comm, const char *parts,
-                    const uint64_t *part_bytes)
+void first_messages_fill(first_messages *self, const communicator *comm, const char *parts,
+                         const uint64_t *part_bytes)
 {
     size_t stride = HEADER_BYTES + self->bytes[comm->rank];
     for (uint32_t r = 0; r < comm->ranks; parts += part_bytes[r++]) {
@@ -43,15 +44,18 @@ void envelopes_fill(envelope_set *self, const communicator *comm, const char *pa
     }
 }
 
-status envelopes_exchange(envelope_set *self, communicator *comm, const void *header, char *headers)
+status first_messages_exchange(first_messages *self, communicator *comm, const void *header,
+                               char *headers)
 {
-    bool cargo = self->expecting;
+    bool gradients = self->expecting;
     self->expecting = false;
-    char *send = cargo ? self->cargo.data : self->out.data;
-    char *receive = cargo ? send + self->cargo_receive_start : self->in.data;
+    char *send = gradients ? self->gradient_buffer.data : self->out.data;
+    char *receive = gradients ? send + self->gradient_receive_start : self->in.data;
     for (size_t r = 0, at = 0; r < comm->ranks; at += self->send_bytes[r++]) {
-        self->send_bytes[r] = cargo ? self->cargo_send[r] : HEADER_BYTES + self->bytes[comm->rank];
-        self->receive_bytes[r] = cargo ? self->cargo_receive[r] : HEADER_BYTES + self->bytes[r];
+        self->send_bytes[r] =
+            gradients ? self->gradient_send[r] : HEADER_BYTES + self->bytes[comm->rank];
+        self->receive_bytes[r] =
+            gradients ? self->gradient_receive[r] : HEADER_BYTES + self->bytes[r];
         if (self->send_bytes[r]) memcpy(send + at, header, HEADER_BYTES);
     }
     TRY(comm_exchange(comm, send, self->send_bytes, receive, self->receive_bytes));
@@ -72,20 +76,20 @@ static uint64_t room_for(uint64_t need)
     return with_slack(with_slack(need));
 }
 
-/* It shrinks slowly, so that large and small calls may alternate. */
-static uint64_t next_bytes(const envelope_set *self, uint32_t rank, uint64_t need)
+/* A message shrinks slowly, so that large and small calls may alternate. */
+static uint64_t next_bytes(const first_messages *self, uint32_t rank, uint64_t need)
 {
     return MAX(with_slack(need), round_up(self->bytes[rank] - self->bytes[rank] / 16, ALIGNMENT));
 }
 
-bool envelopes_fit(const envelope_set *self, uint32_t ranks, const uint64_t *needs)
+bool first_messages_fit(const first_messages *self, uint32_t ranks, const uint64_t *needs)
 {
     bool fit = true;
     for (uint32_t r = 0; r < ranks; r++) fit &= needs[r] <= self->bytes[r];
     return fit;
 }
 
-bool envelopes_need_buffers(const envelope_set *self, uint32_t ranks, const uint64_t *needs)
+bool first_messages_need_buffers(const first_messages *self, uint32_t ranks, const uint64_t *needs)
 {
     uint64_t room = 0, used = 0;
     for (uint32_t r = 0; r < ranks; r++) {
@@ -96,13 +100,13 @@ bool envelopes_need_buffers(const envelope_set *self, uint32_t ranks, const uint
     return room > 4 * used;
 }
 
-static uint64_t next_room(const envelope_set *self, uint32_t rank, uint64_t need)
+static uint64_t next_room(const first_messages *self, uint32_t rank, uint64_t need)
 {
     return MAX(room_for(need), with_slack(self->bytes[rank]));
 }
 
-status envelopes_allocate(const envelope_set *self, const communicator *comm, const uint64_t *needs,
-                          buffer *out, buffer *in)
+status first_messages_allocate(const first_messages *self, const communicator *comm,
+                               const uint64_t *needs, buffer *out, buffer *in)
 {
     uint64_t own = next_room(self, comm->rank, needs[comm->rank]), all = 0;
     for (uint32_t r = 0; r < comm->ranks; r++) all += HEADER_BYTES + next_room(self, r, needs[r]);
@@ -119,15 +123,15 @@ static void swap_buffers(buffer *a, buffer *b)
     *b = was_a;
 }
 
-void envelopes_adopt(envelope_set *self, uint32_t ranks, const uint64_t *needs, buffer *out,
-                     buffer *in)
+void first_messages_adopt(first_messages *self, uint32_t ranks, const uint64_t *needs, buffer *out,
+                          buffer *in)
 {
     for (uint32_t r = 0; r < ranks; r++) self->room[r] = next_room(self, r, needs[r]);
     swap_buffers(&self->out, out);
     swap_buffers(&self->in, in);
 }
 
-void envelopes_follow(envelope_set *self, uint32_t ranks, const uint64_t *needs)
+void first_messages_follow(first_messages *self, uint32_t ranks, const uint64_t *needs)
 {
     for (uint32_t r = 0; r < ranks; r++)
         self->bytes[r] = MIN(next_bytes(self, r, needs[r]), self->room[r]);
