@@ -47,7 +47,8 @@ enum {
 #define MOST_PREFETCH_BYTES (128 * MIB)
 #define MOST_API_CACHE_BYTES GIB
 #define MOST_FILL_BYTES (16 * MIB)
-#define MOST_ERASED_BYTES (16 * MIB)
+/* This tells 10,000 ids well. With more, nearly every file has one, and is rewritten anyway. */
+#define MOST_ERASED_BYTES (256 * KIB)
 
 /* A smaller piece would spend its time on what is done once for each piece. */
 #define LEAST_PIECE_BYTES (256 * KIB)
