@@ -27,16 +27,22 @@ status path_format(file_path *path, const char *format, ...)
     return STATUS_OK;
 }
 
-status path_absolute(file_path *path, const char *given)
+status path_check_local(const char *given)
 {
-    if (!given[0]) return FAIL(STATUS_INVALID_ARGUMENT, "a path is empty");
     /* One slash is enough, as Python's pathlib drops the second. */
     size_t first_name = strcspn(given, "/");
     if (first_name && given[first_name] && given[first_name - 1] == ':')
         return FAIL(STATUS_INVALID_ARGUMENT,
-                    "%.*s/... is a URL, but a local folder is needed. Python's ebbkv.push and "
+                    "%.*s/... is a URL, but a local path is needed. Python's ebbkv.push and "
                     "ebbkv.pull move checkpoints between the two",
                     (int)MIN(first_name, 64), given);
+    return STATUS_OK;
+}
+
+status path_absolute(file_path *path, const char *given)
+{
+    if (!given[0]) return FAIL(STATUS_INVALID_ARGUMENT, "a path is empty");
+    TRY(path_check_local(given));
     if (given[0] == '/') return path_format(path, "%s", given);
     file_path current;
     if (!getcwd(current.chars, sizeof current.chars))
@@ -194,6 +200,11 @@ status file_sync(const char *path)
 status file_rename(const char *from, const char *to)
 {
     return rename(from, to) == 0 ? STATUS_OK : file_error("rename", from);
+}
+
+status file_remove(const char *path)
+{
+    return remove(path) == 0 || errno == ENOENT ? STATUS_OK : file_error("remove", path);
 }
 
 static status create_one_folder(const char *path)

@@ -13,6 +13,9 @@ typedef struct file_path {
 
 status path_format(file_path *path, const char *format, ...) PRINTF_LIKE(2);
 
+/* Refuses a URL, of which the message has only the scheme: the rest may hold a password. */
+status path_check_local(const char *given);
+
 /* The absolute form of `given`, which stays right if the process changes its working directory. It
  * refuses a URL. */
 status path_absolute(file_path *path, const char *given);
@@ -51,6 +54,9 @@ status file_append(int file, const char *path, const void *bytes, size_t count);
 /* Both take a file or a folder. */
 status file_sync(const char *path);
 status file_rename(const char *from, const char *to);
+
+/* A missing file is no error. */
+status file_remove(const char *path);
 
 /* Creates any missing parents too, and syncs each new entry. */
 status folder_create(const char *path);

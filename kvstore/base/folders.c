@@ -4,6 +4,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <inttypes.h>
 #include <linux/magic.h>
 #include <pthread.h>
@@ -113,15 +114,31 @@ void writer_lock_release(writer_lock *lock)
     free(lock);
 }
 
-/* A live store holds a lock on its scratch folder. Locks may not reach across hosts, so names carry
- * the host's boot, and on a shared file system a store removes only folders of its own boot. */
+/* A live store holds a lock on its scratch folder, ebbkv-scratch-BOOT-[PATH-]XXXXXX. Locks may not
+ * reach across hosts, so on a shared file system a store removes only folders of its own boot, and
+ * those of the path whose writer it has become. */
 #define SCRATCH_PREFIX "ebbkv-scratch-"
+#define HEX_NUMBER "+([0-9a-f])"
+#define UNIQUE_PART "??????"
 
 typedef struct scratch_family {
     const char *parent;
-    char prefix[48];
-    bool live_too; /* removes folders whose store still runs */
+    char pattern[96];
 } scratch_family;
+
+typedef struct path_tag {
+    char chars[24];
+} path_tag;
+
+/* The path's inode, which names it on every host, but only within its file system. */
+static path_tag tag_of(const char *path, const char *parent)
+{
+    path_tag tag = {""};
+    struct stat own, other;
+    if (path && stat(path, &own) == 0 && stat(parent, &other) == 0 && own.st_dev == other.st_dev)
+        (void)snprintf(tag.chars, sizeof tag.chars, "%" PRIx64 "-", (uint64_t)own.st_ino);
+    return tag;
+}
 
 static int open_folder(const char *path)
 {
@@ -131,10 +148,9 @@ static int open_folder(const char *path)
 static status remove_scratch(void *context, const char *name)
 {
     const scratch_family *family = context;
-    if (strncmp(name, family->prefix, strlen(family->prefix)) != 0) return STATUS_OK;
+    if (fnmatch(family->pattern, name, FNM_EXTMATCH) != 0) return STATUS_OK;
     file_path path;
     TRY(path_format(&path, "%s/%s", family->parent, name));
-    if (family->live_too) return folder_remove(path.chars);
     int file = open_folder(path.chars);
     if (file < 0) return STATUS_OK;
     struct stat info;
@@ -157,16 +173,23 @@ static bool is_local(const char *folder)
     return false;
 }
 
-status scratch_create(const char *parent, int64_t host, scratch_folder *scratch)
+static status remove_dead(const char *parent, const char *boot, const char *tag)
 {
     scratch_family family = {.parent = parent};
-    (void)snprintf(family.prefix, sizeof family.prefix, SCRATCH_PREFIX "%08" PRIx32 "-",
-                   (uint32_t)host);
+    (void)snprintf(family.pattern, sizeof family.pattern, SCRATCH_PREFIX "%s-%s" UNIQUE_PART, boot,
+                   tag);
+    return folder_visit(parent, remove_scratch, &family);
+}
+
+status scratch_create(const char *parent, int64_t host, const char *path, scratch_folder *scratch)
+{
+    char boot[16];
+    (void)snprintf(boot, sizeof boot, "%08" PRIx32, (uint32_t)host);
     TRY(folder_create(parent));
-    scratch_family any_boot = {.parent = parent, .prefix = SCRATCH_PREFIX};
-    (void)folder_visit(parent, remove_scratch, is_local(parent) ? &any_boot : &family);
+    (void)remove_dead(parent, is_local(parent) ? HEX_NUMBER : boot, "?(" HEX_NUMBER "-)");
     for (;;) {
-        TRY(path_format(&scratch->path, "%s/%sXXXXXX", parent, family.prefix));
+        TRY(path_format(&scratch->path, "%s/" SCRATCH_PREFIX "%s-%sXXXXXX", parent, boot,
+                        tag_of(path, parent).chars));
         if (!mkdtemp(scratch->path.chars))
             return FAIL(STATUS_IO_ERROR, "cannot create a scratch folder in %s: %s", parent,
                         strerror(errno));
@@ -185,9 +208,10 @@ status scratch_create(const char *parent, int64_t host, scratch_folder *scratch)
     }
 }
 
-status scratch_clear(const char *parent)
+status scratch_clear(const char *parent, const char *path)
 {
-    return folder_visit(parent, remove_scratch, &(scratch_family){parent, SCRATCH_PREFIX, true});
+    path_tag tag = tag_of(path, parent);
+    return *tag.chars ? remove_dead(parent, HEX_NUMBER, tag.chars) : STATUS_OK;
 }
 
 void scratch_remove(scratch_folder *scratch)

@@ -16,11 +16,13 @@ typedef struct scratch_folder {
     bool exists;
 } scratch_folder;
 
-/* Creates a new folder under `parent`, after removing any that dead stores left. */
-status scratch_create(const char *parent, int64_t host, scratch_folder *scratch);
+/* Creates a new folder under `parent`, after removing any that dead stores left. `path` is the
+ * store's, or NULL. */
+status scratch_create(const char *parent, int64_t host, const char *path, scratch_folder *scratch);
 
-/* Removes every host's scratch folders under `parent`. */
-status scratch_clear(const char *parent);
+/* Removes what the earlier writers of `path` have left under `parent`, on any host. Call it with
+ * the path's lock, before any rank has created its own folder. */
+status scratch_clear(const char *parent, const char *path);
 
 /* Does nothing if `scratch` is all zeros. */
 void scratch_remove(scratch_folder *scratch);

@@ -4,6 +4,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,21 +17,46 @@
 /* A trainer can prune the newest checkpoint between a reader's listing and its pin. */
 enum { CHOOSE_ATTEMPTS = 100 };
 
-static status entry_path(const char *path, checkpoint_id id, const char *name, file_path *entry)
+static bool parse_folder_name(const char *name, size_t length, checkpoint_id *id)
 {
-    return path_format(entry, "%s/checkpoints/" FOLDER_NAME "%s%s", path, id.serial, id.step,
-                       *name ? "/" : "", name);
+    char *end, expected[64];
+    *id = (checkpoint_id){strtoull(name, &end, 10), 0};
+    if (strncmp(end, "-step-", 6) == 0) id->step = strtoull(end + 6, NULL, 10);
+    int printed = snprintf(expected, sizeof expected, FOLDER_NAME, id->serial, id->step);
+    return id->serial && (size_t)printed == length && memcmp(name, expected, length) == 0;
+}
+
+/* A path may have such a name too, but it has no shard of its own. */
+static bool is_checkpoint_folder(const char *path, checkpoint_id *id)
+{
+    const char *end = path + strlen(path);
+    while (end > path && end[-1] == '/') end--;
+    const char *name = end;
+    while (name > path && name[-1] != '/') name--;
+    file_path shard;
+    return parse_folder_name(name, (size_t)(end - name), id) &&
+           path_format(&shard, "%s/" SHARD_FOLDER, path, 0) == STATUS_OK &&
+           access(shard.chars, F_OK) == 0;
 }
 
 status checkpoint_folder(const char *path, checkpoint_id id, file_path *folder)
 {
-    return entry_path(path, id, "", folder);
+    if (is_checkpoint_folder(path, &(checkpoint_id){0})) return path_format(folder, "%s", path);
+    return path_format(folder, "%s/checkpoints/" FOLDER_NAME, path, id.serial, id.step);
+}
+
+static status entry_path(const char *path, checkpoint_id id, const char *name, file_path *entry)
+{
+    file_path folder;
+    TRY(checkpoint_folder(path, id, &folder));
+    return path_format(entry, "%s/%s", folder.chars, name);
 }
 
 status checkpoint_shard_folder(const char *path, checkpoint_id id, uint32_t rank, file_path *folder)
 {
-    return path_format(folder, "%s/checkpoints/" FOLDER_NAME "/" SHARD_FOLDER, path, id.serial,
-                       id.step, rank);
+    char name[32];
+    (void)snprintf(name, sizeof name, SHARD_FOLDER, rank);
+    return entry_path(path, id, name, folder);
 }
 
 /* ---- Listing ---- */
@@ -41,7 +67,8 @@ static status has_entry(const char *path, checkpoint_id id, const char *name, bo
     struct stat info;
     TRY(entry_path(path, id, name, &entry));
     *present = stat(entry.chars, &info) == 0;
-    return *present || errno == ENOENT ? STATUS_OK : file_error("look at", entry.chars);
+    if (*present || errno == ENOENT || errno == ENOTDIR) return STATUS_OK;
+    return file_error("look at", entry.chars);
 }
 
 /* Shards without either manifest mean that a committed one went missing. Looking twice tells that
@@ -67,18 +94,17 @@ typedef struct folder_list {
     size_t count;
 } folder_list;
 
-static status note_folder(void *context, const char *name)
+static status add_folder(folder_list *found, checkpoint_id id)
 {
-    folder_list *found = context;
-    char *end;
-    checkpoint_id id = {strtoull(name, &end, 10), 0};
-    if (strncmp(end, "-step-", 6) == 0) id.step = strtoull(end + 6, NULL, 10);
-    char expected[64];
-    (void)snprintf(expected, sizeof expected, FOLDER_NAME, id.serial, id.step);
-    if (!id.serial || strcmp(name, expected) != 0) return STATUS_OK;
     TRY(buffer_extend(&found->items, 2 * (found->count + 1) * sizeof(sort_item)));
     ((sort_item *)found->items.data)[found->count++] = (sort_item){id.serial, id.step};
     return STATUS_OK;
+}
+
+static status note_folder(void *found, const char *name)
+{
+    checkpoint_id id;
+    return parse_folder_name(name, strlen(name), &id) ? add_folder(found, id) : STATUS_OK;
 }
 
 status checkpoint_list_all(const char *path, checkpoint_id **ids, size_t *count)
@@ -86,7 +112,10 @@ status checkpoint_list_all(const char *path, checkpoint_id **ids, size_t *count)
     file_path parent;
     TRY(path_format(&parent, "%s/checkpoints", path));
     folder_list found = {0};
-    status result = folder_visit(parent.chars, note_folder, &found);
+    checkpoint_id only;
+    status result = is_checkpoint_folder(path, &only)
+                        ? add_folder(&found, only)
+                        : folder_visit(parent.chars, note_folder, &found);
     if (result == STATUS_OK) result = ALLOC(*ids, found.count);
     if (result == STATUS_OK) {
         sort_item *items = found.items.data;
@@ -153,21 +182,21 @@ status checkpoint_pin(const char *path, checkpoint_id id, int *pin)
 {
     file_path folder;
     TRY(checkpoint_folder(path, id, &folder));
-    if (take_pin(folder.chars, LOCK_SH | LOCK_NB, pin) && *pin != NO_PIN) return STATUS_OK;
-    return file_error("pin", folder.chars);
+    bool committed = false;
+    if (take_pin(folder.chars, LOCK_SH | LOCK_NB, pin)) {
+        if (*pin == NO_PIN) return file_error("pin", folder.chars);
+        TRY(is_committed(path, id, &committed));
+    }
+    return committed ? STATUS_OK : FAIL(STATUS_NOT_FOUND, "%s has been pruned", folder.chars);
 }
 
 status checkpoint_find(const char *path, const uint64_t *step, checkpoint_id *id, int *pin)
 {
     for (int attempt = 0; attempt < CHOOSE_ATTEMPTS; attempt++) {
-        file_path folder;
         TRY(find_checkpoint(path, step, id));
         if (!id->serial) return STATUS_OK;
-        TRY(checkpoint_folder(path, *id, &folder));
-        bool committed = false;
-        if (take_pin(folder.chars, LOCK_SH | LOCK_NB, pin))
-            TRY(is_committed(path, *id, &committed));
-        if (committed) return STATUS_OK;
+        status result = checkpoint_pin(path, *id, pin);
+        if (result != STATUS_NOT_FOUND) return result;
         checkpoint_unpin(pin);
         usleep(1000);
     }
@@ -177,19 +206,24 @@ status checkpoint_find(const char *path, const uint64_t *step, checkpoint_id *id
 
 /* ---- Writing ---- */
 
+status checkpoint_lock_path(const char *path, writer_lock **lock)
+{
+    if (!is_checkpoint_folder(path, &(checkpoint_id){0})) return writer_lock_take(path, lock);
+    return FAIL(STATUS_INVALID_ARGUMENT,
+                "%s is one checkpoint's folder, which can only be read. Open it readonly, or give "
+                "it to restore as the dir",
+                path);
+}
+
 static status next_id(const char *path, uint64_t step, checkpoint_id *id)
 {
     checkpoint_id *ids;
     size_t count;
     TRY(checkpoint_list_all(path, &ids, &count));
     *id = (checkpoint_id){count ? ids[count - 1].serial + 1 : 1, step};
-    /* What a killed writer left may take the room that this one needs. */
-    for (size_t i = 0; i < count; i++) {
-        bool committed;
-        if (is_committed(path, ids[i], &committed) == STATUS_OK && !committed)
-            (void)checkpoint_remove(path, ids[i]);
-    }
     free(ids);
+    /* What a killed writer left may take the room that this one needs. */
+    (void)checkpoint_remove_incomplete(path);
     return STATUS_OK;
 }
 
@@ -241,66 +275,97 @@ status checkpoint_move_in(const char *path, const char *folder, uint64_t step)
     return file_sync(parent.chars);
 }
 
-static status remove_shard(void *folder, const char *name)
+/* ---- Removing ---- */
+
+/* Names that a checkpoint has in one of its folders, as patterns that end with NULL. */
+typedef struct own_names {
+    const char *folder;
+    const char *const *patterns;
+    bool *has_shards; /* set if a shard's folder holds some other file, and so stays */
+} own_names;
+
+static const char *const SHARD_FILES[] = {"SHARD", "CURRENT", "MANIFEST-+([0-9])", "+([0-9]).sst",
+                                          NULL};
+static const char *const ATTACHED_FILES[] = {"[!.]*", NULL};
+static const char *const MARKS[] = {PULLED, PULLED_DRAFT, NULL};
+
+static status remove_own_file(void *context, const char *name)
 {
-    if (strcmp(name, UNCOMMITTED) == 0) return STATUS_OK;
-    file_path entry;
-    TRY(path_format(&entry, "%s/%s", (const char *)folder, name));
-    return folder_remove(entry.chars);
+    const own_names *own = context;
+    file_path file;
+    TRY(path_format(&file, "%s/%s", own->folder, name));
+    for (const char *const *pattern = own->patterns; *pattern; pattern++)
+        if (fnmatch(*pattern, name, FNM_EXTMATCH) == 0) return file_remove(file.chars);
+    return STATUS_OK;
 }
 
-/* The marker goes last, so that what a kill leaves is incomplete rather than damaged. */
-static status remove_locked(const char *path, checkpoint_id id, file_path *folder)
+static status remove_if_empty(const char *folder, bool *stays)
 {
-    bool committed;
+    if (rmdir(folder) == 0 || errno == ENOENT) return STATUS_OK;
+    *stays = true;
+    return errno == ENOTEMPTY || errno == EEXIST ? STATUS_OK : file_error("remove", folder);
+}
+
+static status remove_own_entry(void *context, const char *name)
+{
+    const own_names *own = context;
+    bool is_shard = fnmatch("rank-+([0-9])", name, FNM_EXTMATCH) == 0;
+    if (!is_shard && strcmp(name, ATTACHED_FOLDER) != 0) return remove_own_file(context, name);
+    file_path folder;
+    struct stat info;
+    TRY(path_format(&folder, "%s/%s", own->folder, name));
+    if (lstat(folder.chars, &info) != 0) return file_error("look at", folder.chars);
+    *own->has_shards |= !S_ISDIR(info.st_mode);
+    if (!S_ISDIR(info.st_mode)) return STATUS_OK;
+    own_names files = {folder.chars, is_shard ? SHARD_FILES : ATTACHED_FILES, NULL};
+    TRY(folder_visit(folder.chars, remove_own_file, &files));
+    return remove_if_empty(folder.chars, own->has_shards);
+}
+
+/* A folder with neither manifest is not known to be a checkpoint's, so it goes only if it is empty.
+ * The marker goes last, so that what a kill leaves is incomplete rather than damaged. */
+static status remove_locked(const char *path, checkpoint_id id, const char *folder)
+{
+    bool committed, marked, stays = false;
     TRY(has_entry(path, id, COMMITTED, &committed));
     if (committed) TRY(rename_manifest(path, id, COMMITTED, UNCOMMITTED));
-    TRY(folder_visit(folder->chars, remove_shard, folder->chars));
-    TRY(file_sync(folder->chars));
-    return folder_remove(folder->chars);
+    TRY(has_entry(path, id, UNCOMMITTED, &marked));
+    if (marked) {
+        file_path marker;
+        TRY(entry_path(path, id, UNCOMMITTED, &marker));
+        TRY(folder_visit(folder, remove_own_entry, &(own_names){folder, MARKS, &stays}));
+        if (stays) return STATUS_OK;
+        TRY(file_sync(folder));
+        TRY(file_remove(marker.chars));
+    }
+    return remove_if_empty(folder, &stays);
 }
 
 status checkpoint_remove(const char *path, checkpoint_id id)
 {
     file_path folder;
+    struct stat info;
     TRY(checkpoint_folder(path, id, &folder));
+    if (lstat(folder.chars, &info) == 0 && !S_ISDIR(info.st_mode)) return STATUS_OK;
     int pin;
     status result = take_pin(folder.chars, LOCK_EX | LOCK_NB, &pin)
-                        ? remove_locked(path, id, &folder)
+                        ? remove_locked(path, id, folder.chars)
                         : STATUS_OK;
     checkpoint_unpin(&pin);
     return result;
 }
 
-status checkpoint_list_surplus(const char *path, uint32_t keep, uint64_t pending,
-                               checkpoint_id **ids, size_t *count)
-{
-    size_t folders, kept = 0;
-    TRY(checkpoint_list_all(path, ids, &folders));
-    checkpoint_id *all = *ids;
-    status result = STATUS_OK;
-    /* Those that stay are swapped to the end of the list. */
-    for (size_t i = folders; i-- > 0 && result == STATUS_OK;) {
-        bool stays = all[i].serial == pending;
-        if (!stays) result = is_committed(path, all[i], &stays);
-        for (size_t k = folders - kept; k < folders; k++) stays &= all[k].step != all[i].step;
-        if (!stays || kept == keep) continue;
-        checkpoint_id staying = all[i];
-        all[i] = all[folders - ++kept];
-        all[folders - kept] = staying;
-    }
-    *count = folders - kept;
-    if (result != STATUS_OK) free(all);
-    return result;
-}
-
-status checkpoint_prune(const char *path, uint32_t keep)
+status checkpoint_remove_incomplete(const char *path)
 {
     checkpoint_id *ids;
     size_t count;
-    TRY(checkpoint_list_surplus(path, keep, 0, &ids, &count));
+    TRY(checkpoint_list_all(path, &ids, &count));
     status result = STATUS_OK;
-    while (count && result == STATUS_OK) result = checkpoint_remove(path, ids[--count]);
+    for (size_t i = 0; i < count && result == STATUS_OK; i++) {
+        bool committed = true;
+        result = is_committed(path, ids[i], &committed);
+        if (result == STATUS_OK && !committed) result = checkpoint_remove(path, ids[i]);
+    }
     free(ids);
     return result;
 }

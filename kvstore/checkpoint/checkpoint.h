@@ -2,17 +2,22 @@
  *
  *     PATH/checkpoints/000007-step-1200/
  *         MANIFEST          or MANIFEST.tmp, while the folder is being written or removed
+ *         PULLED            if `pull` added it: the count that it keeps
  *         files/...         the files that the user has attached
  *         rank-0/SHARD      that rank's manifest
  *         rank-0/...        its RocksDB database; table files are hard links where they can be
  *
- * The newest is the one with the highest serial, whatever its step. */
+ * The newest is the one with the highest serial, whatever its step. For reading, a checkpoint's own
+ * folder is a path too, which has only that checkpoint. */
 #pragma once
 
+#include "kvstore/base/folders.h"
 #include "kvstore/checkpoint/manifest.h"
 
 #define COMMITTED "MANIFEST"
 #define UNCOMMITTED "MANIFEST.tmp"
+#define PULLED "PULLED"
+#define PULLED_DRAFT "PULLED.tmp"
 #define ATTACHED_FOLDER "files"
 #define SHARD_FOLDER "rank-%u"
 
@@ -38,7 +43,7 @@ status checkpoint_list_all(const char *path, checkpoint_id **ids, size_t *count)
 status checkpoint_find(const char *path, const uint64_t *step, checkpoint_id *id, int *pin);
 void checkpoint_unpin(int *pin);
 
-/* A second pin on a checkpoint that has one. Unpin it even after a failure. */
+/* STATUS_NOT_FOUND if the checkpoint has been pruned. Unpin it even after a failure. */
 status checkpoint_pin(const char *path, checkpoint_id id, int *pin);
 
 enum { NO_PIN = -1 };
@@ -53,6 +58,9 @@ typedef struct chosen_checkpoint {
 
 /* ---- Writing: one rank begins, each writes its shard, and the first commits ---- */
 
+/* Makes the caller the path's one writer, which all calls below need. */
+status checkpoint_lock_path(const char *path, writer_lock **lock);
+
 status checkpoint_begin(const char *path, uint64_t step, checkpoint_id *id);
 
 status checkpoint_commit(const char *path, checkpoint_id id, const manifest *stored);
@@ -60,13 +68,9 @@ status checkpoint_commit(const char *path, checkpoint_id id, const manifest *sto
 /* Makes a whole checkpoint's folder the path's newest, by renaming it. */
 status checkpoint_move_in(const char *path, const char *folder, uint64_t step);
 
-/* Removes a checkpoint, complete or not, unless a reader has pinned it. */
+/* Removes a checkpoint's files, unless a reader has pinned it. Any other file in its folder stays.
+ * prune.h says which complete checkpoints may go. */
 status checkpoint_remove(const char *path, checkpoint_id id);
 
-/* Those that checkpoint_prune will remove, once the one whose serial is `pending` is committed.
- * Free *ids. */
-status checkpoint_list_surplus(const char *path, uint32_t keep, uint64_t pending,
-                               checkpoint_id **ids, size_t *count);
-
-/* Keeps the newest `keep` steps' checkpoints, and removes the rest and any that are incomplete. */
-status checkpoint_prune(const char *path, uint32_t keep);
+/* Removes what writers that failed or were killed have left. */
+status checkpoint_remove_incomplete(const char *path);

@@ -4,6 +4,7 @@
 #include "kvstore/base/sort.h"
 
 #include <errno.h>
+#include <fnmatch.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <sys/stat.h>
@@ -120,22 +121,20 @@ static status visit_attached(const manifest *stored, file_visitor *visit, void *
 }
 
 status checkpoint_visit_files(const char *folder, file_visitor *visit, void *context,
-                              uint64_t *step)
+                              manifest *stored)
 {
-    manifest stored = {0};
+    *stored = (manifest){0};
     file_digest digest;
-    status result = read_manifest(folder, &stored, &digest);
-    if (result == STATUS_OK) result = visit(context, COMMITTED, digest);
-    if (result == STATUS_OK) result = visit_attached(&stored, visit, context);
-    for (uint32_t rank = 0; result == STATUS_OK && rank < stored.ranks; rank++) {
+    TRY(read_manifest(folder, stored, &digest));
+    TRY(visit(context, COMMITTED, digest));
+    status result = visit_attached(stored, visit, context);
+    for (uint32_t rank = 0; result == STATUS_OK && rank < stored->ranks; rank++) {
         shard_manifest shard = {0};
-        result = read_shard(folder, &stored, rank, &shard);
+        result = read_shard(folder, stored, rank, &shard);
         if (result == STATUS_OK)
-            result = visit_shard(&shard, rank, stored.shards[rank], visit, context);
+            result = visit_shard(&shard, rank, stored->shards[rank], visit, context);
         shard_manifest_free(&shard);
     }
-    *step = stored.step;
-    manifest_free(&stored);
     return result;
 }
 
@@ -198,14 +197,22 @@ status checkpoint_advise(const char *path, checkpoint_id id, status result)
     checkpoint_id *ids;
     size_t count;
     if (checkpoint_list(path, &ids, &count) != STATUS_OK) return failure_raise(&damage);
-    while (count && (ids[count - 1].serial >= id.serial ||
-                     checkpoint_verify(path, ids[count - 1]) != STATUS_OK))
-        count--;
-    if (count)
-        status_set_message("%s. The checkpoint at step %" PRIu64 " is still whole: open that step",
-                           damage.message, ids[count - 1].step);
-    else
+    size_t whole = count, later = count;
+    while (whole && (ids[whole - 1].serial >= id.serial ||
+                     checkpoint_verify(path, ids[whole - 1]) != STATUS_OK))
+        whole--;
+    /* A step names the last checkpoint that was written at it. */
+    while (whole && ids[later - 1].step != ids[whole - 1].step) later--;
+    file_path folder;
+    if (!whole)
         status_set_message("%s. No older checkpoint is whole", damage.message);
+    else if (later == whole || checkpoint_folder(path, ids[later - 1], &folder) != STATUS_OK)
+        status_set_message("%s. The checkpoint at step %" PRIu64 " is still whole: open that step",
+                           damage.message, ids[whole - 1].step);
+    else
+        status_set_message("%s. An earlier checkpoint at step %" PRIu64
+                           " is still whole: move %s out of the path, and open that step",
+                           damage.message, ids[whole - 1].step, folder.chars);
     free(ids);
     return result;
 }
@@ -286,8 +293,6 @@ stored_shard checkpoint_stored_shard(const manifest *stored, uint32_t rank,
 
 typedef struct shard_writer {
     const shard_target *target;
-    checkpoint_id *pruned;
-    size_t pruned_count;
     failure damage;
 } shard_writer;
 
@@ -332,8 +337,8 @@ static status bring_over(shard_writer *writer, data_file *file, const stored_fil
     bool is_known =
         target->ancestor && is_shared_with(target, target->ancestor->id, listed->name, &info);
     if (!is_known) TRY(file_sync(to.chars));
-    for (size_t i = 0; i < writer->pruned_count && is_known; i++)
-        is_known = is_shared_with(target, writer->pruned[i], listed->name, &info);
+    for (size_t i = 0; i < target->pruned_count && is_known; i++)
+        is_known = is_shared_with(target, target->pruned[i], listed->name, &info);
     file_digest found = listed->digest;
     if (!is_known) TRY(file_measure(to.chars, &found));
     if (!digests_match(found, listed->digest))
@@ -379,16 +384,11 @@ status checkpoint_write_shard(const shard_target *target, const view_contents *c
     TRY(checkpoint_shard_folder(target->path, target->id, target->rank, &folder));
     TRY(path_format(&file, "%s/SHARD", folder.chars));
     TRY(folder_create(folder.chars));
-    if (target->keep)
-        TRY(checkpoint_list_surplus(target->path, target->keep, target->id.serial, &writer.pruned,
-                                    &writer.pruned_count));
-    status result = add_files(&writer, contents, folder.chars, shard);
-    free(writer.pruned);
-    TRY(result);
+    TRY(add_files(&writer, contents, folder.chars, shard));
 
     buffer bytes = {0};
     size_t size;
-    result = shard_manifest_encode(shard, &bytes, &size);
+    status result = shard_manifest_encode(shard, &bytes, &size);
     if (result == STATUS_OK) {
         *digest = digest_of_manifest(&bytes, size);
         result = file_write(file.chars, bytes.data, size);
@@ -397,14 +397,13 @@ status checkpoint_write_shard(const shard_target *target, const view_contents *c
     return result == STATUS_OK ? file_sync(folder.chars) : result;
 }
 
-static status sync_listed(void *folder, const char *name, file_digest digest)
+static status secure_file(void *folder, const char *name, file_digest digest)
 {
     file_path file;
-    struct stat info;
     TRY(path_format(&file, "%s/%s", (const char *)folder, name));
-    if (stat(file.chars, &info) != 0)
-        return missing_is_damage(file_error("look at", file.chars), file.chars);
-    TRY(compare_digests(file.chars, (file_digest){(uint64_t)info.st_size, digest.crc}, digest));
+    /* The manifests have been checked as they were read. */
+    bool is_manifest = strcmp(name, COMMITTED) == 0 || fnmatch("rank-*/SHARD", name, 0) == 0;
+    if (!is_manifest) TRY(verify_file(file.chars, digest));
     TRY(file_sync(file.chars));
     *strrchr(file.chars, '/') = '\0';
     return file_sync(file.chars);
@@ -412,7 +411,9 @@ static status sync_listed(void *folder, const char *name, file_digest digest)
 
 status checkpoint_adopt(const char *path, const char *folder)
 {
-    uint64_t step;
-    TRY(checkpoint_visit_files(folder, sync_listed, (void *)folder, &step));
-    return checkpoint_move_in(path, folder, step);
+    manifest stored;
+    status result = checkpoint_visit_files(folder, secure_file, (void *)folder, &stored);
+    if (result == STATUS_OK) result = checkpoint_move_in(path, folder, stored.step);
+    manifest_free(&stored);
+    return result;
 }

@@ -14,9 +14,10 @@ status checkpoint_read_shard(const char *path, checkpoint_id id, const manifest 
 /* `name` is a file's path in its checkpoint's folder. */
 typedef status file_visitor(void *context, const char *name, file_digest digest);
 
-/* Visits all files of the checkpoint in `folder`, its manifests too. It reads only those. */
+/* Visits all files of the checkpoint in `folder`, its manifests too. It reads only those. Free
+ * `stored` even after a failure. */
 status checkpoint_visit_files(const char *folder, file_visitor *visit, void *context,
-                              uint64_t *step);
+                              manifest *stored);
 
 /* Checks the size and checksum of each of a shard's files. A file that was checked for `known`,
  * which may be NULL, is not read again. That shard's files must still exist, or be open. */
@@ -56,7 +57,8 @@ typedef struct shard_target {
     uint32_t rank;
     bool links;                     /* rather than copies, where it can */
     const shard_ancestor *ancestor; /* under the same path; or NULL */
-    uint32_t keep;                  /* by which the path will be pruned; or 0 */
+    const checkpoint_id *pruned;    /* those that this checkpoint will have pruned */
+    size_t pruned_count;
 } shard_target;
 
 /* Brings the files over, fills in shard->files, and syncs everything. It reads back each file that
@@ -65,6 +67,6 @@ typedef struct shard_target {
 status checkpoint_write_shard(const shard_target *target, const view_contents *contents,
                               shard_manifest *shard, file_digest *digest);
 
-/* Makes a copy of a checkpoint the path's newest, by renaming its folder. It checks the manifests
- * and the files' sizes, and syncs them. */
+/* Makes a copy of a checkpoint the path's newest, by renaming its folder. It first checks every
+ * byte, and syncs the files. */
 status checkpoint_adopt(const char *path, const char *folder);

@@ -5,12 +5,12 @@
 #include <stdlib.h>
 #include <sys/statvfs.h>
 
-status database_create(live_database *database, const char *parent, int64_t host, row_shard *shard,
-                       const uint32_t *numbers, const char *const *names,
+status database_create(live_database *database, const char *parent, int64_t host, const char *path,
+                       row_shard *shard, const uint32_t *numbers, const char *const *names,
                        const disk_settings *settings)
 {
     disk_tables *tables = &database->tables;
-    TRY(scratch_create(parent, host, &database->scratch));
+    TRY(scratch_create(parent, host, path, &database->scratch));
     TRY(path_format(&database->folder, "%s/rows", database->scratch.path.chars));
     TRY(ALLOC(tables->shapes, shard->table_count));
     TRY(ALLOC(tables->names, shard->table_count));

@@ -17,8 +17,8 @@ typedef struct live_database {
 
 /* Gives the shard its disk tier, in a new folder under `parent`. `numbers` are the tables' on disk.
  * Both they and `names` go by the shard's tables. */
-status database_create(live_database *database, const char *parent, int64_t host, row_shard *shard,
-                       const uint32_t *numbers, const char *const *names,
+status database_create(live_database *database, const char *parent, int64_t host, const char *path,
+                       row_shard *shard, const uint32_t *numbers, const char *const *names,
                        const disk_settings *settings);
 
 /* Has a new database start as a clone of a rank's shard, which it verifies. */

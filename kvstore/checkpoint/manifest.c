@@ -4,6 +4,7 @@
 #include "kvstore/disk/expiry.h"
 #include "kvstore/disk/rocksdb/data_file.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/random.h>
 
@@ -13,6 +14,14 @@ status lineage_draw(lineage *drawn)
 {
     if (getrandom(drawn->bytes, sizeof drawn->bytes, 0) == sizeof drawn->bytes) return STATUS_OK;
     return FAIL(STATUS_IO_ERROR, "cannot draw a random id for the store: %m");
+}
+
+lineage_text lineage_print(const lineage *id)
+{
+    lineage_text hex;
+    for (size_t i = 0; i < sizeof id->bytes; i++)
+        (void)snprintf(hex.chars + 2 * i, 3, "%02x", id->bytes[i]);
+    return hex;
 }
 
 static void code_digest(codec *io, file_digest *digest)
@@ -81,9 +90,9 @@ static void code_manifest(codec *io, uint32_t version, void *value)
     if (version < 3) return;
     CODE(io, stored->lineage);
     code_amount(io, &stored->time);
-    stored->pruning = (prune_rule)code_choice(io, stored->pruning, PRUNE_BY_COUNT);
+    stored->pruning = (prune_rule)code_choice(io, stored->pruning, PRUNE_BY_COUNT_BESIDE);
     CODE(io, stored->keep);
-    code_expect(io, (stored->pruning == PRUNE_BY_COUNT) == (stored->keep > 0));
+    code_expect(io, (stored->pruning >= PRUNE_BY_COUNT) == (stored->keep > 0));
     code_files(io, &stored->attached, &stored->attached_count, false);
 }
 

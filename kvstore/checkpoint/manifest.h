@@ -27,11 +27,19 @@ static inline bool lineage_is_known(const lineage *id)
 
 status lineage_draw(lineage *drawn);
 
+typedef struct lineage_text {
+    char chars[2 * sizeof(lineage) + 1];
+} lineage_text;
+
+/* In hex. */
+lineage_text lineage_print(const lineage *id);
+
 /* What may prune a checkpoint. */
 typedef enum prune_rule {
     PRUNE_UNRECORDED, /* before format 3 */
     PRUNE_NEVER,      /* a copy */
-    PRUNE_BY_COUNT    /* the newest `keep` of its path stay */
+    PRUNE_BY_COUNT,   /* its path keeps the newest `keep` steps. It replaces others of its step */
+    PRUNE_BY_COUNT_BESIDE /* the same, but the others of its step stay */
 } prune_rule;
 
 /* What all ranks share. Renaming it into place commits the checkpoint. */

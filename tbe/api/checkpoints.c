@@ -27,9 +27,11 @@ static status save(ebb_store *store, const save_request *request, uint64_t *step
     return STATUS_OK;
 }
 
-status take_checkpoint(ebb_store *store)
+status take_checkpoint(ebb_store *store, bool at_exit)
 {
-    return save(store, &(save_request){.kind = SAVE_TO_PATH, .path = store->path}, NULL);
+    return save(store,
+                &(save_request){.kind = SAVE_TO_PATH, .path = store->path, .at_exit = at_exit},
+                NULL);
 }
 
 status advance_checkpoint(ebb_store *store, status so_far)
@@ -73,8 +75,9 @@ ebb_status ebb_checkpoint_with(ebb_store *store, const ebb_checkpoint_options *o
     save_request request = {!dir          ? SAVE_TO_PATH
                             : wanted.link ? SAVE_LINKED
                                           : SAVE_COPY,
-                            dir ? dir : store->path, wanted.no_wait};
-    uint64_t signature = hash_of_string(2 * request.kind + wanted.no_wait, dir ? dir : "");
+                            dir ? dir : store->path, wanted.no_wait, wanted.no_replace, false};
+    uint64_t signature =
+        hash_of_string(4 * request.kind + 2 * wanted.no_replace + wanted.no_wait, dir ? dir : "");
     result = collective_agree(&store->group, result, signature, 0);
     if (result == STATUS_OK) result = finish_checkpoint(store);
     if (result == STATUS_OK)

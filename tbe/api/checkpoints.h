@@ -2,10 +2,12 @@
 
 #include "tbe/api/call.h"
 
-/* These two are collective, inside a call that has agreed already. The first completes a background
- * checkpoint, if one is under way. The second then takes one under the store's path. */
+/* Completes a background checkpoint, if one is under way. It is collective, inside a call that has
+ * agreed already. */
 status finish_checkpoint(ebb_store *store);
-status take_checkpoint(ebb_store *store);
+
+/* Takes a checkpoint under the store's path. Call finish_checkpoint first. */
+status take_checkpoint(ebb_store *store, bool at_exit);
 
 /* A step's part in a background checkpoint. `so_far` is the step's own result, which a failure of
  * the checkpoint replaces. */

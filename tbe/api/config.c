@@ -47,6 +47,8 @@ static status read_all(int descriptor, const char *file, pool *contents)
 ebb_status ebb_config_load(ebb_config *config, const char *file)
 {
     if (!config || !file) return null_argument(__func__);
+    status local = path_check_local(file);
+    if (local != STATUS_OK) return (ebb_status)local;
     int descriptor = open(file, O_RDONLY | O_CLOEXEC);
     if (descriptor < 0) return (ebb_status)cannot_read(file);
     pool contents = {0};

@@ -1,8 +1,10 @@
 /* Opening and closing. Each stage of opening ends with the ranks agreeing on its result. */
 #include "tbe/api/checkpoints.h"
 #include "tbe/checkpoint/choose.h"
+#include "tbe/checkpoint/claim.h"
 #include "tbe/checkpoint/restore.h"
 #include "tbe/checkpoint/save.h"
+#include "tbe/config/inherit.h"
 #include "tbe/config/review.h"
 #include "tbe/cpu/engine.h"
 #include "tbe/cuda/host/engine.h"
@@ -19,6 +21,7 @@ typedef struct opening {
     const ebb_config *config;
     ebb_open_options options;
     chosen_checkpoint chosen;
+    path_rule rule; /* a trainer's */
 } opening;
 
 static status adopt_comm(ebb_store *store, const ebb_open_options *options)
@@ -47,21 +50,15 @@ static status adopt_comm(ebb_store *store, const ebb_open_options *options)
     return STATUS_OK;
 }
 
-/* Whether the tables are to come from the checkpoint. */
-static bool inherits_tables(const opening *job)
-{
-    return job->options.readonly && !config_defined_tables(job->config);
-}
-
 static status read_settings(opening *job)
 {
     ebb_store *store = job->store;
     TRY(require(job->config, "config"));
     TRY(config_copy(job->config, &store->catalog.given));
-    TRY(inherits_tables(job) ? settings_resolve_policy(job->config, &store->catalog.config)
-                             : settings_resolve(job->config, &store->catalog.config));
+    TRY(store->reader ? settings_resolve_policy(job->config, &store->catalog.config)
+                      : settings_resolve(job->config, &store->catalog.config));
     store->comm.timeout_seconds = store->catalog.config.timeout_seconds;
-    if (!store->catalog.config.table_count && !inherits_tables(job))
+    if (!store->catalog.config.table_count && store->trainer)
         return FAIL(STATUS_BAD_CONFIG, "the config has no tables: each needs a name and a dim");
     store->group.routed = !store->catalog.config.caller_routes && store->comm.ranks > 1;
     store->group.lockstep = !store->catalog.config.eviction.local && store->trainer;
@@ -69,9 +66,11 @@ static status read_settings(opening *job)
     const char *path = job->options.path ? job->options.path : store->catalog.config.path;
     if (path) store->path = job->chosen.path = store->path_memory.chars;
     if (path) return path_absolute(&store->path_memory, path);
-    if (job->options.readonly || job->options.step)
+    if (job->options.readonly || job->options.step || job->options.no_create)
         return FAIL(STATUS_BAD_CONFIG, "opening %s needs a `path`",
-                    job->options.readonly ? "a readonly store" : "at a step");
+                    job->options.readonly ? "a readonly store"
+                    : job->options.step   ? "at a step"
+                                          : "a store that exists");
     return STATUS_OK;
 }
 
@@ -123,17 +122,20 @@ static status compare_settings(opening *job, status own)
 static status inherit_tables(opening *job)
 {
     table_catalog *catalog = &job->store->catalog;
+    store_reader *reader = job->store->reader;
     settings_free(&catalog->config);
-    TRY((status)ebb_config_parse(catalog->given, job->chosen.stored.config));
-    return settings_resolve(catalog->given, &catalog->config);
+    reader->own_config = catalog->given;
+    catalog->given = NULL;
+    return config_inherit(reader->own_config, job->chosen.stored.config, &catalog->given,
+                          &catalog->config);
 }
 
-static status start_trainer(ebb_store *store, const chosen_checkpoint *chosen)
+static status start_trainer(ebb_store *store, const chosen_checkpoint *chosen,
+                            const path_rule *rule)
 {
     store_trainer *trainer = store->trainer;
     TRY(trainer_init(trainer, &store->catalog, &store->progress, &store->room, &store->comm));
-    TRY(saver_create(&store->parts, &trainer->database, trainer->lock, &chosen->stored,
-                     &store->saver));
+    TRY(saver_create(&store->parts, &trainer->database, trainer->lock, rule, &store->saver));
     TRY(restore_trainer(&store->parts, store->path, chosen, &trainer->database, &store->progress));
     trainer_start(trainer);
     return STATUS_OK;
@@ -163,7 +165,7 @@ static status build(opening *job)
     if (!store->parts.kernels)
         return FAIL(STATUS_BAD_CONFIG, "EBBKV_KERNELS names kernels that this CPU cannot run: %s",
                     getenv("EBBKV_KERNELS"));
-    if (inherits_tables(job)) TRY(inherit_tables(job));
+    if (store->reader) TRY(inherit_tables(job));
     TRY(store_create_tables(store));
     TRY((config->cuda_device < 0 ? cpu_engine_open : device_engine_open)(&store->parts,
                                                                          &store->engine));
@@ -178,7 +180,26 @@ static status build(opening *job)
     TRY(monitor_init(&store->monitor, config->memory_limit, store->comm.ranks));
     review_store(config, &store->monitor.reading, &store->comm, store->trainer != NULL);
     TRY(headroom_init(&store->room, &store->monitor, store->comm.rank, store->comm.ranks));
-    return (store->trainer ? start_trainer : start_reader)(store, &job->chosen);
+    return store->trainer ? start_trainer(store, &job->chosen, &job->rule)
+                          : start_reader(store, &job->chosen);
+}
+
+/* It looks before it locks, since locking creates the folder. */
+static status lock_path(opening *job)
+{
+    const char *path = job->store->path;
+    if (job->options.no_create) {
+        checkpoint_id *ids;
+        size_t count;
+        TRY(checkpoint_list(path, &ids, &count));
+        free(ids);
+        if (!count)
+            return FAIL(STATUS_NOT_FOUND,
+                        "%s has no checkpoint to resume. Check the path, or allow `create` to "
+                        "start a new store there",
+                        path);
+    }
+    return trainer_lock_path(job->store->trainer, path);
 }
 
 static status open_store(opening *job)
@@ -191,9 +212,10 @@ static status open_store(opening *job)
     TRY(machine_survey(group, &store->memory));
 
     status own = STATUS_OK;
-    if (store->trainer && store->path && store->comm.rank == 0)
-        own = trainer_lock_path(store->trainer, store->path);
+    if (store->trainer && store->path && store->comm.rank == 0) own = lock_path(job);
     TRY(checkpoint_choose(group, own, job->options.step, job->options.readonly, &job->chosen));
+    if (store->trainer)
+        TRY(path_claim(group, &job->chosen, store->catalog.config.keep_checkpoints, &job->rule));
     return collective_agree(group, build(job), 0, 0);
 }
 
@@ -224,25 +246,49 @@ ebb_status ebb_open(const ebb_config *config, const ebb_open_options *options, e
     return (ebb_status)failure_raise(&outcome);
 }
 
-static status close_together(ebb_store *store)
+static status close_together(ebb_store *store, bool at_exit)
 {
     collective *group = &store->group;
     collective_enter(group, CALL_CLOSE);
     TRY(collective_agree(group, STATUS_OK, 0, store->trainer->changed));
     bool changed = collective_max(group);
     TRY(finish_checkpoint(store));
-    if (changed && store->path) return take_checkpoint(store);
+    if (changed && store->path) return take_checkpoint(store, at_exit);
     /* No row outlives this, so of a pending check only the all-reduce needs finishing. */
     return comm_wait(&store->comm, CHANNEL_CHECK);
 }
 
-ebb_status ebb_close(ebb_store *store, bool checkpoint)
+static status close_alone(ebb_store *store)
+{
+    if (!store->path || !(store->trainer->changed || saver_is_active(store->saver)))
+        return STATUS_OK;
+    return FAIL(
+        store->comm.broken.code,
+        "close cannot save the store at %s, since the ranks have lost each other: %s. Close it "
+        "with `checkpoint` false, and resume from its last checkpoint",
+        store->path, store->comm.broken.message);
+}
+
+static ebb_status close_store(ebb_store *store, bool checkpoint, bool at_exit)
 {
     if (!store || store->process != getpid()) return EBB_OK;
     API_TRY(api_enter(store, "close", ACCESS_RECOVERY));
-    bool together =
-        checkpoint && store->trainer && !store->trainer->emptied && !comm_is_broken(&store->comm);
-    ebb_status result = api_leave(store, together ? close_together(store) : STATUS_OK);
-    if (result == EBB_OK) destroy(store);
-    return result;
+    status result = STATUS_OK;
+    if (checkpoint && store->trainer && !store->trainer->emptied)
+        result = comm_is_broken(&store->comm) ? close_alone(store) : close_together(store, at_exit);
+    API_TRY((status)api_leave(store, result));
+    /* The lock ends with the process, so it outlasts the commit. */
+    if (at_exit && store->trainer) store->trainer->lock = NULL;
+    destroy(store);
+    return EBB_OK;
+}
+
+ebb_status ebb_close(ebb_store *store, bool checkpoint)
+{
+    return close_store(store, checkpoint, false);
+}
+
+ebb_status ebb_close_at_exit(ebb_store *store)
+{
+    return close_store(store, true, true);
 }

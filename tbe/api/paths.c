@@ -1,8 +1,8 @@
 /* Copying checkpoints between paths. */
 #include "kvstore/base/crc32c.h"
-#include "kvstore/base/folders.h"
 #include "kvstore/base/json.h"
 #include "kvstore/checkpoint/contents.h"
+#include "kvstore/checkpoint/prune.h"
 #include "tbe/api/call.h"
 
 #include <stdlib.h>
@@ -22,7 +22,7 @@ ebb_status ebb_path_open(const char *path, bool writer, ebb_path **opened)
     API_TRY(ALLOC(made, 1));
     made->pin = NO_PIN;
     status result = path_absolute(&made->name, path);
-    if (result == STATUS_OK && writer) result = writer_lock_take(made->name.chars, &made->lock);
+    if (result == STATUS_OK && writer) result = checkpoint_lock_path(made->name.chars, &made->lock);
     if (result == STATUS_OK)
         *opened = made;
     else
@@ -53,15 +53,35 @@ ebb_status ebb_path_hold(ebb_path *path, const uint64_t *step, char **folder)
     return (ebb_status)alloc_string(folder, held.chars);
 }
 
+/* The newest checkpoint that was pulled holds the count, so a new count must reach it. */
+static status record_count(const char *path, uint32_t keep)
+{
+    checkpoint_id *ids;
+    size_t count;
+    TRY(checkpoint_list(path, &ids, &count));
+    prune_record record = {0};
+    file_path folder;
+    status result = STATUS_OK;
+    while (count && result == STATUS_OK && !record.is_pulled)
+        result = checkpoint_read_record(path, ids[--count], &record);
+    if (record.is_pulled) result = checkpoint_folder(path, ids[count], &folder);
+    free(ids);
+    if (result != STATUS_OK || !record.is_pulled || record.keep == keep) return result;
+    return checkpoint_mark_pulled(folder.chars, keep);
+}
+
 ebb_status ebb_path_add(ebb_path *path, const char *folder, uint32_t keep)
 {
     API_TRY(require(path, "path"));
     if (!path->lock)
         return (ebb_status)FAIL(STATUS_BAD_STATE, "only a writer can add a checkpoint to %s",
                                 path->name.chars);
-    if (!keep) return (ebb_status)FAIL(STATUS_INVALID_ARGUMENT, "keep must be at least 1");
-    if (folder) API_TRY(checkpoint_adopt(path->name.chars, folder));
-    return (ebb_status)checkpoint_prune(path->name.chars, keep);
+    const char *name = path->name.chars;
+    path_rule rule = {.is_pull = true, .keep = keep};
+    API_TRY(path_rule_complete(name, &rule));
+    API_TRY(folder ? checkpoint_mark_pulled(folder, rule.keep) : record_count(name, rule.keep));
+    if (folder) API_TRY(checkpoint_adopt(name, folder));
+    return (ebb_status)checkpoint_prune(name, &rule);
 }
 
 static status write_file(void *json, const char *name, file_digest digest)
@@ -79,17 +99,20 @@ ebb_status ebb_checkpoint_files(const char *folder, char **json)
     *json = NULL;
     API_TRY(require(folder, "folder"));
     json_writer listing = {0};
-    uint64_t step;
+    manifest stored;
     json_open(&listing, NULL, JSON_OBJECT);
     json_open(&listing, "files", JSON_OBJECT);
-    status result = checkpoint_visit_files(folder, write_file, &listing, &step);
+    status result = checkpoint_visit_files(folder, write_file, &listing, &stored);
+    json_close(&listing);
+    json_count(&listing, "step", stored.step);
+    json_string(&listing, "lineage",
+                lineage_is_known(&stored.lineage) ? lineage_print(&stored.lineage).chars : NULL);
+    json_close(&listing);
+    manifest_free(&stored);
     if (result != STATUS_OK) {
         buffer_free(&listing.out.bytes);
         return (ebb_status)result;
     }
-    json_close(&listing);
-    json_count(&listing, "step", step);
-    json_close(&listing);
     return (ebb_status)text_finish(&listing.out, json);
 }
 

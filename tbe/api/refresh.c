@@ -2,6 +2,7 @@
 #include "tbe/api/call.h"
 #include "tbe/checkpoint/choose.h"
 #include "tbe/checkpoint/restore.h"
+#include "tbe/config/inherit.h"
 
 typedef struct refresh_job {
     ebb_store *store;
@@ -22,10 +23,22 @@ static status make_room(refresh_job *job)
     return job->group ? STATUS_OK : (status)api_leave(store, STATUS_OK);
 }
 
+static status check_as_new_reader(const ebb_store *store, const manifest *stored)
+{
+    ebb_config *whole = NULL;
+    settings next = {0};
+    status result = config_inherit(store->reader->own_config, stored->config, &whole, &next);
+    if (result == STATUS_OK) result = settings_check_serves_alike(&store->catalog.config, &next);
+    settings_free(&next);
+    config_free(whole);
+    return result;
+}
+
 static status prepare(refresh_job *job)
 {
     ebb_store *store = job->store;
     next_checkpoint *next = &job->next;
+    TRY(check_as_new_reader(store, &job->chosen.stored));
     TRY(next_checkpoint_open(&store->catalog, &store->group, &job->chosen, &store->reader->served,
                              store->reader->budget, next));
     TRY(cache_refresh_begin(store->parts.shard, next->reader.rows, next->numbers, &next->cache));

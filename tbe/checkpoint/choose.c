@@ -1,11 +1,39 @@
 #include "tbe/checkpoint/choose.h"
 
+#include "kvstore/checkpoint/reader.h"
+
+#include <errno.h>
+#include <unistd.h>
+
 static status share_choice(collective *group, status own, checkpoint_id *id)
 {
     TRY(collective_agree(group, own, 0, id->serial));
     id->serial = collective_value(group, 0);
     TRY(collective_agree(group, STATUS_OK, 0, id->step));
     id->step = collective_value(group, 0);
+    return STATUS_OK;
+}
+
+#define SHARE_IT "Give all ranks one folder, on a file system that they share"
+
+status checkpoint_check_shared(const communicator *comm, const char *path, checkpoint_id id)
+{
+    file_path folder;
+    TRY(checkpoint_folder(path, id, &folder));
+    if (access(folder.chars, F_OK) == 0) return STATUS_OK;
+    if (errno != ENOENT) return file_error("look at", folder.chars);
+    return FAIL(STATUS_RANK_MISMATCH, "rank %u does not see in %s what rank 0 sees. " SHARE_IT,
+                comm->rank, path);
+}
+
+static status compare_choices(collective *group, status own, const chosen_checkpoint *chosen)
+{
+    TRY(collective_agree(group, own, 0, own == STATUS_OK ? checkpoint_identity(chosen) : 0));
+    for (uint32_t r = 1; r < group->comm->ranks; r++)
+        if (collective_value(group, r) != collective_value(group, 0))
+            return FAIL(STATUS_RANK_MISMATCH,
+                        "ranks 0 and %u see different checkpoints in %s. " SHARE_IT, r,
+                        chosen->path);
     return STATUS_OK;
 }
 
@@ -17,12 +45,13 @@ status checkpoint_choose(collective *group, status own, const uint64_t *step, bo
         own = checkpoint_find(path, step, &chosen->id, &chosen->pin);
     TRY(group ? share_choice(group, own, &chosen->id) : own);
 
-    if (chosen->id.serial)
+    if (!chosen->id.serial && for_reader)
+        own = FAIL(STATUS_NOT_FOUND, "%s has no checkpoint for a readonly store to open", path);
+    if (chosen->id.serial && group) own = checkpoint_check_shared(group->comm, path, chosen->id);
+    if (chosen->id.serial && own == STATUS_OK)
         own = checkpoint_advise(path, chosen->id,
                                 checkpoint_read_manifest(path, chosen->id, &chosen->stored));
-    else if (for_reader)
-        own = FAIL(STATUS_NOT_FOUND, "%s has no checkpoint for a readonly store to open", path);
-    return group ? collective_agree(group, own, 0, 0) : own;
+    return group ? compare_choices(group, own, chosen) : own;
 }
 
 void checkpoint_release(chosen_checkpoint *chosen)

@@ -14,6 +14,9 @@ status checkpoint_choose(collective *group, status own, const uint64_t *step, bo
                          chosen_checkpoint *chosen);
 void checkpoint_release(chosen_checkpoint *chosen);
 
+/* Fails unless this rank sees a checkpoint, complete or not, that rank 0 has. */
+status checkpoint_check_shared(const communicator *comm, const char *path, checkpoint_id id);
+
 /* Gives each table of the config its number in the checkpoint, and refuses what may not change. A
  * trainer may add tables, and a reader may leave some out. Free *matched even after a failure. */
 status checkpoint_match_tables(const table_catalog *catalog, const manifest *stored,

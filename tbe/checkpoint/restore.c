@@ -115,8 +115,8 @@ status restore_trainer(const row_parts *parts, const char *path, const chosen_ch
     status result = checkpoint_match_tables(parts->catalog, stored, false, &numbers);
     if (result == STATUS_OK)
         result =
-            database_create(database, parent.chars, meminfo_host(monitor->source), parts->shard,
-                            numbers, parts->catalog->table_names, &load.settings);
+            database_create(database, parent.chars, meminfo_host(monitor->source), path,
+                            parts->shard, numbers, parts->catalog->table_names, &load.settings);
     free(numbers);
     if (result != STATUS_OK || !chosen->id.serial) return result;
 

@@ -2,6 +2,7 @@
 
 #include "kvstore/base/clock.h"
 #include "kvstore/base/log.h"
+#include "tbe/checkpoint/exit_commit.h"
 
 #include <inttypes.h>
 #include <stdatomic.h>
@@ -15,11 +16,11 @@ typedef enum save_phase { IDLE, CAPTURING, WRITING, COMMITTING } save_phase;
 /* While the thread runs, it alone changes these. */
 typedef struct save_job {
     save_kind kind;
-    bool in_background;
+    bool in_background, at_exit;
     file_path path;
     writer_lock *lock; /* on a copy's path */
     checkpoint_id id;
-    uint32_t keep;         /* by which the path is then pruned; or 0 */
+    prune_rule rule;
     checkpoint_view *view; /* until the shard is written */
     shard_manifest shard;
     file_digest digest; /* of `shard` */
@@ -35,7 +36,7 @@ struct checkpoint_saver {
     const row_parts *parts;
     live_database *database;
     const writer_lock *own_lock;
-    lineage lineage;
+    path_rule rule;
     file_path measured_path; /* the thread's, between checkpoints */
 
     save_phase phase;
@@ -50,7 +51,7 @@ struct checkpoint_saver {
 };
 
 status saver_create(const row_parts *parts, live_database *database, const writer_lock *own_lock,
-                    const manifest *resumed, checkpoint_saver **created)
+                    const path_rule *rule, checkpoint_saver **created)
 {
     TRY(ALLOC(*created, 1));
     checkpoint_saver *self = *created;
@@ -58,9 +59,9 @@ status saver_create(const row_parts *parts, live_database *database, const write
     self->database = database;
     self->own_lock = own_lock;
     self->last_step = UINT64_MAX;
-    self->lineage = resumed->lineage;
+    self->rule = *rule;
     background_init(&self->thread);
-    return lineage_is_known(&self->lineage) ? STATUS_OK : lineage_draw(&self->lineage);
+    return STATUS_OK;
 }
 
 static communicator *comm_of(const checkpoint_saver *self)
@@ -79,24 +80,41 @@ static void become_ready(checkpoint_saver *self, status result)
 static status write_shard(checkpoint_saver *self)
 {
     save_job *job = &self->job;
+    checkpoint_id *pruned = NULL;
+    size_t pruned_count = 0;
+    checkpoint_view *view = job->view;
+    job->view = NULL;
+    pending_checkpoint pending = {job->id, job->rule};
+    status result = job->kind != SAVE_TO_PATH
+                        ? STATUS_OK
+                        : checkpoint_list_surplus(job->path.chars, &self->rule, &pending, &pruned,
+                                                  &pruned_count);
+    if (result != STATUS_OK) {
+        view_close(view, false);
+        return result;
+    }
     shard_target target = {job->path.chars,
                            job->id,
                            comm_of(self)->rank,
                            .links = job->kind != SAVE_COPY,
                            .ancestor = job->kind == SAVE_TO_PATH ? &self->database->ancestor : NULL,
-                           .keep = job->keep};
-    checkpoint_view *view = job->view;
-    job->view = NULL;
-    return database_write(view, &target, &job->shard, &job->digest);
+                           .pruned = pruned,
+                           .pruned_count = pruned_count};
+    result = database_write(view, &target, &job->shard, &job->digest);
+    free(pruned);
+    return result;
 }
 
 static status commit(checkpoint_saver *self)
 {
     save_job *job = &self->job;
+    const char *path = job->path.chars;
     if (comm_of(self)->rank != 0) return STATUS_OK;
-    TRY(checkpoint_commit(job->path.chars, job->id, &job->stored));
+    TRY(job->at_exit ? checkpoint_commit_at_exit(path, job->id, &job->stored, &self->rule)
+                     : checkpoint_commit(path, job->id, &job->stored));
     job->committed = true;
-    if (job->keep) failure_capture(&job->pruning, checkpoint_prune(job->path.chars, job->keep));
+    if (job->kind == SAVE_TO_PATH && !job->at_exit)
+        failure_capture(&job->pruning, checkpoint_prune(path, &self->rule));
     return STATUS_OK;
 }
 
@@ -162,10 +180,10 @@ static status describe_store(const checkpoint_saver *self, uint64_t step, manife
                          .ranks = ranks,
                          .by_owner = parts->group->routed || ranks == 1,
                          .table_count = config->table_count,
-                         .lineage = self->lineage,
+                         .lineage = self->rule.lineage,
                          .time = fmax(seconds_on(CLOCK_REALTIME), 0),
-                         .pruning = self->job.keep ? PRUNE_BY_COUNT : PRUNE_NEVER,
-                         .keep = self->job.keep};
+                         .pruning = self->job.rule,
+                         .keep = self->job.rule == PRUNE_NEVER ? 0 : self->rule.keep};
     TRY(ALLOC(stored->shards, stored->ranks));
     TRY(ALLOC(stored->tables, stored->table_count));
     for (uint32_t t = 0; t < stored->table_count; t++) {
@@ -189,7 +207,7 @@ static status create_folder(checkpoint_saver *self, uint64_t step)
     if (job->kind == SAVE_COPY && writer_lock_covers(self->own_lock, path))
         return FAIL(STATUS_INVALID_ARGUMENT,
                     "%s is the store's own path: checkpoint there without a dir", path);
-    if (job->kind == SAVE_COPY) TRY(writer_lock_take(path, &job->lock));
+    if (job->kind != SAVE_TO_PATH) TRY(checkpoint_lock_path(path, &job->lock));
     TRY(describe_store(self, step, &job->stored));
     return checkpoint_begin(path, step, &job->id);
 }
@@ -298,8 +316,10 @@ status saver_start(checkpoint_saver *self, const save_request *request, status o
     ASSERT(self->phase == IDLE);
     join_thread(self);
     self->job.kind = request->kind;
-    self->job.keep =
-        request->kind == SAVE_TO_PATH ? self->parts->catalog->config.keep_checkpoints : 0;
+    self->job.rule = request->kind != SAVE_TO_PATH ? PRUNE_NEVER
+                     : request->no_replace         ? PRUNE_BY_COUNT_BESIDE
+                                                   : PRUNE_BY_COUNT;
+    self->job.at_exit = request->at_exit;
     self->job.in_background = request->in_background;
     status result = start(self, request->path, own);
     if (result != STATUS_OK) return end_job(self, result, !comm_is_broken(comm_of(self)));

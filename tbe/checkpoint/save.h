@@ -10,15 +10,15 @@
 #pragma once
 
 #include "kvstore/checkpoint/database.h"
+#include "kvstore/checkpoint/prune.h"
 #include "tbe/store/parts.h"
 
 /* A trainer's. It has one checkpoint under way at most. */
 typedef struct checkpoint_saver checkpoint_saver;
 
-/* `own_lock` is on the store's path, or NULL. A store that was not `resumed` from a checkpoint with
- * a lineage draws one. */
+/* `own_lock` is on the store's path, or NULL. */
 status saver_create(const row_parts *parts, live_database *database, const writer_lock *own_lock,
-                    const manifest *resumed, checkpoint_saver **created);
+                    const path_rule *rule, checkpoint_saver **created);
 
 /* Local. Completes a checkpoint that needs no other rank, and gives up any other. Call it before
  * the shard is destroyed. It may be NULL. */
@@ -34,6 +34,9 @@ typedef struct save_request {
     save_kind kind;
     const char *path;
     bool in_background;
+    /* These two are for SAVE_TO_PATH. */
+    bool no_replace; /* earlier checkpoints of this step stay */
+    bool at_exit;    /* see exit_commit.h */
 } save_request;
 
 /* ---- Collective, inside a call that has agreed already ---- */

@@ -1,17 +1,20 @@
 /* `ebbkv info` and `ebbkv verify`. They only read, and may run beside a trainer. */
 #include "kvstore/checkpoint/contents.h"
+#include "kvstore/checkpoint/prune.h"
 #include "tbe/cli/commands.h"
 #include "tbe/config/settings.h"
 #include "tbe/config/units.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <time.h>
 
 /* What the manifests say of a checkpoint. */
 typedef struct summary {
     manifest stored;
     uint64_t bytes;
-    uint64_t *rows_in_memory; /* by table */
+    prune_record record;
+    uint64_t *rows_in_memory, *rows; /* by table */
 } summary;
 
 typedef struct survey {
@@ -26,21 +29,26 @@ static void summary_free(summary *facts)
 {
     manifest_free(&facts->stored);
     free(facts->rows_in_memory);
+    free(facts->rows);
     *facts = (summary){0};
 }
 
 static status summarize(const char *path, checkpoint_id id, summary *facts)
 {
     TRY(checkpoint_read_manifest(path, id, &facts->stored));
+    TRY(checkpoint_read_record(path, id, &facts->record));
     TRY(ALLOC(facts->rows_in_memory, facts->stored.table_count));
+    TRY(ALLOC(facts->rows, facts->stored.table_count));
     for (uint32_t rank = 0; rank < facts->stored.ranks; rank++) {
         shard_manifest shard;
         status result = checkpoint_read_shard(path, id, &facts->stored, rank, &shard);
         if (result == STATUS_OK) {
             facts->bytes += shard_manifest_bytes(&shard);
-            for (uint32_t i = 0; i < shard.table_count; i++)
+            for (uint32_t i = 0; i < shard.table_count; i++) {
                 facts->rows_in_memory[i] +=
                     shard.resident[i].admitted + shard.resident[i].unadmitted;
+                if (shard.rows) facts->rows[i] += shard.rows[i];
+            }
         }
         shard_manifest_free(&shard);
         TRY(result);
@@ -48,18 +56,55 @@ static status summarize(const char *path, checkpoint_id id, summary *facts)
     return STATUS_OK;
 }
 
-static void report_checkpoint(const survey *job, uint64_t step, const summary *facts, bool is_sound)
+/* Older formats record neither the time nor the lineage. */
+static void report_origin(const manifest *stored, report *out)
+{
+    char when[64];
+    struct tm parts;
+    if (stored->version < 3) return;
+    time_t seconds = (time_t)fmin(stored->time, UINT32_MAX);
+    (void)strftime(when, sizeof when, "%FT%TZ", gmtime_r(&seconds, &parts));
+    lineage_text hex = lineage_print(&stored->lineage);
+    text_append(&out->plain, ", %s, lineage %s", when, hex.chars);
+    json_string(&out->json, "time", when);
+    json_string(&out->json, "lineage", hex.chars);
+}
+
+static void report_rule(const prune_record *record, report *out)
+{
+    const char *kind = record->is_pulled                     ? "pulled"
+                       : record->pruning == PRUNE_NEVER      ? "copy"
+                       : record->pruning == PRUNE_UNRECORDED ? "older format"
+                                                             : "trained";
+    text_append(&out->plain, ", %s", kind);
+    json_string(&out->json, "kind", kind);
+    if (!record->keep) return;
+    text_append(&out->plain, " with keep %u", record->keep);
+    json_count(&out->json, "keep", record->keep);
+}
+
+static void report_checkpoint(const survey *job, checkpoint_id id, const summary *facts,
+                              bool is_sound)
 {
     report *out = job->out;
-    text_append(&out->plain, "step %" PRIu64 ": ", step);
+    file_path folder = {""};
+    (void)checkpoint_folder(job->asked->subject, id, &folder);
+    text_append(&out->plain, "step %" PRIu64 ": ", id.step);
     json_open(&out->json, NULL, JSON_OBJECT);
-    json_count(&out->json, "step", step);
+    json_count(&out->json, "step", id.step);
+    json_string(&out->json, "folder", folder.chars);
     if (is_sound) {
-        text_append(&out->plain, "%s%u rank%s, %s\n", job->verifies ? "whole, " : "",
+        text_append(&out->plain, "%s%u rank%s, %s", job->verifies ? "whole, " : "",
                     facts->stored.ranks, facts->stored.ranks == 1 ? "" : "s",
                     size_label((int64_t)facts->bytes).chars);
         json_count(&out->json, "ranks", facts->stored.ranks);
         json_count(&out->json, "bytes", facts->bytes);
+        if (!job->verifies) {
+            report_origin(&facts->stored, out);
+            report_rule(&facts->record, out);
+            text_append(&out->plain, "\n  in %s", folder.chars);
+        }
+        text_append(&out->plain, "\n");
     } else {
         text_append(&out->plain, "%s\n", status_message());
         json_string(&out->json, "error", status_message());
@@ -73,20 +118,19 @@ static void examine(survey *job, checkpoint_id id)
     summary facts = {0};
     status result = summarize(job->asked->subject, id, &facts);
     if (result == STATUS_OK && job->verifies) result = checkpoint_verify(job->asked->subject, id);
-    report_checkpoint(job, id.step, &facts, result == STATUS_OK);
+    report_checkpoint(job, id, &facts, result == STATUS_OK);
     job->seen++;
     job->damaged += result != STATUS_OK;
     summary_free(result == STATUS_OK ? &job->newest : &facts);
     if (result == STATUS_OK) job->newest = facts;
 }
 
-/* Passes over a checkpoint that a trainer has pruned or replaced since it was listed. */
-static status examine_if_current(survey *job, checkpoint_id listed)
+/* Passes over a checkpoint that a trainer has pruned since it was listed. */
+static status examine_if_current(survey *job, checkpoint_id id)
 {
-    checkpoint_id id;
     int pin = NO_PIN;
-    status result = checkpoint_find(job->asked->subject, &listed.step, &id, &pin);
-    if (result == STATUS_OK && id.serial == listed.serial) examine(job, id);
+    status result = checkpoint_pin(job->asked->subject, id, &pin);
+    if (result == STATUS_OK) examine(job, id);
     checkpoint_unpin(&pin);
     return result == STATUS_NOT_FOUND ? STATUS_OK : result;
 }
@@ -122,17 +166,21 @@ static void report_tables(const summary *facts, report *out)
     text_append(&out->plain, "\nTables at step %" PRIu64 ":\n", facts->stored.step);
     json_count(&out->json, "step", facts->stored.step);
     json_open(&out->json, "tables", JSON_OBJECT);
+    bool has_rows = facts->stored.version >= 3;
     for (uint32_t i = 0; i < facts->stored.table_count; i++) {
         const stored_table *table = &facts->stored.tables[i];
         const char *optimizer = optimizer_name((optimizer_type)table->optimizer);
-        text_append(&out->plain, "  %s: dim %u, %s, %s at lr %s, %" PRIu64 " rows were in memory\n",
-                    table->name, table->shape.dim, dtype_name(table->shape.type), optimizer,
-                    print_number(table->lr).chars, facts->rows_in_memory[i]);
+        text_append(&out->plain, "  %s: dim %u, %s, %s at lr %s, ", table->name, table->shape.dim,
+                    dtype_name(table->shape.type), optimizer, print_number(table->lr).chars);
+        if (has_rows) text_append(&out->plain, "%" PRIu64 " rows, of which ", facts->rows[i]);
+        text_append(&out->plain, "%" PRIu64 "%s were in memory\n", facts->rows_in_memory[i],
+                    has_rows ? "" : " rows");
         json_open(&out->json, table->name, JSON_OBJECT);
         json_count(&out->json, "dim", table->shape.dim);
         json_string(&out->json, "dtype", dtype_name(table->shape.type));
         json_string(&out->json, "optimizer", optimizer);
         json_literal(&out->json, "lr", print_number(table->lr).chars);
+        if (has_rows) json_count(&out->json, "rows", facts->rows[i]);
         json_count(&out->json, "rows_in_memory", facts->rows_in_memory[i]);
         json_close(&out->json);
     }

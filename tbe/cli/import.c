@@ -77,8 +77,6 @@ static status open_store(table_import *job)
     const request *asked = job->asked;
     bool has_checkpoint;
     TRY((status)ebb_config_create(&job->config));
-    /* How many checkpoints the trainer keeps is not stored, so none is pruned unasked. */
-    TRY((status)ebb_config_set(job->config, "keep_checkpoints", "1000000"));
     TRY(add_stored_tables(job, &has_checkpoint));
     if (asked->config) TRY((status)ebb_config_load(job->config, asked->config));
     TRY((status)ebb_config_set(job->config, "device", "cpu"));
@@ -106,13 +104,28 @@ static status copy_rows(table_import *job)
     return STATUS_OK;
 }
 
+static status report_folder(const char *path, report *out)
+{
+    checkpoint_id *ids;
+    size_t count;
+    file_path folder;
+    TRY(checkpoint_list(path, &ids, &count));
+    status result = checkpoint_folder(path, count ? ids[count - 1] : (checkpoint_id){0}, &folder);
+    free(ids);
+    TRY(result);
+    text_append(&out->plain, "To undo the import, remove %s\n", folder.chars);
+    json_string(&out->json, "folder", folder.chars);
+    return STATUS_OK;
+}
+
 static status import_table(table_import *job, report *out)
 {
     uint64_t step;
     TRY(open_files(job));
     TRY(open_store(job));
     TRY(copy_rows(job));
-    TRY((status)ebb_checkpoint(job->store, NULL, &step));
+    ebb_checkpoint_options beside = {.size = sizeof beside, .no_replace = true};
+    TRY((status)ebb_checkpoint_with(job->store, &beside, &step));
     text_append(&out->plain,
                 "%s: %" PRIu64 " rows of dim %" PRIu64 " are in the checkpoint at step %" PRIu64
                 "\n",
@@ -121,7 +134,7 @@ static status import_table(table_import *job, report *out)
     json_count(&out->json, "rows", job->row_file.rows);
     json_count(&out->json, "dim", job->row_file.columns);
     json_count(&out->json, "step", step);
-    return STATUS_OK;
+    return report_folder(job->asked->subject, out);
 }
 
 /* An import takes no steps, so all of its spills count as emergencies, and none is news. */

@@ -68,6 +68,7 @@ static status open_array(npy_input *file, const char *path, int dimensions, cons
                          const char *wanted)
 {
     file->path = path;
+    TRY(path_check_local(path));
     file->stream = fopen(path, "rbe");
     if (!file->stream) return file_error("open", path);
     char dict[MAX_DICT_BYTES], type[4];

@@ -23,7 +23,7 @@ const key_rule key_rules[KEY_COUNT] = {
     [KEY_PATH] = {KEY_ROOT, "path", KIND_PATH, .places = AT_TOP, "a folder's path"},
     [KEY_SCRATCH] = {KEY_ROOT, "scratch", KIND_PATH, .places = AT_TOP, "a folder's path"},
     [KEY_KEEP_CHECKPOINTS] = {KEY_ROOT, "keep_checkpoints", KIND_COUNT, .places = AT_TOP,
-                              RANGE(1, 1e6)},
+                              RANGE(1, 1e6), "auto"},
     [KEY_SEED] = {KEY_ROOT, "seed", KIND_COUNT, .places = AT_TOP,
                   "a whole number from 0 to 2^64 - 1", RANGE(0, 0x1p64)},
     [KEY_THREADS] = {KEY_ROOT, "threads", KIND_COUNT, .places = AT_TOP, RANGE(1, MAX_THREADS),

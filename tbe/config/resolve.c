@@ -324,18 +324,18 @@ static status resolve_path(const view *keys, config_key key, char **path)
 static status resolve_all(const ebb_config *config, settings *resolved)
 {
     const view *keys = &(view){config, &config->merged.top, &config->merged.top};
-    *resolved = (settings){
-        .keep_checkpoints = (uint32_t)VALUE_OR(keys, KEY_KEEP_CHECKPOINTS, count, 2),
-        .seed = find(keys, KEY_SEED)->count,
-        .threads = (uint32_t)find(keys, KEY_THREADS)->count,
-        .cuda_device = VALUE_OR(keys, KEY_DEVICE, choice, -1),
-        .caller_routes = find(keys, KEY_ROUTING)->choice != 0,
-        .mean_gradients = find(keys, KEY_GRADIENT_REDUCE)->choice == 0,
-        .timeout_seconds = VALUE_OR(keys, KEY_TIMEOUT, span.length, 600),
-        .memory_limit = find(keys, KEY_MEMORY_LIMIT)->size,
-        .disk_limit = find(keys, KEY_DISK_LIMIT)->size,
-        .direct_reads = find(keys, KEY_DIRECT_READS)->on,
-        .device_memory = VALUE_OR(keys, KEY_MEMORY_DEVICE, size, ((amount){0.25, true}))};
+    *resolved = (settings){.keep_checkpoints = (uint32_t)find(keys, KEY_KEEP_CHECKPOINTS)->count,
+                           .seed = find(keys, KEY_SEED)->count,
+                           .threads = (uint32_t)find(keys, KEY_THREADS)->count,
+                           .cuda_device = VALUE_OR(keys, KEY_DEVICE, choice, -1),
+                           .caller_routes = find(keys, KEY_ROUTING)->choice != 0,
+                           .mean_gradients = find(keys, KEY_GRADIENT_REDUCE)->choice == 0,
+                           .timeout_seconds = VALUE_OR(keys, KEY_TIMEOUT, span.length, 600),
+                           .memory_limit = find(keys, KEY_MEMORY_LIMIT)->size,
+                           .disk_limit = find(keys, KEY_DISK_LIMIT)->size,
+                           .direct_reads = find(keys, KEY_DIRECT_READS)->on,
+                           .device_memory =
+                               VALUE_OR(keys, KEY_MEMORY_DEVICE, size, ((amount){0.25, true}))};
     TRY(resolve_path(keys, KEY_PATH, &resolved->path));
     TRY(resolve_path(keys, KEY_SCRATCH, &resolved->scratch));
     TRY(resolve_table(keys, &resolved->defaults));

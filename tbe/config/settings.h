@@ -24,9 +24,9 @@ typedef struct feature_settings {
 } feature_settings;
 
 typedef struct settings {
-    char *path;    /* or NULL */
-    char *scratch; /* or NULL */
-    uint32_t keep_checkpoints;
+    char *path;                /* or NULL */
+    char *scratch;             /* or NULL */
+    uint32_t keep_checkpoints; /* 0: auto, which is what the path records */
     uint64_t seed;
     uint32_t threads; /* 0: auto */
     int cuda_device;  /* -1: cpu */

@@ -25,7 +25,8 @@
  *
  * Ranks. All ranks must make a collective call, in the same order, and it succeeds or fails on all.
  * "Routed" calls are collective under `routing: auto`, and local under `routing: caller`. After
- * EBB_COMM_ERROR, EBB_TIMEOUT or EBB_INTERRUPTED only local calls and ebb_close work.
+ * EBB_COMM_ERROR, EBB_TIMEOUT or EBB_INTERRUPTED only local calls work, and ebb_close with no
+ * checkpoint.
  */
 #ifndef EBBKV_H
 #define EBBKV_H
@@ -181,20 +182,28 @@ typedef struct ebb_open_options {
     const ebb_comm *comm; /* NULL: one rank. The struct is copied; its context must outlive close */
     const uint64_t *step; /* the checkpoint to open. NULL: the newest, if there is one */
     bool readonly;        /* serve a checkpoint; a trainer may go on writing to the same path */
+    bool no_create;       /* refuse a path that has no checkpoint, with EBB_NOT_FOUND */
     /* Asked about every 50 ms in a wait on another rank. Nonzero gives EBB_INTERRUPTED. */
     int (*interrupted)(void *context);
     void *interrupted_context;
 } ebb_open_options;
 
-/* Collective. `options` may be NULL. The config is copied. A readonly store whose config has no
- * tables takes them from the checkpoint. */
+/* Collective. `options` may be NULL. The config is copied. All ranks must see one path. A
+ * readonly store takes each table's settings from the checkpoint, unless the config's entry for the
+ * table names them. If the config gives no table a dim, it has all the checkpoint's tables. */
 ebb_status ebb_open(const ebb_config *config, const ebb_open_options *options, ebb_store **store);
 
 /* Frees the store and its open batches. With `checkpoint` it is collective, and first takes a
- * checkpoint if there is a path and anything has changed; if that fails the store stays open.
- * Without it, or after a communication failure, it is local, takes none, and cannot fail. It waits
- * for a background checkpoint, but a local close of one of several ranks gives that up. */
+ * checkpoint if there is a path and anything has changed; if that fails, as it does after a
+ * communication failure, the store stays open. Without it, it is local, takes none, and cannot
+ * fail. It waits for a background checkpoint, but a local close of one of several ranks gives that
+ * up. */
 ebb_status ebb_close(ebb_store *store, bool checkpoint);
+
+/* As ebb_close with `checkpoint`, for an exit handler that is not told how the process ends. The
+ * checkpoint counts only once rank 0's process exits with status 0. Until then the path is locked.
+ */
+ebb_status ebb_close_at_exit(ebb_store *store);
 
 /* ---- Tables and features ---- */
 
@@ -396,6 +405,8 @@ typedef struct ebb_checkpoint_options {
     bool link;
     /* Returns at once. The rows as of this call are saved during later steps. */
     bool no_wait;
+    /* Earlier checkpoints of this step stay under the path, as they always do in a `dir`. */
+    bool no_replace;
 } ebb_checkpoint_options;
 
 /* As ebb_checkpoint. With `no_wait`, the ranks agree on the result in a later ebb_step, or else in
@@ -423,7 +434,8 @@ ebb_status ebb_compact(ebb_store *store);
 ebb_status ebb_checkpoints(ebb_store *store, uint64_t *steps, size_t capacity, size_t *count);
 
 /* Routed. Moves a readonly store to the newest checkpoint. Lookups go on meanwhile, each sees one
- * checkpoint, and the cache stays warm. `step`, which may be NULL, gets the step now served. */
+ * checkpoint, and the cache stays warm. `step`, which may be NULL, gets the step now served. It
+ * gives EBB_INCOMPATIBLE if a new reader would have other tables, features or pooling. */
 ebb_status ebb_refresh(ebb_store *store, uint64_t *step);
 
 typedef struct ebb_refresh_options {
@@ -447,12 +459,14 @@ void ebb_path_close(ebb_path *path);
 ebb_status ebb_path_hold(ebb_path *path, const uint64_t *step, char **folder);
 
 /* For a writer. Renames `folder`, a copy of a checkpoint on the same file system, to be the path's
- * newest. It checks the manifests and the files' sizes first. With no `folder` it adds none. Either
- * way, it then keeps only the newest `keep` steps. */
+ * newest. It checks every byte first. With no `folder` it adds none. Either way, of the
+ * checkpoints that this call has ever added it then keeps the newest `keep` steps. The path
+ * remembers `keep`, and 0 stands for the last one, or else 2. */
 ebb_status ebb_path_add(ebb_path *path, const char *folder, uint32_t keep);
 
-/* What a checkpoint's manifests list, as {"files": {"rank-0/SHARD": [SIZE, CRC], ...}, "step": N}.
- * The CRC of a MANIFEST or a SHARD leaves out its last 4 bytes, which repeat it. */
+/* What a checkpoint's manifests list, as {"files": {"rank-0/SHARD": [SIZE, CRC], ...}, "step": N,
+ * "lineage": HEX or null}. * The CRC of a MANIFEST or a SHARD leaves out its last 4 bytes, which
+ * repeat it. */
 ebb_status ebb_checkpoint_files(const char *folder, char **json);
 
 /* The CRC-32C that ebb_checkpoint_files lists. `so_far` is the CRC of the earlier bytes, or 0. */

@@ -3,6 +3,7 @@
 
 #include "kvstore/checkpoint/reader.h"
 
+#include <ebbkv.h>
 #include <pthread.h>
 
 typedef struct store_reader {
@@ -11,4 +12,5 @@ typedef struct store_reader {
     pthread_mutex_t refreshing;
     checkpoint_reader served; /* changes only under both locks */
     size_t budget;            /* the store's memory, as of open */
+    ebb_config *own_config;   /* as given to open, with nothing from a checkpoint */
 } store_reader;

@@ -54,6 +54,7 @@ void store_destroy(ebb_store *store)
     if (store->reader) {
         checkpoint_reader_close(&store->reader->served);
         pthread_mutex_destroy(&store->reader->refreshing);
+        config_free(store->reader->own_config);
         free(store->reader);
     }
     collective_free(&store->group);

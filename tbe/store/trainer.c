@@ -4,11 +4,10 @@
 
 status trainer_lock_path(store_trainer *trainer, const char *path)
 {
-    TRY(writer_lock_take(path, &trainer->lock));
-    /* With the lock held, whatever a killed writer left on any host is dead. */
+    TRY(checkpoint_lock_path(path, &trainer->lock));
     file_path scratch;
     TRY(path_format(&scratch, "%s/scratch", path));
-    return scratch_clear(scratch.chars);
+    return scratch_clear(scratch.chars, path);
 }
 
 status trainer_init(store_trainer *trainer, const table_catalog *catalog,

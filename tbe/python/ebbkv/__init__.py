@@ -25,9 +25,10 @@ from ._errors import (
     StateError,
     UnsupportedError,
 )
+from ._pull import pull
+from ._push import push
 from ._rows import Table
 from ._store import Store
-from ._transfer import pull, push
 
 __version__: str = _abi.lib.ebb_version().decode()
 

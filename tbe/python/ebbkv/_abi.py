@@ -72,6 +72,7 @@ class OpenOptions(Sized):
         ("comm", POINTER(Comm)),
         ("step", POINTER(c_uint64)),
         ("readonly", c_bool),
+        ("no_create", c_bool),
         ("interrupted", InterruptedFn),
         ("interrupted_context", c_void_p),
     )
@@ -136,7 +137,7 @@ class Rows(Sized):
 
 
 class CheckpointOptions(Sized):
-    _fields_ = (("dir", c_char_p), ("link", c_bool), ("no_wait", c_bool))
+    _fields_ = (("dir", c_char_p), ("link", c_bool), ("no_wait", c_bool), ("no_replace", c_bool))
 
 
 class EraseOptions(Sized):
@@ -167,6 +168,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "config_describe": (c_int, _Handle, _Text),
     "open": (c_int, _Handle, POINTER(OpenOptions), POINTER(_Handle)),
     "close": (c_int, _Handle, c_bool),
+    "close_at_exit": (c_int, _Handle),
     "table_count": (c_size_t, _Handle),
     "feature_count": (c_size_t, _Handle),
     "table_at": (c_int, _Handle, c_size_t, POINTER(TableInfo)),

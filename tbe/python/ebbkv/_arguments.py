@@ -20,7 +20,7 @@ _Start = ctypes.c_char * 0
 
 def _c_string(encoded: bytes, what: str) -> bytes:
     if b"\0" in encoded:
-        raise InvalidArgumentError(f"{what} holds a NUL character: {encoded!r}")
+        raise InvalidArgumentError(f"{what} holds a NUL character")
     return encoded
 
 
@@ -34,7 +34,8 @@ def path(value: Path | None, what: str) -> bytes | None:
     if value is None:
         return None
     if not isinstance(value, str | os.PathLike):
-        raise InvalidArgumentError(f"{what} must be a path, not {value!r}")
+        # Not the value, which may be a URL with a password.
+        raise InvalidArgumentError(f"{what} must be a path, not {type(value).__name__}")
     return _c_string(os.fsencode(value), what)
 
 

@@ -11,6 +11,7 @@ import shutil
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from ._abi import lib
 from ._calls import call, returned_text
@@ -29,6 +30,10 @@ class Content:
     crc: int
 
     @property
+    def is_manifest(self) -> bool:
+        return self.name in (MANIFEST, _SHARD)
+
+    @property
     def key(self) -> str:
         return f"{self.crc:08x}-{self.size}-{self.name}"
 
@@ -45,14 +50,23 @@ def listing_of(files: Mapping[str, Sequence[int]]) -> Listing:
     }
 
 
-def read_listing(folder: Path) -> tuple[int, Listing]:
-    """A checkpoint's step, and the files that its manifests name. Reads only the manifests."""
+class Summary(NamedTuple):
+    """What a checkpoint's manifests say. Formats before 3 have no lineage."""
+
+    step: int
+    lineage: str | None
+    listing: Listing
+
+
+def summarize(folder: Path) -> Summary:
     listed = json.loads(returned_text(call, lib.ebb_checkpoint_files, os.fsencode(folder)))
-    return listed["step"], listing_of(listed["files"])
+    return Summary(listed["step"], listed["lineage"], listing_of(listed["files"]))
 
 
 def has_content(file: Path, expected: Content) -> bool:
-    if expected.name in (MANIFEST, _SHARD):
+    if not file.exists():
+        return False
+    if expected.is_manifest:
         data = file.read_bytes()
         crc = lib.ebb_checksum(0, data[:-4], len(data[:-4]))
         return (len(data), crc) == (expected.size, expected.crc) and data.endswith(
@@ -79,16 +93,14 @@ def sync(file_or_folder: Path) -> None:
 
 
 def lay_out(folder: Path, listing: Listing, sources: Mapping[Content, Path]) -> None:
-    """Makes a checkpoint's folder anew, by hard links where it can."""
-    with contextlib.suppress(FileNotFoundError):
-        shutil.rmtree(folder)
+    """Makes a checkpoint's folder, by hard links where it can."""
     for path, content in listing.items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         try:
             os.link(sources[content], folder / path)
         except OSError:
             shutil.copyfile(sources[content], folder / path)
-    if read_listing(folder)[1] != listing:
+    if summarize(folder).listing != listing:
         raise CorruptError(f"the files in {folder} are not those that its manifests name")
 
 
@@ -108,8 +120,8 @@ class LocalPath:
             lib.ebb_path_close(handle)
 
     def folders(self) -> list[Path]:
-        """The folders of all checkpoints, complete or not."""
-        return sorted(filter(Path.is_dir, self.path.glob("checkpoints/*")))
+        """The folders of the complete checkpoints."""
+        return sorted(file.parent for file in self.path.glob(f"checkpoints/*-step-*/{MANIFEST}"))
 
     @contextlib.contextmanager
     def pinned(self, step: int | None) -> Iterator[Path]:
@@ -119,9 +131,9 @@ class LocalPath:
             yield Path(os.fsdecode(returned_text(call, lib.ebb_path_hold, handle, wanted)))
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[Callable[[Path | None, int], None]]:
+    def locked(self) -> Iterator[Callable[[Path | None, int | None], None]]:
         """Makes the caller the path's one writer, and gives it ebb_path_add."""
         with self._opened(writer=True) as handle:
             yield lambda folder, keep: call(
-                lib.ebb_path_add, handle, folder and os.fsencode(folder), min(keep, 2**32 - 1)
+                lib.ebb_path_add, handle, folder and os.fsencode(folder), min(keep or 0, 2**32 - 1)
             )

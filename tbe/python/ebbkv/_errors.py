@@ -54,7 +54,7 @@ class RankMismatchError(Error):
 
 
 class CommError(Error):
-    """The ranks lost each other. Only local calls and close work from here on."""
+    """The ranks lost each other. Only local calls work from here on."""
 
 
 class RankTimeoutError(CommError, TimeoutError):

@@ -80,6 +80,12 @@ class Handle:
         return _Preparation((self, function, nulls))
 
     def close(self, checkpoint: bool) -> None:
+        self._close_by(lib.ebb_close, checkpoint)
+
+    def close_at_exit(self) -> None:
+        self._close_by(lib.ebb_close_at_exit)
+
+    def _close_by(self, function: Callable[..., int], *arguments: Any) -> None:
         if not self.usable:
             return
         if threading.get_ident() in self._callers:
@@ -88,7 +94,7 @@ class Handle:
             while self._callers:
                 time.sleep(0.001)
             if self._pointer:
-                self._call(lib.ebb_close, self._pointer, checkpoint, on_success=self._forget)
+                self._call(function, self._pointer, *arguments, on_success=self._forget)
 
     def _forget(self) -> None:
         self._pointer = ctypes.c_void_p()

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import itertools
 import json
-import weakref
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Literal, Protocol, overload
@@ -12,11 +12,10 @@ from typing import Any, Literal, Protocol, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from . import _abi, _arguments, _comm, _config, _rows
+from . import _abi, _arguments, _comm, _config, _exit, _rows
 from ._abi import lib
 from ._arguments import Floats, address
 from ._batch import Batch, Feature, Gradient, Lookup, Request, RowGrads, Selection, Selections
-from ._calls import logger
 from ._errors import InvalidArgumentError, UnsupportedError
 from ._handle import Handle
 from ._rows import Columns, Table
@@ -39,12 +38,6 @@ class Follower(Protocol):
         """Collective."""
 
 
-def _close_forgotten(handle: Handle, path: object) -> None:
-    if path and handle.usable:
-        logger.warning("the store at %s was never closed: it keeps its last checkpoint", path)
-    handle.close(checkpoint=False)
-
-
 class Store:
     """Embedding tables in which any 64-bit id gets its own row.
 
@@ -57,6 +50,7 @@ class Store:
         comm: how to reach the other ranks. Without it there is one rank.
         step: the checkpoint to open.
         readonly: serve a checkpoint, while a trainer may go on writing to the same path.
+        create: whether a path with no checkpoint starts a new store, or is refused.
 
     Attributes:
         features: each feature by name, in config order.
@@ -72,8 +66,11 @@ class Store:
         comm: _comm.Communicator | None = None,
         step: int | None = None,
         readonly: bool = False,
+        create: bool = True,
     ) -> None:
-        options = _abi.OpenOptions(path=_arguments.path(path, "path"), readonly=bool(readonly))
+        options = _abi.OpenOptions(
+            path=_arguments.path(path, "path"), readonly=bool(readonly), no_create=not create
+        )
         if comm is not None:
             if not isinstance(comm, _comm.Communicator):
                 raise InvalidArgumentError(
@@ -83,6 +80,8 @@ class Store:
         if step is not None:
             options.step = ctypes.pointer(ctypes.c_uint64(_arguments.whole(step, "step", 0)))
         layers = _config.layers(config) + ([] if tables is None else [{"tables": tables}])
+        if not readonly:
+            _exit.make_way_for(path, layers)
         self._handle = Handle(layers, options)
         self.rank: int = 0 if comm is None else comm.rank
         self.world_size: int = 1 if comm is None else comm.world_size
@@ -92,7 +91,8 @@ class Store:
         self._chosen_rates: dict[str, float] = {}  # by set_lr, where an Optimizer starts
         self._follower: Follower | None = None
         self._steps_followed: Iterator[int] | None = None
-        weakref.finalize(self, _close_forgotten, self._handle, None if readonly else self._path)
+        saved_at = None if readonly or not self._path else os.fsdecode(self._path)
+        _exit.watch(self, self._handle, saved_at, self.world_size)
         self.features: Mapping[str, Feature] = MappingProxyType(self._read_features())
         self._selections = Selections(self.features)
         self._tables = self.tables
@@ -100,8 +100,11 @@ class Store:
     def __enter__(self) -> "Store":
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self.close(checkpoint=kind is None)
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        if error and _exit.is_clean(error):
+            _exit.close_for_exit(self.close)
+        else:
+            self.close(checkpoint=error is None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise UnsupportedError(
@@ -453,7 +456,8 @@ class Store:
     def close(self, checkpoint: bool = True) -> None:
         """Takes a checkpoint if there is a path and anything changed, and frees the store.
 
-        If the checkpoint fails, the store stays open. Closing again does nothing.
+        If the checkpoint fails, the store stays open. Closing again does nothing. A program that
+        ends cleanly closes the stores that it has left open.
         """
         self._handle.close(bool(checkpoint))
         self._tell_follower()

@@ -107,8 +107,11 @@ static void a_kill_at_any_change_leaves_the_last_checkpoint(void **state)
     job->path = path_of("%s/store", (char *)*state);
     unsigned kills[PLACES] = {0};
     long stride = long_tests() ? 1 : SANITIZED ? 37 : 11;
-    long first = 1 + (long)(sampling_seed() % (uint64_t)stride);
-    for (bool killed = true; killed; job->doomed += job->doomed ? stride : first) {
+    /* The conversion makes fewer changes than a stride, so the strides start only after it. */
+    long offset = 1 + (long)(sampling_seed() % (uint64_t)stride);
+    for (bool killed = true; killed; job->doomed += !job->doomed                  ? 1
+                                                    : job->place == IN_CONVERSION ? offset
+                                                                                  : stride) {
         copy_tree(FIXTURES "/format-1", job->path.chars);
         job->changes = 0;
         job->place = IN_CONVERSION;

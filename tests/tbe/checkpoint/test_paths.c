@@ -161,7 +161,9 @@ static void a_copy_is_added_whole_or_not_at_all(void **state)
     copy_checkpoint(from.chars, 1, copy.chars);
     assert_int_equal(truncate(path_of("%s/rank-0/CURRENT", copy.chars).chars, 1), 0);
     assert_refused(ebb_path_add(target, copy.chars, 1), EBB_CORRUPT, "CURRENT is damaged");
-    assert_refused(ebb_path_add(target, copy.chars, 0), EBB_INVALID_ARGUMENT, "keep");
+    copy_checkpoint(from.chars, 1, copy.chars);
+    assert_ok(file_write(path_of("%s/rank-0/CURRENT", copy.chars).chars, "of the same size", 16));
+    assert_refused(ebb_path_add(target, copy.chars, 1), EBB_CORRUPT, "checksum does not match");
 
     unsigned outcomes[2] = {0};
     for (long doomed = 1; changes_left <= 0; doomed += long_tests() ? 1 : 3) {

@@ -275,6 +275,101 @@ static void the_hit_rate_is_that_of_lru(void **state)
     close_store(store);
 }
 
+/* ---- A reader's settings ---- */
+
+#define TRAINED                                                                                    \
+    "threads: 1\noptimizer: {type: adam, lr: 0.5}\ntables:\n"                                      \
+    "- {name: t, dim: 2, dtype: fp16, pooling: mean}\n"                                            \
+    "- {name: u, dim: 3, features: [a, {name: b, pooling: none}]}\n"
+
+/* Such as "t:mean a:sum". Use it in place. */
+static file_path features_of(ebb_store *store)
+{
+    static const char *const poolings[] = {"sum", "mean", "none"};
+    file_path all = {""};
+    for (size_t f = 0; f < ebb_feature_count(store); f++) {
+        ebb_feature_info info = {.size = sizeof info};
+        assert_ok(ebb_feature_at(store, f, &info));
+        all = path_of("%s%s%s:%s", all.chars, f ? " " : "", info.name, poolings[info.pooling]);
+    }
+    return all;
+}
+
+static void save_a_step(const char *path, const char *config)
+{
+    ebb_store *store = open_store_with(AT(.path = path), "%s", config);
+    assert_ok(ebb_step(store, NULL, NULL));
+    assert_ok(ebb_close(store, true));
+}
+
+static void a_reader_takes_the_settings_that_it_does_not_name(void **state)
+{
+    static const char *const cases[][2] = {
+        {"[]", "t:mean a:sum b:none"},
+        {"[{name: t, dim: 2}]", "t:mean"},
+        {"[{name: u, dim: 3}, {name: t}]", "a:sum b:none t:mean"},
+        {"[{name: t, pooling: sum}]", "t:sum a:sum b:none"},
+        {"[{name: u, dim: 3, pooling: mean}]", "a:mean b:mean"},
+        {"[{name: u, dim: 3, features: [b, {name: a, pooling: mean}]}]", "b:none a:mean"},
+        {"[{name: t, dim: 2, features: [new]}]", "new:mean"}};
+    static const char *const refused[][2] = {
+        {"[{name: u, dim: 3, features: [new]}]", "give it a `pooling`"},
+        {"[{name: t, dim: 9}]", "dim 2 in the checkpoint"},
+        {"[{name: t, dtype: fp32}]", "dtype fp16 in the checkpoint"},
+        {"[{name: t, optimizer: {type: sgd}}]", "type adam in the checkpoint"}};
+    save_a_step(*state, TRAINED);
+    const ebb_open_options *readonly = AT(.path = *state, .readonly = true);
+    ebb_store *reader;
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        reader = open_store_with(readonly, "threads: 1\ntables: %s", cases[i][0]);
+        assert_string_equal(features_of(reader).chars, cases[i][1]);
+        ebb_table_info info = {.size = sizeof info};
+        assert_ok(ebb_table_at(reader, 0, &info));
+        assert_true(info.lr == 0.5 && info.state_dim == 2 * info.dim);
+        close_store(reader);
+    }
+    for (size_t i = 0; i < COUNT_OF(refused); i++)
+        assert_refused(try_open(&reader, readonly, "tables: %s", refused[i][0]), EBB_INCOMPATIBLE,
+                       refused[i][1]);
+}
+
+static void a_refresh_serves_what_a_new_reader_would_or_is_refused(void **state)
+{
+    static const char *const readers[] = {"[]", "[{name: t, dim: 2}]",
+                                          "[{name: t, dim: 2, pooling: mean}]"};
+    static const struct {
+        const char *trainer;
+        size_t refusals; /* by that many of the readers */
+    } changes[] = {
+        {TRAINED "eviction: {admit_after: 2}", 0},
+        {TRAINED "- {name: new, dim: 1}", 1},
+        {"optimizer: adam\ntables: [{name: t, dim: 2, dtype: fp16, pooling: mean}, {name: u, dim: "
+         "3, features: [a]}]",
+         1},
+        {"optimizer: adam\ntables: [{name: t, dim: 2, dtype: fp16}, {name: u, dim: 3, features: "
+         "[a, {name: b, pooling: none}]}]",
+         2}};
+    for (size_t c = 0; c < COUNT_OF(changes); c++) {
+        file_path path = path_of("%s/%zu", (char *)*state, c);
+        const ebb_open_options *readonly = AT(.path = path.chars, .readonly = true);
+        ebb_store *old[COUNT_OF(readers)];
+        save_a_step(path.chars, TRAINED);
+        for (size_t r = 0; r < COUNT_OF(readers); r++)
+            old[r] = open_store_with(readonly, "threads: 1\ntables: %s", readers[r]);
+        save_a_step(path.chars, changes[c].trainer);
+        for (size_t r = 0; r < COUNT_OF(readers); r++) {
+            ebb_store *fresh = open_store_with(readonly, "threads: 1\ntables: %s", readers[r]);
+            bool differs = strcmp(features_of(old[r]).chars, features_of(fresh).chars) != 0;
+            assert_int_equal(differs, r < changes[c].refusals);
+            assert_refused(ebb_refresh(old[r], NULL), differs ? EBB_INCOMPATIBLE : EBB_OK,
+                           differs ? "open a new reader" : "");
+            assert_int_equal(stats_of(old[r]).step, differs ? 1 : 2);
+            close_store(fresh);
+            close_store(old[r]);
+        }
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -282,6 +377,8 @@ int main(void)
         FOLDER_TEST(pruning_does_not_break_a_reader),
         FOLDER_TEST(refresh_follows_a_run_that_started_over),
         FOLDER_TEST(a_reader_picks_its_tables_and_changes_nothing),
+        FOLDER_TEST(a_reader_takes_the_settings_that_it_does_not_name),
+        FOLDER_TEST(a_refresh_serves_what_a_new_reader_would_or_is_refused),
         FOLDER_TEST(the_cache_stays_in_budget_and_keeps_hot_rows),
         FOLDER_TEST(the_cache_holds_no_optimizer_state),
         FOLDER_TEST(the_hit_rate_is_that_of_lru),

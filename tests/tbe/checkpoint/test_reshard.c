@@ -155,7 +155,9 @@ static void a_failure_on_one_rank_is_every_ranks(void **state)
 static void checkpoint_apart(const ebb_comm *comm, void *folder)
 {
     file_path path = path_of("%s/%d", (char *)folder, comm->rank);
+    assert_int_equal(symlink(folder, path.chars), 0);
     ebb_store *store = open_store_with(AT(.path = path.chars, .comm = comm), JOB_TABLES);
+    if (comm->rank) assert_int_equal(unlink(path.chars), 0); /* as when a mount is lost */
     assert_refused(ebb_checkpoint(store, NULL, NULL), EBB_IO_ERROR, "must share the path");
     close_store(store);
 }

@@ -15,7 +15,7 @@ static void a_name_and_a_dim_are_enough(void **state)
 {
     (void)state;
     settings got = resolve("tables: [{name: user, dim: 64}]");
-    assert_true(!got.path && !got.scratch && got.keep_checkpoints == 2 && got.seed == 0);
+    assert_true(!got.path && !got.scratch && got.keep_checkpoints == 0 && got.seed == 0);
     assert_true(got.threads == 0 && got.cuda_device == -1 && got.timeout_seconds == 600);
     assert_true(!got.caller_routes && got.mean_gradients && got.memory_limit.value == 0);
     assert_amount(got.device_memory, 0.25, true);

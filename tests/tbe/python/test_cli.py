@@ -1,9 +1,11 @@
 """The `ebbkv` command, on stores that the library wrote."""
 
+import datetime
 import json
 import os
 import re
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -127,11 +129,47 @@ def test_info_lists_checkpoints_and_tables(path):
         "dtype": "fp32",
         "optimizer": "adam",
         "lr": 0.5,
+        "rows": len(IDS),
         "rows_in_memory": len(IDS),
     }
     assert report["tables"][ODD_NAME]["dtype"] == "fp16"
     assert "Tables at step 1:\n  item: dim 5" in run("info", path, "--step", "1").stdout
     assert "it has: 1, 2" in run("info", path, "--step", "3", status=1).stderr
+
+
+def test_info_says_where_each_checkpoint_is_from(tmp_path):
+    path = shutil.copytree(ROOT / "tests/tbe/checkpoint/format-2", tmp_path / "path")
+    assert "rows" not in run_json("info", path)["tables"]["t0"]
+    started = datetime.datetime.now(datetime.timezone.utc).replace(microsecond=0)
+    config = {"eviction": support.SPILLING, "tables": [{"name": "t", "dim": 1}]}
+    with ebbkv.Store(config | {"keep_checkpoints": 7}, path=tmp_path / "other") as store:
+        store.write("t", range(500), np.ones((500, 1)))
+        store.evict()
+        store.erase("t", range(9))
+        store.checkpoint(path)
+    ebbkv.push(tmp_path / "other", tmp_path / "url")
+    ebbkv.pull(tmp_path / "url", path, keep=5)
+
+    report = run_json("info", path)
+    old, copy, pulled = report["checkpoints"]
+    (trained,) = run_json("info", tmp_path / "other")["checkpoints"]
+    kinds = [(each["kind"], each.get("keep")) for each in (old, copy, pulled, trained)]
+    assert kinds == [("older format", None), ("copy", None), ("pulled", 5), ("trained", 7)]
+    assert "lineage" not in old and copy["lineage"] == pulled["lineage"] == trained["lineage"]
+    taken = datetime.datetime.strptime(copy["time"], "%Y-%m-%dT%H:%M:%S%z")
+    assert started <= taken <= datetime.datetime.now(datetime.timezone.utc)
+    table = report["tables"]["t"]
+    assert table["rows"] == 491 and table["rows_in_memory"] <= 20
+    assert f"{copy['time']}, lineage {copy['lineage']}, copy" in run("info", copy["folder"]).stdout
+
+
+def test_an_import_is_undone_as_it_says(path):
+    report = import_arrays(path, "item", IDS[:2], np.full((2, 5), 77.0))
+    with ebbkv.Store(path=path, tables=TABLES) as store:
+        assert store.checkpoints() == [1, 2, 2] and (store.read("item", IDS[:2])[0] == 77).all()
+    shutil.rmtree(report["folder"])
+    with ebbkv.Store(path=path, readonly=True) as store:
+        np.testing.assert_array_equal(store.read("item", IDS)[0], rows_at(2))
 
 
 @pytest.mark.parametrize("victim", ["MANIFEST", "rank-0/SHARD", "rank-0/*.sst"])
@@ -211,7 +249,7 @@ def test_import_keeps_all_else_of_a_store(path):
     config.write_text("tables: [{name: new, optimizer: {type: sgd}}]")
     import_arrays(path, "new", [4], [[4.0]], "--config", config)
     with ebbkv.Store(path=path, readonly=True) as store:
-        assert store.checkpoints() == [1, 2, 3] and store.tables["item"].lr == 0.25
+        assert store.checkpoints() == [1, 2, 3, 3, 3] and store.tables["item"].lr == 0.25
         assert list(store.tables) == [*(table["name"] for table in TABLES), "new"]
         assert store.read("new", [4])[0] == 4 and store.read(ODD_NAME, [7])[0] == 1.5
         expected = np.concatenate([np.ones((2, 5)), rows_at(2)[2:]])

@@ -14,6 +14,7 @@ import pytest
 
 import ebbkv
 from ebbkv._remote import Remote
+from overlap import SCENES, Overlaps
 from support import ROOT
 
 WEED = shutil.which("weed") or shutil.which("weed", path=ROOT / "build-s3/bin")
@@ -36,7 +37,9 @@ class Server:
         ports = dict(zip(map(".".join, parts), free_ports(8), strict=True))
         user = {"name": "test", "actions": ["Admin", "Read", "Write", "List"]}
         user["credentials"] = [{"accessKey": "dummy", "secretKey": "dummy"}]
-        (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
+        guest = {"name": "guest", "actions": [f"{a}:models/guest/*" for a in user["actions"][1:]]}
+        guest["credentials"] = [{"accessKey": "guest", "secretKey": "dummy"}]
+        (folder / "s3.json").write_text(json.dumps({"identities": [user, guest]}))
         flags = ports | {
             "ip": HOST,
             "ip.bind": HOST,
@@ -88,22 +91,45 @@ class Server:
             self.process.wait()
 
 
-@pytest.fixture
-def server(tmp_path, monkeypatch):
-    for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
-        monkeypatch.setenv(name, os.devnull)
-    for name in ("no_proxy", "NO_PROXY"):
-        monkeypatch.setenv(name, HOST)
-    monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
-    started = Server(tmp_path / "server")
-    try:
-        started.start()
-        yield started
-    finally:
-        started.stop()
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+            monkeypatch.delenv(name)
+        monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
+            monkeypatch.setenv(name, os.devnull)
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.setenv(name, HOST)
+        monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
+        started = Server(tmp_path_factory.mktemp("s3") / "server")
+        try:
+            started.start()
+            yield started
+        finally:
+            started.stop()
+
+
+@pytest.mark.ci_only
+def test_two_pushes_may_overlap(server, tmp_path):
+    overlaps = Overlaps(tmp_path, "s3://models/overlap", server.options)
+    overlaps.run(*(12, SCENES) if os.environ.get("EBBKV_LONG_TESTS") else (2, SCENES[:2]))
+
+
+def test_rights_on_one_prefix_are_enough_and_no_bucket_is_made(server, open_store, tmp_path):
+    trainer = open_store({"name": "t", "dim": 1}, path=tmp_path / "trainer")
+    guest, url = server.options | {"key": "guest"}, "s3://models/guest/lr=[0.1]*"
+    for step in (1, 2):
+        trainer.step()
+        trainer.checkpoint()
+        ebbkv.push(tmp_path / "trainer", url, keep=1, storage_options=guest)
+        assert ebbkv.pull(url, tmp_path / "pulled", storage_options=guest)["step"] == step
+    client = s3fs.S3FileSystem(**server.options, use_listings_cache=False)
+    assert len(client.ls(f"{url}/checkpoints")) == 1
+    for refused in (URL, "s3://modles/guest/a"):
+        with pytest.raises(ebbkv.DiskError, match="Denied"):
+            ebbkv.push(tmp_path / "trainer", refused, storage_options=guest)
+    assert client.ls("") == ["models"]
 
 
 def stop_midway(server, method, call):
@@ -137,11 +163,11 @@ def test_a_repeat_finishes_what_a_stopped_server_broke_off(server, open_store, t
     def pull():
         return ebbkv.pull(URL, target, storage_options=server.options)
 
-    stop_midway(server, "put", push)
+    stop_midway(server, "upload", push)
     with pytest.raises(ebbkv.NotFoundError):
         pull()
     assert 0 < push()["files"] <= whole - 2
-    stop_midway(server, "get", pull)
+    stop_midway(server, "download", pull)
     assert not list(target.glob("checkpoints/*"))
     assert 0 < pull()["files"] <= whole - 2
 
@@ -155,4 +181,4 @@ def test_a_repeat_finishes_what_a_stopped_server_broke_off(server, open_store, t
         assert reader.refresh() == 1
         np.testing.assert_equal(reader.read("t", ids), trainer.read("t", ids))
     stored = s3fs.S3FileSystem(**server.options).find(URL)
-    assert len(stored) == 1 + sum(file.is_file() for file in target.glob("checkpoints/*-1/**/*"))
+    assert len(stored) == 1 + sum(file.is_file() for file in source.glob("checkpoints/*-1/**/*"))

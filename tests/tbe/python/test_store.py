@@ -314,8 +314,8 @@ def test_a_with_block_saves_unless_an_exception_leaves_it(tmp_path, caplog):
     assert "never closed" not in caplog.text
     opened().write("user", [3], [[1, 1, 1]])
     gc.collect()
-    assert "never closed" in caplog.text
     with opened() as store:
+        assert "never closed" in caplog.text
         assert store.read("user", [1, 2, 3])[1].tolist() == [True, False, False]
 
 

@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import json
 import os
 import pty
 import shutil
@@ -128,7 +129,7 @@ def test_files_of_one_name_and_size_are_told_apart(tmp_path, bucket, target):
     for value in (1, 2):
         with ebbkv.Store(path=tmp_path / str(value), tables=[{"name": "t", "dim": 1}]) as store:
             store.write("t", [7], [[value]])
-        ebbkv.push(tmp_path / str(value), bucket)
+        ebbkv.push(tmp_path / str(value), bucket, replace=True)
         ebbkv.pull(bucket, target)
         assert contents(target) == (0, [("t", [7], [[value]])])
 
@@ -157,6 +158,132 @@ def test_a_trainer_resumes_from_a_pull_and_does_not_prune_under_a_push(
     assert contents(target) == contents(source)
 
 
+def test_a_url_and_a_path_remember_their_counts(source, bucket, target):
+    for step, keep in ((1, 3), (2, None), (3, None)):
+        ebbkv.push(source, bucket, step, keep)
+        ebbkv.pull(bucket, target, keep=keep)
+    assert steps_in(target) == [1, 2, 3] and len(list(bucket.glob("checkpoints/*"))) == 3
+    with ebbkv.Store(path=target, tables=[{"name": "t", "dim": 4}]) as store:
+        store.step()
+    assert steps_in(target) == [2, 3, 4]
+
+    # A new count holds even if nothing moves.
+    ebbkv.push(source, bucket, keep=1)
+    ebbkv.pull(bucket, target, keep=2)
+    ebbkv.pull(bucket, target, keep=1)
+    ebbkv.push(source, bucket, 1)
+    ebbkv.pull(bucket, target)
+    assert steps_in(target) == [4, 1] and len(list(bucket.glob("checkpoints/*"))) == 1
+
+
+def test_a_url_takes_another_store_only_in_place_of_its_own(source, bucket, target, tmp_path):
+    with ebbkv.Store(path=tmp_path / "other", tables=[{"name": "u", "dim": 1}]) as store:
+        store.write("u", [1], [[1]])
+    for step in (1, 2):
+        ebbkv.push(source, bucket, step)
+    ebbkv.pull(bucket, target)
+    before = sorted(bucket.rglob("*"))
+    for stranger in (tmp_path / "other", ROOT / "tests/tbe/checkpoint/format-2"):
+        with pytest.raises(ebbkv.IncompatibleError, match="replace=True"):
+            ebbkv.push(stranger, bucket, keep=1)
+    assert sorted(bucket.rglob("*")) == before
+
+    ebbkv.push(tmp_path / "other", bucket, replace=True)
+    ebbkv.pull(bucket, target)
+    assert contents(target) == contents(tmp_path / "other")
+    assert len(list(bucket.glob("checkpoints/*"))) == 1
+    with pytest.raises(ebbkv.IncompatibleError):
+        ebbkv.push(source, bucket)
+
+
+@pytest.mark.parametrize(("keep", "left"), [(None, [3, 6, 8, 9]), (4, [6, 7, 8, 9]), (2, [8, 9])])
+def test_a_url_of_release_0_2_loses_only_what_a_named_count_prunes(keep, left, bucket, target):
+    shutil.copytree(ROOT / "tests/tbe/python/stored/0.2.0/pushed", bucket)
+    ebbkv.pull(bucket, target)
+    with ebbkv.Store(path=target, readonly=True) as reader:
+        tables = reader.config["tables"]
+    for _ in range(3):
+        with ebbkv.Store(path=target, tables=tables) as store:
+            store.step()
+        ebbkv.push(target, bucket, keep=keep)
+    assert [int(file.stem.split("-")[2]) for file in sorted(bucket.glob("checkpoints/*"))] == left
+    for step in left:
+        ebbkv.pull(bucket, bucket.with_name(str(step)), step)
+        assert contents(bucket.with_name(str(step)))[0] == step
+    needed = {
+        json.dumps(entry[:2])
+        for file in bucket.glob("checkpoints/*")
+        for entry in json.loads(file.read_text())["files"].values()
+    }
+    assert len(list(bucket.glob("files/*"))) == len(needed)
+
+
+@pytest.mark.parametrize("pattern", ["rank-0/*.sst", "rank-0/CURRENT", "rank-0/SHARD", "MANIFEST"])
+@pytest.mark.parametrize("pulled_next", [2, 3])
+def test_a_pull_replaces_what_is_damaged_at_hand(source, bucket, target, pattern, pulled_next):
+    for step in (2, 3):
+        ebbkv.push(source, bucket, step)
+    ebbkv.pull(bucket, target, 2)
+    for file in list(target.glob(f"checkpoints/*/{pattern}")):
+        flip_a_bit(file)
+    ebbkv.pull(bucket, target, pulled_next, keep=1)
+    assert contents(target) == contents(source, pulled_next)
+
+
+def test_a_whole_checkpoint_is_not_pruned_for_a_damaged_one(source, bucket, target):
+    """The newest is damaged, and so is the URL's copy of its files."""
+    for step in (1, 2):
+        ebbkv.push(source, bucket, step)
+        ebbkv.pull(bucket, target)
+    ebbkv.push(source, bucket, 3)
+    first, second, third = (
+        {file.name for file in source.glob(f"checkpoints/*-{step}/*/*.sst")} for step in (1, 2, 3)
+    )
+    name = min((second & third) - first)
+    for file in [*target.glob(f"checkpoints/*/*/{name}"), *bucket.glob(f"files/*-{name}")]:
+        flip_a_bit(file)
+    for step in (3, 2):
+        with pytest.raises(ebbkv.CorruptError, match=name):
+            ebbkv.pull(bucket, target, step, keep=1)
+    assert contents(target, 1) == contents(source, 1)
+
+
+def test_a_server_that_polls_does_not_read_its_rows_again(source, bucket, target, monkeypatch):
+    ebbkv.push(source, bucket)
+    ebbkv.pull(bucket, target)
+    monkeypatch.delattr(ebbkv._checkpoint_files, "has_content")
+    assert ebbkv.pull(bucket, target)["files"] == 0
+
+
+def test_a_push_to_a_folder_syncs_before_it_commits_and_prunes(source, bucket, monkeypatch):
+    ebbkv.push(source, bucket, 1)
+    synced, unsynced_folders, removed = set(), set(), []
+    rename, remove = os.rename, os.remove
+
+    def note_sync(descriptor):
+        synced.add(path := os.readlink(f"/proc/self/fd/{descriptor}"))
+        unsynced_folders.discard(path)
+
+    def checked_rename(old, new):
+        assert old in synced and not (new.endswith(".json") and unsynced_folders)
+        rename(old, new)
+        synced.remove(old)
+        unsynced_folders.add(os.path.dirname(new))
+
+    def checked_remove(path):
+        assert not unsynced_folders
+        remove(path)
+        removed.append(path)
+        unsynced_folders.update([os.path.dirname(path)] * path.endswith(".json"))
+
+    monkeypatch.setattr(os, "fsync", note_sync)
+    monkeypatch.setattr(os, "rename", checked_rename)
+    monkeypatch.setattr(os, "remove", checked_remove)
+    monkeypatch.setattr(ebbkv._moving, "PARALLEL_FILES", 1)
+    ebbkv.push(source, bucket, keep=1)
+    assert {Path(path).parent.name for path in removed} == {"checkpoints", "pushes", "files"}
+
+
 def flip_a_bit(file):
     data = bytearray(file.read_bytes())
     data[len(data) // 2] ^= 1
@@ -166,11 +293,12 @@ def flip_a_bit(file):
 
 def test_damage_is_named_and_never_committed(source, bucket, target):
     ebbkv.push(source, bucket)
-    for file in sorted(bucket.glob("files/*")):
+    for content in sorted(file.name.split("-", 2)[2] for file in bucket.glob("files/*")):
+        (file,) = bucket.glob(f"files/*-{content}")
         for harm, cause in ((flip_a_bit, "damaged"), (Path.unlink, "missing")):
             harm(file)
             shutil.rmtree(target, ignore_errors=True)
-            with pytest.raises(ebbkv.CorruptError, match=f"{file.name} is {cause}"):
+            with pytest.raises(ebbkv.CorruptError, match=f"{content} is {cause}"):
                 ebbkv.pull(bucket, target)
         assert steps_in(target) == [] and ebbkv.push(source, bucket)["files"] == 1
     (index,) = bucket.glob("checkpoints/*")
@@ -313,7 +441,8 @@ def test_an_interrupted_move_is_ignored_and_resumes(source, tmp_path, interrupt,
         outcomes.append(served())
         files_left.append(work()["files"])
         assert served() == 3 and len(list(bucket.glob("checkpoints/*.json"))) == 1
-        assert len(list(target.glob("checkpoints/*"))) == 1 and not (target / "incoming").exists()
+        assert len(list(target.glob("checkpoints/*"))) == 1 and not list(target.glob("*incoming"))
+        assert not list(bucket.glob("pushes/*")) and not list(bucket.glob("files/*.partial"))
         shutil.rmtree(tmp_path / "trial")
         if not struck:
             break

@@ -1,0 +1,13 @@
+/* A reader's tables: the checkpoint's, with the settings that the reader's config names. */
+#pragma once
+
+#include "tbe/config/settings.h"
+
+/* `stored` is a checkpoint's config. If `own` gives no table a dim, the reader has all the stored
+ * tables, and otherwise those that `own` names. *whole gets `own` and one more layer, and
+ * `resolved` its settings. Zero both to start, and free them even after a failure. */
+status config_inherit(const ebb_config *own, const char *stored, ebb_config **whole,
+                      settings *resolved);
+
+/* Refuses `next` unless a lookup means the same under both. */
+status settings_check_serves_alike(const settings *served, const settings *next);
