@@ -1,13 +1,13 @@
 """A click model on generated data. Run it again with more epochs, and it resumes.
 
-python click_model.py --path ./store --epochs 2
+python click_model.py --path ./saved --epochs 2
 """
 
 import argparse
+import contextlib
 import gc
 import itertools
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -69,13 +69,12 @@ class ClickModel(torch.nn.Module):
 
 
 class Trainer:
-    def __init__(self, store: ebbkv.Store, folder: Path) -> None:
-        self.store, self.folder = store, folder
+    def __init__(self, store: ebbkv.Store) -> None:
         self.model = ClickModel(store)
-        self.dense = torch.optim.Adam(self.model.parameters(), lr=0.01)
-        self.sparse = ebbkv.torch.Optimizer(store)
-        self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.sparse, gamma=0.8)
-        self.parts: list[Any] = [self.model, self.dense, self.sparse, self.schedule]
+        dense = torch.optim.Adam(self.model.parameters(), lr=0.01)
+        self.optimizer = ebbkv.torch.Optimizer(store, dense=dense)
+        self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, gamma=0.8)
+        self.state = {"model": self.model, "optimizer": self.optimizer, "schedule": self.schedule}
 
     def train_epoch(self, batches: range) -> None:
         self.model.train()
@@ -84,10 +83,9 @@ class Trainer:
             assert batch is not None
             if upcoming is not None:
                 self.model.prefetch(*upcoming[:2])
-            self.dense.zero_grad()
+            self.optimizer.zero_grad()
             self.model(*batch).backward()
-            self.dense.step()
-            if self.sparse.step():
+            if self.optimizer.step():
                 gc.collect()  # A round starts on all ranks, so they share this pause too.
         self.schedule.step()
 
@@ -97,34 +95,21 @@ class Trainer:
         losses = [self.model(*batch) for batch in DataLoader(Clicks(batches), batch_size=None)]
         return float(torch.stack(losses).mean())
 
-    def dense_file(self) -> Path:
-        return self.folder / f"dense-{self.store.stats()['step']}.pt"
-
-    def save(self) -> None:
-        # The dense part goes first, so every checkpoint of the store has its file.
-        torch.save([part.state_dict() for part in self.parts], self.dense_file())
-        self.store.checkpoint()
-
-    def resume(self) -> None:
-
-        for part, state in zip(self.parts, torch.load(self.dense_file()), strict=True):
-            part.load_state_dict(state)
-
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--path", type=Path, default=Path("store"), help="where checkpoints go")
+    parser.add_argument("--path", type=Path, default=Path("saved"), help="where it is saved")
     parser.add_argument("--epochs", type=int, default=2)
     args = parser.parse_args()
 
     torch.manual_seed(0)
-    with ebbkv.Store(CONFIG, path=args.path / "rows") as store:
-        trainer = Trainer(store, args.path)
-        if store.stats()["step"] > 0:
-            trainer.resume()
+    with ebbkv.Store(CONFIG) as store:
+        trainer = Trainer(store)
+        with contextlib.suppress(ebbkv.NotFoundError):  # on the first run
+            ebbkv.torch.load(trainer.state, args.path)
         for epoch in range(trainer.schedule.last_epoch, args.epochs):
             trainer.train_epoch(range(50 * epoch, 50 * epoch + 50))
-            trainer.save()
+            ebbkv.torch.save(trainer.state, args.path)
             loss = trainer.evaluate(range(10**6, 10**6 + 10))
             rounds = store.stats()["eviction"]["rounds"]
             print(f"epoch {epoch + 1}: log loss {loss:.6f}, {rounds} rounds since open")

@@ -150,8 +150,9 @@ def main() -> None:
     model, optimizer = build(torch.optim.Adagrad, args.config)
     state = {"model": model, "optimizer": optimizer}
     with ebbkv.torch.store_of(model) as store:
-        if args.checkpoint and (args.checkpoint / ".metadata").exists():
-            ebbkv.torch.load(state, args.checkpoint)
+        if args.checkpoint:
+            with contextlib.suppress(ebbkv.NotFoundError):  # on the first run
+                ebbkv.torch.load(state, args.checkpoint)
         losses = train(model, optimizer, batches(lines, args.batch_size))
         if args.checkpoint:
             ebbkv.torch.save(state, args.checkpoint)

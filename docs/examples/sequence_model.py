@@ -81,15 +81,15 @@ def train(histories: list[list[int]], epochs: int) -> Iterator[float]:
     windows = padded(pieces, WINDOW + 1)
     with ebbkv.Store(CONFIG) as store:
         model = Model(store)
-        dense, sparse = torch.optim.Adam(model.parameters(), lr=0.01), ebbkv.torch.Optimizer(store)
+        dense = torch.optim.Adam(model.parameters(), lr=0.01)
+        optimizer = ebbkv.torch.Optimizer(store, dense=dense)
         yield model.recall(histories, catalog)
         for _ in range(epochs):
             for batch in windows[torch.randperm(len(windows))].split(BATCH):
-                dense.zero_grad()
+                optimizer.zero_grad()
                 model(batch, catalog[torch.randint(len(catalog), (NEGATIVES,))]).backward()
-                ebbkv.torch.clip_grad_norm_(model.parameters(), 1.0, optimizer=sparse)
-                dense.step()
-                sparse.step()
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                optimizer.step()
             yield model.recall(histories, catalog)
 
 

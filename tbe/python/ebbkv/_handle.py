@@ -15,11 +15,16 @@ from ._abi import lib
 from ._calls import call, interrupted, returned_text
 from ._errors import Error, StateError
 
+# The calls that read a table whole.
+_READS = frozenset({"ebb_items", "ebb_table_at", "ebb_stats_text"})
+
 
 class Handle:
     def __init__(self, layers: list[_config.Layer], options: _abi.OpenOptions) -> None:
         options.interrupted = interrupted
-        self._options = options  # owns the communicator's callbacks
+        self._options: object = options  # owns the communicator's callbacks
+        self.readonly = bool(options.readonly)
+        self.changes = 0  # rises with every call that may have changed a row
         self._call = functools.partial(call, has_comm=bool(options.comm))
         self._pointer = ctypes.c_void_p()
         self._process = os.getpid()
@@ -54,6 +59,7 @@ class Handle:
         *arguments: Any,
         on_success: Callable[[], object] | None = None,
     ) -> None:
+        self.changes += function.__name__ not in _READS
         with self as pointer:
             if self._dropped and self._callers.count(threading.get_ident()) == 1:
                 self._release_dropped()
@@ -97,7 +103,7 @@ class Handle:
                 self._call(function, self._pointer, *arguments, on_success=self._forget)
 
     def _forget(self) -> None:
-        self._pointer = ctypes.c_void_p()
+        self._pointer, self._options = ctypes.c_void_p(), None
 
 
 class _Preparation(tuple[Handle, Callable[..., int], tuple[Any, ...]]):

@@ -1,15 +1,24 @@
 """save and load."""
 
+import atexit
+import copy
+import gc
 import itertools
 import os
 import shutil
 import signal
+import threading
 import time
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import torchrec
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
+from torchrec import optim
 
 import ebbkv
 from ebbkv.torch import Embedding, EmbeddingBagCollection, Optimizer, load, save
@@ -21,11 +30,11 @@ IDS = torch.arange(100)
 
 
 class Job:
-    def __init__(self, comm=None, **config):
+    def __init__(self, comm=None, exposed=True, **config):
         torch.manual_seed(0)
         config = {"threads": 1, "eviction": SPILLING, "optimizer": "adagrad", **config}
         self.store = ebbkv.Store(config, tables=[{"name": "t", "dim": 4}], comm=comm)
-        rows = Embedding(self.store, "t", expose_parameter=True)
+        rows = Embedding(self.store, "t", expose_parameter=exposed)
         self.model = torch.nn.Sequential(rows, torch.nn.Linear(4, 1))
         self.optimizers = torch.optim.Adam(self.model.parameters()), Optimizer(self.store)
         self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.optimizers[1], 0.9)
@@ -46,6 +55,7 @@ class Job:
         return self.model(IDS)
 
 
+@pytest.mark.filterwarnings("error")
 def test_a_new_job_and_a_running_one_resume_exactly(tmp_path):
     first = Job()
     first.train(5)
@@ -147,7 +157,7 @@ def test_each_store_of_a_model_is_saved(tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_pytorchs_own_weights_warm_start_with_their_state(tmp_path, dtype, monkeypatch):
-    monkeypatch.setattr(ebbkv.torch._stock, "_BLOCK_FLOATS", 16 * 7)
+    monkeypatch.setattr(ebbkv.torch._loading, "_BLOCK_FLOATS", 16 * 7)
     theirs = torch.nn.Sequential(torch.nn.Embedding(50, 4, dtype=dtype), torch.nn.Linear(4, 1))
     sums = torch.rand(50, 4)
     stock = {"model": theirs, "optimizer": {"state": {"0.weight": {"sum": sums}}}}
@@ -162,38 +172,117 @@ def test_pytorchs_own_weights_warm_start_with_their_state(tmp_path, dtype, monke
     assert_close(job.model[1].weight, theirs[1].weight)
 
 
-def test_a_collection_warm_starts_and_warns_of_missing_state(tmp_path, caplog):
+def test_a_collection_warm_starts_from_weights_alone(tmp_path):
     tables = [torchrec.EmbeddingBagConfig(9, 4, "t")]
     theirs, ours = torchrec.EmbeddingBagCollection(tables), EmbeddingBagCollection(tables)
     dcp.save({"model": theirs}, checkpoint_id=tmp_path)
     load({"model": ours}, tmp_path)
     rows = torch.from_numpy(ours.store.read("t", range(9))[0])
     assert_close(rows, theirs.embedding_bags["t"].weight.detach())
-    assert "no rowwise_adagrad state" in caplog.text
 
 
-def test_plain_dcp_is_never_silent_about_the_rows(tmp_path, caplog):
+@pytest.mark.parametrize("is_named", [True, False])
+def test_each_stock_table_goes_on_with_its_own_adam(tmp_path, open_store, is_named):
+    """One's name ends with the other's, and a third has no state."""
+
+    def nested(*modules):
+        inner = torch.nn.ModuleDict({"t": modules[1], "m": torch.nn.ModuleDict({"t": modules[2]})})
+        return torch.nn.ModuleDict({"t": modules[0], "m": inner, "head": torch.nn.Linear(4, 1)})
+
+    def train(model, optimizer, modules):
+        for _ in range(20):
+            optimizer.zero_grad()
+            rows = [(n + 1) ** 2 * module(IDS[:9]) for n, module in enumerate(modules)]
+            model["head"](sum(rows)).square().sum().backward()
+            optimizer.step()
+        return torch.stack([module(IDS[:9]) for module in modules])
+
+    torch.manual_seed(0)
+    theirs = [torch.nn.Embedding(9, 4) for _ in range(3)]
+    stock = nested(*theirs)
+    adam = torch.optim.Adam(stock.parameters(), 0.01)
+    train(stock, adam, theirs[:2])
+    saved = get_optimizer_state_dict(stock, adam) if is_named else adam
+    dcp.save({"model": stock, "adam": saved}, checkpoint_id=tmp_path)
+
+    tables = ({"name": name, "dim": 4} for name in "abc")
+    store = open_store(*tables, optimizer={"type": "adam", "lr": 0.01})
+    ours = [Embedding(store, name) for name in "abc"]
+    model = nested(*ours)
+    dense = torch.optim.Adam(model.parameters(), 0.01)
+    if is_named:
+        with pytest.raises(ebbkv.IncompatibleError, match="form in which it was saved"):
+            load({"model": model, "adam": dense}, tmp_path)
+        state = {"model": model, "adam": get_optimizer_state_dict(model, dense)}
+        load(state, tmp_path)
+        set_optimizer_state_dict(model, dense, state["adam"])
+    else:
+        load({"model": model, "adam": dense}, tmp_path)
+    found = train(model, Optimizer(store, dense=dense), ours)
+    torch.testing.assert_close(found, train(stock, adam, theirs), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("exposed", [(False, True), (True, False)])
+def test_a_dense_optimizer_loads_whether_or_not_the_rows_had_a_place_in_it(tmp_path, exposed):
+    first, second = (Job(exposed=each) for each in exposed)
+    first.train(3)
+    save(first.state, tmp_path)
+    load(second.state, tmp_path)
+    assert torch.equal(second.train(3), first.train(3))
+
+
+@pytest.mark.parametrize("is_combined", [False, True])
+def test_a_warm_up_resumes_at_its_place(tmp_path, is_combined):
+    def job(steps):
+        weights = {"weight": torch.nn.Parameter(torch.ones(1))}
+        inner = optim.KeyedOptimizerWrapper(weights, lambda p: torch.optim.SGD(p, lr=0.1))
+        inner = optim.CombinedOptimizer([inner]) if is_combined else inner
+        stages = [optim.WarmupStage(optim.WarmupPolicy.LINEAR, 10, 0.0)]
+        state = {"model": Job().model, "optimizer": optim.WarmupOptimizer(inner, stages, lr=1)}
+        for _ in range(steps):
+            state["optimizer"].step()
+        return state
+
+    save(job(5), tmp_path)
+    for state in (job(0), job(1)):
+        load(state, tmp_path)
+        assert state["optimizer"].param_groups[0]["lr"] == pytest.approx(0.5)
+        state["optimizer"].step()
+        assert state["optimizer"].param_groups[0]["lr"] == pytest.approx(0.6)
+
+
+def save_and_exit(folder):
     job = Job()
-    dcp.save({"model": job.model}, checkpoint_id=tmp_path)
-    assert "none of its rows" in caplog.text
-    dcp.load({"model": job.model.state_dict()}, checkpoint_id=tmp_path)
-    job.train(1)
-    with pytest.raises(dcp.CheckpointException, match="saved at step 0"):
-        dcp.load({"model": job.model.state_dict()}, checkpoint_id=tmp_path)
-    with pytest.raises(ebbkv.NotFoundError, match="not written by"):
-        load({"model": job.model}, tmp_path)
+    job.train(3)
+    save(job.state, folder, wait=False)
+    del job
+    gc.collect()
+    threading._shutdown()  # What the interpreter does at exit, which a forked process skips.
+    atexit._run_exitfuncs()
+
+
+def test_a_background_save_completes_at_exit_or_if_nothing_steps(tmp_path, open_store):
+    process = rank_context().Process(target=save_and_exit, args=(tmp_path,))
+    process.start()
+    process.join()
+    load((job := Job()).state, tmp_path)
+    assert torch.equal(job.output(), Job().train(3))
+    frozen = Embedding(open_store({"name": "t", "dim": 4}), "t")
+    save({"model": frozen}, tmp_path / "frozen", wait=False)
+    assert (tmp_path / "frozen/.metadata").exists()
 
 
 def test_a_refused_call_changes_nothing(tmp_path):
     job = Job()
-    stale = {"model": job.model.state_dict()}
+    (tmp_path / "model.pt").touch()
     job.train(1)
     save(job.state, tmp_path / "whole")
     shutil.copytree(tmp_path / "whole", tmp_path / "damaged")
     next(tmp_path.glob("damaged/ebbkv/checkpoints/*/rank-0/SHARD")).write_text("")
     expected = job.train(1)
     for call, cause in [
-        (lambda: save(stale, tmp_path), "from step 0"),
+        (lambda: load(job.state, tmp_path / "model.pt"), r"torch.load\(file\)"),
+        (lambda: load(copy.deepcopy(job.model.state_dict()), tmp_path / "whole"), "a copy of rows"),
         (lambda: save(job.model, tmp_path), "must be a dict"),
         (lambda: save(job.state, "s3://bucket/model"), "local path"),
         (lambda: load(job.state, tmp_path), "no complete save"),

@@ -3,6 +3,7 @@
 import functools
 
 import pytest
+import tensordict
 import torch
 import torchrec
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import KVZCHTBEConfig
@@ -92,6 +93,7 @@ def test_keys_with_batches_of_their_own_size():
     [
         (lambda: jagged(["u"], 2, True), r"lacks \['t'\]"),
         (lambda: jagged(["t"], 2), "no weights"),
+        (lambda: jagged(["t", "t"], 2, True), "must be unique"),
         (lambda: torch.ones(2), "KeyedJaggedTensor"),
     ],
 )
@@ -133,6 +135,7 @@ def expire(*triggers, **conditions):
 
 Score = policies.FeatureScoreBasedEvictionPolicy
 Mixed = policies.CountTimestampMixedEvictionPolicy
+ABOVE_1GIB = {"eviction": {"triggers": {"MEM_UTIL": {"above": "1GiB"}}}}
 BY_COUNT = policies.CountBasedEvictionPolicy(eviction_threshold=3, decay_rate=0.25)
 BY_NORM = policies.FeatureL2NormBasedEvictionPolicy(
     eviction_threshold=0.5, training_id_eviction_trigger_count=1000
@@ -163,7 +166,7 @@ BY_NORM = policies.FeatureL2NormBasedEvictionPolicy(
             expire("ID_COUNT", min_l2=0.5) | {"triggers": {"ID_COUNT": {"above": 1000}}},
         ),
         (BY_NORM, mode(5), expire("FREE_MEM", min_l2=0.5)),
-        (Score(eviction_ttl_mins=5), mode(2), expire("MEM_UTIL", ttl="5min")),
+        (Score(eviction_ttl_mins=5), [mode(2), ABOVE_1GIB], expire("MEM_UTIL", ttl="5min")),
         (Score(decay_rate=0.5), None, {"order": "score", "action": "drop", "half_life": "1d"}),
     ],
 )
@@ -215,13 +218,19 @@ def test_a_virtual_tables_range_is_torchrecs(data_type, reach):
     assert largest == pytest.approx(reach, rel=0.01)
 
 
-def test_surprises_are_warned_of(caplog):
-    EmbeddingBagCollection([EmbeddingBagConfig(2**50, 4, "t")]).store.close()
-    assert "within 3e-08 of 0" in caplog.text
-    EmbeddingBagCollection([table(pooling=PoolingType.MEAN)], True).store.close()
-    assert "sum of the weights" in caplog.text
-    EmbeddingBagCollection([virtual(BY_COUNT)], config=KVZCHTBEConfig()).store.close()
-    assert "no threshold" in caplog.text
+def test_a_number_of_rows_that_means_unlimited_gives_a_virtual_tables_range(caplog):
+    tables = [EmbeddingBagConfig(2**50, 4, "t", total_num_buckets=4)]
+    with EmbeddingBagCollection(tables).store as store:
+        largest = abs(store.forward(range(1000), range(1001)).output).max()
+    assert largest == pytest.approx(4e9**-0.5, rel=0.01) and not caplog.text
+
+
+def test_a_tensor_dict_is_taken_as_torchrec_takes_it():
+    ids = torch.nested.nested_tensor_from_jagged(torch.tensor([1, 2, 1]), torch.tensor([0, 1, 3]))
+    theirs, ours = torchrec.EmbeddingBagCollection([table()]), EmbeddingBagCollection([table()])
+    ours.load_state_dict(theirs.state_dict())
+    features = tensordict.TensorDict({"t": ids}, [2])
+    assert_close(ours(features).values(), theirs(features).values())
 
 
 def test_packed_weights_and_scores_are_unpacked():
@@ -321,6 +330,8 @@ def test_the_score_policy_keeps_the_best_rows(source):
         ([table(init_fn=torch.nn.init.xavier_normal_)], {}, "init_fn"),
         ([table()], {"config": mode(6)}, "must be 0 to 5"),
         ([table()], {"config": mode(5, load_ckpt_without_opt=True)}, "load_ckpt_without_opt"),
+        ([virtual(BY_COUNT)], {"config": mode(2)}, "no threshold"),
+        ([table()], {"key_order": ["u"]}, "the pooled keys are"),
         ([table(), table()], {}, "another table has this name"),
         ([{"name": "t", "dim": 4}], {}, "EmbeddingBagConfig"),
         ([table()], {"device": "meta"}, "DistributedModelParallel"),

@@ -105,9 +105,9 @@ def test_a_recomputed_pass_counts_an_id_once(store, reentrant):
     assert counts(store).tolist() == ids.bincount(minlength=ROWS).tolist()
 
 
-def test_an_exposed_parameter_trains_in_eval(store):
+def test_it_trains_in_eval(store):
     theirs, reference = with_rows_of(store, torch.nn.Embedding(ROWS, 6))
-    ours, optimizer = Embedding(store, "none", expose_parameter=True).eval(), Optimizer(store)
+    ours, optimizer = Embedding(store, "none").eval(), Optimizer(store)
     ids = random_ids(40)
     (ours(scattered(ids)).square().sum() + theirs(ids).square().sum()).backward()
     step(optimizer, reference)

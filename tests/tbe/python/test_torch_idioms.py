@@ -2,7 +2,6 @@
 
 import copy
 import io
-import logging
 import pickle
 
 import pytest
@@ -10,6 +9,7 @@ import torch
 from torch.distributed.checkpoint import state_dict as dsd
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
+from torchrec.optim import GradientClipping, GradientClippingOptimizer, KeyedOptimizerWrapper
 
 import ebbkv
 from ebbkv.torch import Embedding, EmbeddingBag, Optimizer, clip_grad_norm_
@@ -82,29 +82,78 @@ def test_negatives_train_only_the_rows_that_exist(store):
 @pytest.mark.parametrize("training", [True, False])
 def test_weights_train_over_frozen_rows(store, training):
     theirs, grads = like(store, torch.nn.EmbeddingBag(10, 3, mode="sum", padding_idx=0)), []
-    for module in (EmbeddingBag(store, "sum", expose_parameter=not training), theirs):
+    for module in (EmbeddingBag(store, "sum"), theirs):
         weights = torch.ones(1, 2, requires_grad=True)
         module.train(training).requires_grad_(False)
         assert not module(torch.tensor([[1, 2]])).requires_grad
         module(torch.tensor([[1, 2]]), None, weights).sum().backward()
         grads.append(weights.grad)
     assert_close(*grads)
-    assert_one_step_agrees(store, theirs)
     assert store.stats()["open_batches"] == 0
+    assert_one_step_agrees(store, theirs)
 
 
-def test_a_module_discards_only_its_own_gradients(store):
+@pytest.mark.parametrize("exposed", [True, False])
+def test_a_module_discards_only_its_own_gradients(store, exposed):
     theirs = like(store, torch.nn.Embedding(10, 3, 0))
-    kept, zeroed = Embedding(store, "sum"), Embedding(store, "sum")
+    kept, zeroed = (Embedding(store, "sum", expose_parameter=exposed) for _ in range(2))
     (kept(ONE) + zeroed(ONE) + theirs(ONE)).sum().backward()
     zeroed.zero_grad()
     assert_one_step_agrees(store, theirs)
-    assert not list(kept.parameters())
+    assert len(list(kept.parameters())) == exposed
 
 
-def test_backward_reaches_the_rows_through_an_exposed_parameter(store):
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_dense_optimizer_discards_a_bad_batch_but_not_one_that_it_has_used(store, set_to_none):
+    theirs, ours = like(store, torch.nn.Embedding(10, 3, 0)), Embedding(store, "sum")
+    dense = torch.optim.AdamW(ours.parameters(), foreach=True)
+    Optimizer(store)
+    ours(ONE + 1).sum().backward()
+    dense.zero_grad(set_to_none)
+    (ours(ONE) + theirs(ONE)).sum().backward()
+    dense.step()
+    dense.zero_grad(set_to_none)
+    assert_one_step_agrees(store, theirs)
+
+
+def by_hand(parameters):
+    norm = sum(p.grad.detach().data.norm(2) ** 2 for p in parameters) ** 0.5
+    for p in parameters:
+        assert torch.isfinite(p.grad).all() and not p.grad.isnan().any()
+        p.grad /= norm
+        p.grad.data *= 0.5
+    return norm
+
+
+def by_torchrec(parameters):
+    keyed = KeyedOptimizerWrapper(dict(enumerate(parameters)), lambda p: torch.optim.SGD(p, 0))
+    GradientClippingOptimizer(keyed, GradientClipping.NORM, 0.5).step()
+
+
+@pytest.mark.parametrize(
+    "clip",
+    [
+        lambda parameters: torch.nn.utils.clip_grad_norm_(parameters, 0.5),
+        lambda parameters: torch.nn.utils.clip_grad_norm_(parameters, 0.5, foreach=False),
+        lambda parameters: torch.nn.utils.clip_grad_norm_(parameters, 1e3, error_if_nonfinite=True),
+        by_hand,
+        by_torchrec,
+    ],
+)
+def test_clipping_takes_one_norm_over_tied_modules(store, clip):
+    theirs, ids = like(store, torch.nn.Embedding(10, 3, 0)), torch.tensor([1, 2, 1])
+    tied, norms = torch.nn.ModuleList(Embedding(store, name) for name in ("sum", "none")), []
+    for modules in (tied, torch.nn.ModuleList([theirs, theirs])):
+        scale = torch.ones(3, requires_grad=True)
+        (modules[0](ids) * modules[1](ids.flip(0).roll(1)) * scale).sum().backward()
+        norms.append(clip([scale, *modules.parameters()]))
+    assert_close(*norms)
+    assert_one_step_agrees(store, theirs)
+
+
+def test_backward_reaches_the_rows_through_their_parameter(store):
     theirs = like(store, torch.nn.Embedding(10, 3, 0))
-    ours = Embedding(store, "sum", expose_parameter=True).to("cpu").float()
+    ours = Embedding(store, "sum").to("cpu").float()
     ours.load_state_dict(Embedding(store, "sum").state_dict(), assign=True)
     for module in (ours, theirs):
         module(ONE).sum().backward(inputs=list(module.parameters()))
@@ -127,9 +176,12 @@ def test_a_recomputed_pass_sees_the_same_rows_and_counts_once(store, reentrant):
     assert details["counts"] == 1
 
 
-def clip_as_if_dense(module):
-    module(ONE).sum().backward()
-    torch.nn.utils.clip_grad_norm_(module.parameters(), 1)
+def on_gradient(operation):
+    def idiom(module):
+        module(ONE).sum().backward()
+        operation(module.rows)
+
+    return idiom
 
 
 def clip_while_scaled(module):
@@ -145,19 +197,26 @@ def clip_while_scaled(module):
         (lambda m: m.weight, "store.read"),
         (lambda m: setattr(m, "weight", torch.nn.Parameter(torch.ones(2, 3))), "store.write"),
         (lambda m: torch.nn.utils.weight_norm(m), "store.read"),
-        (lambda m: m.load_state_dict({"weight": torch.ones(2, 3)}, strict=False), "torch.load"),
+        (lambda m: torch.nn.init.normal_(m.rows), "table's initializer"),
+        (lambda m: torch.nn.init.trunc_normal_(m.rows), "table's initializer"),
+        (lambda m: m.rows.data.uniform_(), "table's initializer"),
+        (lambda m: m.rows.detach().__isub__(1), "table's initializer"),
+        (lambda m: setattr(m.rows, "data", torch.ones(2, 3)), "table's initializer"),
+        (lambda m: torch._foreach_lerp_([m.rows.data], [torch.ones(0)], 0.1), "store.write"),
+        (lambda m: m.rows.detach().clone(), "state_dict"),
+        (lambda m: pickle.dumps(dict(m.named_parameters())), "state_dict"),
         (lambda m: m.num_embeddings, "any 64-bit id"),
         (lambda m: m.reset_parameters(), "store.erase"),
         (lambda m: torch.nn.Sequential(m).half(), "Cast the output"),
         (lambda m: m.to(torch.float64), "Cast the output"),
         (lambda m: copy.deepcopy(torch.nn.Sequential(m)), "second model"),
-        (lambda m: pickle.dumps(m), "checkpoint"),
+        (lambda m: pickle.dumps(m), "ebbkv.torch.save"),
         (lambda m: Embedding(10, 3), "expected an ebbkv.Store"),
         (lambda m: Embedding(m.store, "sum", max_norm=1.0), "normalize"),
         (lambda m: Embedding(m.store, "sum", scale_grad_by_freq=True), "hook"),
         (lambda m: Embedding(m.store, "sum", padding_idx=2**64), "64-bit id"),
         (lambda m: EmbeddingBag(m.store, "sum", mode="max"), "pooling"),
-        (lambda m: Embedding.from_pretrained(torch.ones(2, 3)), "store.write"),
+        (lambda m: Embedding.from_pretrained(torch.ones(2, 3)), "load_state_dict"),
         (lambda m: torch.jit.trace(m.eval(), ONE), "torch.export"),
         (lambda m: torch.jit.script(m), "torch.export"),
         (lambda m: make_fx(m.eval())(ONE), "torch.export"),
@@ -170,30 +229,35 @@ def clip_while_scaled(module):
             lambda m: dsd.set_optimizer_state_dict(m, Optimizer(m.store), {"state": {}}),
             "ebbkv.torch.save",
         ),
-        (clip_as_if_dense, "ebbkv.torch.clip_grad_norm_"),
+        (on_gradient(lambda p: torch.nn.utils.clip_grad_value_(p, 1)), "hook"),
+        (on_gradient(lambda p: torch.nn.utils.clip_grad_norm_(p, 1, "inf")), "order inf"),
+        (on_gradient(lambda p: (p.grad**2).sum()), r"norm\(\)"),
+        (on_gradient(lambda p: p.grad.add_(1)), "hook"),
+        (on_gradient(lambda p: p - p.grad), "hook"),
+        (lambda m: Optimizer(m.store, dense=torch.optim.LBFGS(m.parameters())), "one update"),
+        (lambda m: Optimizer(m.store, dense=m.parameters()), "must be an optimizer"),
         (clip_while_scaled, "unscale_"),
     ],
 )
 def test_what_cannot_work_is_refused_with_advice(store, idiom, advice):
     with pytest.raises(ebbkv.Error, match=advice):
-        idiom(Embedding(store, "sum", expose_parameter=True))
+        idiom(Embedding(store, "sum"))
 
 
 class Served(torch.nn.Module):
-    def __init__(self, store, expose_parameter=False):
+    def __init__(self, store):
         super().__init__()
-        self.rows = Embedding(store, "none", 0, expose_parameter)
-        self.bags = EmbeddingBag(store, "mean", 0, expose_parameter)
+        self.rows = Embedding(store, "none", 0)
+        self.bags = EmbeddingBag(store, "mean", 0)
         self.head = torch.nn.Linear(3, 1)
 
     def forward(self, ids):
         return self.head(self.rows(ids).sum(1) * self.bags(ids))
 
 
-@pytest.mark.parametrize("expose_parameter", [False, True])
 @pytest.mark.parametrize("how", ["compile", "export", "strict export"])
-def test_a_compiled_model_reads_the_rows_as_they_are_now(store, how, expose_parameter):
-    model, example = Served(store, expose_parameter).eval(), torch.ones(2, 4, dtype=torch.int64)
+def test_a_compiled_model_reads_the_rows_as_they_are_now(store, how):
+    model, example = Served(store).eval(), torch.ones(2, 4, dtype=torch.int64)
     if how == "compile":
         program = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
     else:
@@ -205,8 +269,16 @@ def test_a_compiled_model_reads_the_rows_as_they_are_now(store, how, expose_para
     for samples in (2, 5):
         store.write("t", range(10), torch.randn(10, 3))
         ids = torch.randint(12, (samples, 4))
-        with torch.set_grad_enabled(not expose_parameter):
-            assert_close(program(ids), model(ids))
+        assert_close(program(ids), model(ids))
+
+
+def test_a_compiled_model_trains_in_eval(store):
+    theirs, ids = like(store, torch.nn.Embedding(10, 3, 0)), torch.tensor([0, 3, 3, 4])
+    scale, module = torch.rand(3, requires_grad=True), Embedding(store, "none", 0).eval()
+    program = torch.compile(lambda: module(ids) * scale, backend="aot_eager", fullgraph=True)
+    torch.autograd.grad(program().sum(), scale)
+    (program() + theirs(ids) * scale).square().sum().backward()
+    assert_one_step_agrees(store, theirs)
 
 
 def test_an_exported_program_finds_a_new_store_on_its_path(tmp_path):
@@ -222,47 +294,3 @@ def test_an_exported_program_finds_a_new_store_on_its_path(tmp_path):
     with ebbkv.Store(path=tmp_path, readonly=True) as reader:
         Served(reader)
         assert_close(program(ids), expected)
-
-
-def warnings_in(caplog):
-    return [r.message for r in caplog.records if r.name == "ebbkv" and r.levelno >= logging.WARNING]
-
-
-@pytest.mark.parametrize(("has_optimizer", "passes"), [(False, 2), (True, 32)])
-def test_a_forgotten_optimizer_is_warned_of_early(store, caplog, has_optimizer, passes):
-    rows = Embedding(store, "sum")
-    if has_optimizer:
-        Optimizer(store)
-    for done in range(40):
-        rows.zero_grad()
-        rows(ONE).sum().backward()
-        assert len(warnings_in(caplog)) == (done >= passes)
-    assert "learned nothing yet" in caplog.text
-
-
-def test_training_in_eval_is_warned_of_but_evaluating_is_not(store, caplog):
-    rows, optimizer = Embedding(store, "sum"), Optimizer(store)
-    rows.eval()(ONE)
-    rows.train()(ONE).sum().backward()
-    optimizer.step()
-    assert not warnings_in(caplog)
-    rows.eval()(ONE)
-    optimizer.step()
-    assert "call train()" in caplog.text
-
-
-@pytest.mark.parametrize("loads_state", [False, True])
-def test_a_rate_left_by_the_last_job_is_warned_of(tmp_path, caplog, loads_state):
-    state = None
-    for _ in range(2):
-        with ebbkv.Store(
-            {"optimizer": SGD}, path=tmp_path, tables=[{"name": "t", "dim": 1}]
-        ) as store:
-            optimizer = Optimizer(store)
-            if state and loads_state:
-                optimizer.load_state_dict(state)
-            optimizer.param_groups[0]["lr"] /= 100
-            optimizer.step()
-            state = optimizer.state_dict()
-    assert len(warnings_in(caplog)) == (not loads_state)
-    assert loads_state or "'t' at lr 0.001, not its config's 0.1" in caplog.text

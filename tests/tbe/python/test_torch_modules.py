@@ -1,7 +1,5 @@
 """Embedding and EmbeddingBag against PyTorch's, and the life of their batches."""
 
-import io
-
 import pytest
 import torch
 
@@ -56,7 +54,7 @@ def test_the_bag_takes_every_call_that_pytorchs_does(store, training, feature, l
     store.write("t", range(10), theirs.weight.detach())
     ours = EmbeddingBag(store, feature, include_last_offset=last).train(training)
     output = ours(*arguments)
-    assert output.requires_grad == training
+    assert output.requires_grad
     assert_close(output, theirs(*arguments))
 
 
@@ -113,10 +111,21 @@ def test_only_training_creates_rows_and_adds_scores(store):
     assert store.read("t", [3, 4], details=True)[2]["scores"].tolist() == [9, 4]
 
 
-def test_weights_are_not_silently_frozen_in_eval(store):
-    output = EmbeddingBag(store, "sum").eval()(IDS, OFFSETS, torch.ones(3, requires_grad=True))
-    with pytest.raises(ebbkv.StateError, match="eval"):
-        output.sum().backward()
+def test_a_pass_in_eval_creates_rows_only_if_an_update_follows(store):
+    bag, optimizer = EmbeddingBag(store, "sum").eval(), Optimizer(store, max_pending=2)
+    for _ in range(5):  # as for saliency maps
+        bag(IDS, OFFSETS).sum().backward()
+        optimizer.zero_grad()
+    assert not store.read("t", IDS)[1].any() and open_batches(store) == 0
+    for _ in range(100):
+        (bag(IDS, OFFSETS) - 1).square().sum().backward()
+        optimizer.step()
+    assert_close(bag(IDS, OFFSETS).round(decimals=2), torch.ones(2, 6))
+    assert store.read("t", [3, 4], details=True)[2]["counts"].tolist() == [200, 100]
+
+
+def test_an_empty_list_of_ids_may_have_any_dtype(store):
+    assert not EmbeddingBag(store, "sum")(torch.tensor([]), torch.tensor([0, 0])).any()
 
 
 def test_a_dropped_graph_releases_its_batch(store):
@@ -144,6 +153,14 @@ def test_a_forgotten_step_is_named(store, zeroes_gradients):
     assert open_batches(store) == 1
 
 
+def test_a_dense_optimizer_alone_is_refused_at_the_next_pass(store):
+    bag = EmbeddingBag(store, "sum")
+    bag(IDS, OFFSETS).sum().backward()
+    torch.optim.Adam(bag.parameters()).step()
+    with pytest.raises(ebbkv.StateError, match=r"Optimizer\(store, dense=optimizer\)"):
+        bag(IDS, OFFSETS)
+
+
 def test_max_pending_moves_the_limit(store):
     bag = EmbeddingBag(store, "sum")
     Optimizer(store, max_pending=2)
@@ -156,7 +173,8 @@ def test_max_pending_moves_the_limit(store):
 
 def test_a_gradient_that_cannot_be_applied_is_refused(store):
     bag, optimizer = EmbeddingBag(store, "sum"), Optimizer(store)
-    output, grad = bag(IDS, OFFSETS), torch.ones(2, 6)
+    ids = IDS.clone()
+    output, grad = bag(ids, OFFSETS), torch.ones(2, 6)
     output.backward(grad, retain_graph=True)
     grad.zero_()
     with pytest.raises(ebbkv.StateError, match="changed in place"):
@@ -164,8 +182,22 @@ def test_a_gradient_that_cannot_be_applied_is_refused(store):
     optimizer.zero_grad()
     output.backward(grad, retain_graph=True)
     optimizer.step()
-    with pytest.raises(ebbkv.StateError, match="already applied"):
+    ids += 1
+    with pytest.raises(ebbkv.StateError, match="ids of its forward pass"):
         output.backward(grad)
+
+
+def test_a_retained_graph_trains_again_after_a_step(store):
+    ours, theirs = paired_bags(store, "sum")
+    indices, offsets = random_bags(8)
+    sides = (ours(scattered(indices), offsets), Optimizer(store))
+    reference = theirs(indices, offsets), torch.optim.SGD(theirs.parameters(), lr=0.1)
+    for output, optimizer in (sides, reference):
+        for factor in (1, 2):
+            optimizer.zero_grad()
+            (factor * output).sum().backward(retain_graph=True)
+            optimizer.step()
+    assert_rows_match(store, "t", theirs.weight)
 
 
 def test_autograd_grad_leaves_the_rows_alone(store):
@@ -192,17 +224,3 @@ def test_it_trains_inside_a_compiled_function_under_autocast(store):
     Optimizer(store).step()
     torch.optim.SGD(theirs.parameters(), lr=0.1).step()
     assert_rows_match(store, "t", theirs.weight)
-
-
-def test_a_state_dict_of_another_step_is_refused(store):
-    model = torch.nn.Sequential(Embedding(store, "sum"), torch.nn.Linear(6, 1))
-    store.step()
-    file = io.BytesIO()
-    torch.save(model.state_dict(), file)
-    state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-    model.load_state_dict(state)
-    store.step()
-    with pytest.raises(
-        ebbkv.IncompatibleError, match="saved at step 1, but the store is at step 2"
-    ):
-        model.load_state_dict(state)

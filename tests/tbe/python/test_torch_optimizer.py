@@ -1,5 +1,7 @@
 """Training while rows spill, against PyTorch's optimizers and FBGEMM's."""
 
+import contextlib
+import copy
 import math
 
 import pytest
@@ -156,6 +158,28 @@ def test_every_order_of_calls_that_pytorch_allows(pair):
     assert pair.store.stats()["open_batches"] == 0
 
 
+def test_a_step_pays_for_a_norm_only_if_it_clips(open_store, monkeypatch):
+    store, calls = open_store(TABLE, optimizer=SGD), []
+    model = torch.nn.Sequential(Embedding(store, "t"), torch.nn.Linear(DIM, 1))
+    optimizer, call = (
+        Optimizer(store, dense=torch.optim.Adam(model.parameters())),
+        store._handle.call,
+    )
+
+    def spy(function, *arguments, **options):
+        calls.append(function.__name__.removeprefix("ebb_"))
+        call(function, *arguments, **options)
+
+    monkeypatch.setattr(store._handle, "call", spy)
+    for clips in (False, True):
+        optimizer.zero_grad()
+        model(torch.arange(3)).sum().backward()
+        if clips:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+    assert calls == ["forward", "backward", "step", "forward", "grad_norm", "backward", "step"]
+
+
 def test_a_batch_can_wait_for_a_later_step(open_store):
     store = open_store(TABLE, optimizer=SGD | {"weight_decay": 1})
     rows, optimizer = Embedding(store, "t"), Optimizer(store)
@@ -213,3 +237,83 @@ def test_each_table_has_a_group_that_survives_a_state_dict(open_store):
     assert [table.lr for table in store.tables.values()] == [0.75, 0.25]
     with pytest.raises(ebbkv.InvalidArgumentError, match="rows only"):
         second.add_param_group({"params": [torch.zeros(1)]})
+
+
+def test_groups_start_at_the_configs_rates_unless_a_state_or_set_lr_gives_others(tmp_path):
+    def job():
+        return ebbkv.Store({"optimizer": SGD}, path=tmp_path, tables=[TABLE])
+
+    def rate_used(optimizer):
+        optimizer.step()
+        return optimizer.store.tables["t"].lr
+
+    with job() as store:
+        first = Optimizer(store)
+        first.param_groups[0]["lr"] = 1e-9
+        assert rate_used(first) == 1e-9
+    with job() as store:
+        second = Optimizer(store)
+        assert rate_used(second) == 0.1
+        second.load_state_dict(first.state_dict())
+        assert rate_used(second) == 1e-9
+    with job() as store:
+        store.set_lr(1e-9)
+        assert rate_used(Optimizer(store)) == 1e-9
+
+
+def test_adams_correction_counts_only_the_steps_that_had_a_gradient(open_store):
+    store = open_store(TABLE, optimizer={"type": "adam", "lr": 0.01})
+    ours, theirs = paired_bags(store, "t")
+    indices, offsets = random_bags(16)
+    optimizers = Optimizer(store), torch.optim.Adam(theirs.parameters(), lr=0.01)
+    for step in range(30):
+        if step % 10 > 6:
+            (ours(scattered(indices), offsets) + theirs(indices, offsets)).sum().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_rows_match(store, "t", theirs.weight)
+    assert (store.tables["t"].steps, store.stats()["step"]) == (9, 30)
+
+
+@pytest.mark.parametrize("holds_rows", [True, False])
+def test_with_dense_it_is_one_optimizer_with_all_groups(open_store, holds_rows):
+    """A second store wraps it again, and a group is added later, as in fine-tuning."""
+    stores = [open_store(TABLE, optimizer=ADAGRAD) for _ in range(2)]
+    bags = list(zip(*(paired_bags(store, "t") for store in stores), strict=True))
+    batches, results = [random_bags(16) for _ in range(8)], []
+    for is_ours, (first, second) in zip((True, False), bags, strict=True):
+        scale, late = (torch.ones(DIM, requires_grad=True) for _ in range(2))
+        rows = [*first.parameters(), *second.parameters()] * (holds_rows or not is_ours)
+        optimizer = torch.optim.Adagrad([scale, *rows], lr=0.05, eps=1e-3)
+        for store in stores * is_ours:
+            optimizer = Optimizer(store, dense=optimizer)
+        optimizer.add_param_group({"params": [late]})
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.3, 9, cycle_momentum=False)
+        for indices, offsets in batches:
+            ids = scattered(indices) if is_ours else indices
+            optimizer.zero_grad()
+            (first(ids, offsets) * scale + second(ids, offsets) * late).square().sum().backward()
+            # Lightning finds the parameters to clip in this way.
+            parameters = [p for group in optimizer.param_groups for p in group["params"]]
+            torch.nn.utils.clip_grad_norm_(parameters, 1)
+            optimizer.step()
+            schedule.step()
+            optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        results.append((scale, late))
+    assert_close(*results)
+    for store, theirs in zip(stores, bags[1], strict=True):
+        assert_rows_match(store, "t", theirs.weight)
+
+
+@pytest.mark.parametrize(("kind", "is_refused"), [("adam", True), ("adagrad", False)])
+def test_a_cycle_of_momentum_is_refused_where_the_rows_have_one(open_store, kind, is_refused):
+    store, weight = open_store(TABLE, optimizer=kind), torch.ones(1, requires_grad=True)
+    optimizer = Optimizer(store, dense=torch.optim.Adam([weight]))
+    torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 10)
+    refusal = pytest.raises(ebbkv.UnsupportedError, match="cycle_momentum=False")
+    with refusal if is_refused else contextlib.nullcontext():
+        optimizer.step()
+    assert store.stats()["step"] == (not is_refused)
+    with pytest.raises(ebbkv.IncompatibleError, match=r"optimizer\.dense"):
+        optimizer.load_state_dict(optimizer.dense.state_dict())

@@ -1,6 +1,7 @@
 """Seeded sequences of training idioms, on a model of our modules and on one of PyTorch's."""
 
 import copy
+import io
 import os
 import random
 
@@ -19,12 +20,13 @@ DIM, PADDING, ADAGRAD = 4, 0, {"lr": 0.05, "eps": 1e-2}
 class Model(torch.nn.Module):
     def __init__(self, rows, bags, to_ids):
         super().__init__()
-        self.rows, self.bags, self.to_ids = rows, bags, to_ids
+        self.tables, self.to_ids = torch.nn.ModuleDict({"rows": rows, "bags": bags}), to_ids
         self.head = torch.nn.Linear(DIM, 1)
 
     def forward(self, indices, one):
         ids = self.to_ids(indices)
-        return (self.head((self.rows(ids).sum(1) + self.bags(ids)) * one) - 1).square().mean()
+        pooled = self.tables.rows(ids).sum(1) + self.tables.bags(ids)
+        return (self.head(pooled * one) - 1).square().mean()
 
 
 class Side:
@@ -36,10 +38,11 @@ class Side:
         self.scaler = torch.amp.GradScaler("cpu", init_scale=64)
         self.scaling = self.has_gradients = self.has_saved = False
         self.state = {"model": model, "dense": self.dense, "sparse": sparse}
-        self.seen = []
+        self.seen, self.kept = [], None
 
     def any_module(self, draw):
-        return draw.choice([self.model, self.model.rows, self.model.bags])
+        tables = self.model.tables
+        return draw.choice([self.model, tables, tables.rows, tables.bags])
 
     def freeze(self, draw):
         self.any_module(draw).requires_grad_(False)
@@ -77,7 +80,8 @@ class Side:
         if self.has_gradients:
             for optimizer in self.stepping() if self.scaling else ():
                 self.scaler.unscale_(optimizer)
-            self.seen.append(self.clip_to(draw.choice([0.1, 1, 100])))
+            parameters, limit = self.any_module(draw).parameters(), draw.choice([0.1, 1, 100])
+            self.seen.append(torch.nn.utils.clip_grad_norm_(parameters, limit))
             self.step(draw)
 
     def stepping(self):
@@ -111,17 +115,26 @@ class Side:
             self.has_gradients = False
             self.read()
 
+    def keep(self, draw):
+        """The rows' optimizer state goes with the model here, and with the optimizer in PyTorch."""
+        state = {name: part.state_dict() for name, part in self.state.items()}
+        if draw.random() < 0.5:
+            self.kept = copy.deepcopy(state)
+        else:
+            torch.save(state, file := io.BytesIO())
+            self.kept = torch.load(io.BytesIO(file.getvalue()))
+
+    def go_back(self, _):
+        for name, part in self.state.items() if self.kept else ():
+            part.load_state_dict(copy.deepcopy(self.kept[name]))
+
 
 class Ours(Side):
     def __init__(self, store, folder):
-        options = {"padding_idx": PADDING, "expose_parameter": True}
-        rows = ebbkv.torch.Embedding(store, "rows", **options)
-        bags = ebbkv.torch.EmbeddingBag(store, "bags", **options)
+        rows = ebbkv.torch.Embedding(store, "rows", padding_idx=PADDING)
+        bags = ebbkv.torch.EmbeddingBag(store, "bags", padding_idx=PADDING)
         super().__init__(Model(rows, bags, scattered), ebbkv.torch.Optimizer(store))
         self.folder = folder
-
-    def clip_to(self, limit):
-        return ebbkv.torch.clip_grad_norm_(self.model.parameters(), limit, optimizer=self.sparse)
 
     def write(self):
         ebbkv.torch.save(self.state, self.folder)
@@ -137,9 +150,6 @@ class Theirs(Side):
         groups = [{"params": [module.weight]} for module in (rows, bags)]
         super().__init__(Model(rows, bags, torch.clone), torch.optim.Adagrad(groups, **ADAGRAD))
 
-    def clip_to(self, limit):
-        return torch.nn.utils.clip_grad_norm_(self.model.parameters(), limit)
-
     def write(self):
         self.saved = copy.deepcopy({name: part.state_dict() for name, part in self.state.items()})
 
@@ -151,6 +161,7 @@ class Theirs(Side):
 IDIOMS = {
     **{"accumulate": 8, "recompute": 4, "step": 4, "clip": 3, "zero_grad": 2, "scale": 4},
     **{"freeze": 2, "unfreeze": 3, "evaluate": 2, "schedule": 1, "save": 1, "load": 1},
+    **{"keep": 1, "go_back": 1},
 }
 
 
@@ -165,13 +176,13 @@ def test_the_rows_agree_after_any_sequence_of_idioms(open_store, tmp_path, seed)
     ours, theirs = Ours(store, tmp_path), Theirs()
     ours.model.head.load_state_dict(theirs.model.head.state_dict())
     for name in store.tables:
-        copy_rows(store, name, getattr(theirs.model, name).weight)
+        copy_rows(store, name, theirs.model.tables[name].weight)
     sequence = random.Random(seed).choices(list(IDIOMS), list(IDIOMS.values()), k=120)
     for place, idiom in enumerate(sequence):
         for side in (ours, theirs):
             getattr(side, idiom)(random.Random(1000 * seed + place))
         torch.testing.assert_close(ours.seen[-1:], theirs.seen[-1:], rtol=1e-5, atol=1e-5)
         for name in store.tables:
-            assert_rows_match(store, name, getattr(theirs.model, name).weight)
+            assert_rows_match(store, name, theirs.model.tables[name].weight)
     assert_close(ours.model.head.weight, theirs.model.head.weight)
     assert store.stats()["eviction"]["rounds"] > 0

@@ -2,12 +2,15 @@
 
 import copy
 import datetime
+import gc
+import io
 import math
 import os
 import signal
 import subprocess
 import sys
 import textwrap
+import time
 
 import pytest
 import torch
@@ -15,7 +18,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import ebbkv
-from ebbkv.torch import Comm, Embedding, EmbeddingBag, Optimizer, clip_grad_norm_
+from ebbkv.torch import Comm, Embedding, EmbeddingBag, Optimizer
 from support import SGD, SPILLING, on_ranks
 from torch_support import assert_rows_match, copy_rows, paired_bags, random_bags, scattered
 
@@ -130,7 +133,7 @@ def test_an_overflow_on_one_rank_skips_the_update_on_all(routing):
 def clip_under_ddp(rank):
     with open_sharded(eviction=SPILLING) as store:
         _, table = paired_bags(store, "t")
-        bag = EmbeddingBag(store, "t", expose_parameter=True, include_last_offset=True)
+        bag = EmbeddingBag(store, "t", include_last_offset=True)
         head = torch.nn.Linear(4, 1)
         theirs = torch.nn.ModuleList([table, copy.deepcopy(head)])
         ours = DistributedDataParallel(BagAndHead(bag, head), gradient_as_bucket_view=True)
@@ -144,12 +147,72 @@ def clip_under_ddp(rank):
             reference.zero_grad()
             ours(scattered(indices), offsets).backward()
             (sum(BagAndHead(*theirs)(*bags) for bags in batches) / 2).backward()
-            norm = clip_grad_norm_(ours.parameters(), 1, optimizer=sparse)
+            norm = torch.nn.utils.clip_grad_norm_(ours.parameters(), 1)
             expected = torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1)
             assert expected > 1 and float(norm) == pytest.approx(float(expected), rel=1e-5)
             for optimizer in (dense, sparse, reference):
                 optimizer.step()
         assert_rows_match(store, "t", table.weight)
+
+        ours.zero_grad()
+        output = bag(scattered(indices), offsets)
+        if rank == 0:  # The other rank has no gradient of its own, and still takes part.
+            output.sum().backward()
+        assert torch.nn.utils.clip_grad_norm_(bag.parameters(), 1) > 1
+
+
+def whole_on_several_ranks(rank):
+    alone = ebbkv.Store(tables=[{"name": "t", "dim": 4}])
+    with pytest.raises(ebbkv.StateError, match=r"comm=ebbkv.torch.Comm\(\)"):
+        Embedding(alone, "t")(torch.arange(3))
+    private = ebbkv.Store({"routing": "caller"}, tables=[{"name": "t", "dim": 4}])
+    Embedding(private, "t")(scattered(torch.arange(20))).sum().backward()
+    Optimizer(private).step()
+    whole, weight = Embedding(private, "t"), private.read("t", scattered(torch.arange(20)))[0]
+
+    with open_sharded() as store:
+        rows = Embedding(store, "t")
+        state = rows.state_dict()
+        for use in (
+            copy.deepcopy,
+            lambda s: torch.save(s, io.BytesIO()),
+            lambda s: s["rows"].shape,
+        ):
+            with pytest.raises(ebbkv.UnsupportedError, match=r"ebbkv\.torch\.save"):
+                use(state)
+        rows.load_state_dict(state)
+        shared = [whole.state_dict()]
+        dist.broadcast_object_list(shared)
+        rows.load_state_dict(shared[0])
+        assert_rows_match(store, "t", torch.from_numpy(weight))
+        with pytest.raises(ebbkv.InvalidArgumentError, match="different rows"):
+            rows.load_state_dict({"weight": torch.ones(5 + rank, 4)})
+
+
+def comms_are_reused_and_give_up(rank):
+    closed, threads = [], []
+    for _ in range(5):
+        with open_sharded() as store:
+            closed.append(store)
+            assert store.all_reduce([1]) == 2
+        gc.collect()
+        threads.append(len(os.listdir("/proc/self/task")))
+    assert threads[-1] <= threads[0] + 1
+
+    impatient = dist.new_group()
+    impatient._get_backend(torch.device("cpu"))._set_default_timeout(datetime.timedelta(seconds=2))
+    dist.barrier()
+    with open_sharded(impatient) as store:
+        time.sleep(2.5 * rank)  # From here on only the store's own timeout applies.
+        assert store.all_reduce([1]) == 2
+    if rank == 0:
+        with pytest.raises(ebbkv.RankTimeoutError, match="only 1 of 2 ranks"):
+            Comm(impatient)
+
+
+@pytest.mark.parametrize("check", [whole_on_several_ranks, comms_are_reused_and_give_up])
+def test_two_ranks(check):
+    on_ranks(2, check)
 
 
 class BagAndHead(torch.nn.Sequential):
@@ -180,6 +243,7 @@ def test_one_ranks_mistake_is_an_error_on_all():
         assert "forward" in message and "step" in message
 
 
+@pytest.mark.ci_only
 @pytest.mark.parametrize("ending", ["ctrl-c", "death"])
 def test_a_waiting_process_can_exit(tmp_path, ending):
     script = """

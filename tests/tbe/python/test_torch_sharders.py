@@ -3,7 +3,11 @@
 Starting ranks is slow, so each number of them starts once, and runs a series of checks.
 """
 
+import inspect
+import logging.handlers
 import math
+import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -15,18 +19,30 @@ from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import KVZCHTBEConfig
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import WeightDecayMode
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
-from torchrec.distributed import DistributedModelParallel
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
+from torchrec.distributed.comm_ops import set_gradient_division
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.model_tracker.model_delta_tracker import ModelDeltaTrackerTrec
+from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
+from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.modules.embedding_configs import TimestampBasedEvictionPolicy
 
 import ebbkv
 from ebbkv.torch import load, save, sharders, store_of
 from support import SPILLING, on_ranks, resident_bytes
 from torch_support import assert_close
-from trainer import SHARDING, TABLES, Trainer, batch_at
+from trainer import SHARDING, TABLES, Trainer, batch_at, pipeline_type
 
 SOME = ["products", "histories"]
 SPILLS = [{"eviction": SPILLING}]
+AT_RATE_1 = {"threads": 1, "optimizer": {"lr": 1}}
+# Older releases of TorchRec lack this option.
+FREE_EARLY = {
+    name: True
+    for name in inspect.signature(TrainPipelineSparseDist.__init__).parameters
+    if name == "free_features_storage_early"
+}
 WARM, HALF, END = 5, 55, 105
 
 
@@ -59,7 +75,7 @@ def all_tables_match_stock(folder, expected):
 
 
 def some_tables_match_stock(folder, expected):
-    matches_stock(folder, expected, SOME, free_features_storage_early=True)
+    matches_stock(folder, expected, SOME, **FREE_EARLY)
 
 
 def it_resumes_from_a_save_of_two_ranks(folder, _):
@@ -151,8 +167,10 @@ def state_dicts_keep_stock_keys_and_never_drop_rows_in_silence(folder, _):
     expected = ours.model.eval()(batch_at(0))[1]
     ours.model.train()
     ours.train(range(2))
-    with pytest.raises(ebbkv.IncompatibleError, match="saved at step 2"):
-        ours.model.load_state_dict(state["model"])
+    with pytest.raises(ebbkv.UnsupportedError, match=r"ebbkv\.torch\.save"):
+        torch.save(state, folder / "file")
+    with pytest.raises(ebbkv.UnsupportedError, match=r"ebbkv\.torch\.load"):
+        ours.model.load_state_dict(stock.model.state_dict())
     state = {"model": get_model_state_dict(ours.model.module)}
     load(state, folder / "dicts")
     set_model_state_dict(ours.model.module, state["model"])
@@ -202,11 +220,154 @@ def bags(rows=10, names=("t",), **options):
     return torch.nn.Sequential(torchrec.EmbeddingBagCollection(tables, device=torch.device("meta")))
 
 
+def moved(model, config=AT_RATE_1, **options):
+    return DistributedModelParallel(model, sharders=sharders(model, config=config, **options))
+
+
+def keyed(*ids, keys="t"):
+    values = torch.tensor(ids * len(keys))
+    return torchrec.KeyedJaggedTensor(list(keys), values, lengths=torch.ones_like(values))
+
+
+def table_wise(model, base=None, moves=False):
+    base = base or get_default_sharders()
+    base = sharders(model, base=base) if moves else base
+    constraints = {name: ParameterConstraints(["table_wise"]) for name in "abct"}
+    planner = EmbeddingShardingPlanner(Topology(2, "cpu"), constraints=constraints)
+    plan = planner.collective_plan(model, base, dist.group.WORLD)
+    return DistributedModelParallel(model, plan=plan, sharders=base)
+
+
+def torchrecs_controls_act_as_on_fused_tables(folder, _):
+    rows = []
+    for moves in (False, True):
+        options = {"optimizer": EmbOptimType.EXACT_SGD, "learning_rate": 1}
+        model = bags(init_fn=torch.nn.init.zeros_)
+        model = table_wise(model, [EmbeddingBagCollectionSharder(options)], moves)
+        optimizer, seen = model.fused_optimizer, []
+        for control in (
+            lambda optimizer=optimizer: optimizer.update_hyper_parameters({"lr": 0.25}),
+            optimizer.step,
+            lambda: set_gradient_division(False),
+            lambda: set_gradient_division(True),
+            model.module[0].reset_parameters,
+        ):
+            control()
+            model(keyed(7)).values().sum().backward()
+            seen.append(model(keyed(7)).values().detach())
+        rows.append(seen)
+    assert_close(*rows)
+
+    optimizer.set_optimizer_step(40)
+    output = model(keyed(7)).values()
+    for factor in (1, 2):
+        (factor * output).sum().backward(retain_graph=True)
+    assert_close(model(keyed(7)).values(), output - 3)
+    assert store_of(model).tables["t"].steps == 42
+    for control, advice in [
+        (lambda: optimizer.update_hyper_parameters({"weight_decay": 1}), "only lr can"),
+        (lambda: torch.nn.init.orthogonal_(next(model.parameters())), "initializer"),
+        (lambda: ModelDeltaTrackerTrec(model), "fqns_to_skip"),
+        (lambda: model.module[0].update_shards({}, None, None), "resharded"),
+    ]:
+        with pytest.raises(ebbkv.Error, match=advice):
+            control()
+
+
+def a_weighted_mean_that_was_sharded_by_rows_is_refused(folder, _):
+    mesh = init_device_mesh("cpu", (2,))
+    weight = distribute_tensor(torch.ones(10, 4), mesh, [Shard(0)])
+    dcp.save({"model": {"embedding_bags.t.weight": weight}}, checkpoint_id=folder / "by rows")
+    tables = [torchrec.EmbeddingBagConfig(10, 4, "t", pooling=torchrec.PoolingType.MEAN)]
+    plain, weighted = (torchrec.EmbeddingBagCollection(tables, each) for each in (False, True))
+    load({"model": moved(plain)}, folder / "by rows")
+    with pytest.raises(ebbkv.IncompatibleError, match="sum of the weights"):
+        load({"model": moved(weighted)}, folder / "by rows")
+
+
+def a_store_whose_tables_are_frozen_still_steps(folder, _):
+    model = moved(torch.nn.ModuleList(bags(init_fn=torch.nn.init.zeros_) for _ in range(2)))
+    assert list(store_of(model).tables) == ["0.0.t", "1.0.t"]
+    first, second = model.module
+    first(keyed(7)).values().sum().backward()
+    assert_close(first(keyed(7)).values() + 1, second(keyed(7)).values())
+    model.requires_grad_(False)
+    pending = save({"model": model}, folder / "frozen", wait=False)
+    for step in range(5):
+        first(keyed(7)), second(keyed(7))
+        assert store_of(model).stats()["step"] == 1 + step
+    pending.wait()
+
+
+def the_keys_keep_the_order_that_was_trained_or_it_is_refused(folder, _):
+    features, stock = keyed(1, 2, keys="abc"), table_wise(bags(names="abc"))
+    dcp.save({"model": stock}, checkpoint_id=folder / "ordered")
+    expected = stock(features).wait()
+    assert expected.keys() != list("abc")
+
+    def loaded(source, **options):
+        load({"model": (model := moved(bags(names="abc"), **options))}, folder / source)
+        return model
+
+    save({"model": loaded("ordered")}, folder / "unknown")
+    for source in ("ordered", "unknown"):
+        output = loaded(source)(features).wait()
+        assert_close(output.to_dict(), expected.to_dict())
+        assert_close(*(torchrec.KeyedTensor.regroup([k], ["ca"]) for k in (output, expected)))
+        with pytest.raises(ebbkv.StateError, match="key_order"):
+            output.values()
+    save({"model": loaded("unknown", key_order=expected.keys())}, folder / "given")
+    assert_close(loaded("given")(features).values(), expected.values())
+    with pytest.raises(ebbkv.ConfigError, match="but not"):
+        moved(bags(names="abc"), key_order=["b", "a"])
+
+
+class Piped(torch.nn.Sequential):
+    def forward(self, features):
+        output = self[0](features).values()
+        return output.sum().view(1), output.detach()
+
+
+def pipelines_take_variable_batches_and_step_inside_the_backward_pass(folder, _):
+    def features():
+        inverse = ["t"], torch.tensor([[0, 1, 0]])
+        sizes = {"stride_per_key_per_rank": [[2]], "inverse_indices": inverse}
+        return torchrec.KeyedJaggedTensor(
+            ["t"], torch.tensor([1, 2]), None, torch.ones(2).long(), **sizes
+        )
+
+    model, cpu = moved(Piped(*bags())), torch.device("cpu")
+    expected = model(features())[1]
+    pipeline = TrainPipelineSparseDist(model, model.fused_optimizer, cpu, **FREE_EARLY)
+    assert_close(pipeline.progress(iter([features()])), expected)
+    assert len(expected) == 3
+    if stepping := pipeline_type("TrainPipelineSparseDistBwdOpt"):
+        model, optimizer = moved(Piped(*bags())), mock.Mock()
+        stepping(model, optimizer, cpu, "0").progress(iter([keyed(1)]))
+        assert optimizer.step.call_count == 1 == store_of(model).stats()["step"]
+
+
+def a_correct_run_adds_no_warning_to_torchrecs_own(folder, _):
+    printed = []
+    for moves in (False, True):
+        handler = logging.handlers.BufferingHandler(1000)
+        handler.setLevel(logging.WARNING)
+        logging.root.addHandler(handler)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            base = [EmbeddingBagCollectionSharder({"learning_rate": 1, "weight_decay": 1})]
+            model = table_wise(bags(), base, moves)
+            model(keyed(7)).values().sum().backward()
+            for call in (save, load) if moves else ():
+                call({"model": model}, folder / "quiet")
+        logging.root.removeHandler(handler)
+        printed.append({r.getMessage() for r in handler.buffer} | {str(w.message) for w in caught})
+    assert printed[1] <= printed[0], printed[1] - printed[0]
+
+
 def moved_tables_follow_pytorchs_idioms(folder, _):
     model = bags(names="ab", init_fn=torch.nn.init.zeros_)
-    model = DistributedModelParallel(
-        model, sharders=sharders(model, config={"optimizer": {"lr": 1}})
-    )
+    model = moved(model)
     features = torchrec.KeyedJaggedTensor(
         ["b", "a"], torch.tensor([7, 7]), lengths=torch.ones(2).long()
     )
@@ -249,7 +410,6 @@ def what_cannot_move_is_refused(folder, _):
     for model, tables, cause in [
         (bags(), ["u"], "no table 'u'; it has t"),
         (bags(), "t", "a list of names"),
-        (torch.nn.ModuleList([bags(), bags()]), None, "another collection"),
         (torch.nn.Linear(1, 1), None, "no unsharded"),
     ]:
         with pytest.raises(ebbkv.ConfigError, match=cause):
@@ -264,6 +424,15 @@ def what_cannot_move_is_refused(folder, _):
         moving = sharders(model, base=[EmbeddingBagCollectionSharder(options)])
         with pytest.raises(ebbkv.ConfigError, match=cause):
             DistributedModelParallel(model, sharders=moving)
+    with pytest.raises(ebbkv.ConfigError, match="no trigger mode"):
+        moved(
+            bags(
+                use_virtual_table=True, virtual_table_eviction_policy=TimestampBasedEvictionPolicy()
+            )
+        )
+    unnamed = moved(bags(), config=None)
+    with pytest.raises(ebbkv.ConfigError, match="no optimizer is named"):
+        unnamed(keyed(7)).values().sum().backward()
     with pytest.raises(ebbkv.StateError, match="in 0 stores"):
         store_of(bags())
 
@@ -288,6 +457,12 @@ CHECKS = {
         repeated_samples_match_stock,
         the_planner_never_sees_a_moved_table,
         moved_tables_follow_pytorchs_idioms,
+        torchrecs_controls_act_as_on_fused_tables,
+        a_weighted_mean_that_was_sharded_by_rows_is_refused,
+        a_store_whose_tables_are_frozen_still_steps,
+        the_keys_keep_the_order_that_was_trained_or_it_is_refused,
+        pipelines_take_variable_batches_and_step_inside_the_backward_pass,
+        a_correct_run_adds_no_warning_to_torchrecs_own,
         what_cannot_move_is_refused,
         a_collection_with_values_keeps_them_as_stock_does,
     ],

@@ -1,5 +1,6 @@
 """Pairs our tables with PyTorch's. Row i of theirs is our id `scattered(i)`."""
 
+import numpy as np
 import torch
 
 ROWS = 300
@@ -46,3 +47,15 @@ def paired_bags(store, feature, sparse=False):
     torch.nn.init.uniform_(theirs.weight, -0.5, 0.5)
     copy_rows(store, info.table, theirs.weight)
     return ebbkv.torch.EmbeddingBag(store, feature, include_last_offset=True), theirs
+
+
+def contents(store):
+    """For each table, this rank's ids, rows and details, in order of id."""
+    found = []
+    for name in store.tables:
+        chunks = [{"ids": i, "rows": r, **more} for i, r, more in store.items(name, details=True)]
+        columns = {key: np.concatenate([chunk[key] for chunk in chunks]) for key in chunks[0]}
+        # A time is in whole seconds from its store's own start.
+        del columns["last_times"]
+        found.append({key: column[columns["ids"].argsort()] for key, column in columns.items()})
+    return found

@@ -1,5 +1,7 @@
 """A stock TorchRec trainer, whose sharders the tests replace."""
 
+import contextlib
+import importlib
 from dataclasses import dataclass
 
 import torch
@@ -23,6 +25,15 @@ SEQUENCES = {"histories": (8, ["history", "item"]), "queries": (8, ["query"])}
 TABLES = [*POOLED, *SEQUENCES]
 SHARDING = {"histories": "row_wise", "tags": "table_wise"}
 STOCK = object()
+
+
+def pipeline_type(name):
+    """None if this release of TorchRec lacks it."""
+    for module in ("train_pipelines", "experimental_pipelines"):
+        with contextlib.suppress(ModuleNotFoundError, AttributeError):
+            home = importlib.import_module(f"torchrec.distributed.train_pipeline.{module}")
+            return getattr(home, name)
+    return None
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """Lookups as autograd functions. Backward passes only collect gradients on the tape."""
 
-import ctypes
 import dataclasses
 import weakref
 from collections.abc import Callable
@@ -11,8 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from .. import _abi
 from .._abi import lib
-from .._errors import StateError, UnsupportedError
-from ._parameter import RowsParameter
+from .._errors import ConfigError, UnsupportedError
 from ._tape import Owner, Pending, Tape
 from ._tensors import Bags, output_fields, with_padding
 
@@ -24,50 +22,33 @@ def read(tape: Tape, bags: Bags) -> torch.Tensor:
     return output
 
 
-def _open(
-    tape: Tape, owner: Owner, bags: Bags, touch: bool, keep: Callable[[Pending], None]
-) -> torch.Tensor:
-    output, ticket = bags.empty_output(), ctypes.c_uint64()
-    struct = _abi.Output(**output_fields(bags.selection, bags.starts, output))
-
-    def opened() -> None:
-        keep(Pending(ticket.value, owner, bags.selection, bags.starts, output.shape))
-
-    tape.handle.call(lib.ebb_forward, bags.struct(touch), struct, ticket, on_success=opened)
-    return output
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
 
 
-def _reaches_rows(ctx: Any, tape: Tape, owner: Owner) -> bool:
+def reaches(node: Any) -> bool:
     """autograd.grad() and backward(inputs=) leave the rows alone, like any other parameter."""
-    if not ctx.needs_input_grad[0] or not owner.trains:
-        return False
-    if not isinstance(owner.parameter, RowsParameter):
-        return bool(torch._C._will_engine_execute_node(tape.anchor.grad_fn))
     try:
-        return bool(torch._C._will_engine_execute_node(ctx.next_functions[0][0]))
+        return bool(torch._C._will_engine_execute_node(node))
     except RuntimeError:
         raise UnsupportedError(
             "autograd.grad() cannot return the rows' gradient: ask it for that of the output"
         ) from None
 
 
-def _stand_in(tape: Tape, owner: Owner) -> torch.Tensor | None:
-    """What takes the rows' place in the graph."""
-    if not owner.trains:
-        return None
-    return owner.parameter if isinstance(owner.parameter, RowsParameter) else tape.anchor
+def open_in_backward(tape: Tape, owner: Owner, bags: Bags, creates: bool) -> Pending:
+    """For a pass in eval(), and for a second backward pass after an update has closed the batch."""
+    tape.open(owner, bags, False, tape.add)
+    batch = tape.pending[-1]
+    batch.graph_alive, batch.uncreated = False, bags.copy() if creates else None
+    return batch
 
 
-def _collect(ctx: Any, batch: Pending, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    tape, owner = ctx.tape, batch.owner
-    grad, empty = grad.contiguous(), None
-    if _reaches_rows(ctx, tape, owner):
-        tape.in_backward()
-        batch.accumulate(grad)
-        if isinstance(owner.parameter, RowsParameter):
-            empty = owner.parameter.new_empty(0)  # DDP waits for every parameter's gradient
-    needs_weights = ctx.needs_input_grad[1]
-    return empty, tape.weight_grads(batch, grad, ctx.num_ids) if needs_weights else None, None
+def collect(tape: Tape, batch: Pending, grad: torch.Tensor) -> None:
+    if batch.owner.refusal:
+        raise ConfigError(batch.owner.refusal)
+    tape.in_backward()
+    batch.accumulate(grad)
 
 
 @dataclasses.dataclass
@@ -75,66 +56,62 @@ class _Call:
     tape: Tape
     owner: Owner
     bags: Bags
-    touch: bool = False
+    training: bool
+    touch: bool
 
 
-class _Train(torch.autograd.Function):
+class _Lookup(torch.autograd.Function):
+    """In eval(), where a gradient is rare, the batch opens only if one comes."""
+
     @staticmethod
     def forward(
         ctx: Any, stand_in: torch.Tensor | None, _weights: torch.Tensor | None, call: _Call
     ) -> torch.Tensor:
-        tape = call.tape
+        tape, bags = call.tape, call.bags
+        ctx.call, ctx.batch = call, None
+        ctx.versions = bags.versions()
 
         def keep(batch: Pending) -> None:
-            ctx.tape, ctx.batch, ctx.num_ids = tape, batch, call.bags.ids.numel()
+            ctx.batch = batch
             (tape.frozen if stand_in is None else tape).add(batch)
             weakref.finalize(ctx, tape.graph_dropped, batch)
 
-        return _open(tape, call.owner, call.bags, call.touch, keep)
+        return tape.open(call.owner, bags, call.touch, keep) if call.training else read(tape, bags)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        if not ctx.batch.open:
-            raise StateError(
-                "backward() reached a batch that an update has already applied, or that load() "
-                "has closed: run the forward pass again"
-            )
-        return _collect(ctx, ctx.batch, grad)
-
-
-class _Eval(torch.autograd.Function):
-    """A lookup that opens its batch only if a gradient comes, which is rare in eval()."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, _stand_in: torch.Tensor | None, _weights: torch.Tensor | None, call: _Call
-    ) -> torch.Tensor:
-        bags = call.bags
-        ctx.tape, ctx.call, ctx.num_ids = call.tape, call, bags.ids.numel()
-        ctx.save_for_backward(bags.ids, bags.offsets, bags.weights)
-        return read(call.tape, bags)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        call = ctx.call
-        if not call.owner.trains_in_eval:
-            raise StateError(
-                "a module in eval() gives no gradient here. Call train(). To train per-sample "
-                "weights over fixed rows, also call requires_grad_(False)"
-            )
-        ids, offsets, weights = ctx.saved_tensors
-        bags = dataclasses.replace(call.bags, ids=ids, offsets=offsets, weights=weights)
-        _open(call.tape, call.owner, bags, False, call.tape.add)
-        batch = call.tape.pending[-1]
-        batch.graph_alive = False
-        return _collect(ctx, batch, grad)
+        call, batch, grad = ctx.call, ctx.batch, grad.contiguous()
+        tape, owner, bags = call.tape, call.owner, call.bags
+        trains = ctx.needs_input_grad[0] and owner.trains and reaches(ctx.next_functions[0][0])
+        needs_weights = ctx.needs_input_grad[1]
+        if not trains and not needs_weights:
+            return None, None, None
+        if trains:
+            tape.in_backward()
+        if batch is None or not batch.open:
+            with tape.handle.failing_together(lib.ebb_forward, None, None, None):
+                bags.check_versions(ctx.versions)
+                if trains:
+                    tape.check_training(owner)
+            batch = open_in_backward(tape, owner, bags, trains and call.touch and not call.training)
+        if trains:
+            collect(tape, batch, grad)
+        # DDP waits for every parameter's gradient. A fused table's weight gets none.
+        empty = grad.new_empty(0) if trains and not tape.fused else None
+        weight_grads = tape.weight_grads(batch, grad, bags.ids.numel()) if needs_weights else None
+        if batch is not ctx.batch and not trains:
+            tape.release([batch])
+        return empty, weight_grads, None
 
 
 def _is_first_checkpointed_pass() -> bool:
     """Reentrant checkpointing first runs inside an autograd function, which is not `no_grad`."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def is_training_pass(training: bool) -> bool:
+    return training and (torch.is_grad_enabled() or _is_first_checkpointed_pass())
 
 
 def _refuse_tracers() -> None:
@@ -154,42 +131,27 @@ def _refuse_tracers() -> None:
         )
 
 
-def _train(tape: Tape, owner: Owner, prepare: Callable[[], Bags], touch: bool) -> torch.Tensor:
-    with tape.handle.failing_together(lib.ebb_forward, None, None, None):
-        bags, kept = prepare().without_padding()
-        tape.make_room(owner)
-    if torch._C._current_graph_task_id() != -1:
-        # Activation checkpointing runs the pass again, inside the backward pass.
-        tape.in_backward()
-        touch = False
-    stand_in = _stand_in(tape, owner)
-    weights_train = bags.weights is not None and bags.weights.requires_grad
-    if torch.is_grad_enabled() and (stand_in is not None or weights_train):
-        output = _Train.apply(stand_in, bags.weights, _Call(tape, owner, bags, touch))
-    else:
-        output = _open(tape, owner, bags, touch, lambda batch: tape.handle.drop(batch.ticket))
-    return with_padding(output, kept)
-
-
-def _look_up(tape: Tape, owner: Owner, prepare: Callable[[], Bags]) -> torch.Tensor:
-    with tape.handle.failing_together(lib.ebb_lookup, None, None):
-        bags, kept = dataclasses.replace(prepare(), scores=None).without_padding()
-    if not torch.is_grad_enabled():
-        return with_padding(read(tape, bags), kept)
-    if not owner.trains_in_eval:
-        tape.passed_in_eval.add(owner)
-    stand_in = _stand_in(tape, owner) if owner.trains_in_eval else None
-    if stand_in is None and (bags.weights is None or not bags.weights.requires_grad):
-        return with_padding(read(tape, bags), kept)
-    return with_padding(_Eval.apply(stand_in, bags.weights, _Call(tape, owner, bags)), kept)
-
-
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def embed(
     tape: Tape, owner: Owner, prepare: Callable[[], Bags], training: bool, touch: bool
 ) -> torch.Tensor:
     """Calls `prepare` itself, so that bad input on one rank is an error on all."""
     _refuse_tracers()
-    if training and (torch.is_grad_enabled() or _is_first_checkpointed_pass()):
-        return _train(tape, owner, prepare, touch)
-    return _look_up(tape, owner, prepare)
+    training, stand_in = is_training_pass(training), owner.parameter if owner.trains else None
+    call = (lib.ebb_forward, None, None, None) if training else (lib.ebb_lookup, None, None)
+    with tape.handle.failing_together(*call):
+        bags = prepare() if training else dataclasses.replace(prepare(), scores=None)
+        bags, kept = bags.without_padding()
+        if training and stand_in is not None:
+            tape.check_training(owner)
+    if training and is_in_backward():  # Activation checkpointing runs the pass again.
+        tape.in_backward()
+        touch = False
+    weights_train = bags.weights is not None and bags.weights.requires_grad
+    if torch.is_grad_enabled() and (stand_in is not None or weights_train):
+        output = _Lookup.apply(stand_in, bags.weights, _Call(tape, owner, bags, training, touch))
+    elif training:
+        output = tape.open(owner, bags, touch, lambda batch: tape.handle.drop(batch.ticket))
+    else:
+        output = read(tape, bags)
+    return with_padding(output, kept)

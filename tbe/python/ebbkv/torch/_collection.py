@@ -1,6 +1,6 @@
 """Stand-ins for TorchRec's two collections. TorchRec is imported only on use."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,9 @@ from .._errors import ConfigError
 from .._store import Store
 from . import _policies, _torchrec
 from ._comm import Comm
-from ._jagged import JaggedLookup
+from ._entry import Source
+from ._jagged import JaggedLookup, keyed_jagged
+from ._key_order import KeyOrder, check_given
 from ._module import StoreModule
 
 
@@ -33,6 +35,7 @@ def device_layer(device: torch.device | str | int | None) -> dict[str, str]:
 
 class _Collection(StoreModule):
     _POOLED: bool
+    _order: KeyOrder | None = None
 
     def __init__(
         self,
@@ -47,14 +50,13 @@ class _Collection(StoreModule):
         configs = list(tables)
         _torchrec.check_tables(configs, self._POOLED)
         inputs = _torchrec.inputs(configs)
-        entries = [_torchrec.table_entry(table, inputs) for table in configs]
+        entries = [_torchrec.table_entry(table, table.name, inputs) for table in configs]
         if comm is None and dist.is_initialized() and dist.get_world_size() > 1:
             comm = Comm()
         given = [*_config.layers(config), device_layer(device)]
         layers = _policies.layers(configs, entries, given, getattr(comm, "world_size", 1))
         store = Store(layers, comm=comm, **opening)
         lookup = JaggedLookup(store, inputs, self._POOLED, is_weighted)
-        lookup.warn_of_weighted_means(store)
         super().__init__(store, lookup.selection.names, expose_parameter)
         self._configs = configs
         self._lookup = lookup
@@ -65,13 +67,15 @@ class _Collection(StoreModule):
             for bags in self._lookup.bags_by_feature(features)
         ]
 
-    def _stock_keys(self) -> Mapping[str, str]:
+    def _source(self) -> Source:
         holder = "embedding_bags" if self._POOLED else "embeddings"
-        return {table.name: f"{holder}.{table.name}.weight" for table in self._configs}
+        keys = {table.name: f"{holder}.{table.name}.weight" for table in self._configs}
+        means = self._lookup.weighted_means
+        return Source(self.store, keys, self._owner.parameter, self._order, means)
 
     def prefetch(self, features: Any) -> None:
         """Starts the disk reads of a future batch. Call it before the previous batch's forward."""
-        self._prefetch(self._lookup.ids_only(features))
+        self._prefetch(self._lookup.ids_only(keyed_jagged(features)))
 
 
 class EmbeddingBagCollection(_Collection):
@@ -85,6 +89,7 @@ class EmbeddingBagCollection(_Collection):
         path, step, readonly: as for `Store`.
         comm: by default a `Comm` over all ranks, if torch.distributed is initialized.
         expose_parameter: as for `Embedding`.
+        key_order: the output's keys, in the order in which a loaded model was trained.
 
     Attributes:
         store: the store that it opened. Give it to the Optimizer, and close it at the end.
@@ -103,10 +108,18 @@ class EmbeddingBagCollection(_Collection):
         comm: Communicator | None = None,
         step: int | None = None,
         readonly: bool = False,
-        expose_parameter: bool = False,
+        expose_parameter: bool = True,
+        key_order: Sequence[str] | None = None,
     ) -> None:
         opening = {"path": path, "step": step, "readonly": readonly}
         super().__init__(tables, is_weighted, device, config, comm, expose_parameter, **opening)
+        keys = self._selection.names
+        try:
+            check_given(key_order, {"": keys})
+            self._order: KeyOrder = KeyOrder(keys, len(self._configs), key_order, is_sharded=False)
+        except ConfigError:
+            self.store.close(checkpoint=False)
+            raise
 
     def embedding_bag_configs(self) -> list[Any]:
         return self._configs
@@ -118,15 +131,13 @@ class EmbeddingBagCollection(_Collection):
         self, features: Any, *, scores: torch.Tensor | None = None, touch: bool = True
     ) -> Any:
         """Matches the input's keys by name. `scores` is shaped like its values."""
-        from torchrec import KeyedTensor
-
-        lookup = self._lookup
+        lookup, features = self._lookup, keyed_jagged(features)
         if self._uses_operator() and not lookup.is_laid_out(features):
             pooled = lookup.joined(self._embed_by_feature(features, touch), features)
         else:
             pooled = self._embed(lambda: lookup.bags(features, scores), touch)
             pooled = lookup.whole_batch(pooled, features)
-        return KeyedTensor(keys=self._selection.names, length_per_key=lookup.dims, values=pooled)
+        return self._order.output(lookup.dims, pooled)
 
 
 class EmbeddingCollection(_Collection):
@@ -152,7 +163,7 @@ class EmbeddingCollection(_Collection):
         comm: Communicator | None = None,
         step: int | None = None,
         readonly: bool = False,
-        expose_parameter: bool = False,
+        expose_parameter: bool = True,
     ) -> None:
         opening = {"path": path, "step": step, "readonly": readonly}
         super().__init__(tables, False, device, config, comm, expose_parameter, **opening)
@@ -175,7 +186,7 @@ class EmbeddingCollection(_Collection):
         self, features: Any, *, scores: torch.Tensor | None = None, touch: bool = True
     ) -> dict[str, Any]:
         """Matches the input's keys by name. `scores` is shaped like its values."""
-        lookup = self._lookup
+        lookup, features = self._lookup, keyed_jagged(features)
         parts: Sequence[torch.Tensor]
         if self._uses_operator():
             parts = self._embed_by_feature(features, touch)

@@ -3,8 +3,10 @@
 import contextlib
 import ctypes
 import datetime
+import time
 import types
 import weakref
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,13 +16,61 @@ from numpy.typing import NDArray
 
 from .._abi import CHANNELS
 from .._comm import Communicator
-from .._errors import StateError
+from .._errors import RankTimeoutError, StateError
 
 # The store itself enforces the config's `timeout`.
 _NO_TIMEOUT = datetime.timedelta(days=20)
+_POLL_SECONDS = 0.005
 
-# A Comm's groups last as long as their parent. Closing them sooner would cut off a slower rank.
-_made: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
+
+@dataclass
+class _Channels:
+    """A Gloo group for each channel, and the operations that are under way."""
+
+    groups: list[Any]
+    user: "weakref.ref[Comm]"
+    work: dict[int, Any] = field(default_factory=dict)
+    is_broken: bool = False
+
+    @property
+    def is_idle(self) -> bool:
+        return self.user() is None and not self.work and not self.is_broken
+
+
+@dataclass
+class _Pool:
+    """Channels last as long as their parent group, since closing them sooner would cut off a slower
+    rank. A new Comm takes over those that no rank uses any more."""
+
+    channels: list[_Channels] = field(default_factory=list)
+    comms_made: int = 0
+
+
+_pools: weakref.WeakKeyDictionary[Any, _Pool] = weakref.WeakKeyDictionary()
+
+
+def _timeout_of(group: Any) -> datetime.timedelta:
+    backend = group._get_backend(group._device_types[0])
+    return getattr(getattr(backend, "options", None), "_timeout", dist.default_pg_timeout)
+
+
+def _meet(keys: Any, ranks: int, pool: _Pool, timeout: datetime.timedelta) -> int:
+    """Waits for all ranks, in Python so that Ctrl-C works. Returns which channels they take."""
+    idle = [index for index, channels in enumerate(pool.channels) if channels.is_idle]
+    for index in idle:
+        keys.add(f"idle/{index}", 1)
+    if keys.add("arrived", 1) == ranks:
+        everywhere = (index for index in idle if keys.add(f"idle/{index}", 0) == ranks)
+        keys.set("chosen", str(next(everywhere, len(pool.channels))))
+    deadline = time.monotonic() + timeout.total_seconds()
+    while not keys.check(["chosen"]):
+        if time.monotonic() > deadline:
+            raise RankTimeoutError(
+                f"only {keys.add('arrived', 0)} of {ranks} ranks created a Comm within the process "
+                f"group's timeout of {timeout.total_seconds():g} s"
+            )
+        time.sleep(_POLL_SECONDS)
+    return int(keys.get("chosen"))
 
 
 def _words(data: NDArray[np.uint8]) -> torch.Tensor:
@@ -62,24 +112,29 @@ class Comm(Communicator):
             raise StateError("this process is not in the group")
         self.world_size = dist.get_world_size(group)
         parent: Any = group or dist.group.WORLD
-        earlier = _made.setdefault(parent, [])
-        # Not new_group, which numbers groups by a count that only this group's ranks would raise.
-        self._groups: list[Any] = [
-            dist.ProcessGroupGloo(
-                torch._C._distributed_c10d.PrefixStore(
-                    f"ebbkv/{len(earlier)}/{channel}", parent.get_group_store()
-                ),
-                self.rank,
-                self.world_size,
-                _NO_TIMEOUT,
-            )
-            for channel in range(CHANNELS)
-        ]
-        earlier.append(self._groups)
-        self._work: dict[int, Any] = {}
+        self._channels = self._connect(parent)
+        self._groups, self._work = self._channels.groups, self._channels.work
         self.moves_device_memory = _uses_nccl(parent)
         # A weak reference, since destroy_process_group ends a group by dropping it.
         self._parent = weakref.ref(parent)
+
+    def _connect(self, parent: Any) -> _Channels:
+        pool, timeout = _pools.setdefault(parent, _Pool()), _timeout_of(parent)
+        pool.comms_made += 1
+        prefixed = torch._C._distributed_c10d.PrefixStore
+        keys = prefixed(f"ebbkv/{pool.comms_made}", parent.get_group_store())
+        index = _meet(keys, self.world_size, pool, timeout)
+        if index == len(pool.channels):
+            # Not new_group, which numbers groups by a count that only these ranks would raise.
+            groups: list[Any] = [
+                dist.ProcessGroupGloo(prefixed(str(n), keys), self.rank, self.world_size, timeout)
+                for n in range(CHANNELS)
+            ]
+            for group in groups:
+                group._set_default_timeout(_NO_TIMEOUT)
+            pool.channels.append(_Channels(groups, weakref.ref(self)))
+        pool.channels[index].user = weakref.ref(self)
+        return pool.channels[index]
 
     def all_reduce(self, channel: int, values: NDArray[np.int64]) -> None:
         self._work[channel] = self._groups[channel].allreduce([torch.from_numpy(values)])
@@ -117,10 +172,12 @@ class Comm(Communicator):
     def poll(self, channel: int) -> bool:
         if not self._work[channel].is_completed():
             return False
-        self._work.pop(channel).wait()
+        self._work[channel].wait()
+        del self._work[channel]
         return True
 
     def abort(self) -> None:
         # Gloo cannot cancel, and a group's destructor waits for what is under way. Leaking the
         # groups lets the process exit.
+        self._channels.is_broken = True
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._groups))

@@ -55,8 +55,8 @@ class Embedding(_OneFeature):
 
     Args:
         padding_idx: an id that gets no row, and reads as zeros.
-        expose_parameter: add an empty parameter, through which a parent module's `requires_grad_`
-            and `zero_grad` reach the rows.
+        expose_parameter: whether `rows` is among the module's parameters. Without it, a parent's
+            `requires_grad_` and `zero_grad` miss the rows, and so does PyTorch's clipping.
         options: PyTorch's other arguments. Each is honoured or refused.
     """
 
@@ -65,7 +65,7 @@ class Embedding(_OneFeature):
         store: Store,
         feature: str,
         padding_idx: int | None = None,
-        expose_parameter: bool = False,
+        expose_parameter: bool = True,
         **options: Any,
     ) -> None:
         super().__init__(store, feature, padding_idx, expose_parameter, options)
@@ -107,7 +107,7 @@ class EmbeddingBag(_OneFeature):
         store: Store,
         feature: str,
         padding_idx: int | None = None,
-        expose_parameter: bool = False,
+        expose_parameter: bool = True,
         *,
         include_last_offset: bool = False,
         **options: Any,

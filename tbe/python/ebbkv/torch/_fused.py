@@ -1,16 +1,20 @@
 """Updates moved tables during the backward pass, with the optimizer that TorchRec would use."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
+from torchrec.distributed.comm_ops import get_gradient_division
+from torchrec.distributed.utils import optimizer_type_to_emb_opt_type
+from torchrec.optim.fused import FusedOptimizer
 
-from .._abi import lib
 from .._calls import logger
+from .._errors import UnsupportedError
 from .._store import Store
 from ._torchrec import refusal
-from ._update import Updater
+from ._torchrec_internals import backward_optimizers
+from ._update import Updater, check_unchanged
 
 _TYPES = {
     "EXACT_SGD": "sgd",
@@ -36,20 +40,18 @@ def _name(value: Any) -> str:
 
 def options_of(table: Any, weight: Any, fused_params: Mapping[str, Any] | None) -> dict[str, Any]:
     """The sharder's `fused_params`, under what apply_optimizer_in_backward left on the weight."""
-    from torchrec.distributed.utils import optimizer_type_to_emb_opt_type
-
-    classes = getattr(weight, "_optimizer_classes", [])
-    if len(classes) > 1:
-        raise refusal(table, f"it has {len(classes)} optimizers, but can have only one")
-    own = dict(weight._optimizer_kwargs[0]) if classes else {}
+    applied = backward_optimizers(weight)
+    if len(applied) > 1:
+        raise refusal(table, f"it has {len(applied)} optimizers, but can have only one")
+    own = dict(applied[0][1]) if applied else {}
     if "lr" in own:
         own["learning_rate"] = own.pop("lr")
-    if classes:
+    for kind, _ in applied:
         try:
             # TorchRec writes its own choice into these arguments, which tables share.
-            own.setdefault("optimizer", optimizer_type_to_emb_opt_type(classes[0]))
+            own.setdefault("optimizer", optimizer_type_to_emb_opt_type(kind))
         except ValueError:
-            own["optimizer"] = classes[0].__name__ + " subclass"
+            own["optimizer"] = kind.__name__ + " subclass"
     return {**(fused_params or {}), **own}
 
 
@@ -75,46 +77,96 @@ def optimizer_entry(table: Any, options: Mapping[str, Any]) -> dict[str, Any]:
         entry["weight_decay"] = options["weight_decay"]
     for option in ("momentum", "weight_decay"):
         if options.get(option) and option not in entry:
-            logger.warning("table %r: as in FBGEMM, %s ignores %s", table.name, name, option)
+            logger.info("table %r: as in FBGEMM, %s ignores %s", table.name, name, option)
     return entry
 
 
-class BackwardUpdate:
-    """Updates each row once at the end of a backward pass, and ends the store's step."""
+def gradient_reduce() -> str:
+    return "mean" if get_gradient_division() else "sum"
 
-    def __init__(self, store: Store) -> None:
-        self._updater = Updater(store)
-        self._updater.tape.fused = weakref.WeakMethod(self._schedule)
-        self._updater.tape.patience = None
+
+class BackwardUpdate:
+    """Updates each row once at the end of a backward pass, and ends the store's step.
+
+    Attributes:
+        unnamed: the tables for which nobody has named an optimizer.
+        groups: each table's parameter group.
+        overrides: the rates from update_hyper_parameters, which win over the groups'.
+    """
+
+    def __init__(self, store: Store, unnamed: Collection[str]) -> None:
+        self.store, self.unnamed = store, unnamed
+        self.updater = Updater(store)
+        self.updater.tape.fused = weakref.WeakMethod(self._schedule)
         # Each table starts at its configured rate even after a resume, as a fused table does.
         self.groups: dict[str, dict[str, Any]] = {
-            table["name"]: {"lr": table["optimizer"]["lr"]} for table in store.config["tables"]
+            table: {"lr": settings["lr"], "params": []}
+            for table, settings in self.updater.settings.items()
         }
+        self.overrides: dict[str, dict[str, Any]] = {}
+        self._follows_torchrec = store.config["gradient_reduce"] == gradient_reduce()
+        self._frozen_passes: set[int] = set()
         # Autograd keeps the callback alive during the pass, and drops it if the pass fails.
         self._queued: weakref.ref[Callable[[], None]] | None = None
+
+    def before_training_pass(self, collection: object) -> None:
+        """With every table frozen no backward pass comes, so a collection's next pass ends the
+        step."""
+        if any(p.requires_grad for group in self.groups.values() for p in group["params"]):
+            return
+        if id(collection) in self._frozen_passes:
+            self._frozen_passes.clear()
+            self.updater.end_step(set())
+        self._frozen_passes.add(id(collection))
 
     def _schedule(self) -> None:
         if self._queued and self._queued():
             return
-        self._updater.tape.discard_grads()  # of a pass that failed
+        tape = self.updater.tape
+        tape.discard_grads(tape.pending)  # of a pass that failed
 
         def finish() -> None:
             self._queued = None
-            self._update()
+            if updated := self.updater.update(self.groups | self.overrides, self._scale()):
+                self.updater.end_step(updated)
 
         self._queued = weakref.ref(finish)
         torch.autograd.Variable._execution_engine.queue_callback(finish)
 
-    def _update(self) -> None:
-        updater, tape = self._updater, self._updater.tape
-        with tape.handle.failing_together(lib.ebb_all_reduce, None, 1):
-            updater.send_learning_rates(self.groups.items())
-            updater.checked_grads()
-        batches, dropped, _ = updater.agree()
-        try:
-            updater.apply(batches, 1.0)
-        finally:
-            tape.release([batch for batch in dropped + batches if batch.open])
-            tape.step_ended()
-        if batches:
-            updater.store.step()
+    def _scale(self) -> float:
+        """TorchRec reads set_gradient_division's switch in each backward pass."""
+        store = self.store
+        if not self._follows_torchrec or store.config["gradient_reduce"] == gradient_reduce():
+            return 1.0
+        return 1 / store.world_size if get_gradient_division() else store.world_size
+
+
+class MovedOptimizer(FusedOptimizer):  # type: ignore[misc]
+    """The controls of some moved tables. The backward pass has already done the update."""
+
+    def __init__(self, update: BackwardUpdate, keys: Mapping[str, str]) -> None:
+        """`keys` has each table's key among the parameters."""
+        self._update, self._tables = update, list(keys)
+        weights = {key: update.groups[table]["params"][0] for table, key in keys.items()}
+        groups = [update.groups[table] for table in keys]
+        super().__init__(weights, {weight: {} for weight in weights.values()}, groups)
+
+    def step(self, closure: Any = None) -> None:
+        """As in a fused table, the groups' rates are in force again."""
+        for table in self._tables:
+            self._update.overrides.pop(table, None)
+
+    def zero_grad(self, set_to_none: bool = False) -> None:
+        MovedOptimizer.step(self)
+
+    def set_optimizer_step(self, step: int) -> None:
+        for table in self._tables:
+            self._update.store.set_steps(step, table)
+
+    def update_hyper_parameters(self, params_dict: Mapping[str, Any]) -> None:
+        if unknown := params_dict.keys() - {"lr", "eps", "beta1", "beta2", "weight_decay"}:
+            raise UnsupportedError(f"a moved table has no hyperparameter {min(unknown)!r}")
+        for table in self._tables:
+            check_unchanged(table, self._update.updater.settings[table], params_dict)
+        if "lr" in params_dict:
+            self._update.overrides |= {table: {"lr": params_dict["lr"]} for table in self._tables}

@@ -8,12 +8,20 @@ from typing import Any
 import torch
 
 from .._batch import Selection
-from .._calls import logger
 from .._errors import ConfigError, InvalidArgumentError
 from .._store import Store
 from ._tape import tape_of
 from ._tensors import Bags, integers, per_id
 from ._torchrec import Input
+
+
+def keyed_jagged(features: Any) -> Any:
+    """TorchRec's collections also take a TensorDict of jagged tensors."""
+    if hasattr(features, "variable_stride_per_key"):
+        return features
+    from torchrec.sparse.tensor_dict import maybe_td_to_kjt
+
+    return maybe_td_to_kjt(features, None)
 
 
 class JaggedLookup:
@@ -32,6 +40,7 @@ class JaggedLookup:
                     f"{'pool' if pooled else 'not pool'} {wanted.feature!r} at dim {wanted.dim}"
                 )
         self.inputs, self.pooled, self.is_weighted = list(inputs), pooled, is_weighted
+        self.needs_weights = is_weighted
         self.device = tape_of(store).device
         self.selection = Selection(store.features, [source.feature for source in inputs])
         self.keys = [source.key for source in inputs]
@@ -42,17 +51,10 @@ class JaggedLookup:
             table["name"] in tables and table["eviction"]["order"] == "score"
             for table in store.config["tables"]
         )
+        means = (s.table for s in inputs if store.features[s.feature].pooling == "mean")
+        self.weighted_means = frozenset(means if is_weighted else ())
         self._automatic_scores = any(source.score is not None for source in inputs)
         self._virtual = any(source.virtual for source in inputs)
-
-    def warn_of_weighted_means(self, store: Store) -> None:
-        means = {s.table for s in self.inputs if store.features[s.feature].pooling == "mean"}
-        if self.is_weighted and means:
-            logger.warning(
-                "a weighted mean in %s divides by the bag's length. TorchRec's row-wise sharding "
-                "divides by the sum of the weights",
-                sorted(means),
-            )
 
     def positions(self, features: Any) -> list[int]:
         if not hasattr(features, "variable_stride_per_key"):
@@ -62,6 +64,9 @@ class JaggedLookup:
         position = {key: index for index, key in enumerate(features.keys())}
         if missing := [key for key in self.keys if key not in position]:
             raise InvalidArgumentError(f"the input lacks {missing}; its keys are {list(position)}")
+        if len(position) < len(keys := features.keys()):
+            repeated = sorted({key for key in keys if keys.count(key) > 1})
+            raise InvalidArgumentError(f"the input's keys must be unique, but {repeated} repeat")
         return [position[key] for key in self.keys]
 
     def is_laid_out(self, features: Any) -> bool:
@@ -70,7 +75,7 @@ class JaggedLookup:
         return in_order and not features.variable_stride_per_key()
 
     def _weights_and_scores(self, weights: Any) -> tuple[Any, Any]:
-        if self.is_weighted and weights is None:
+        if self.needs_weights and weights is None:
             raise InvalidArgumentError("the collection is weighted, but the input has no weights")
         scores = None
         if self._virtual and weights is not None and weights.dtype == torch.float64:
@@ -138,14 +143,12 @@ class JaggedLookup:
     ) -> list[Any]:
         from torchrec import JaggedTensor
 
-        given = features.to_dict()
+        # Not to_dict(), which fails on an empty batch before TorchRec 1.9.
+        lengths = features.lengths().split_with_sizes(features.stride_per_key())
+        ids = features.values().split_with_sizes(features.length_per_key())
         return [
-            JaggedTensor(
-                values=rows,
-                lengths=given[key].lengths(),
-                weights=given[key].values() if need_indices else None,
-            )
-            for key, rows in zip(self.keys, parts, strict=True)
+            JaggedTensor(rows, ids[at] if need_indices else None, lengths[at])
+            for at, rows in zip(self.positions(features), parts, strict=True)
         ]
 
 

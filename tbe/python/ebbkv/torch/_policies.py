@@ -95,7 +95,12 @@ def _id_count(above: int, target: int) -> Settings:
     return {"triggers": {"ID_COUNT": counts}}
 
 
-def _rounds(table: Any, world_size: int, settings: Settings | None) -> _Rounds:
+def _own(settings: Settings, name: str) -> Settings:
+    own: Settings = next(t["eviction"] for t in settings["tables"] if t["name"] == name)
+    return own
+
+
+def _rounds(table: Any, name: str, world_size: int, settings: Settings | None) -> _Rounds:
     policy = table.virtual_table_eviction_policy
     above = getattr(policy, "training_id_eviction_trigger_count", 0) * world_size
     target = getattr(policy, "training_id_keep_count", 0) * world_size
@@ -104,8 +109,7 @@ def _rounds(table: Any, world_size: int, settings: Settings | None) -> _Rounds:
     shared = settings["eviction"]
     triggers = shared["expire"].get("triggers")
     if not triggers:  # No trigger mode was given, so every trigger that someone asked for counts.
-        own = next(t["eviction"] for t in settings["tables"] if t["name"] == table.name)
-        count = own["triggers"]["ID_COUNT"]
+        count = _own(settings, name)["triggers"]["ID_COUNT"]
         asked_for = {
             "FREE_MEM": not above,
             "MEM_UTIL": shared["triggers"]["MEM_UTIL"] != "off",
@@ -113,7 +117,7 @@ def _rounds(table: Any, world_size: int, settings: Settings | None) -> _Rounds:
             "ITERATION": shared["triggers"]["ITERATION"] != "off",
             "MANUAL": True,
         }
-        triggers = [name for name, wanted in asked_for.items() if wanted]
+        triggers = [trigger for trigger, wanted in asked_for.items() if wanted]
     steps = None
     if "ITERATION" in triggers:
         iteration = shared["triggers"]["ITERATION"]
@@ -153,32 +157,59 @@ def _fitting_checks(layers: list[_config.Layer]) -> list[_config.Layer]:
     return []
 
 
+def _check_mode(table: Any, name: str, settings: Settings, needs_mode: bool) -> None:
+    """For a table whose policy forgets rows."""
+    shared = settings["eviction"]
+    listed = shared["expire"].get("triggers", ())
+    own = _own(settings, name).get("expire", {}).get("triggers", ["MANUAL"])
+    if needs_mode and not listed and own == ["MANUAL"]:
+        raise refusal(
+            table,
+            "its eviction policy has no trigger mode, and the planner's constraints do not reach "
+            "a moved table. Pass config=KVZCHTBEConfig(kvzch_eviction_trigger_mode=...) to the "
+            "sharders, or set eviction.expire.triggers in their config",
+        )
+    if "MEM_UTIL" in listed and shared["triggers"]["MEM_UTIL"] == "off":
+        raise refusal(
+            table,
+            "trigger mode 2 has no threshold, so its policy would never apply: set "
+            "eviction.triggers.MEM_UTIL.above in the config",
+        )
+
+
 def layers(
-    tables: Sequence[Any], entries: list[Settings], given: list[_config.Layer], world_size: int
+    tables: Sequence[Any],
+    entries: list[Settings],
+    given: list[_config.Layer],
+    world_size: int,
+    needs_mode: bool = False,
 ) -> list[_config.Layer]:
-    """A store's whole config: the tables' `entries`, then their policies, then `given`."""
+    """A store's whole config: the tables' `entries`, then their policies, then `given`.
+
+    `needs_mode` says that the trainer may have a trigger mode where it cannot be seen.
+    """
     kvzch: list[Any] = [layer for layer in given if _fbgemm.is_kvzch(layer)]
     disabled = kvzch and kvzch[-1].kvzch_eviction_trigger_mode == _fbgemm.DISABLED
-    ruled = [t for t in tables if t.virtual_table_eviction_policy is not None and not disabled]
+    ruled = {
+        entry["name"]: table
+        for table, entry in zip(tables, entries, strict=True)
+        if table.virtual_table_eviction_policy is not None and not disabled
+    }
 
     def policies(settings: Settings | None) -> list[Settings]:
         return [
-            {"name": table.name, "eviction": _eviction(table, _rounds(table, world_size, settings))}
-            for table in ruled
+            {"name": name, "eviction": _eviction(table, _rounds(table, name, world_size, settings))}
+            for name, table in ruled.items()
         ]
 
     # A first draft shows which triggers the given layers turn on.
     draft: list[_config.Layer] = [{"tables": entries}, {"tables": policies(None)}, *given]
     fitting = _fitting_checks(draft)
     settings = _config.describe(draft + fitting)
-    shared = settings["eviction"]
-    listed = shared["expire"].get("triggers", ())
-    if ruled and "MEM_UTIL" in listed and shared["triggers"]["MEM_UTIL"] == "off":
-        logger.warning(
-            "trigger mode 2 has no threshold, so no policy will forget a row: set "
-            "eviction.triggers.MEM_UTIL.above"
-        )
     final = policies(settings)
     for policy in final:
-        logger.info("table %r: its policy becomes %s", policy["name"], policy["eviction"])
+        name, eviction = policy["name"], policy["eviction"]
+        if "expire" in eviction or eviction["action"] == "drop":
+            _check_mode(ruled[name], name, settings, needs_mode)
+        logger.info("table %r: its policy becomes %s", name, eviction)
     return [{"tables": entries}, {"tables": final}, *given, *fitting]

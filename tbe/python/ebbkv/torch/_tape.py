@@ -1,41 +1,48 @@
 """The batches of a store that wait for the optimizer, and the gradients that they have so far."""
 
 import collections
+import ctypes
 import os
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from .. import _abi
 from .._abi import lib
 from .._batch import Selection
-from .._calls import logger
 from .._errors import StateError, UnsupportedError
 from .._store import Store
-from ._tensors import current_stream, output_fields, stream, take_from_stream
+from ._tensors import Bags, current_stream, output_fields, stream, take_from_stream
 
 DEFAULT_MAX_PENDING = 256
 
-# Passes before a warning that no step has come: with no optimizer, and with one that never stepped.
-_PATIENCE_WITHOUT_OPTIMIZER, _PATIENCE_WITH_OPTIMIZER = 2, 32
+_MAKE_AN_OPTIMIZER = (
+    "Only ebbkv.torch.Optimizer updates rows: create ebbkv.torch.Optimizer(store, dense=optimizer) "
+    "and call its step() after backward(). To keep the rows fixed, call requires_grad_(False)."
+)
 
 
 @dataclass(eq=False)
 class Owner:
-    """Stands for the module that opened a batch."""
+    """Stands for the module that opened a batch.
 
-    names: list[str]
-    requires_grad: bool = True
-    parameter: torch.nn.Parameter | None = None  # if set, it decides `trains`
-    trains_in_eval: bool = False
+    Attributes:
+        parameter: takes the rows' place in the graph, and says whether they train.
+        refusal: why the rows must get no gradient, if they must not.
+    """
+
+    tables: list[str]
+    parameter: torch.nn.Parameter
+    refusal: str | None = None
 
     @property
     def trains(self) -> bool:
-        return self.requires_grad if self.parameter is None else self.parameter.requires_grad
+        return self.parameter.requires_grad
 
 
 @dataclass(eq=False)
@@ -47,16 +54,20 @@ class Pending:
     selection: Selection
     starts: tuple[int, ...]
     shape: torch.Size
+    # The input of a pass in eval(), whose missing rows are created only if an update follows.
+    uncreated: Bags | None = None
     grad: torch.Tensor | None = None
     grad_version: int = 0
     grad_stream: torch.cuda.Stream | None = None
     had_grad: bool = False
+    is_unscaled: bool = False
+    dense_has_stepped: bool = False
     graph_alive: bool = True
     open: bool = True
 
     def accumulate(self, grad: torch.Tensor) -> None:
         self.replace_grad(grad if self.grad is None else self.checked_grad() + grad)
-        self.had_grad = True
+        self.had_grad, self.is_unscaled, self.dense_has_stepped = True, False, False
 
     def replace_grad(self, grad: torch.Tensor) -> None:
         self.grad, self.grad_version, self.grad_stream = grad, grad._version, current_stream(grad)
@@ -89,80 +100,93 @@ class Tape:
     """Shared by the modules and the optimizer of one store."""
 
     def __init__(self, store: Store) -> None:
+        self.store: Store = weakref.proxy(store)
         self.handle = store._handle
         self.device = _device_of(store)
         self.features = store.features
         # A compiled or exported program finds its store by the token and the path.
         self.token = uuid.uuid4().hex
         self.path = os.path.realpath(store._path) if store._path else ""
+        self.owners: list[Owner] = []
         # Routed ranks must keep the same batches open, so they release only in a step, by vote.
         self.routed = store.world_size > 1 and store.config["routing"] == "auto"
-        # Stands for the rows in every graph. Not a leaf, so that autograd says if it will reach it.
-        with torch.inference_mode(False), torch.enable_grad():
-            self.anchor: Any = torch.zeros((), device="cpu", requires_grad=True).clone()
+        self._shuns_other_ranks = store.world_size == 1 and store.config["routing"] == "auto"
         self.max_pending = DEFAULT_MAX_PENDING
-        self.patience: int | None = _PATIENCE_WITHOUT_OPTIMIZER
         self.pending: list[Pending] = []
         self.frozen: weakref.WeakSet[Pending] = weakref.WeakSet()  # open for weights' gradients
-        self.passed_in_eval: set[Owner] = set()  # since the last step, with autograd on
         self.fused: weakref.WeakMethod[Callable[[], None]] | None = None
+        self.has_optimizer = False
+        self.dense_has_stepped = False
         self._since_step: collections.Counter[Owner] = collections.Counter()
-        self._has_had_gradients = False
-        self._warned: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise UnsupportedError(
-            "a module whose rows are in a store cannot be pickled: use ebbkv.torch.save, or "
-            "store.checkpoint()"
+            "a module whose rows are in a store cannot be pickled: save its state_dict(), or use "
+            "ebbkv.torch.save"
         )
-
-    def warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            logger.warning("%s", message)
 
     def optimizer_made(self, max_pending: int) -> None:
         if self.fused:
             raise UnsupportedError(
                 "these rows update during the backward pass: use the model's fused_optimizer"
             )
-        self.max_pending = max_pending
-        if self.patience:
-            self.patience = _PATIENCE_WITH_OPTIMIZER if max_pending == DEFAULT_MAX_PENDING else None
+        self.max_pending, self.has_optimizer = max_pending, True
 
     def in_backward(self) -> None:
         """Has a fused optimizer, if there is one, update at the end of this backward pass."""
-        self._has_had_gradients = True
         if self.fused and (schedule := self.fused()):
             schedule()
 
-    def make_room(self, owner: Owner) -> None:
-        """Call before each training forward. Warns of, or refuses, too many passes with no step."""
+    def check_training(self, owner: Owner) -> None:
+        """Call before opening a batch whose rows may train."""
         self.release_dropped()
-        passes = self._since_step[owner]
-        if self.patience and passes >= self.patience and self._has_had_gradients:
-            self.patience = None
-            self.warn_once(
-                f"{passes} training passes over {owner.names} have had no "
-                "ebbkv.torch.Optimizer.step(), so the rows have learned nothing yet"
-            )
-        if passes >= self.max_pending:
+        if self._shuns_other_ranks and dist.is_initialized() and dist.get_world_size() > 1:
             raise StateError(
-                f"{self.max_pending} training passes over {owner.names} have had no "
-                "ebbkv.torch.Optimizer.step(). The rows are not among the model's parameters(): "
-                "create ebbkv.torch.Optimizer(store), and call its step() after backward(). To "
-                "evaluate, use eval() or torch.no_grad(). To accumulate more, raise the "
-                "Optimizer's max_pending."
+                f"the job has {dist.get_world_size()} ranks, but this store has one, so each rank "
+                "would train rows of its own. Open it with comm=ebbkv.torch.Comm(), after "
+                "init_process_group. If private rows are meant, set `routing: caller`"
             )
+        if self.dense_has_stepped and not self.has_optimizer:
+            raise StateError(
+                f"an optimizer has stepped, but not {owner.tables}. {_MAKE_AN_OPTIMIZER}"
+            )
+        if self._since_step[owner] >= self.max_pending:
+            raise StateError(
+                f"{self.max_pending} training passes over {owner.tables} have had no "
+                f"ebbkv.torch.Optimizer.step(). {_MAKE_AN_OPTIMIZER} To evaluate, use "
+                "torch.no_grad(). To accumulate more, raise the Optimizer's max_pending."
+            )
+
+    def open(
+        self, owner: Owner, bags: Bags, touch: bool, keep: Callable[[Pending], None]
+    ) -> torch.Tensor:
+        """Opens a batch, and hands it to `keep` even if a signal comes meanwhile."""
+        output, ticket = bags.empty_output(), ctypes.c_uint64()
+        struct = _abi.Output(**output_fields(bags.selection, bags.starts, output))
+
+        def opened() -> None:
+            keep(Pending(ticket.value, owner, bags.selection, bags.starts, output.shape))
+
+        self.handle.call(lib.ebb_forward, bags.struct(touch), struct, ticket, on_success=opened)
+        return output
+
+    def create_rows(self, batch: Pending) -> None:
+        """Opens a batch from eval() anew, as a training pass would have."""
+
+        def replace(opened: Pending) -> None:
+            self.handle.drop(batch.ticket)
+            batch.ticket, batch.uncreated = opened.ticket, None
+
+        if batch.uncreated:
+            self.open(batch.owner, batch.uncreated, True, replace)
 
     def add(self, batch: Pending) -> None:
         self.pending.append(batch)
         self._since_step[batch.owner] += 1
 
-    def discard_grads(self, owner: Owner | None = None) -> None:
-        for batch in self.pending:
-            if owner in (None, batch.owner):
-                batch.grad = None
+    def discard_grads(self, batches: Iterable[Pending]) -> None:
+        for batch in batches:
+            batch.grad = None
         self.release_dropped()
 
     def release_dropped(self) -> None:
@@ -172,7 +196,8 @@ class Tape:
     def release(self, batches: list[Pending]) -> None:
         for batch in batches:
             self.handle.drop(batch.ticket)
-            if not batch.had_grad and self._since_step[batch.owner] > 0:
+            awaited_a_step = batch.had_grad and not batch.uncreated
+            if not awaited_a_step and self._since_step[batch.owner] > 0:
                 self._since_step[batch.owner] -= 1
         self.forget(batches)
 
@@ -189,14 +214,6 @@ class Tape:
             self.handle.drop(batch.ticket)
 
     def step_ended(self) -> None:
-        for owner in self.passed_in_eval:
-            if owner not in self._since_step and owner.trains:
-                self.warn_once(
-                    f"the rows of {owner.names} were used in eval(), where they get no gradient. "
-                    "To train them, call train(). To freeze them, call requires_grad_(False)"
-                )
-        self.passed_in_eval.clear()
-        self.patience = None
         self._since_step = collections.Counter(batch.owner for batch in self.pending)
 
     def weight_grads(self, batch: Pending, grad: torch.Tensor, count: int) -> torch.Tensor:

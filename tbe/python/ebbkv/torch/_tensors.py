@@ -6,7 +6,7 @@ import torch
 
 from .. import _abi
 from .._batch import Selection
-from .._errors import InvalidArgumentError
+from .._errors import InvalidArgumentError, StateError
 
 
 def _on_device(tensor: object, what: str, device: torch.device) -> torch.Tensor:
@@ -24,7 +24,8 @@ def integers(tensor: object, what: str, device: torch.device) -> torch.Tensor:
     values = _on_device(tensor, what, device)
     if values.dtype == torch.int64:
         return values.contiguous()
-    if values.is_floating_point() or values.is_complex() or values.dtype == torch.bool:
+    is_whole = not (values.is_floating_point() or values.is_complex() or values.dtype == torch.bool)
+    if not is_whole and values.numel():  # torch.tensor([]) is float32
         raise InvalidArgumentError(f"{what} must be integers, not {values.dtype}")
     if values.dtype == torch.uint64:
         values = values.view(torch.int64)
@@ -90,6 +91,26 @@ class Bags:
             stream=stream(self.ids),
             no_touch=not touch,
         )
+
+    def copy(self) -> "Bags":
+        weights, scores = (
+            v if v is None else v.detach().clone() for v in (self.weights, self.scores)
+        )
+        ids, offsets = self.ids.clone(), self.offsets.clone()
+        return replace(self, ids=ids, offsets=offsets, weights=weights, scores=scores)
+
+    def versions(self) -> list[int]:
+        tensors = self.ids, self.offsets, self.weights, self.scores
+        return [t._version for t in tensors if t is not None and not t.is_inference()]
+
+    def check_versions(self, versions: list[int]) -> None:
+        """Refuses tensors that were changed in place, or whose storage a pipeline has freed."""
+        is_freed = self.ids.numel() and not self.ids.untyped_storage().nbytes()
+        if is_freed or self.versions() != versions:
+            raise StateError(
+                "backward() needs the ids of its forward pass again, but they have been changed "
+                "in place: give the module a tensor of its own"
+            )
 
     def without_padding(self) -> tuple["Bags", torch.Tensor | None]:
         """Also gives the mask of the ids that stay, if `with_padding` needs it."""

@@ -4,18 +4,18 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from .._calls import logger
 from .._errors import ConfigError
 
 _TABLE_OPTIONS = {
     *("name", "embedding_dim", "feature_names", "pooling", "data_type", "init_fn"),
     *("num_embeddings", "weight_init_min", "weight_init_max"),  # these shape the default init_fn
-    *("use_virtual_table", "virtual_table_eviction_policy", "total_num_buckets"),
+    *("use_virtual_table", "virtual_table_eviction_policy"),
+    "total_num_buckets",  # not needed, since rows move to any number of ranks
 }
 # New rows of a virtual table lie within this of 0, for FP32 and for the narrower types.
 _VIRTUAL_FP32_RANGE, _VIRTUAL_RANGE = math.sqrt(1 / 4e9), 0.001
@@ -44,16 +44,10 @@ def _choice(table: Any, option: str, allowed: tuple[str, ...]) -> str:
 
 def _default_range(table: Any) -> tuple[float, float]:
     low, high = table.weight_init_min, table.weight_init_max
-    if table.use_virtual_table:
+    reach = math.sqrt(1 / table.num_embeddings)
+    # A number of rows that no machine holds means "unlimited", as a virtual table's does.
+    if table.use_virtual_table or reach < _VIRTUAL_FP32_RANGE / 10:
         reach = _VIRTUAL_FP32_RANGE if table.data_type.name == "FP32" else _VIRTUAL_RANGE
-    else:
-        reach = math.sqrt(1 / table.num_embeddings)
-    if low is None and high is None and reach < _VIRTUAL_FP32_RANGE / 10:
-        logger.warning(
-            "table %r: num_embeddings=%d puts new rows within %.0e of 0. It limits nothing here: "
-            "lower it, or set weight_init_min and weight_init_max",
-            *(table.name, table.num_embeddings, reach),
-        )
     return -reach if low is None else low, reach if high is None else high
 
 
@@ -85,7 +79,7 @@ class Input:
 
     feature: str
     key: str
-    table: str
+    table: str  # as the store names it
     dim: int
     score: float | None
     virtual: bool
@@ -130,14 +124,15 @@ def check_tables(tables: Sequence[Any], pooled: bool) -> None:
         table.feature_names = table.feature_names or [table.name]
 
 
-def inputs(tables: Sequence[Any], qualified: bool = False) -> list[Input]:
-    """In output order. Features are named as the outputs are or, if `qualified`, `key@table`."""
+def inputs(tables: Sequence[Any], renamed: Mapping[str, str] | None = None) -> list[Input]:
+    """In output order. Features are named as the outputs are or, if the store's name for each
+    table is given, `key@table`."""
     names = output_names(tables)
     return [
         Input(
-            f"{key}@{table.name}" if qualified else names[table.name, key],
+            f"{key}@{renamed[table.name]}" if renamed else names[table.name, key],
             key,
-            table.name,
+            renamed[table.name] if renamed else table.name,
             table.embedding_dim,
             _score(table, key),
             table.use_virtual_table,
@@ -147,19 +142,15 @@ def inputs(tables: Sequence[Any], qualified: bool = False) -> list[Input]:
     ]
 
 
-def table_entry(table: Any, inputs: Sequence[Input]) -> dict[str, Any]:
+def table_entry(table: Any, name: str, inputs: Sequence[Input]) -> dict[str, Any]:
     """An entry for our config's `tables`, without its eviction policy."""
     refuse_others(table, table, _TABLE_OPTIONS)
-    if table.total_num_buckets is not None:
-        logger.warning(
-            "table %r needs no total_num_buckets: rows move to any number of ranks", table.name
-        )
     pooled = hasattr(table, "pooling")
     return {
-        "name": table.name,
+        "name": name,
         "dim": table.embedding_dim,
         "dtype": _choice(table, "data_type", ("FP32", "FP16", "BF16")),
         "pooling": _choice(table, "pooling", ("SUM", "MEAN")) if pooled else "none",
-        "features": [source.feature for source in inputs if source.table == table.name],
+        "features": [source.feature for source in inputs if source.table == name],
         "init": _init(table),
     }

@@ -1,77 +1,79 @@
 """Applies the gradients on a tape to the store, alike on all ranks."""
 
-import ctypes
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-import torch
-
-from .. import _abi
 from .._abi import lib
+from .._errors import NotFiniteError, UnsupportedError
 from .._store import Store
-from ._tape import Pending, tape_of
+from . import _gradients
+from ._tape import tape_of
+
+
+def optimizer_settings(store: Store) -> dict[str, dict[str, Any]]:
+    return {table["name"]: table["optimizer"] for table in store.config["tables"]}
+
+
+def check_unchanged(table: str, settings: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+    """Refuses a hyperparameter that the table's optimizer uses, but with another value."""
+    kind = settings["type"]
+    wanted = {**wanted, **dict(zip(("beta1", "beta2"), wanted.get("betas", ()), strict=False))}
+    used = {"weight_decay": True, "eps": kind != "sgd"}
+    used |= dict.fromkeys(("beta1", "beta2"), "adam" in kind)
+    for name, is_used in used.items():
+        if is_used and name in wanted and wanted[name] != settings[name]:
+            raise UnsupportedError(
+                f"table {table!r} has {name} {settings[name]}, which cannot change to "
+                f"{wanted[name]}: only lr can. Set it in the config, and give a cyclic schedule "
+                "cycle_momentum=False"
+            )
 
 
 class Updater:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.tape = tape_of(store)
+        self.settings = optimizer_settings(store)
+        self._adam_tables = {name for name, own in self.settings.items() if "adam" in own["type"]}
         self._lr_in_store = {name: table.lr for name, table in store.tables.items()}
         self._restores = store._restores
 
-    def send_learning_rates(self, groups: Iterable[tuple[str, Mapping[str, Any]]]) -> None:
-        """Takes each table's name and parameter group."""
+    def _send_learning_rates(self, groups: Mapping[str, Mapping[str, Any]]) -> None:
         if self._restores != self.store._restores:  # The store now has its checkpoint's rates.
             self._restores, self._lr_in_store = self.store._restores, {}
-        for table, group in groups:
+        for table, group in groups.items():
+            check_unchanged(table, self.settings[table], group)
             lr = float(group["lr"])
             if lr != self._lr_in_store.get(table):
-                self.store.set_lr(lr, table)
+                self.tape.handle.call(lib.ebb_set_lr, lr, table.encode())
                 self._lr_in_store[table] = lr
 
-    def checked_grads(self) -> list[torch.Tensor]:
-        return [batch.checked_grad() for batch in self.tape.pending if batch.grad is not None]
+    def update(self, groups: Mapping[str, Mapping[str, Any]], scale: float = 1.0) -> set[str]:
+        """Takes each table's parameter group, and returns the tables that had a gradient.
 
-    def agree(
-        self, overflow: bool = False, scaled: bool = False
-    ) -> tuple[list[Pending], list[Pending], bool]:
-        """The batches with a gradient on any rank, those that can get none, and any overflow."""
-        pending = self.tape.pending
-        votes: list[list[int]] = [[overflow, 0]]
-        votes += ([batch.grad is not None, batch.graph_alive] for batch in pending)
-        if self.tape.routed:
-            votes = self.store.all_reduce(np.array(votes, np.int64).ravel()).reshape(-1, 2).tolist()
-        elif (
-            scaled
-            and self.store.world_size > 1
-            and self.store.config["eviction"]["sync"] != "local"
-        ):
-            votes[0] = self.store.all_reduce(np.array(votes[0], np.int64)).tolist()
-        ballots = list(zip(pending, votes[1:], strict=True))
-        return (
-            [batch for batch, (has_grad, _) in ballots if has_grad],
-            [batch for batch, (has_grad, alive) in ballots if not has_grad and not alive],
-            bool(votes[0][0]),
-        )
+        A gradient that is not finite, on any rank, discards all of them.
+        """
+        tape = self.tape
+        with tape.handle.failing_together(lib.ebb_all_reduce, None, 1):
+            self._send_learning_rates(groups)
+            _gradients.check(tape)
+        batches, dropped = _gradients.vote(tape)
+        try:
+            _gradients.apply(tape, batches, scale)
+        except NotFiniteError:
+            dropped += batches
+            raise
+        finally:
+            tape.release(dropped)
+            tape.step_ended()
+        return {table for batch in batches for table in batch.owner.tables}
 
-    def _call(self, function: Any, batches: list[Pending], last: Any, **options: Any) -> None:
-        grads = [
-            torch.zeros(batch.shape, dtype=torch.float32, device=self.tape.device)
-            if batch.grad is None
-            else batch.grad
-            for batch in batches
-        ]
-        structs = (_abi.Gradient * len(batches))(*map(Pending.struct, batches, grads))
-        self.tape.handle.call(function, structs, len(batches), last, **options)
-
-    def apply(self, batches: list[Pending], scale: float) -> None:
-        if batches:
-            self._call(
-                lib.ebb_backward, batches, scale, on_success=lambda: self.tape.forget(batches)
-            )
-
-    def norm(self, batches: list[Pending]) -> float:
-        norm = ctypes.c_double()
-        self._call(lib.ebb_grad_norm, batches, norm)
-        return norm.value
+    def end_step(self, updated: set[str], now: float | None = None) -> bool:
+        """As in PyTorch's Adam, a step counts for the bias correction only if it had a gradient."""
+        idle = self._adam_tables - updated
+        before = self.store.tables if idle else {}
+        try:
+            return self.store.step(now)
+        finally:
+            for table in idle:
+                self.store.set_steps(before[table].steps, table)

@@ -1,0 +1,223 @@
+"""dcp.save, with the rows. _saved.py has the layout of a folder.
+
+A save writes beside the previous save, which it removes only after its own commit.
+"""
+
+import atexit
+import dataclasses
+import json
+import os
+import pickle
+import shutil
+import sys
+import threading
+import uuid
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal, overload
+
+import torch
+
+from .. import _arguments
+from .._calls import logger
+from .._checkpoint_files import sync
+from .._errors import DiskError, Error, InvalidArgumentError
+from .._store import Store
+from . import _state_dicts
+from ._entry import Entry, sources_by_store
+from ._optimizer_state import left_out_by_wrappers
+from ._ranks import Ranks
+from ._saved import KEY_ORDERS, METADATA, ROWS, checkpoints, local_folder, serial
+from ._tape import tape_of
+
+_STATE_PREFIX = "state-"
+
+
+@dataclasses.dataclass
+class _Staged:
+    """A save that is not committed.
+
+    Attributes:
+        keys_by_rows: for each store's folder in `data`, the keys of its entries.
+    """
+
+    data: Path
+    keys_by_rows: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    key_orders: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+def _write_synced(file: Path, data: bytes) -> None:
+    with file.open("wb") as stream:
+        stream.write(data)
+        stream.flush()
+        os.fsync(stream.fileno())
+
+
+def _move_in(staged: Path, rows: Path) -> Path:
+    """Makes the one checkpoint in `staged` the newest in `rows`."""
+    (checkpoint,) = checkpoints(staged)
+    newest = max(map(serial, checkpoints(rows)), default=0)
+    (rows / "checkpoints").mkdir(parents=True, exist_ok=True)
+    name = f"{newest + 1:06}-{checkpoint.name.partition('-')[2]}"
+    moved = checkpoint.rename(rows / "checkpoints" / name)
+    shutil.rmtree(staged)
+    sync(moved.parent)
+    sync(rows)
+    return moved
+
+
+def _commit(staged: _Staged) -> None:
+    data, folder, keys_by_rows = staged.data, staged.data.parent, staged.keys_by_rows
+    names: dict[str, str] = {}
+    for rows, keys in keys_by_rows.items():
+        names |= dict.fromkeys(keys, str(_move_in(data / rows, folder / rows).relative_to(folder)))
+    _write_synced(data / ROWS, json.dumps(names).encode())
+    if staged.key_orders:
+        _write_synced(data / KEY_ORDERS, json.dumps(staged.key_orders).encode())
+    metadata = pickle.loads((data / METADATA).read_bytes())
+    metadata.storage_data = {
+        index: dataclasses.replace(info, relative_path=f"{data.name}/{info.relative_path}")
+        for index, info in metadata.storage_data.items()
+    }
+    _write_synced(data / METADATA, pickle.dumps(metadata))
+    sync(data)
+    sync(folder)
+    os.replace(data / METADATA, folder / METADATA)
+    sync(folder)
+
+    # Moved out first, so that a reader never finds half a checkpoint.
+    for rows in keys_by_rows:
+        for checkpoint in checkpoints(folder / rows)[:-1]:
+            checkpoint.rename(folder / _new_state_name())
+    for old in folder.glob(_STATE_PREFIX + "[0-9a-f]" * 32):
+        if old != data:
+            shutil.rmtree(old, ignore_errors=True)
+
+
+def _new_state_name() -> str:
+    return _STATE_PREFIX + uuid.uuid4().hex
+
+
+class PendingSave:
+    """A save whose rows are still on their way. It completes during later steps."""
+
+    def __init__(self, stores: list[Store], ranks: Ranks, staged: _Staged) -> None:
+        self._stores, self._unfinished = stores, list(stores)
+        self._ranks, self._staged = ranks, staged
+        self._committer: threading.Thread | None = None
+        self._failure: DiskError | None = None
+        for store in stores:
+            store._follow(self)
+        if stores:
+            atexit.register(self._finish_at_exit)
+
+    def checkpoint_ended(self, store: Store) -> None:
+        self._unfinished.remove(store)
+        if self._unfinished:
+            return
+        atexit.unregister(self._finish_at_exit)
+        if self._ranks.leads and threading.main_thread().is_alive():
+            # Removing the last save takes a while. The interpreter waits for the thread at exit.
+            self._committer = threading.Thread(
+                target=self._commit_if_whole, name="ebbkv-save", daemon=False
+            )
+            self._committer.start()
+        elif self._ranks.leads:
+            self._commit_if_whole()
+
+    def _commit_if_whole(self) -> None:
+        data = self._staged.data
+        try:
+            for rows in self._staged.keys_by_rows:
+                if not any((data / rows).glob("checkpoints/*/MANIFEST")):
+                    shutil.rmtree(data, ignore_errors=True)
+                    raise DiskError("the checkpoint of its rows failed, or was given up")
+            _commit(self._staged)
+        except Exception as error:
+            self._failure = DiskError(f"the save in {data.parent} failed: {error}")
+            logger.error("%s", self._failure)
+
+    def _join(self) -> None:
+        if self._committer:
+            self._committer.join()
+        if self._failure:
+            raise self._failure
+
+    def _finish_at_exit(self) -> None:
+        """Uses only the stores' own groups, since the trainer's may be destroyed by now."""
+        if not all(store._handle.usable for store in self._unfinished):
+            return  # in a forked child
+        try:
+            if hasattr(sys, "last_value") and not self._ranks.alone:
+                raise DiskError("this rank has failed, and cannot wait for the others")
+            for store in list(self._unfinished):
+                store.wait_checkpoint()
+        except Error as error:
+            logger.error("the save in %s failed: %s", self._staged.data.parent, error)
+
+    def wait(self) -> None:
+        """Returns once the save is complete, or raises its error. It is collective."""
+        try:
+            for store in list(self._unfinished):
+                store.wait_checkpoint()
+            self._ranks.first(self._join)
+        finally:
+            atexit.unregister(self._finish_at_exit)
+            for store in self._stores:
+                if store._follower is self:
+                    store._follow(None)
+
+
+def finish_earlier_saves(stores: Iterable[Store]) -> None:
+    for store in stores:
+        if store._follower:
+            store._follower.wait()
+
+
+@overload
+def save(
+    state: Mapping[str, Any], folder: _arguments.Path, *, wait: Literal[False]
+) -> PendingSave: ...
+
+
+@overload
+def save(
+    state: Mapping[str, Any], folder: _arguments.Path, *, wait: bool = True
+) -> PendingSave | None: ...
+
+
+def save(
+    state: Mapping[str, Any], folder: _arguments.Path, *, wait: bool = True
+) -> PendingSave | None:
+    """As dcp.save, with the rows of every store that `state` has a module of. It is collective.
+
+    `state` may hold the model and optimizers, or their state dicts. Until the save is complete,
+    the one that was in `folder` stays loadable. `folder/ebbkv` opens as a readonly store.
+
+    With `wait=False` it writes only the dense state before it returns. The rows follow during later
+    steps. The result's `wait`, the next save or load, closing the store and the end of the program
+    each complete it.
+    """
+    root = local_folder(folder).absolute()
+    flat = _state_dicts.flat(_state_dicts.of(state)) | left_out_by_wrappers(state)
+    sources = sources_by_store(flat)
+    ranks = Ranks(sources)
+    finish_earlier_saves(sources)
+    staged = _Staged(root / ranks.first(_new_state_name))
+    # A store that nothing steps would make no progress in the background.
+    is_behind = not wait and all(tape.has_optimizer or tape.fused for tape in map(tape_of, sources))
+    for index, (store, own) in enumerate(sources.items()):
+        rows = f"ebbkv-{index}" if index else "ebbkv"
+        if store._path and (root / rows).resolve() == Path(store._path).resolve():
+            raise InvalidArgumentError(f"{root / rows} is the store's own path: save elsewhere")
+        store.checkpoint(staged.data / rows, link=True, wait=not is_behind)
+        staged.keys_by_rows[rows] = list(own)
+        staged.key_orders |= {key: order for key, s in own.items() if (order := s.key_order())}
+        # No weight has this shape, so a plain dcp.load of the folder is refused.
+        flat |= {key: torch.empty(0, dtype=torch.uint8) for key in own}
+    flat |= {key: copy.packed() for key, copy in flat.items() if isinstance(copy, Entry)}
+    ranks.run_dcp("save", flat, staged.data)
+    following = list(sources) if is_behind else []
+    if not following:
+        ranks.first(lambda: _commit(staged))
+    return None if wait else PendingSave(following, ranks, staged)
