@@ -45,7 +45,7 @@ class Pusher(threading.Thread):
         try:
             self.push()
             self.succeeded = True
-        except (ebbkv.Error, Died):
+        except (ebbkv.LockedError, ebbkv.IncompatibleError, Died):
             pass
         except BaseException as error:
             self.error = error

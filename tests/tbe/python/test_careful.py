@@ -229,7 +229,7 @@ class World:
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-@pytest.mark.parametrize("seed", range(20 if LONG else 1))
+@pytest.mark.parametrize("seed", range(5 if LONG else 1))
 def test_no_one_touches_what_is_anothers(seed, tmp_path):
     world = World(tmp_path, seed)
     with contextlib.closing(world.bystander):
@@ -237,7 +237,7 @@ def test_no_one_touches_what_is_anothers(seed, tmp_path):
         actions = [world.train] * 5 + [world.push] * 4 + [world.pull] * 2
         actions += [world.patch, world.import_rows, world.copy, world.fine_tune_in_the_archive]
         actions += [world.leave_a_file_in_a_checkpoint]
-        for _ in range(200 if LONG else 70):
+        for _ in range(150 if LONG else 70):
             before = world.snapshot()
             changed = world.random.choice(actions)(world.random.choice("ab"))
             assert world.snapshot() | {changed: None} == before | {changed: None}

@@ -20,7 +20,7 @@ from overlap import Overlaps
 
 
 def test_two_pushes_may_overlap_at_any_point(tmp_path):
-    trials = None if os.environ.get("EBBKV_LONG_TESTS") else 30
+    trials = None if os.environ.get("EBBKV_LONG_TESTS") else 60
     Overlaps(tmp_path, f"memory://{tmp_path}/url", {}).run(trials)
 
 
