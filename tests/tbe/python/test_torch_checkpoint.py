@@ -304,6 +304,23 @@ def second_state(job, moves_on):
     return job.train(moves_on)
 
 
+def test_a_save_replaces_only_what_saves_have_written(tmp_path, open_store):
+    store = open_store({"name": "t", "dim": 1})
+    state = {"rows": ebbkv.torch.Embedding(store, "t")}
+    store.write("t", [1], [[1]])
+    ebbkv.torch.save(state, tmp_path)
+    with ebbkv.Store(path=tmp_path / "ebbkv", tables=[{"name": "t", "dim": 1}]) as script:
+        script.write("t", [1], [[2]])
+    store.erase("t", [1])
+    ebbkv.torch.load(state, tmp_path)
+    assert store.read("t", [1])[0] == 1
+    for _ in range(2):
+        store.step()
+        ebbkv.torch.save(state, tmp_path)
+    with ebbkv.Store(path=tmp_path / "ebbkv", readonly=True, step=0) as reader:
+        assert reader.checkpoints() == [0, 2] and reader.read("t", [1])[0] == 2
+
+
 def save_until_killed(folder, moves_on, calls):
     """Dies before the given one of the calls with which Python changes or syncs a file."""
     job, count = Job(scratch=folder.parent), itertools.count()

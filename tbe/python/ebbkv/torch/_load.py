@@ -1,10 +1,7 @@
 """dcp.load, with the rows."""
 
-import contextlib
 import functools
-import shutil
-import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,7 +17,7 @@ from ._holder import RELEASE_0_2_KEY
 from ._optimizer_state import OptimizerState
 from ._ranks import Ranks, quietly
 from ._save import finish_earlier_saves
-from ._saved import Saved, checkpoints, local_folder
+from ._saved import Saved, local_folder
 from ._stock import WarmStart
 from ._tape import tape_of
 
@@ -45,6 +42,8 @@ def _plan(saved: Saved, sources: Mapping[str, Source], optimizers: OptimizerStat
                     f"the tables of one store were saved from several: {plan.checkpoint} and "
                     f"{checkpoint}"
                 )
+            if not (checkpoint / "rank-0").is_dir():
+                raise CorruptError(f"{checkpoint} is missing")
             plan.checkpoint = checkpoint
             plan.steps.append(functools.partial(source.note_order, saved.key_orders.get(whole)))
         elif whole and len(getattr(saved.entries[whole], "size", ())) < 2:
@@ -57,31 +56,6 @@ def _plan(saved: Saved, sources: Mapping[str, Source], optimizers: OptimizerStat
                 state = optimizers.of_rows.get(id(source.parameter))
                 plan.steps.append(WarmStart(source, table, saved, weight, state).run)
     return plan
-
-
-@contextlib.contextmanager
-def _only(checkpoint: Path, ranks: Ranks) -> Iterator[tuple[Path, int]]:
-    """A path and a step that name `checkpoint`, even if a killed save left another of its step."""
-    rows, step = checkpoint.parents[1], checkpoint.name.rpartition("-")[2]
-    same_step = [other for other in checkpoints(rows) if other.name.endswith(f"-{step}")]
-    if checkpoint not in same_step:
-        raise CorruptError(f"{checkpoint} is missing")
-    if same_step[-1] == checkpoint:
-        yield rows, int(step)
-        return
-    view = Path(ranks.first(lambda: _link_to(checkpoint)))
-    try:
-        yield view, int(step)
-    finally:
-        if ranks.leads:
-            shutil.rmtree(view, ignore_errors=True)
-
-
-def _link_to(checkpoint: Path) -> str:
-    view = tempfile.mkdtemp(prefix="view-", dir=checkpoint.parents[1])
-    Path(view, "checkpoints").mkdir()
-    Path(view, "checkpoints", checkpoint.name).symlink_to(checkpoint.absolute())
-    return view
 
 
 def _check_no_gradients(stores: list[Store]) -> None:
@@ -143,8 +117,7 @@ def load(state: Mapping[str, Any], folder: _arguments.Path) -> None:
         tape = tape_of(store)
         tape.release([*tape.pending, *tape.frozen])
         if plan.checkpoint:
-            with _only(plan.checkpoint, ranks) as (path, step):
-                store.restore(step, path)
+            store.restore(dir=plan.checkpoint)
         for work in plan.steps:
             ranks.each(work)
 

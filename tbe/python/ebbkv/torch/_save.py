@@ -12,7 +12,7 @@ import shutil
 import sys
 import threading
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, overload
 
@@ -53,25 +53,46 @@ def _write_synced(file: Path, data: bytes) -> None:
         os.fsync(stream.fileno())
 
 
-def _move_in(staged: Path, rows: Path) -> Path:
-    """Makes the one checkpoint in `staged` the newest in `rows`."""
+def _next_name(staged: Path, rows: Path) -> Path:
+    """The name that makes the one checkpoint in `staged` the newest in `rows`."""
     (checkpoint,) = checkpoints(staged)
     newest = max(map(serial, checkpoints(rows)), default=0)
-    (rows / "checkpoints").mkdir(parents=True, exist_ok=True)
-    name = f"{newest + 1:06}-{checkpoint.name.partition('-')[2]}"
-    moved = checkpoint.rename(rows / "checkpoints" / name)
+    return rows / "checkpoints" / f"{newest + 1:06}-{checkpoint.name.partition('-')[2]}"
+
+
+def _move_in(staged: Path, name: Path) -> None:
+    name.parent.mkdir(parents=True, exist_ok=True)
+    checkpoints(staged)[0].rename(name)
     shutil.rmtree(staged)
-    sync(moved.parent)
-    sync(rows)
-    return moved
+    sync(name.parent)
+    sync(name.parents[1])
+
+
+def _remove_earlier(old: Path, current: Collection[Path]) -> None:
+    """Removes a save, with the checkpoints that it names. An import's or a trainer's stay."""
+    try:
+        names = set(json.loads((old / ROWS).read_text()).values())
+    except (FileNotFoundError, ValueError):  # It was broken off before it moved any in.
+        names = set()
+    for checkpoint in sorted(old.parent.glob("ebbkv*/checkpoints/*")):
+        if str(checkpoint.relative_to(old.parent)) in names and checkpoint not in current:
+            # Moved out first, so that a reader never finds half a checkpoint.
+            checkpoint.rename(old / _new_state_name())
+    shutil.rmtree(old, ignore_errors=True)
 
 
 def _commit(staged: _Staged) -> None:
     data, folder, keys_by_rows = staged.data, staged.data.parent, staged.keys_by_rows
-    names: dict[str, str] = {}
-    for rows, keys in keys_by_rows.items():
-        names |= dict.fromkeys(keys, str(_move_in(data / rows, folder / rows).relative_to(folder)))
+    moved = {rows: _next_name(data / rows, folder / rows) for rows in keys_by_rows}
+    names = {
+        key: str(moved[rows].relative_to(folder))
+        for rows, keys in keys_by_rows.items()
+        for key in keys
+    }
+    # Written first, so that the next save can remove what a kill leaves of this one.
     _write_synced(data / ROWS, json.dumps(names).encode())
+    for rows, name in moved.items():
+        _move_in(data / rows, name)
     if staged.key_orders:
         _write_synced(data / KEY_ORDERS, json.dumps(staged.key_orders).encode())
     metadata = pickle.loads((data / METADATA).read_bytes())
@@ -85,13 +106,9 @@ def _commit(staged: _Staged) -> None:
     os.replace(data / METADATA, folder / METADATA)
     sync(folder)
 
-    # Moved out first, so that a reader never finds half a checkpoint.
-    for rows in keys_by_rows:
-        for checkpoint in checkpoints(folder / rows)[:-1]:
-            checkpoint.rename(folder / _new_state_name())
     for old in folder.glob(_STATE_PREFIX + "[0-9a-f]" * 32):
         if old != data:
-            shutil.rmtree(old, ignore_errors=True)
+            _remove_earlier(old, moved.values())
 
 
 def _new_state_name() -> str:
