@@ -10,7 +10,6 @@ import random
 import shutil
 import signal
 import subprocess
-import time
 from pathlib import Path
 
 import numpy as np
@@ -73,22 +72,20 @@ class World:
         return 2 * next(self.values) + (job == "a")
 
     def in_child(self, work, may_die=True):
-        """Whether it was reported as done. A kill comes at a seeded time after the fork."""
-        delay = self.random.uniform(0, 0.02) if may_die and self.random.random() < 0.35 else None
+        """SIGPROF kills after a seeded amount of CPU time, so as often on a busy machine."""
+        delay = self.random.uniform(1e-4, 0.015) if may_die and self.random.random() < 0.4 else 0
         if (child := os.fork()) == 0:
             try:
+                signal.setitimer(signal.ITIMER_PROF, delay)
                 work()
                 os._exit(0)
             except ebbkv.IncompatibleError:
                 os._exit(2)
             finally:
                 os._exit(1)
-        if delay is not None:
-            time.sleep(delay)
-            os.kill(child, signal.SIGKILL)
         code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        self.kills += code == -signal.SIGKILL
-        assert code in (0, 2, -signal.SIGKILL)
+        self.kills += code == -signal.SIGPROF
+        assert code in (0, 2, -signal.SIGPROF)
         return {0: "done", 2: "refused"}.get(code, "killed")
 
     # ---- What is there, and what must be ----
@@ -243,6 +240,7 @@ def test_no_one_touches_what_is_anothers(seed, tmp_path):
             assert world.snapshot() | {changed: None} == before | {changed: None}
             world.check()
         assert world.bystander.read("t", range(80))[1].all()
+    print(world.kills, "kills")
     assert all(len(world.owed[place]) >= KEEP[place] for place in "ab") and world.owed["served"]
 
 
