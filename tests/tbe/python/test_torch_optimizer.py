@@ -289,6 +289,7 @@ def test_with_dense_it_is_one_optimizer_with_all_groups(open_store, holds_rows):
         for store in stores * is_ours:
             optimizer = Optimizer(store, dense=optimizer)
         optimizer.add_param_group({"params": [late]})
+        optimizer.state[late] = {"step": torch.tensor(0.0), "sum": torch.zeros(DIM)}
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.3, 9, cycle_momentum=False)
         for indices, offsets in batches:
             ids = scattered(indices) if is_ours else indices

@@ -82,7 +82,8 @@ class StoreModule(RowsHolder):
     def _embed(self, prepare: Callable[[], Bags], touch: bool) -> torch.Tensor:
         if self._uses_operator():
             bags = prepare()
-            if torch.compiler.is_exporting() or not torch.is_grad_enabled():
+            # PyTorch 2.9's compiler takes is_exporting() for True.
+            if torch.compiler._is_exporting_flag or not torch.is_grad_enabled():
                 return _operator.lookup(self._tape, bags)
             if bags.weights is None or not bags.weights.requires_grad:
                 return _operator.lookup(self._tape, bags, self._owner_index, touch)
