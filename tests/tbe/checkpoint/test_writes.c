@@ -127,7 +127,8 @@ static void all_is_synced_before_a_commit_or_a_removal(void **state)
         io_watch(NULL, NULL);
         assert_int_equal(renamed_in, 0);
         assert_int_equal(commits, 8);
-        assert_int_equal(removals, 4);
+        /* Each open on two ranks also removes the empty checkpoint that tests the path. */
+        assert_int_equal(removals, 4 + 2 * links);
     }
 }
 
