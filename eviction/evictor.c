@@ -119,8 +119,7 @@ static status advance_round(evictor *self, bool to_the_end)
     failure swept;
     failure_capture(&swept, round_advance(&self->sweep, done, slices));
     update_report(self);
-    /* The first spill is written at once, so that the next reading has what starting RocksDB takes.
-     */
+    /* The first spill is written at once, so that the next reading includes RocksDB's start. */
     if (swept.code == STATUS_OK && !used_disk && shard_uses_disk(self->monitor->shard)) {
         failure_capture(&swept, shard_drain(self->monitor->shard));
         monitor_read(self->monitor);
@@ -193,7 +192,8 @@ static void set_memory_goal(evictor *self, const rank_record *own, round_goal *g
     goal->bytes.drop = droppable;
     /* In steady growth the two differ only by noise, which must not fill a `drop` table's disk. */
     int64_t noise = to_free->for_free_mem > to_free->for_mem_util ? to_free->past_below : 0;
-    goal->drop_is_enough = wanted - droppable <= (double)MAX(to_free->tolerance, noise);
+    goal->drop_is_enough =
+        wanted * self->net_share - droppable <= (double)MAX(to_free->tolerance, noise);
 }
 
 static status start_round(evictor *self, const decision *made, const check_records *records)

@@ -71,7 +71,9 @@ static outlook outlook_after(const headroom *self, int64_t bytes)
         monitor->peak.steps ? self->peak_of_others : kept.peak * (reading->pool_ranks - 1);
     int64_t limit_left = reading->limit_free - kept.code, pool_left = reading->shared_free - others;
     int64_t needed = bytes + kept.floor;
-    outlook ahead = {kept, MIN(limit_left, reading->shared_free) - needed,
+    /* Once the tier has started, its threads may take their reserve at any moment. */
+    int64_t for_threads = shard_uses_disk(monitor->shard) ? kept.disk : 0;
+    outlook ahead = {kept, MIN(limit_left, reading->shared_free) - for_threads - needed,
                      MIN(limit_left, pool_left) - kept.peak - kept.disk - needed,
                      pool_left < limit_left ? reading->pool_ranks : 1};
     /* A spill of so few rows would cost more than it frees. */
@@ -86,14 +88,16 @@ static outlook read_outlook(headroom *self, int64_t bytes)
     return outlook_after(self, bytes);
 }
 
-/* The locator's share is of the whole budget, so beside a large trainer it can crowd out the rows.
- */
+/* The locator's share is of the whole budget, so beside a large trainer it can crowd rows out. */
 static status shed_all_but_rows(headroom *self)
 {
     row_shard *shard = self->monitor->shard;
-    if ((int64_t)shard_disk_usage(shard).memory_bytes > monitor_holdings(self->monitor).evictable)
-        TRY(shard_shrink_locator(shard));
-    return headroom_shed_buffers(self);
+    TRY(headroom_shed_buffers(self));
+    if ((int64_t)shard_disk_usage(shard).memory_bytes <= monitor_holdings(self->monitor).evictable)
+        return STATUS_OK;
+    TRY(shard_shrink_locator(shard));
+    alloc_purge();
+    return STATUS_OK;
 }
 
 static status refuse(const headroom *self, int64_t bytes, const outlook *ahead)
@@ -202,6 +206,13 @@ status headroom_take(headroom *self, size_t bytes)
     if (ahead.spare < 0) TRY(make_room(self, (int64_t)bytes, &ahead));
     self->allowance = CLAMP(ahead.spare / 2 / ahead.sharers, 0, UNREAD_BYTES);
     return STATUS_OK;
+}
+
+bool headroom_fits_prefetch(headroom *self, size_t ids)
+{
+    size_t budget = (size_t)monitor_budget(self->monitor);
+    size_t bytes = MIN(ids * CALL_BYTES_PER_ID, PREFETCH_PIECES * piece_share(budget));
+    return read_outlook(self, (int64_t)(bytes + prefetch_share(budget))).over_floor >= 0;
 }
 
 status headroom_grow(headroom *self, size_t *most, size_t bytes)

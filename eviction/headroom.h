@@ -46,6 +46,10 @@ void headroom_begin_batch(headroom *self);
  * that are not pinned. It fails if the bytes would still pass the floor. */
 status headroom_take(headroom *self, size_t bytes);
 
+/* Whether a prefetch of that many ids fits as things are. Being only advice, it is worth no spill.
+ */
+bool headroom_fits_prefetch(headroom *self, size_t ids);
+
 /* As headroom_take, for buffers that are reused and now need `bytes`. `most` is the most that they
  * have needed so far. */
 status headroom_grow(headroom *self, size_t *most, size_t bytes);

@@ -16,6 +16,5 @@ typedef struct min_free {
 /* As of the last reading. `is_loading` says that rows are about to be loaded for training. */
 min_free min_free_bytes(const memory_monitor *monitor, bool is_loading);
 
-/* Whether address space is so scarce that the disk tier's threads can have no arenas of their own.
- */
+/* Whether address space is too scarce for the disk tier's threads to have arenas of their own. */
 bool lacks_room_for_arenas(const memory_reading *reading);

@@ -37,8 +37,8 @@ enum {
     FILE_OF_LIMIT_DIVISOR = 16,
     /* One piece of a call that works in pieces. Larger pieces find more repeated ids. */
     PIECE_DIVISOR = 64,
-    /* In pieces: what a prefetch may take, for one piece and for the rows that it reads. */
-    PREFETCH_PIECES = 1 + PIECE_DIVISOR / PREFETCH_DIVISOR,
+    /* A routed prefetch sends as many ids as fit this many pieces, which fills the buffer above. */
+    PREFETCH_PIECES = 3,
 };
 
 /* Under these bounds a buffer holds too few rows, and over them it gains no speed. */

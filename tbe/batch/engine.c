@@ -7,7 +7,9 @@ status engine_create(const engine_calls *calls, const row_parts *parts, size_t s
                      engine **created)
 {
     TRY(alloc_zeroed(created, 1, size));
-    **created = (engine){calls, *parts, .routes = {.group = parts->group, .shard = parts->shard}};
+    **created =
+        (engine){calls, *parts,
+                 .routes = {.group = parts->group, .shard = parts->shard, .room = parts->room}};
     if (calls->cache.flush) shard_attach_upper_cache(parts->shard, &calls->cache, *created);
     return STATUS_OK;
 }
@@ -60,7 +62,6 @@ status engine_forward(engine *self, status checked, const ebb_input *input,
     open_batch *batch = NULL;
     bool routed = self->parts.group->routed;
     if (routed) self->routing = true;
-    if (routed) self->routes.piece_bytes = headroom_piece_bytes(self->parts.room);
     status result = self->calls->forward(self, input, output, ticket ? &batch : NULL);
     if (routed) self->routing = false;
     if (result != STATUS_OK || !ticket) return result;

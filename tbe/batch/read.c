@@ -28,7 +28,9 @@ static void export_row(const row_parts *parts, uint32_t table, const row_content
             memset(state, 0, shape_state_bytes(shape));
         if (rowwise) state[shape->state_floats] = row->rowwise;
     }
-    if (out->counts) out->counts[at] = usage_count(&row->usage);
+    /* A count that is wholly unknown keeps its sign, so that `write` can take it back as such. */
+    if (out->counts)
+        out->counts[at] = row->usage.count == 0 ? row->usage.count : usage_count(&row->usage);
     if (out->scores) out->scores[at] = row->usage.score;
     if (out->last_steps) out->last_steps[at] = row->usage.last.step;
     uint32_t second = row->usage.last.second;

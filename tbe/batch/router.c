@@ -5,7 +5,7 @@
 
 #include <stdlib.h>
 
-/* The value in an exchange's header: the rank's piece_bytes, and then these flags. */
+/* The value in an exchange's header: the rank's piece in bytes, and then these flags. */
 enum { HAS_DISK_ROWS = 1, GOES_ON = 2, FLAG_BITS = 2 };
 
 status traffic_reset(batch_traffic *traffic, uint32_t ranks, uint32_t table_count)
@@ -80,11 +80,12 @@ status router_exchange(router *self, batch_traffic *traffic, status own, uint64_
 {
     collective *group = self->group;
     self->hint_count = 0;
-    uint64_t value = self->piece_bytes << FLAG_BITS | (self->goes_on ? GOES_ON : 0) |
+    size_t piece_bytes = headroom_piece_bytes(self->room);
+    uint64_t value = piece_bytes << FLAG_BITS | (self->goes_on ? GOES_ON : 0) |
                      (shard_uses_disk(self->shard) ? HAS_DISK_ROWS : 0);
     TRY(collective_deliver(group, own, signature, value, self->outbox.data));
     self->any_disk_rows = self->any_goes_on = false;
-    self->least_piece_bytes = self->piece_bytes;
+    self->least_piece_bytes = piece_bytes;
     for (uint32_t r = 0; r < group->comm->ranks; r++) {
         value = collective_value(group, r);
         self->any_disk_rows |= (value & HAS_DISK_ROWS) != 0;
@@ -126,7 +127,9 @@ void router_read_hints(router *self, const batch_traffic *traffic)
     for (uint32_t r = 0; r < ranks; r++)
         total += traffic_at(traffic, r, traffic->table_count)->served;
     sort_item *items;
-    if (!total || !shard_uses_disk(self->shard) || ALLOC(items, 2 * total) != STATUS_OK) return;
+    if (!total || !shard_uses_disk(self->shard) || !headroom_fits_prefetch(self->room, total) ||
+        ALLOC(items, 2 * total) != STATUS_OK)
+        return;
     for (size_t r = 0, at = 0; r < ranks; r++) {
         const traffic_cell *cell = traffic_at(traffic, (uint32_t)r, traffic->table_count);
         const routed_id *hints = router_received(self, cell);
@@ -145,9 +148,9 @@ bool router_may_prefetch(const router *self)
 status router_prefetch(router *self, uint32_t table, const uint64_t *hashes, size_t count)
 {
     if (!self->group->routed) return shard_prefetch(self->shard, table, hashes, count);
-    /* A hint is copied four times on its way, and sorted. The rest of a large prefetch is left out.
+    /* The rest of a large prefetch is left out.
      */
-    size_t most = PREFETCH_PIECES * router_piece_bytes(self) / (6 * sizeof(routed_id));
+    size_t most = PREFETCH_PIECES * router_piece_bytes(self) / CALL_BYTES_PER_ID;
     count = MIN(count, most - MIN(self->hint_count, most));
     TRY(buffer_extend(&self->hints, (self->hint_count + count) * sizeof(routed_id)));
     for (size_t i = 0; i < count; i++)

@@ -12,7 +12,7 @@
  * summed gradients go the way that the ids went. */
 #pragma once
 
-#include "kvstore/memory/shard.h"
+#include "eviction/headroom.h"
 #include "tbe/comm/collective.h"
 
 typedef struct routed_id {
@@ -41,18 +41,17 @@ static inline traffic_cell *traffic_at(const batch_traffic *traffic, uint32_t ra
 
 status traffic_reset(batch_traffic *traffic, uint32_t ranks, uint32_t table_count);
 
-/* Set `group` and `shard`, and zero the rest. */
+/* Set the first three fields, and zero the rest. */
 typedef struct router {
     collective *group;
     row_shard *shard;
+    headroom *room;
     buffer outbox;
     bool with_ids;
     buffer hints; /* routed_id: prefetched rows, which ride on the next message */
     size_t hint_count;
 
-    /* Each exchange tells the other ranks of these two, which the caller sets. */
-    size_t piece_bytes; /* see headroom_piece_bytes */
-    bool goes_on;       /* the call has another piece */
+    bool goes_on; /* the caller's to set: its call has another piece */
 
     /* Over all ranks, as of the last exchange. */
     size_t least_piece_bytes;

@@ -75,10 +75,11 @@ static void overwrite(const training_progress *progress, const table_settings *t
                       const ebb_rows *in, size_t i, row_contents *row)
 {
     /* The sign says that a vector came without a count: see usage_lacks_count. */
-    if (in->counts || !row->weights)
-        row->usage.count = fabsf(in->counts ? in->counts[i] : row->usage.count);
+    if (in->counts)
+        row->usage.count = in->counts[i];
     else if (row->usage.count == 0)
         row->usage.count = -0.0F;
+    if (!row->weights) row->usage.count = usage_count(&row->usage);
     if (in->scores) row->usage.score = in->scores[i];
     if (in->last_steps) row->usage.last.step = (uint32_t)MIN(in->last_steps[i], UINT32_MAX - 1);
     if (in->last_times) row->usage.last.second = second_of(progress, in->last_times[i]);

@@ -39,12 +39,8 @@ static status prefetch_tables(engine *base, call_plan *plan, worker_scratch *scr
     TRY(plan_features(plan, base->parts.catalog, input));
     TRY(plan_offsets(plan, input->offsets));
     if (!router_may_prefetch(&base->routes)) return STATUS_OK;
-    headroom *room = base->parts.room;
-    size_t piece_bytes = headroom_piece_bytes(room);
-    /* A reader's cache keeps its own distance from the limit. */
-    if (!shard_is_cache(base->parts.shard))
-        TRY(headroom_take(room,
-                          MIN(plan->id_count * CALL_BYTES_PER_ID, PREFETCH_PIECES * piece_bytes)));
+    if (!headroom_fits_prefetch(base->parts.room, plan->id_count)) return STATUS_OK;
+    size_t piece_bytes = headroom_piece_bytes(base->parts.room);
     id_set *distinct = &scratch->merged;
     for (plan_cursor cursor = {0}; !cursor.is_done;) {
         plan_next_piece(plan, input->offsets, piece_bytes, CALL_BYTES_PER_ID, 0, &cursor);

@@ -323,7 +323,8 @@ ebb_status ebb_all_reduce(ebb_store *store, int64_t *values, size_t count);
 /* ---- Eviction ---- */
 
 /* Ends a step. Every rank calls it after each batch; it waits for the others only when it needs a
- * check's result. `now` is in seconds, or NULL for the wall clock. `round_started` may be NULL.
+ * check's result. `now` is in seconds, or NULL for the wall clock, which counts no time between
+ * jobs. `round_started` may be NULL.
  * A jump in `now` of more than the shortest `ttl` or `half_life` waits for the next step, or
  * ebb_evict, to confirm it. If a round cannot write to disk on one rank, all ranks get that error
  * from the step that ends the next check. That step counts even so. */
@@ -334,7 +335,8 @@ ebb_status ebb_evict(ebb_store *store);
 
 /* Collective. Lays `eviction`, the tables' `eviction`, `memory.limit` and `disk.limit` over the
  * store's settings, as a further layer, after finishing a running round. Only the two limits may
- * differ between ranks. A policy that would change any other setting is refused. */
+ * differ between ranks. A policy that would change any other setting is refused. A file that is
+ * given again replaces its own earlier layer. */
 ebb_status ebb_set_policy(ebb_store *store, const ebb_config *policy);
 
 /* ---- Rows by id. All local, on host memory ---- */
@@ -346,7 +348,7 @@ typedef struct ebb_rows {
     /* state_dim floats each. adagrad: h[dim]. rowwise_adagrad: h. adam: m[dim], v[dim].
      * partial_rowwise_adam: m[dim], v. */
     float *state;
-    float *counts; /* as of the last use, like scores */
+    float *counts; /* as of the last use, like scores. -0: the row was written without one */
     float *scores;
     uint64_t *last_steps; /* the step that was under way at the last use */
     double *last_times;   /* the store's clock then, to the second */
@@ -366,7 +368,8 @@ ebb_status ebb_write(ebb_store *store, const char *table, const uint64_t *ids, s
 
 /* Forgets rows in every tier. Their bytes are in no checkpoint or copy that starts later: the next
  * one rewrites the files that hold any version of them. Unknown ids are no error. As ebb_write, it
- * refuses ids that another rank owns. */
+ * refuses ids that another rank owns. After an I/O error, some of a large call's rows may be gone.
+ */
 ebb_status ebb_erase(ebb_store *store, const char *table, const uint64_t *ids, size_t count);
 
 typedef struct ebb_erase_options {

@@ -2,7 +2,6 @@
 #include "tests/support/process.h"
 #include "tests/support/stores.h"
 
-#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -249,7 +248,9 @@ static void a_row_written_without_a_count_has_time_to_earn_one(void **state)
         write_bare_rows(store, 0, 100);
         /* A use must not make a row go sooner. */
         train_range(store, "t", 0, 50);
-        assert_true(count_of(store, 0) == 1 && !signbit(count_of(store, 99)));
+        assert_true(count_of(store, 0) == 1 && count_of(store, 99) == 0);
+        /* Nor must a copy by read and write. */
+        write_rows(store, 99, 1, (row_facts){2, count_of(store, 99), 0, 1, 0});
         write_rows(store, 100, 10, (row_facts){2, 0, 0, 1, 0});
         step_at(store, 0);
         assert_ok(ebb_close(store, true));
