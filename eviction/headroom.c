@@ -147,6 +147,10 @@ static status sweep_until_clear(headroom *self, int64_t bytes, outlook *ahead)
 {
     memory_monitor *monitor = self->monitor;
     const uint64_t *min_rows = monitor->min_rows;
+    /* A spill takes memory before it frees any, and idle buffers cost nothing to free. */
+    monitor->engine_bytes(monitor->engine, true);
+    alloc_purge();
+    *ahead = read_outlook(self, bytes);
     for (int sweeps = 0; sweeps < EMERGENCY_SWEEPS && ahead->spare < 0; sweeps++) {
         int64_t lacking = (EMERGENCY_FLOORS - 1) * ahead->kept.floor - ahead->spare;
         int64_t own_part = lacking / (sweeps ? 1 : ahead->sharers);

@@ -36,7 +36,7 @@ static status buffer_replace(buffer *array, size_t capacity, size_t alignment, s
     if (!data) return out_of_memory(capacity);
     if (alignment == HUGE_PAGE) madvise(data, capacity, MADV_HUGEPAGE);
     if (kept_bytes) memcpy(data, array->data, kept_bytes);
-    free(array->data);
+    buffer_free(array);
     *array = (buffer){data, capacity};
     return STATUS_OK;
 }
@@ -71,6 +71,9 @@ size_t buffers_bytes(buffer *const *buffers, size_t count, bool freeing)
 
 void buffer_free(buffer *array)
 {
+    /* Or the heap's next small use of these addresses would take a whole huge page. */
+    if (array->data && ((uintptr_t)array->data | array->capacity) % HUGE_PAGE == 0)
+        madvise(array->data, array->capacity, MADV_NOHUGEPAGE);
     free(array->data);
     *array = (buffer){0};
 }

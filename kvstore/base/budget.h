@@ -81,7 +81,7 @@ enum {
      * jobs use 1.19 of their limit in the first step after a load. */
     UNSEEN_PEAK_DIVISOR = 4,
     /* These bound SPILL_BYTES, DISK_START_BYTES and THREADS_ADDRESS_SPACE under a small limit. */
-    SPILL_DIVISOR = 25,
+    SPILL_DIVISOR = 16,
     DISK_START_DIVISOR = 6,
     THREADS_DIVISOR = 3,
 };

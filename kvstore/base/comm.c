@@ -8,6 +8,7 @@
 #include <string.h>
 
 static const double SPIN_SECONDS = 0.005;
+static const double ABANDON_SECONDS = 1;
 static const double INTERRUPT_INTERVAL = 0.05;
 
 static status give_up(communicator *comm, status code)
@@ -118,7 +119,14 @@ status comm_exchange_device(communicator *comm, const void *send, const uint64_t
 
 void comm_abandon(communicator *comm)
 {
+    /* Ranks that are alive finish a check in a moment, and the communicator then stays usable. */
+    double deadline = monotonic_seconds() + ABANDON_SECONDS;
     comm_progress(comm);
+    while (comm->pending[CHANNEL_CHECK] && !comm_is_broken(comm) &&
+           monotonic_seconds() < deadline) {
+        sleep_seconds(1e-3);
+        comm_progress(comm);
+    }
     if (comm->pending[CHANNEL_CHECK] && !comm_is_broken(comm))
         (void)give_up(comm, FAIL(STATUS_COMM_ERROR, "the store closed during a check"));
 }

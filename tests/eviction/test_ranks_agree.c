@@ -1,6 +1,7 @@
 /* What all ranks must take or refuse alike. */
 #include "tests/support/mpi/world.h"
 
+#include "kvstore/base/clock.h"
 #include "tests/eviction/policy_text.h"
 #include "tests/support/process.h"
 
@@ -131,6 +132,17 @@ static void last_times_wait_for_the_ranks_clock(void **state)
     assert_ok(ebb_close(store, true));
 }
 
+static void closing_during_a_check_leaves_the_communicator_usable(void **state)
+{
+    (void)state;
+    for (int job = 0; job < 2; job++) {
+        ebb_store *store = open_together(TABLE);
+        if (is_odd_one()) sleep_seconds(0.02);
+        step_at(store, 0);
+        close_store(store);
+    }
+}
+
 static void limit_files(rlim_t bytes)
 {
     struct rlimit limit;
@@ -177,6 +189,7 @@ int main(void)
         ON_ALL_RANKS(min_rows_is_summed_over_the_ranks),
         ON_ALL_RANKS(one_rank_s_wrong_time_expires_nothing_anywhere),
         ON_ALL_RANKS(last_times_wait_for_the_ranks_clock),
+        ON_ALL_RANKS(closing_during_a_check_leaves_the_communicator_usable),
         ON_ALL_RANKS(one_rank_s_full_disk_is_an_error_on_all_and_all_go_on),
     };
     return run_in_world(tests);

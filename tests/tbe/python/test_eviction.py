@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import subprocess
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -113,7 +114,7 @@ def test_check_gives_the_rows_and_bytes_that_a_store_then_has(open_store, tmp_pa
     assert forecast["disk"]["rows"] == 2**30 // forecast["disk_row_bytes"]
 
 
-def test_scratch_in_memory_is_warned_of_once(open_store, tmp_path, monkeypatch, caplog):
+def test_scratch_in_memory_is_warned_of_once(open_store, tmp_path, caplog):
     if "/dev/shm tmpfs" not in Path("/proc/mounts").read_text():
         pytest.skip("there is no tmpfs at /dev/shm")
     assert "tmpfs" in check(tmp_path, {"scratch": "/dev/shm/not/there/yet"})[0]["warnings"][0]
@@ -121,12 +122,14 @@ def test_scratch_in_memory_is_warned_of_once(open_store, tmp_path, monkeypatch, 
     assert ["tmpfs" in line for line in warnings(caplog)] == [True]
 
     caplog.clear()
-    monkeypatch.setenv("TMPDIR", "/dev/shm")
-    store = open_store(TABLE, eviction=COUNTED)
-    for step in range(3):
-        train(store, np.arange(1000))
-        assert len(warnings(caplog)) == min(step, 1)
-        store.evict()
+    with (
+        tempfile.TemporaryDirectory(dir="/dev/shm") as path,
+        ebbkv.Store({"eviction": COUNTED}, path=path, tables=[TABLE]) as store,
+    ):
+        for step in range(3):
+            train(store, np.arange(1000))
+            assert len(warnings(caplog)) == min(step, 1)
+            store.evict()
 
 
 def test_the_log_counts_rows_that_expire_on_disk(open_store, caplog):
@@ -144,7 +147,8 @@ def test_the_recipe_for_a_serving_budget_covers_rows_on_disk(tmp_path):
     [block] = python_blocks(ROOT / "docs/choosing-a-policy.md")
     recipe = {}
     exec(block, recipe)
-    with ebbkv.Store({"eviction": COUNTED}, path=tmp_path, tables=[TABLE]) as store:
+    eviction = {**COUNTED, "check_interval": 100}  # so that only the recipe forgets rows
+    with ebbkv.Store({"eviction": eviction}, path=tmp_path, tables=[TABLE]) as store:
         recipe["trim"](store, "t", 500)
         for step in range(30):
             train(store, np.arange(step * 100, step * 100 + 100))
