@@ -114,9 +114,14 @@ status slab_grow(slab *array, size_t bytes)
     if (bytes <= array->committed) return STATUS_OK;
     bytes = rounded(array, bytes);
     if (!array->mapped && bytes <= HEAP_MOST) return resize_on_heap(array, bytes);
+    bool was_empty = !array->committed;
     if (!array->mapped) TRY(map_first_pages(array));
     char *base = remap(array, bytes);
-    if (base == MAP_FAILED) return out_of_memory(bytes);
+    if (base == MAP_FAILED) {
+        status result = out_of_memory(bytes);
+        if (was_empty) slab_free(array);
+        return result;
+    }
 
     char *end = base + array->committed;
     size_t added = bytes - array->committed, begun = array->committed % HUGE_PAGE;

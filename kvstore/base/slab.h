@@ -22,7 +22,8 @@ typedef struct slab {
 /* The memory that slab_grow would take. */
 size_t slab_growth(const slab *array, size_t bytes);
 
-/* Makes the first `bytes` usable. Memory that is new reads as zeros. */
+/* Makes the first `bytes` usable. Memory that is new reads as zeros. If this fails, an empty array
+ * stays empty. */
 status slab_grow(slab *array, size_t bytes);
 
 /* Gives what lies past `bytes` back to the OS. Unless `exactly`, leaves a step to grow into. */

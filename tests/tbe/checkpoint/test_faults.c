@@ -1,5 +1,6 @@
 /* Fails the 1st, 2nd, ... allocation or I/O of a small job, until a run meets no fault. A call that
  * fails is made again, and then the job must end as if nothing had happened. */
+#include "kvstore/base/slab.h"
 #include "tests/tbe/checkpoint/alloc_hooks.h"
 #include "tests/tbe/checkpoint/io_hooks.h"
 #include "tests/tbe/checkpoint/job.h"
@@ -286,6 +287,23 @@ static void a_failed_read_does_not_end_a_listing_quietly(void **state)
     io_watch(NULL, NULL);
 }
 
+/* Nor are their arrays large enough to be mapped at once, which takes two calls. */
+static void an_empty_array_that_cannot_grow_holds_nothing(void **state)
+{
+    (void)state;
+    int64_t outstanding = allocations_outstanding();
+    fails_io = lasts = reported = false;
+    for (doomed = 1; doomed <= 2; doomed++) {
+        slab array = {0};
+        attempts = 0;
+        in_call = true;
+        status result = slab_grow(&array, 1 << 20);
+        in_call = false;
+        assert_int_equal(result, STATUS_NO_MEMORY);
+        assert_int_equal(allocations_outstanding(), outstanding);
+    }
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -295,6 +313,7 @@ int main(int argc, char **argv)
         FOLDER_TEST(ios_keep_failing),
         FOLDER_TEST(a_conversion_meets_each_kind),
         FOLDER_TEST(a_failed_read_does_not_end_a_listing_quietly),
+        cmocka_unit_test(an_empty_array_that_cannot_grow_holds_nothing),
     };
     if (argc > 1) cmocka_set_test_filter(argv[1]);
     return cmocka_run_group_tests(tests, NULL, NULL);
