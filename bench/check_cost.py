@@ -11,7 +11,7 @@ import time
 
 import numpy as np
 import torch.distributed as dist
-import torch.multiprocessing as mp
+from torch.multiprocessing.spawn import spawn
 
 import ebbkv
 import ebbkv.torch
@@ -59,7 +59,7 @@ def main() -> None:
     options = parser.parse_args()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     with tempfile.TemporaryDirectory() as folder:
-        mp.spawn(train, (options, folder), RANKS)
+        spawn(train, (options, folder), RANKS)
 
 
 if __name__ == "__main__":

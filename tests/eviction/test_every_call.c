@@ -246,7 +246,8 @@ static void run_job(size_t scale)
     self->floats = resident_array(self->count * 8 * sizeof(float));
     alloc_purge();
     take_peak_resident_bytes();
-    self->limit = resident_bytes() + ROOM;
+    /* Whatever else leaves, the disk tier keeps 2 bytes in memory for each row. */
+    self->limit = resident_bytes() + ROOM + 2 * (int64_t)(scale - 1) * (NARROW_ROWS + WIDE_ROWS);
 
     open_job(self, false);
     fill(self);
