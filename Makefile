@@ -79,8 +79,9 @@ asan-build tsan-build: %-build:
 
 # Tests that start no thread, spend their time on killing processes, or only repeat the threads of
 # other tests.
-tsan: REPEATS = through_the_api|together|schedule
-tsan: LEFT_OUT = -LE 'config|kernels|fuzz' -E 'test_logs|meminfo|decide|row_set|kills|kill_points|$(REPEATS)'
+tsan: NO_THREADS = meminfo|decide|row_set|simulation
+tsan: REPEATS = through_the_api|together|schedule|compete|rounds|test_disk|bad_bits|reshard|example_trainer
+tsan: LEFT_OUT = -LE 'bench|config|kernels|fuzz' -E '$(NO_THREADS)|kills|kill_points|$(REPEATS)'
 tsan: export TSAN_OPTIONS = suppressions=$(CURDIR)/tests/tsan.supp
 asan tsan: %: %-build
 	$(call check,$(BUILD)-$@,$(LEFT_OUT) $(CTEST_FLAGS))

@@ -14,7 +14,10 @@ from pathlib import Path
 
 # Lowest first. A file includes only from its own layer and from those before it.
 LAYERS = [
-    *(f"kvstore/{name}/" for name in ("base", "row", "disk", "reader", "memory", "checkpoint", "cuda")),
+    *(
+        f"kvstore/{name}/"
+        for name in ("base", "row", "disk", "reader", "memory", "checkpoint", "cuda")
+    ),
     "eviction/",
     *(f"tbe/{name}/" for name in ("include", "cmake", "kernels", "config", "comm", "store")),
     *(f"tbe/{name}/" for name in ("batch", "cpu", "cuda", "checkpoint", "api", "cli", "python")),

@@ -32,5 +32,6 @@ if(NOT EBBKV_SANITIZE)
   endforeach()
 endif()
 mark_slow(18 bench.test_train.Demo bench.test_modes.Evict)
+mark_ci_only(bench.test_modes.Evict)
 mark_slow(5 bench.test_train.MadeUpLogs bench.test_modes.Qps bench.test_train.RealLogs
           bench.test_modes.Overfill bench.test_own_tables.Limits bench.test_plots.Plots)

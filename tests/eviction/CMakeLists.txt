@@ -19,5 +19,6 @@ add_mpi_test(test_ranks_agree 3)
 add_mpi_test(test_cold_start 4 SOURCES $<TARGET_OBJECTS:overfill>)
 
 mark_slow(50 test_memory test_every_call_on_1 test_every_call_on_2)
+mark_ci_only(test_every_call_on_1 test_every_call_on_2)
 mark_slow(20 test_cold_start_on_4)
 mark_slow(10 test_bounded test_simulation test_emergency test_schedule test_together_on_2 test_together_on_3 test_together_on_4)

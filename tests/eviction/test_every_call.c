@@ -1,5 +1,6 @@
 /* Every call of a store stays under a tight memory limit, on one rank and routed, with calls and
- * tables of the usual size and of ten times that. The judge is the kernel's VmHWM. */
+ * tables of the usual size and of ten times that. The judge is the kernel's VmHWM. Such tables take
+ * minutes, so the large calls get tables of three times the size unless EBBKV_LONG_TESTS=1. */
 #include "tests/support/mpi/world.h"
 
 #include "kvstore/base/alloc.h"
@@ -20,7 +21,8 @@ typedef struct job {
     char path[256];
     int64_t limit;
     uint64_t steps;
-    size_t scale, count; /* of the ids in a call */
+    size_t scale; /* of the tables */
+    size_t count; /* of the ids in a call */
 
     /* The caller's arrays, which are resident before the limit is set. */
     uint64_t *ids;
@@ -234,11 +236,11 @@ static void *resident_array(size_t bytes)
     return memset(ballast_create(bytes), 0, bytes);
 }
 
-static void run_job(size_t scale)
+static void run_job(size_t call_scale, size_t scale)
 {
     static job the_job;
     job *self = &the_job;
-    *self = (job){.scale = scale, .count = scale * CALL_IDS};
+    *self = (job){.scale = scale, .count = call_scale * CALL_IDS};
     char *folder = rank ? NULL : temp_folder_create();
     if (folder) (void)snprintf(self->path, sizeof self->path, "%s", folder);
     MPI_Bcast(self->path, sizeof self->path, MPI_CHAR, 0, MPI_COMM_WORLD);
@@ -274,13 +276,13 @@ static void run_job(size_t scale)
 static void at_the_usual_size(void **state)
 {
     (void)state;
-    run_job(1);
+    run_job(1, 1);
 }
 
 static void at_ten_times_that(void **state)
 {
     (void)state;
-    run_job(10);
+    run_job(10, long_tests() ? 10 : 3);
 }
 
 int main(int argc, char **argv)

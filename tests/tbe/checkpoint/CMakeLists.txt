@@ -34,4 +34,5 @@ foreach(call calloc aligned_alloc free mmap mremap munmap pthread_create)
 endforeach()
 
 mark_slow(30 test_resume test_kills test_faults)
+mark_ci_only(test_kills test_faults)
 mark_slow(8 test_model test_bad_bits test_background test_disk test_full_disk test_kill_points)

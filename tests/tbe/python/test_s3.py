@@ -148,6 +148,7 @@ def stop_midway(server, method, call):
     server.start()
 
 
+@pytest.mark.ci_only
 def test_a_repeat_finishes_what_a_stopped_server_broke_off(server, open_store, tmp_path):
     source, target, ids = tmp_path / "trainer", tmp_path / "target", np.arange(4000)
     # A small budget makes many small files.

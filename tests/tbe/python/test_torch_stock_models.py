@@ -151,6 +151,7 @@ def match_stock(rank, folder, cases):
         ebbkv.torch.store_of(ours.model).close()
 
 
+@pytest.mark.ci_only
 def test_a_sample_of_models_and_pipelines_matches_stock(tmp_path):
     on_ranks(2, match_stock, tmp_path, SAMPLE)
 
