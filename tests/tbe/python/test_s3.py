@@ -77,8 +77,9 @@ class Server:
             try:
                 client.invalidate_cache()
                 client.makedirs("models", exist_ok=True)
-                client.pipe_file("models/ready", bytes(100_000))
-                client.cat_file("models/ready")
+                # A starting server takes one write before it takes several at once, as push sends.
+                client.pipe({f"models/ready/{n}": bytes(100_000) for n in range(16)})
+                client.cat_file("models/ready/0")
                 return
             except Exception:
                 running = self.process.poll() is None and time.monotonic() < deadline
