@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import dis
 import enum
+import gc
 import json
 import os
 import sys
@@ -29,13 +30,14 @@ class _Ending(enum.Enum):
     CLEAN = enum.auto()
     FAILED = enum.auto()
     BY_SYS_EXIT = enum.auto()
+    DROPPED = enum.auto()  # by a program that goes on
 
 
 class _Store(Protocol):
     def _tell_follower(self) -> None: ...
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class _Open:
     """A store that may be open. Its handle outlives a dropped `owner`. A reader has no `path`."""
 
@@ -43,6 +45,7 @@ class _Open:
     handle: Handle
     path: str | None
     ranks: int
+    failure: Error | None = None  # of the last attempt to save it
 
 
 _stores: list[_Open] = []
@@ -68,29 +71,47 @@ def _is_saving(handle: Handle) -> bool:
     return bool(json.loads(handle.text(lib.ebb_stats_text, STATS_JSON))["checkpoint_active"])
 
 
-def _close(store: _Open, ending: _Ending) -> None:
-    handle, path = store.handle, store.path
-    if not handle.usable:
-        return
+def _was_removed(path: str) -> bool:
+    """An open store's path is never empty: it has a LOCK."""
     try:
-        if ending is _Ending.FAILED or (path and not os.path.isdir(path)):
-            if path:
-                logger.warning("the store at %s was never closed, and takes no checkpoint", path)
-        elif path and ending is _Ending.BY_SYS_EXIT:
-            handle.close_at_exit()
-        elif path or _is_saving(handle):
-            handle.close(checkpoint=True)
+        return not os.listdir(path)
+    except OSError:
+        return not os.path.isdir(path)
+
+
+def _save(store: _Open, ending: _Ending) -> None:
+    handle, path = store.handle, store.path
+    if ending is _Ending.FAILED or (path and _was_removed(path)):
+        if path:
+            logger.warning("the store at %s was never closed, and takes no checkpoint", path)
+    elif path and ending is _Ending.BY_SYS_EXIT:
+        handle.close_at_exit()
+    elif path or _is_saving(handle):
+        handle.close(checkpoint=True)
+
+
+def _close(store: _Open, ending: _Ending) -> None:
+    if not store.handle.usable:
+        return
+    # If a dropped store's save fails, the next open or the program's end tries again.
+    stays_open = ending is _Ending.DROPPED
+    try:
+        _save(store, ending)
+        stays_open = False
     except Error as error:
         logger.error("a store was never closed, and could not be saved: %s", error)
+        store.failure = error
+        stays_open &= not isinstance(error, CommError)
     finally:
-        handle.close(checkpoint=False)
+        if not stays_open:
+            store.handle.close(checkpoint=False)
     if owner := store.owner():
         owner._tell_follower()
 
 
-def _close_all(ending: _Ending) -> None:
+def _close_all(stores: list[_Open], ending: _Ending) -> None:
     """In the order of opening, which is the same on all ranks."""
-    stores = [store for store in _stores if store.handle.usable]
+    stores = [store for store in stores if store.handle.usable]
     threads = []
     for store in stores:
         # Ranks that are threads of this process wait for each other.
@@ -107,11 +128,11 @@ def _close_all(ending: _Ending) -> None:
 def _at_exit() -> None:
     frame = _program.pop() if _program else None
     if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):  # a prompt outlives its errors
-        _close_all(_Ending.FAILED)
+        _close_all(_stores, _Ending.FAILED)
     elif frame and dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_"):
-        _close_all(_Ending.CLEAN)
+        _close_all(_stores, _Ending.CLEAN)
     else:
-        _close_all(_Ending.BY_SYS_EXIT)
+        _close_all(_stores, _Ending.BY_SYS_EXIT)
 
 
 def _at_end_of_worker() -> None:
@@ -120,22 +141,40 @@ def _at_end_of_worker() -> None:
     while frame and frame.f_code.co_name != "_bootstrap":
         frame = frame.f_back
     if frame and frame.f_globals["__name__"] == "multiprocessing.process":
-        _close_all(_Ending.CLEAN if frame.f_locals.get("exitcode") == 0 else _Ending.FAILED)
+        succeeded = frame.f_locals.get("exitcode") == 0
+        _close_all(_stores, _Ending.CLEAN if succeeded else _Ending.FAILED)
 
 
-def make_way_for(path: _arguments.Path | None, config: list[_config.Layer]) -> None:
-    """Frees the dropped stores' memory and paths, before a trainer opens."""
-    dropped = [store for store in _stores if store.handle.usable and not store.owner()]
+def make_way_for(
+    path: _arguments.Path | None, config: list[_config.Layer], goes_back: bool
+) -> None:
+    """Saves and closes the dropped stores before a trainer opens, to free their memory and paths.
+
+    An open that names a step `goes_back`: like `restore`, it gives up what is not saved. A save
+    could prune the checkpoint that it names.
+    """
+    stores = [store for store in _stores if store.handle.usable and store.path]
     try:
-        wanted = dropped and (path or _config.describe(config)["path"])
+        wanted = stores and (path or _config.describe(config)["path"])
     except Error:
         return  # The open reports it, on all ranks.
-    for store in dropped:
-        if wanted and store.path == os.path.realpath(wanted):
-            # Its owner may have failed, and the new store is to resume from a sound checkpoint.
-            _close(store, _Ending.FAILED)
-        elif store.ranks == 1:  # Other ranks may not have dropped theirs yet.
-            _close(store, _Ending.CLEAN)
+    earlier = [store for store in stores if wanted and store.path == os.path.realpath(wanted)]
+    if any(store.owner() for store in earlier):
+        gc.collect()  # A save is collective, so the ranks must agree on what is dropped.
+    dropped = [store for store in stores if not store.owner()]
+    # The other ranks may not have dropped their part of a store on another path yet.
+    _close_all(
+        [each for each in dropped if each not in earlier and each.ranks == 1], _Ending.DROPPED
+    )
+    earlier = [store for store in earlier if store in dropped]
+    _close_all(earlier, _Ending.FAILED if goes_back else _Ending.DROPPED)
+    for store in earlier:
+        if store.handle.usable and store.failure:
+            raise type(store.failure)(
+                f"an earlier store at {store.path} was never closed, and cannot be saved: "
+                f"{store.failure}. Mend that and open the path again, or give up what it has not "
+                "saved by passing a checkpoint's `step`"
+            )
 
 
 def watch(store: _Store, handle: Handle, path: str | None, ranks: int) -> None:

@@ -81,7 +81,7 @@ class Store:
             options.step = ctypes.pointer(ctypes.c_uint64(_arguments.whole(step, "step", 0)))
         layers = _config.layers(config) + ([] if tables is None else [{"tables": tables}])
         if not readonly:
-            _exit.make_way_for(path, layers)
+            _exit.make_way_for(path, layers, goes_back=step is not None)
         self._handle = Handle(layers, options)
         self.rank: int = 0 if comm is None else comm.rank
         self.world_size: int = 1 if comm is None else comm.world_size

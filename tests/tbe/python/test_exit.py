@@ -1,6 +1,5 @@
 """A program that ends cleanly saves, however it leaves its store. One that fails does not."""
 
-import gc
 import shutil
 import socket
 import subprocess
@@ -91,19 +90,50 @@ def test_a_checkpoint_that_fails_at_exit_is_logged(tmp_path):
     assert "could not be saved" in errors and "checkpoints" in errors
 
 
-def test_a_dropped_store_makes_way_for_the_next(tmp_path, caplog):
-    def drop(name):
-        ebbkv.Store({"path": tmp_path / name}, tables=TABLES).write("t", [1, 2], [[1, 1]] * 2)
-        gc.collect()
+def drop(path, ids=(1, 2), steps=0):
+    store = ebbkv.Store({"path": path}, tables=TABLES)
+    store.write("t", ids, [[1, 1]] * len(ids))
+    for _ in range(steps):
+        store.step()
+    return store
 
-    drop("saved")
-    drop("removed")
-    shutil.rmtree(tmp_path / "removed")
-    drop("reopened")
-    caplog.clear()
-    with ebbkv.Store({"path": tmp_path / "reopened"}, tables=TABLES) as store:
-        assert store.checkpoints() == [] and "takes no checkpoint" in caplog.text
-    assert saved_steps(tmp_path / "saved") == [0] and not (tmp_path / "removed").exists()
+
+def test_a_dropped_store_is_saved_when_the_next_one_opens(tmp_path, caplog):
+    drop(tmp_path / "other")
+    cycle = [drop(tmp_path / "same")]
+    cycle.append(cycle)
+    del cycle
+    with ebbkv.Store({"path": tmp_path / "same"}, tables=TABLES) as store:
+        assert store.read("t", [1, 2])[1].all() and (tmp_path / "other/checkpoints").exists()
+    assert saved_steps(tmp_path / "other") == [0] and "never closed" not in caplog.text
+
+
+@pytest.mark.parametrize("made_again", [False, True])
+def test_a_dropped_store_does_not_bring_a_removed_path_back(made_again, tmp_path):
+    drop(tmp_path / "path")
+    shutil.rmtree(tmp_path / "path")
+    if made_again:
+        (tmp_path / "path").mkdir()
+    assert saved_steps(tmp_path / "path") == []
+
+
+def test_an_open_that_names_a_step_goes_back_to_it(tmp_path):
+    for _ in range(2):
+        drop(tmp_path, steps=1).close()
+    drop(tmp_path, [3], steps=1)
+    with ebbkv.Store(path=tmp_path, tables=TABLES, step=1) as store:
+        assert store.checkpoints() == [1, 2] and not store.read("t", [3])[1].any()
+
+
+def test_a_dropped_store_that_cannot_be_saved_keeps_its_rows(tmp_path):
+    drop(tmp_path / "path")
+    (tmp_path / "path/checkpoints").touch()
+    ebbkv.Store(tables=TABLES).close()
+    with pytest.raises(ebbkv.Error, match=r"never closed.*checkpoints.*open the path again"):
+        ebbkv.Store(path=tmp_path / "path", tables=TABLES)
+    (tmp_path / "path/checkpoints").unlink()
+    with ebbkv.Store(path=tmp_path / "path", tables=TABLES) as store:
+        assert store.read("t", [1, 2])[1].all()
 
 
 # ---- Two ranks ----
@@ -168,6 +198,11 @@ store.checkpoint(sys.argv[1] + '/copy', wait=False)
     assert saved_steps(tmp_path / "copy") == [3]
 
 
+def test_two_ranks_save_a_dropped_store_when_they_open_its_path_again(tmp_path):
+    ending = "del store\ntrained(comm=Pair()).close()"
+    assert run_two_ranks(tmp_path, ending, ending) == ["", ""] and saved_steps(tmp_path) == [3, 6]
+
+
 def test_two_ranks_that_exit_with_a_failure_do_not(tmp_path):
     run_two_ranks(tmp_path, "sys.exit(1)", "sys.exit(1)")
     assert saved_steps(tmp_path) == []
@@ -191,11 +226,11 @@ def test_a_lost_rank_is_reported(ending, report, tmp_path):
 def test_ranks_that_are_threads_close_together(tmp_path):
     ending = """
         from test_communicator import ThreadComm, together
-        board = {}
-        stores = together(lambda rank: trained(comm=ThreadComm(rank, 2, board)), [0, 1])
+        for board in ({}, {}):
+            together(lambda rank: trained(comm=ThreadComm(rank, 2, board)), [0, 1])
     """
     assert errors_of(start(ending, tmp_path, cwd=__file__.rpartition("/")[0])) == ""
-    assert saved_steps(tmp_path) == [3]
+    assert saved_steps(tmp_path) == [3, 6]
 
 
 def train_under_gloo(rank, folder):

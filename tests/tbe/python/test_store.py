@@ -1,7 +1,6 @@
 """ebbkv.Store on one rank, against NumPy."""
 
 import copy
-import gc
 import logging
 import threading
 import tracemalloc
@@ -311,12 +310,10 @@ def test_a_with_block_saves_unless_an_exception_leaves_it(tmp_path, caplog):
     with pytest.raises(KeyError), opened() as store:
         store.write("user", [2], [[1, 1, 1]])
         raise KeyError
-    assert "never closed" not in caplog.text
     opened().write("user", [3], [[1, 1, 1]])
-    gc.collect()
     with opened() as store:
-        assert "never closed" in caplog.text
-        assert store.read("user", [1, 2, 3])[1].tolist() == [True, False, False]
+        assert store.read("user", [1, 2, 3])[1].tolist() == [True, False, True]
+    assert "never closed" not in caplog.text
 
 
 def test_restore_goes_back_to_a_checkpoint(tmp_path):
