@@ -8,7 +8,8 @@ static status add_table(ebb_store *store, size_t index, row_traffic *sum)
     ebb_table_stats stats = {.size = sizeof stats};
     TRY_EBB(ebb_table_at(store, index, &table));
     TRY_EBB(ebb_stats_table(store, table.name, &stats));
-    size_t row_bytes = table.dim * dtype_size((dtype)table.dtype) + table.state_dim * sizeof(float);
+    row_shape shape = {table.dim, (dtype)table.dtype, table.state_dim};
+    size_t row_bytes = shape_packed_bytes(&shape) + shape_state_bytes(&shape);
     sum->hits += (double)(stats.device_hits + stats.memory_hits);
     sum->disk_reads += (double)stats.disk_reads;
     sum->inserts += (double)stats.inserts;

@@ -68,7 +68,7 @@ uint64_t workload_memory_bytes(const workload *load)
     uint64_t row_bytes = 0;
     for (size_t table = 0; table < load->tables; table++) {
         const workload *part = workload_part(load, table);
-        row_bytes += part->rows * part->dim * dtype_size(part->dtype);
+        row_bytes += part->rows * part->dim * dtype_bits(part->dtype) / 8;
     }
     return (uint64_t)(load->memory_share * (double)row_bytes / ranks_count());
 }

@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <sys/random.h>
 
-enum { MAGIC_BYTES = 8, MAX_OPTIMIZER = 4 };
+enum { MAGIC_BYTES = 8, MAX_OPTIMIZER = 6 };
 
 status lineage_draw(lineage *drawn)
 {
@@ -35,7 +35,7 @@ static void code_table(codec *io, stored_table *table)
     code_string(io, &table->name);
     table->shape.dim = code_choice(io, table->shape.dim, ROW_MAX_DIM);
     code_expect(io, table->shape.dim > 0);
-    table->shape.type = (dtype)code_choice(io, table->shape.type, DTYPE_BF16);
+    table->shape.type = (dtype)code_choice(io, table->shape.type, DTYPE_INT4);
     table->shape.state_floats = code_choice(io, table->shape.state_floats, 2 * table->shape.dim);
     table->optimizer = code_choice(io, table->optimizer, MAX_OPTIMIZER);
     code_amount(io, &table->lr);

@@ -22,7 +22,7 @@ typedef struct record_header {
 
 SHARED_INLINE uint32_t padded_weight_bytes(const row_shape *shape)
 {
-    return (uint32_t)round_up(shape->dim * dtype_size(shape->type), 16);
+    return (uint32_t)round_up(shape_packed_bytes(shape), 16);
 }
 
 SHARED_INLINE uint32_t padded_float_bytes(const row_shape *shape)

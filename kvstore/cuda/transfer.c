@@ -61,7 +61,7 @@ typedef struct copier {
 static copier copier_for(const row_shard *shard, uint32_t table)
 {
     const row_set *set = &shard->tables[table].sets[SET_ADMITTED];
-    size_t weight_bytes = set->shape.dim * dtype_size(set->shape.type);
+    size_t weight_bytes = shape_packed_bytes(&set->shape);
     return (copier){*set, weight_bytes, set->shape.dim * sizeof(float),
                     record_state_parts(&set->shape),
                     weight_bytes % CACHE_LINE == 0 && CAN_STREAM()};

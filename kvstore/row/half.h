@@ -1,4 +1,4 @@
-/* Reading fp16 and bf16 weights, on host and device. */
+/* Reading weights of any dtype, on host and device. */
 #pragma once
 
 #include "kvstore/row/row.h"
@@ -31,9 +31,18 @@ SHARED_INLINE float float_of_fp16(uint16_t half)
     return float_of_bits(sign | bits_of_float((float)rest * 0x1p-24F));
 }
 
+SHARED_INLINE float quantized_weight_at(const void *weights, dtype type, size_t index)
+{
+    const uint16_t *header = (const uint16_t *)weights;
+    const uint8_t *codes = (const uint8_t *)weights + QUANTIZED_HEADER_BYTES;
+    int code = type == DTYPE_INT8 ? codes[index] : codes[index / 2] >> index % 2 * 4 & 15;
+    return (float)code * float_of_fp16(header[0]) + float_of_fp16(header[1]);
+}
+
 SHARED_INLINE float weight_at(const void *weights, dtype type, size_t index)
 {
     if (type == DTYPE_FP32) return ((const float *)weights)[index];
+    if (dtype_is_quantized(type)) return quantized_weight_at(weights, type, index);
     uint16_t half = ((const uint16_t *)weights)[index];
     return type == DTYPE_FP16 ? float_of_fp16(half) : float_of_bf16(half);
 }

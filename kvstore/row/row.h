@@ -10,11 +10,23 @@
 
 enum { ROW_MAX_DIM = 4096 };
 
-typedef enum dtype { DTYPE_FP32, DTYPE_FP16, DTYPE_BF16 } dtype;
+/* Checkpoints store these values. */
+typedef enum dtype { DTYPE_FP32, DTYPE_FP16, DTYPE_BF16, DTYPE_INT8, DTYPE_INT4 } dtype;
 
-SHARED_INLINE size_t dtype_size(dtype type)
+SHARED_INLINE uint32_t dtype_bits(dtype type)
 {
-    return type == DTYPE_FP32 ? 4 : 2;
+    return type == DTYPE_FP32 ? 32 : type == DTYPE_INT8 ? 8 : type == DTYPE_INT4 ? 4 : 16;
+}
+
+/* A quantized row is laid out as FBGEMM's inference operator reads it, with element 0 in the lowest
+ * bits. A weight is code * scale + bias. That product is exact, so fusing changes no bit.
+ *
+ *     | fp16 scale | fp16 bias | codes ... | */
+enum { QUANTIZED_HEADER_BYTES = 4 };
+
+SHARED_INLINE bool dtype_is_quantized(dtype type)
+{
+    return type >= DTYPE_INT8;
 }
 
 typedef struct row_shape {
@@ -23,10 +35,17 @@ typedef struct row_shape {
     uint32_t state_floats; /* element-wise optimizer state: 0, dim or 2 * dim */
 } row_shape;
 
+/* A row's weights, with no padding. */
+SHARED_INLINE size_t shape_packed_bytes(const row_shape *shape)
+{
+    return divide_up((size_t)shape->dim * dtype_bits(shape->type), 8) +
+           (dtype_is_quantized(shape->type) ? QUANTIZED_HEADER_BYTES : 0);
+}
+
 /* Padded, so that what follows the weights in a record is aligned. */
 SHARED_INLINE size_t shape_weight_bytes(const row_shape *shape)
 {
-    return round_up(shape->dim * dtype_size(shape->type), sizeof(float));
+    return round_up(shape_packed_bytes(shape), sizeof(float));
 }
 
 SHARED_INLINE size_t shape_state_bytes(const row_shape *shape)

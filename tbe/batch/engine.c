@@ -92,6 +92,20 @@ static status find_source(const engine *self, const ebb_gradient *gradient, back
                              gradient->rows);
 }
 
+static status check_trainable(const engine *self, const call_plan *plan)
+{
+    for (uint32_t t = 0; t < plan->table_count; t++) {
+        const table_settings *table = &self->parts.catalog->config.tables[plan->tables[t].index];
+        if (table->optimizer.type == OPTIMIZER_NONE)
+            return FAIL(
+                STATUS_INVALID_ARGUMENT,
+                "table \"%s\" has `optimizer: none`, so it cannot be trained. Read its "
+                "features with lookup, or convert it to a dtype and an optimizer that train",
+                table->name);
+    }
+    return STATUS_OK;
+}
+
 status engine_backward(engine *self, status checked, const ebb_gradient *gradients, size_t count,
                        float grad_scale, double *squares)
 {
@@ -103,6 +117,7 @@ status engine_backward(engine *self, status checked, const ebb_gradient *gradien
     if (checked == STATUS_OK) checked = ALLOC(call.sources, count);
     for (size_t s = 0; s < count && checked == STATUS_OK; s++) {
         checked = find_source(self, &gradients[s], &call.sources[s]);
+        if (checked == STATUS_OK) checked = check_trainable(self, &call.sources[s].batch->plan);
         call.signature = hash_combine(call.signature, gradients[s].batch);
     }
     bool runs = checked == STATUS_OK && count;

@@ -25,11 +25,15 @@ static status check_values(const cpu_kernels *kernels, const table_settings *tab
     TRY(check_finite(kernels, code, "counts", in->counts, count));
     TRY(check_finite(kernels, code, "scores", in->scores, count));
     TRY(check_finite(kernels, code, "state", in->state, count * width));
-    /* Sums of squares lie at the end of a row's state. A negative one would make the weights NaN.
-     */
-    size_t signed_floats = table->optimizer.type >= OPTIMIZER_ADAM ? table->shape.dim : 0;
+    size_t at = first_unstorable(table->shape.type, in->values, count * table->shape.dim);
+    if (at < count * table->shape.dim)
+        return REFUSE("values[%zu] is %g, but %s rows hold only values from -%g to %g", at,
+                      (double)in->values[at], dtype_name(table->shape.type), (double)FP16_MAX,
+                      (double)FP16_MAX);
+    /* A negative sum of squares would make the weights NaN. */
     for (size_t i = 0; in->state && i < count * width; i++)
-        if (in->state[i] < 0 && i % width >= signed_floats)
+        if (in->state[i] < 0 &&
+            !optimizer_state_is_signed(table->optimizer.type, table->shape.dim, i % width))
             return REFUSE("state[%zu] is a sum of squares, but negative", i);
     for (size_t i = 0; i < count; i++) {
         if (in->counts && in->counts[i] < 0) return REFUSE("counts[%zu] is negative", i);

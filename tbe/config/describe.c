@@ -52,6 +52,10 @@ static void put_optimizer(json_writer *json, const optimizer_settings *optimizer
     put_number(json, KEY_BETA1, optimizer->beta1);
     put_number(json, KEY_BETA2, optimizer->beta2);
     put_number(json, KEY_WEIGHT_DECAY, optimizer->weight_decay);
+    put_number(json, KEY_INITIAL_ACCUMULATOR, optimizer->initial_accumulator);
+    put_number(json, KEY_L1, optimizer->l1);
+    put_number(json, KEY_L2, optimizer->l2);
+    put_number(json, KEY_BETA, optimizer->beta);
     json_close(json);
 }
 

@@ -44,6 +44,11 @@ static void take_named(const scope *keys, const table_settings *asked, table_set
     if (named[KEY_BETA1].is_set) table->optimizer.beta1 = optimizer->beta1;
     if (named[KEY_BETA2].is_set) table->optimizer.beta2 = optimizer->beta2;
     if (named[KEY_WEIGHT_DECAY].is_set) table->optimizer.weight_decay = optimizer->weight_decay;
+    if (named[KEY_INITIAL_ACCUMULATOR].is_set)
+        table->optimizer.initial_accumulator = optimizer->initial_accumulator;
+    if (named[KEY_L1].is_set) table->optimizer.l1 = optimizer->l1;
+    if (named[KEY_L2].is_set) table->optimizer.l2 = optimizer->l2;
+    if (named[KEY_BETA].is_set) table->optimizer.beta = optimizer->beta;
 }
 
 /* That of the stored feature of this name, or else the one that all the table's features share. */

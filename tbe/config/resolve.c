@@ -68,7 +68,11 @@ static optimizer_settings resolve_optimizer(const view *keys)
         .eps = VALUE_OR(keys, KEY_EPS, number, 1e-8),
         .beta1 = VALUE_OR(keys, KEY_BETA1, number, 0.9),
         .beta2 = VALUE_OR(keys, KEY_BETA2, number, 0.999),
-        .weight_decay = VALUE_OR(keys, KEY_WEIGHT_DECAY, number, 0)};
+        .weight_decay = VALUE_OR(keys, KEY_WEIGHT_DECAY, number, 0),
+        .initial_accumulator = VALUE_OR(keys, KEY_INITIAL_ACCUMULATOR, number, 0),
+        .l1 = VALUE_OR(keys, KEY_L1, number, 0),
+        .l2 = VALUE_OR(keys, KEY_L2, number, 0),
+        .beta = VALUE_OR(keys, KEY_BETA, number, 0)};
 }
 
 static status resolve_id_count(const view *keys, table_policy *policy)
@@ -350,12 +354,23 @@ status settings_resolve_policy(const ebb_config *config, settings *resolved)
     return result;
 }
 
+static status check_quantized(const view *keys)
+{
+    dtype type = VALUE_OR(keys, KEY_DTYPE, choice, DTYPE_FP32);
+    if (!dtype_is_quantized(type) || resolve_optimizer(keys).type == OPTIMIZER_NONE)
+        return STATUS_OK;
+    return REFUSE_KEY(keys, KEY_DTYPE,
+                      "%s rows cannot be trained, so their table needs `optimizer: none`",
+                      dtype_name(type));
+}
+
 status settings_resolve(const ebb_config *config, settings *resolved)
 {
     *resolved = (settings){0};
     for (uint32_t i = 0; i < layer_table_count(&config->merged); i++) {
         const scope *table = layer_table(&config->merged, i);
         if (!table->values[KEY_DIM].is_set) return refuse_missing_dim(config, table);
+        TRY(check_quantized(&(view){config, table, &config->merged.top}));
     }
     return settings_resolve_policy(config, resolved);
 }

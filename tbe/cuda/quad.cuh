@@ -53,14 +53,18 @@ static inline __device__ quad load_weights(const char *row, dtype type, uint32_t
 {
     if (!row) return {};
     if (type == DTYPE_FP32) return load_aligned(row + column * sizeof(float));
+    quad values;
+    if (dtype_is_quantized(type)) {
+        FOR_QUAD(i) values.at[i] = quantized_weight_at(row, type, column + i);
+        return values;
+    }
     ushort4 packed = *reinterpret_cast<const ushort4 *>(row + column * sizeof(uint16_t));
     uint16_t halves[QUAD] = {packed.x, packed.y, packed.z, packed.w};
-    quad values;
     FOR_QUAD(i) values.at[i] = weight_at(halves, type, i);
     return values;
 }
 
-/* `round` gives the 16 bits of a value, given its column. */
+/* `round` gives the 16 bits of a value, given its column. Only the host writes quantized rows. */
 template <typename Round>
 __device__ void store_weights(char *row, dtype type, uint32_t column, quad values, Round round)
 {

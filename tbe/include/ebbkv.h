@@ -207,7 +207,13 @@ ebb_status ebb_close_at_exit(ebb_store *store);
 
 /* ---- Tables and features ---- */
 
-typedef enum ebb_dtype { EBB_FP32 = 0, EBB_FP16 = 1, EBB_BF16 = 2 } ebb_dtype;
+typedef enum ebb_dtype {
+    EBB_FP32 = 0,
+    EBB_FP16 = 1,
+    EBB_BF16 = 2,
+    EBB_INT8 = 3,
+    EBB_INT4 = 4
+} ebb_dtype;
 typedef enum ebb_pooling { EBB_POOL_SUM = 0, EBB_POOL_MEAN = 1, EBB_POOL_NONE = 2 } ebb_pooling;
 
 typedef struct ebb_table_info {
@@ -346,7 +352,7 @@ typedef struct ebb_rows {
     size_t size;
     float *values; /* dim floats each */
     /* state_dim floats each. adagrad: h[dim]. rowwise_adagrad: h. adam: m[dim], v[dim].
-     * partial_rowwise_adam: m[dim], v. */
+     * partial_rowwise_adam: m[dim], v. ftrl: n[dim], z[dim]. */
     float *state;
     float *counts; /* as of the last use, like scores. -0: the row was written without one */
     float *scores;

@@ -38,6 +38,11 @@ INLINE words words_of_halves(halves values)
     return (words)_mm256_cvtepu16_epi32((__m128i)values);
 }
 
+INLINE words words_of_bytes(quad bytes)
+{
+    return (words)_mm256_cvtepu8_epi32((__m128i)bytes);
+}
+
 INLINE halves halves_of_words(words values)
 {
     __m256i wide = (__m256i)values;

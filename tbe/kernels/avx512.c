@@ -36,6 +36,11 @@ INLINE words words_of_halves(halves values)
     return (words)_mm512_cvtepu16_epi32((__m256i)values);
 }
 
+INLINE words words_of_bytes(quad bytes)
+{
+    return (words)_mm512_cvtepu8_epi32((__m128i)bytes);
+}
+
 INLINE halves halves_of_words(words values)
 {
     return (halves)_mm512_cvtepi32_epi16((__m512i)values);

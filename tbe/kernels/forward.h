@@ -8,7 +8,7 @@
 INLINE void copy_scaled(const void *row, dtype type, float scale, float *out, size_t column,
                         uint32_t lanes)
 {
-    store_floats(out + column, load_weights(row, type, column, lanes) * scale, lanes);
+    store_floats(out + column, load_any_weights(row, type, column, lanes) * scale, lanes);
 }
 
 INLINE void gather_as(const row_view *rows, const uint32_t *slots, const float *weights,
@@ -26,7 +26,7 @@ INLINE void gather_as(const row_view *rows, const uint32_t *slots, const float *
 static void gather(const row_view *rows, const uint32_t *slots, const float *weights, size_t count,
                    float *out)
 {
-    WITH_CONSTANT_SHAPE(rows->shape, gather_as, rows, slots, weights, count, out);
+    WITH_ANY_CONSTANT_SHAPE(rows->shape, gather_as, rows, slots, weights, count, out);
 }
 
 INLINE void pool_as(const row_view *rows, bag_list bags, float *out, size_t out_stride, dtype type,
@@ -53,7 +53,7 @@ INLINE void pool_as(const row_view *rows, bag_list bags, float *out, size_t out_
 static void pool(const row_view *rows, const bag_list *bags, float *out, size_t out_stride)
 {
     if (bags->count == 0) return;
-    WITH_CONSTANT_SHAPE(rows->shape, pool_as, rows, *bags, out, out_stride);
+    WITH_ANY_CONSTANT_SHAPE(rows->shape, pool_as, rows, *bags, out, out_stride);
 }
 
 INLINE void initialize_vector(void *row, dtype type, const initializer *init, uint64_t key,
@@ -66,6 +66,14 @@ INLINE void initialize_vector(void *row, dtype type, const initializer *init, ui
         store_halves((uint16_t *)row + column, round_to_nearest(type, values), lanes);
 }
 
+static void initialize_quantized(void *row, const row_shape *shape, const initializer *init,
+                                 uint64_t key)
+{
+    float values[ROW_MAX_DIM];
+    FOR_EACH_VECTOR(shape->dim, initialize_vector, values, DTYPE_FP32, init, key);
+    store_weights(row, shape, values);
+}
+
 static void initialize(const row_view *rows, const uint32_t *slots, const uint64_t *hashes,
                        size_t count, const initializer *init, uint64_t table_key)
 {
@@ -75,6 +83,9 @@ static void initialize(const row_view *rows, const uint32_t *slots, const uint64
         walk_prefetch(&walk, i);
         void *row = walk_row(&walk, i);
         uint64_t key = row_key(table_key, hashes[i]);
-        FOR_EACH_VECTOR(shape.dim, initialize_vector, row, shape.type, init, key);
+        if (dtype_is_quantized(shape.type))
+            initialize_quantized(row, &shape, init, key);
+        else
+            FOR_EACH_VECTOR(shape.dim, initialize_vector, row, shape.type, init, key);
     }
 }

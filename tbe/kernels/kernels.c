@@ -1,4 +1,4 @@
-/* Chooses among the kernels' variants at run time. */
+/* Chooses among the kernels' variants at run time, and stores single rows. */
 #include "tbe/kernels/kernels.h"
 
 #include "tbe/kernels/rounding.h"
@@ -35,10 +35,47 @@ const cpu_kernels *cpu_kernels_choose(void)
     }
 }
 
+/* FBGEMM's arithmetic, so that its quantizer gives the same bytes. */
+static void quantize(void *weights, const row_shape *shape, const float *values)
+{
+    float low = values[0], high = values[0];
+    for (uint32_t i = 1; i < shape->dim; i++) {
+        low = MIN(low, values[i]);
+        high = MAX(high, values[i]);
+    }
+    uint16_t *header = weights;
+    uint32_t bits = dtype_bits(shape->type);
+    float top = (float)((1U << bits) - 1);
+    header[1] = (uint16_t)round_to_nearest(DTYPE_FP16, low);
+    float bias = float_of_fp16(header[1]);
+    header[0] = (uint16_t)round_to_nearest(DTYPE_FP16, (high - bias) / top);
+    if (float_of_fp16(header[0]) == 0) header[0] = (uint16_t)round_to_nearest(DTYPE_FP16, 1);
+
+    float inverse = 1 / float_of_fp16(header[0]);
+    uint8_t *codes = (uint8_t *)weights + QUANTIZED_HEADER_BYTES;
+    for (uint32_t i = 0; i < shape->dim; i++) {
+        float place = (values[i] - bias) * inverse;
+        long code = lrintf(CLAMP(place, 0, top));
+        codes[i * bits / 8] |= (uint8_t)(code << i * bits % 8);
+    }
+}
+
+size_t first_unstorable(dtype type, const float *values, size_t count)
+{
+    for (size_t i = 0; dtype_is_quantized(type) && i < count; i++)
+        if (!(fabsf(values[i]) <= FP16_MAX)) return i;
+    return count;
+}
+
 void store_weights(void *weights, const row_shape *shape, const float *values)
 {
     if (shape->type == DTYPE_FP32) {
         memcpy(weights, values, shape->dim * sizeof *values);
+        return;
+    }
+    memset(weights, 0, shape_weight_bytes(shape));
+    if (dtype_is_quantized(shape->type)) {
+        quantize(weights, shape, values);
         return;
     }
     for (uint32_t i = 0; i < shape->dim; i++)

@@ -42,7 +42,8 @@ typedef struct cpu_kernels {
     void (*initialize)(const row_view *rows, const uint32_t *slots, const uint64_t *hashes,
                        size_t count, const initializer *init, uint64_t table_key);
 
-    /* Applies group g to the row in slots[g], whose hash is hashes[g]. Skips NO_SLOT. */
+    /* Applies group g to the row in slots[g], whose hash is hashes[g]. Skips NO_SLOT. The rule's
+     * type is not OPTIMIZER_NONE. */
     void (*update)(const row_view *rows, const uint32_t *slots, const uint64_t *hashes,
                    const gradient_groups *groups, const update_rule *rule);
 
@@ -63,8 +64,14 @@ const cpu_kernels *cpu_kernels_at(size_t index);
 /* The best variant, or the one that EBBKV_KERNELS names. NULL if this CPU has no such variant. */
 const cpu_kernels *cpu_kernels_choose(void);
 
-/* Stores fp32 values as a row's weights, rounding to nearest. */
+/* Stores fp32 values as a row's weights and their padding, rounding to nearest. widen_weights, in
+ * kvstore/row/half.h, reads them. */
 void store_weights(void *weights, const row_shape *shape, const float *values);
+
+/* The place of the first value that rows of this dtype must refuse, or else `count`. A quantized
+ * row's bias is an fp16, so it holds nothing beyond FP16_MAX. */
+size_t first_unstorable(dtype type, const float *values, size_t count);
+#define FP16_MAX 65504.0F
 
 /* fp32 rows that lie end to end or, with a grain, start at its multiples. */
 static inline row_view float_view(float *rows, uint32_t dim, size_t grain)

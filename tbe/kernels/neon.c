@@ -36,6 +36,11 @@ INLINE words words_of_halves(halves values)
     return vmovl_u16(values);
 }
 
+INLINE words words_of_bytes(quad bytes)
+{
+    return vmovl_u16(vget_low_u16(vmovl_u8(vget_low_u8(vreinterpretq_u8_u32(bytes)))));
+}
+
 INLINE halves halves_of_words(words values)
 {
     return vmovn_u32(values);

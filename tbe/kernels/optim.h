@@ -102,6 +102,37 @@ SHARED_INLINE floats floats_where(words mask, floats chosen, floats other)
     return floats_of_bits((bits_of_floats(chosen) & mask) | (bits_of_floats(other) & ~mask));
 }
 
+SHARED_INLINE words zero_lanes(floats values)
+{
+    return words_below(bits_of_floats(values) & BITS_MAGNITUDE, words_all(1));
+}
+
+/* All state starts as zeros, however a row came to be. So a sum of squares gets its first value
+ * only at its first update. */
+SHARED_INLINE floats accumulator_of(const update_rule *rule, floats stored)
+{
+    return floats_where(zero_lanes(stored), floats_all(rule->initial_accumulator), stored);
+}
+
+/* McMahan and others' FTRL-Proximal, in which a weight is a function of n and z. So that weights
+ * survive a change of lr, z is kept times lr. So that first or loaded weights survive, a z that has
+ * had no update starts at the value that gives the weight. */
+SHARED_INLINE floats ftrl_step(const update_rule *rule, floats weights, floats gradients, floats *n,
+                               floats *z)
+{
+    words is_new = zero_lanes(*n) & zero_lanes(*z);
+    floats old_n = accumulator_of(rule, *n), old_root = floats_sqrt(old_n);
+    floats old_z = floats_where(is_new, -weights * (rule->beta + old_root), *z);
+    *n = floats_multiply_add(gradients, gradients, old_n);
+    floats root = floats_sqrt(*n);
+    *z = floats_multiply_add(gradients, floats_all(rule->lr),
+                             (old_z - (root - old_root) * weights) * rule->keep);
+    words bits = bits_of_floats(*z);
+    words clamped = words_min(bits & BITS_MAGNITUDE, bits_of_floats(floats_all(rule->lr_l1))) |
+                    (bits & ~BITS_MAGNITUDE);
+    return (floats_of_bits(clamped) - *z) / (rule->beta + root + rule->lr_l2);
+}
+
 /* Advances the row-wise state, given the sum of the gradient's squares. Returns the row's rate. If
  * the state would overflow, the rate is NaN, with which optimizer_step changes nothing. */
 SHARED_INLINE float rowwise_step(optimizer_type type, const update_rule *rule, float *rowwise,
@@ -109,7 +140,7 @@ SHARED_INLINE float rowwise_step(optimizer_type type, const update_rule *rule, f
 {
     float mean_square = sum_of_squares / (float)dim;
     bool is_adagrad = type == OPTIMIZER_ROWWISE_ADAGRAD;
-    float state = is_adagrad ? *rowwise + mean_square
+    float state = is_adagrad ? (*rowwise == 0 ? rule->initial_accumulator : *rowwise) + mean_square
                              : rule->beta2 * *rowwise + rule->one_minus_beta2 * mean_square;
     if (__builtin_expect(!(state <= FLT_MAX), 0)) return NAN;
     *rowwise = state;
@@ -117,16 +148,16 @@ SHARED_INLINE float rowwise_step(optimizer_type type, const update_rule *rule, f
     return rule->lr * rule->m_correction / (sqrtf(state * rule->v_correction) + rule->eps);
 }
 
-/* Returns the new weights. `first` is their h or m, at state[i], and `second` is Adam's v, at
- * state[dim + i]. An optimizer ignores any of `first`, `second` and `row_rate` that it has no use
- * for. */
+/* Returns the new weights. `first` is their h, m or n, at state[i], and `second` is their v or z,
+ * at state[dim + i]. An optimizer ignores any of `first`, `second` and `row_rate` that it has no
+ * use for. */
 SHARED_INLINE floats optimizer_step(optimizer_type type, const update_rule *rule, float row_rate,
                                     floats weights, floats gradients, floats *first, floats *second)
 {
     floats direction = gradients, old_first = *first, old_second = *second;
     float rate = optimizer_is_rowwise(type) ? row_rate : rule->lr;
     if (type == OPTIMIZER_ADAGRAD) {
-        *first = floats_multiply_add(gradients, gradients, *first);
+        *first = floats_multiply_add(gradients, gradients, accumulator_of(rule, *first));
         direction = gradients / (floats_sqrt(*first) + rule->eps);
     }
     if (type == OPTIMIZER_ADAM || type == OPTIMIZER_PARTIAL_ROWWISE_ADAM) {
@@ -141,12 +172,14 @@ SHARED_INLINE floats optimizer_step(optimizer_type type, const update_rule *rule
         rate *= rule->m_correction;
     }
     floats updated = floats_multiply_add(direction, floats_all(-rate), weights * rule->keep);
+    if (type == OPTIMIZER_FTRL) updated = ftrl_step(rule, weights, gradients, first, second);
 
-    /* An m that overflows shows in the weight, but a sum of squares only makes the step zero. */
+    /* An m or a z that overflows shows in the weight, but a sum of squares only makes the step
+     * zero. */
     words finite = finite_lanes(updated);
-    if (type == OPTIMIZER_ADAGRAD) finite &= finite_lanes(*first);
+    if (type == OPTIMIZER_ADAGRAD || type == OPTIMIZER_FTRL) finite &= finite_lanes(*first);
     if (type == OPTIMIZER_ADAM) finite &= finite_lanes(*second);
     if (optimizer_state_floats(type, 1) > 0) *first = floats_where(finite, *first, old_first);
-    if (type == OPTIMIZER_ADAM) *second = floats_where(finite, *second, old_second);
+    if (optimizer_state_floats(type, 1) > 1) *second = floats_where(finite, *second, old_second);
     return floats_where(finite, updated, weights);
 }

@@ -23,7 +23,7 @@ INLINE float floats_sum(floats values)
 }
 
 /* Out of line, because it is long and the kernels use it in many places. */
-static __attribute__((noinline)) floats convert_fp16(halves values)
+static __attribute__((noinline, const)) floats convert_fp16(halves values)
 {
     floats wide = {0};
     for (int i = 0; i < LANES; i++) wide[i] = float_of_fp16(values[i]);
@@ -44,6 +44,11 @@ INLINE words words_min(words a, words b)
 INLINE words words_of_halves(halves values)
 {
     return __builtin_convertvector(values, words);
+}
+
+INLINE words words_of_bytes(quad bytes)
+{
+    return words_all(bytes[0]) >> words_from(0) * 8 & 255;
 }
 
 INLINE halves halves_of_words(words values)

@@ -28,7 +28,7 @@ INLINE void sum_block(const row_sum *sum, size_t column, int vectors, uint32_t l
         floats weight = floats_all(1);
         if (sum->weights) weight = floats_all(sum->weights[i]);
         for (int v = 0; v < vectors; v++) {
-            floats values = load_weights(row, sum->type, column + v * LANES, lanes);
+            floats values = load_any_weights(row, sum->type, column + v * LANES, lanes);
             totals[v] = floats_multiply_add(values, weight, totals[v]);
         }
     }
@@ -60,10 +60,18 @@ INLINE void sum_rows(const row_sum *sum, uint32_t dim)
      : (dim) == 128 ? function(__VA_ARGS__, 128)                                                   \
                     : function(__VA_ARGS__, dim))
 
-/* Calls function(..., type, dim), with constants for the common shapes. */
+/* Calls function(..., type, dim), with constants for the common shapes that can be trained. */
 #define WITH_CONSTANT_SHAPE(shape, function, ...)                                                  \
     ((shape).type == DTYPE_FP32                                                                    \
          ? WITH_CONSTANT_DIM((shape).dim, function, __VA_ARGS__, DTYPE_FP32)                       \
      : (shape).type == DTYPE_FP16                                                                  \
          ? WITH_CONSTANT_DIM((shape).dim, function, __VA_ARGS__, DTYPE_FP16)                       \
          : WITH_CONSTANT_DIM((shape).dim, function, __VA_ARGS__, DTYPE_BF16))
+
+/* The same, for any dtype. */
+#define WITH_ANY_CONSTANT_SHAPE(shape, function, ...)                                              \
+    ((shape).type == DTYPE_INT8                                                                    \
+         ? WITH_CONSTANT_DIM((shape).dim, function, __VA_ARGS__, DTYPE_INT8)                       \
+     : (shape).type == DTYPE_INT4                                                                  \
+         ? WITH_CONSTANT_DIM((shape).dim, function, __VA_ARGS__, DTYPE_INT4)                       \
+         : WITH_CONSTANT_SHAPE(shape, function, __VA_ARGS__))

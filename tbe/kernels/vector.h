@@ -19,6 +19,7 @@ typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef int32_t signed_words __attribute__((vector_size(4 * LANES)));
 typedef uint32_t quad __attribute__((vector_size(16)));
+typedef uint64_t long_pair __attribute__((vector_size(16)));
 typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
 
 /* ---- What an instruction set provides ---- */
@@ -29,6 +30,7 @@ INLINE float floats_sum(floats values);
 INLINE floats floats_of_fp16(halves values);
 INLINE words words_min(words a, words b);
 INLINE words words_of_halves(halves values);
+INLINE words words_of_bytes(quad bytes); /* the first LANES of them */
 INLINE halves halves_of_words(words values);
 
 /* Quad `index` of a vector, as the 16 bytes at that place in memory would be. */
@@ -195,12 +197,43 @@ INLINE void store_halves(uint16_t *to, words values, uint32_t lanes)
     store_part(to, part.whole, lanes * sizeof *to);
 }
 
+/* A row's padding makes its codes a whole number of pairs of bytes. */
+INLINE words load_codes(const char *codes, dtype type, size_t column, uint32_t lanes)
+{
+    const char *from = codes + column * dtype_bits(type) / 8;
+    size_t bytes = 2 * divide_up((size_t)lanes * dtype_bits(type), 16);
+    quad part;
+    if (bytes == sizeof part) {
+        memcpy(&part, from, sizeof part);
+    } else if (bytes == sizeof(uint64_t)) {
+        uint64_t low;
+        memcpy(&low, from, sizeof low);
+        part = (quad)(long_pair){low, 0};
+    } else {
+        part = load_short_quad(from, bytes);
+    }
+    if (type == DTYPE_INT8) return words_of_bytes(part);
+    words in_first = words_below(words_from(0), words_all(8));
+    return ((in_first & part[0]) | (~in_first & part[1])) >> (words_from(0) % 8 * 4) & 15;
+}
+
+/* `type` is not a quantized one. */
 INLINE floats load_weights(const char *row, dtype type, size_t column, uint32_t lanes)
 {
     if (type == DTYPE_FP32) return load_floats((const float *)row + column, lanes);
     halves values = load_halves((const uint16_t *)row + column, lanes);
     if (type == DTYPE_FP16) return floats_of_fp16(values);
     return floats_of_bits(words_of_halves(values) << 16);
+}
+
+/* Of any dtype. In a quantized row, the lanes past `lanes` are not zeros. */
+INLINE floats load_any_weights(const char *row, dtype type, size_t column, uint32_t lanes)
+{
+    if (!dtype_is_quantized(type)) return load_weights(row, type, column, lanes);
+    const uint16_t *header = (const uint16_t *)row;
+    words codes = load_codes(row + QUANTIZED_HEADER_BYTES, type, column, lanes);
+    return floats_multiply_add(floats_of_integers(codes), floats_of_fp16(header[0] + (halves){0}),
+                               floats_of_fp16(header[1] + (halves){0}));
 }
 
 /* Calls function(..., column, lanes) across `dim` columns: whole vectors, and then the rest. */

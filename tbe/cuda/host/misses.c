@@ -140,10 +140,12 @@ static status answer_table(void *context, size_t table, unsigned worker)
     const uint8_t *has_slot = self->requests.has_slot + first;
     reply_totals totals = {0};
     uint32_t without_slot = 0;
+    bool device_initializes = !dtype_is_quantized(shape.type);
     for (size_t i = 0; i < rows->count; i++) {
         bool in_memory = rows->slots[i] != NO_SLOT, is_new = replies[i].kind == REPLY_NEW;
         reply_kind kind =
             in_memory || !is_new ? reply_for(self, has_slot[i], in_memory, is_new) : REPLY_NONE;
+        if (kind == REPLY_NEW && !device_initializes) kind = REPLY_RECORD;
         replies[i] = (row_reply){(uint32_t)(totals.bytes / SECTOR_BYTES), kind};
         totals.absent += kind == REPLY_NONE;
         if (kind == REPLY_NONE) continue;

@@ -26,7 +26,7 @@ CHANNELS = 2
 COMM_FAILED, COMM_DONE, COMM_PENDING = range(3)
 STATS_JSON, STATS_PROMETHEUS = range(2)
 LOG_WARNING = 1
-DTYPES = ("fp32", "fp16", "bf16")
+DTYPES = ("fp32", "fp16", "bf16", "int8", "int4")
 POOLINGS = ("sum", "mean", "none")
 
 LogFn = CFUNCTYPE(None, c_void_p, c_int, c_char_p)

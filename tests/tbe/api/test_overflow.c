@@ -7,8 +7,8 @@
 
 enum { DIM = 19, STATE = 2 * DIM + 1 };
 
-static const char *const OPTIMIZERS[] = {"sgd", "adagrad", "rowwise_adagrad", "adam",
-                                         "partial_rowwise_adam"};
+static const char *const OPTIMIZERS[] = {
+    "sgd", "adagrad", "rowwise_adagrad", "adam", "partial_rowwise_adam", "ftrl"};
 static const char *const DTYPES[] = {"fp32", "fp16", "bf16"};
 
 typedef struct whole_row {

@@ -8,8 +8,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-static const char *const OPTIMIZERS[] = {"sgd", "adagrad", "rowwise_adagrad", "adam",
-                                         "partial_rowwise_adam"};
+static const char *const OPTIMIZERS[] = {
+    "sgd", "adagrad", "rowwise_adagrad", "adam", "partial_rowwise_adam", "ftrl"};
 
 /* A larger eps than usual keeps a gradient that nearly cancels from magnifying its rounding. */
 static void append_table(text *config, int dim, const char *type, size_t method)
@@ -18,7 +18,8 @@ static void append_table(text *config, int dim, const char *type, size_t method)
     text_append(
         config,
         "  - {name: t%zu, dim: %d, dtype: %s, init: %s,\n"
-        "     optimizer: {type: %s, lr: 0.05, eps: 0.1, weight_decay: 0.1},\n"
+        "     optimizer: {type: %s, lr: 0.05, eps: 0.1, weight_decay: 0.1,\n"
+        "                 initial_accumulator: 0.02, l1: 0.3, l2: 0.2, beta: 0.1},\n"
         "     features: [s%zu, {name: m%zu, pooling: mean}, {name: n%zu, pooling: none}]}\n",
         id, dim, type,
         method % 2 ? "{type: normal, std: 0.3}" : "{type: uniform, low: -0.5, high: 0.5}",
@@ -56,7 +57,7 @@ static void every_pooling_optimizer_dtype_and_dim(void **state)
         /* Room for everything, for about 32 of each table's 40 rows, and for none. */
         char *config, tight[32];
         assert_ok(text_finish(&layer, &config));
-        (void)snprintf(tight, sizeof tight, "%dB", 34 * (5 * 80 + 9 * 4 * dim));
+        (void)snprintf(tight, sizeof tight, "%dB", 34 * (6 * 80 + 12 * 4 * dim));
         assert_matches_cpu(config, train_and_serve, (const char *[]){"16MiB", tight, "1B", NULL});
         free(config);
     }
@@ -136,6 +137,39 @@ static void new_rows_have_the_bits_of_the_cpu(void **state)
     trace_free(&gpu);
 }
 
+/* New rows, written ones, and rows that the cache has given back. */
+static void serve_quantized(trainer *self)
+{
+    batch_recipe recipe = {.samples = 20, .longest_bag = 3, .id_count = 60};
+    float values[37];
+    for (int round = 0; round < 3; round++) {
+        drawn_batch batch;
+        recipe.weights = round & 1;
+        trainer_forward(self, &recipe, &batch);
+        assert_int_equal(ebb_backward(self->store, &batch.gradient, 1, 1), EBB_INVALID_ARGUMENT);
+        assert_ok(ebb_release(self->store, batch.gradient.batch));
+        for (size_t i = 0; i < COUNT_OF(values); i++) values[i] = random_float(&self->seed);
+        assert_ok(ebb_write(self->store, "a", &(uint64_t){round}, 1,
+                            &(ebb_rows){sizeof(ebb_rows), .values = values}));
+        assert_ok(ebb_lookup(self->store, &batch.input, &batch.output));
+        trainer_settle(self);
+    }
+    trainer_note_rows(self, 0, recipe.id_count);
+}
+
+static void quantized_rows_are_served_as_on_the_cpu(void **state)
+{
+    (void)state;
+    assert_matches_cpu(
+        "optimizer: none\n"
+        "tables:\n"
+        "  - {name: a, dim: 37, dtype: int8, features: [w, {name: x, pooling: none}]}\n"
+        "  - {name: b, dim: 37, dtype: int4, features: [y, {name: z, pooling: none}]}\n"
+        "  - {name: c, dim: 60, dtype: int8, pooling: mean}\n"
+        "  - {name: d, dim: 1, dtype: int4}\n",
+        serve_quantized, (const char *[]){"1MiB", "12KiB", "1B", NULL});
+}
+
 #ifdef CUDA_EMULATION
 /* In a child, since a kernel that runs too early may crash. */
 static void assert_fault_shows(int *fault)
@@ -170,6 +204,7 @@ int main(void)
     require_gpu();
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(new_rows_have_the_bits_of_the_cpu),
+        cmocka_unit_test(quantized_rows_are_served_as_on_the_cpu),
         cmocka_unit_test(empty_batches_and_bags),
         cmocka_unit_test(a_hot_id_is_summed_in_parts),
         cmocka_unit_test(tables_of_mixed_dims),

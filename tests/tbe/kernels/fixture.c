@@ -15,7 +15,7 @@ static void unmap_all(void)
         munmap(mappings[mapping_count - 1].start, mappings[mapping_count - 1].bytes);
 }
 
-void for_each_trial(void (*check)(trial *run))
+static void run_trials(void (*check)(trial *run), dtype first, dtype last)
 {
     static const uint32_t dims[] = {1,  2,  3,  4,  7,  8,   13,  16,  17,  24,  31,   32,
                                     48, 63, 64, 65, 96, 100, 128, 130, 255, 256, 1021, 4096};
@@ -23,13 +23,23 @@ void for_each_trial(void (*check)(trial *run))
     for (size_t variant = 0; cpu_kernels_at(variant); variant++) {
         if (getenv("EBBKV_KERNELS") && cpu_kernels_at(variant) != cpu_kernels_choose()) continue;
         for (size_t i = 0; i < COUNT_OF(dims); i++) {
-            for (dtype type = DTYPE_FP32; type <= DTYPE_BF16; type++) {
+            for (dtype type = first; type <= last; type++) {
                 trial run = {cpu_kernels_at(variant), dims[i], type, hash_combine(i, type)};
                 unmap_all();
                 check(&run);
             }
         }
     }
+}
+
+void for_each_trial(void (*check)(trial *run))
+{
+    run_trials(check, DTYPE_FP32, DTYPE_BF16);
+}
+
+void for_each_quantized_trial(void (*check)(trial *run))
+{
+    run_trials(check, DTYPE_INT8, DTYPE_INT4);
 }
 
 /* Addresses that fault until they are opened, and take no memory. */
@@ -160,7 +170,12 @@ double weight_of(const row_view *rows, size_t slot, uint32_t column)
 {
     const void *row = rows->weights + slot * shape_weight_bytes(&rows->shape);
     if (rows->shape.type == DTYPE_FP32) return ((const float *)row)[column];
-    return half_value(rows->shape.type, ((const uint16_t *)row)[column]);
+    const uint16_t *halves = row;
+    if (!dtype_is_quantized(rows->shape.type)) return half_value(rows->shape.type, halves[column]);
+    int pair = halves[2 + column / (rows->shape.type == DTYPE_INT8 ? 2 : 4)];
+    int code =
+        rows->shape.type == DTYPE_INT8 ? pair >> column % 2 * 8 & 255 : pair >> column % 4 * 4 & 15;
+    return (float)(code * half_value(DTYPE_FP16, halves[0]) + half_value(DTYPE_FP16, halves[1]));
 }
 
 double spacing_at(dtype type, double value)

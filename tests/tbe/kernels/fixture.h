@@ -14,9 +14,10 @@ typedef struct trial {
     uint64_t seed;
 } trial;
 
-/* Runs `check` for each dtype, for common and awkward dims, and for each variant that this CPU has
- * or the one that EBBKV_KERNELS names. */
+/* Runs `check` for each dtype that trains, for common and awkward dims, and for each variant that
+ * this CPU has or the one that EBBKV_KERNELS names. */
 void for_each_trial(void (*check)(trial *run));
+void for_each_quantized_trial(void (*check)(trial *run));
 
 /* Zeroed memory that starts or ends, by chance, at a page that faults. It lasts for the trial. */
 void *guarded(trial *run, size_t bytes);

@@ -32,6 +32,7 @@ static void every_variant_gives_the_bits_of_one_lane(void **state)
 {
     (void)state;
     for_each_trial(check_against_one_lane);
+    for_each_quantized_trial(check_against_one_lane);
 }
 
 enum { ROWS = 2048, DIM = 64, SAMPLES = ROWS * DIM };

@@ -134,12 +134,14 @@ static void pooling_agrees_with_float64_however_it_is_split(void **state)
 {
     (void)state;
     for_each_trial(check_pool);
+    for_each_quantized_trial(check_pool);
 }
 
 static void gathering_is_exact(void **state)
 {
     (void)state;
     for_each_trial(check_gather);
+    for_each_quantized_trial(check_gather);
 }
 
 static void gradients_agree_with_float64(void **state)

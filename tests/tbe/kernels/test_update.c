@@ -3,21 +3,34 @@
 
 enum { ROWWISE_STRIDE = 3, ROWWISE_FLOATS = (TABLE_ROWS - 1) * ROWWISE_STRIDE + 1, STEP = 3 };
 
-static const optimizer_settings base_settings = {
-    .lr = 0.1, .eps = 1e-3, .beta1 = 0.8, .beta2 = 0.95, .weight_decay = 0.2};
+static const optimizer_settings base_settings = {.lr = 0.1,
+                                                 .eps = 1e-3,
+                                                 .beta1 = 0.8,
+                                                 .beta2 = 0.95,
+                                                 .weight_decay = 0.2,
+                                                 .initial_accumulator = 0.3,
+                                                 .l1 = 2,
+                                                 .l2 = 0.7,
+                                                 .beta = 0.4};
 
-/* All but Adam's m are sums of squares. */
+/* All but Adam's m and FTRL's z are sums of squares. Every third row has had no update. */
 static row_view trained_table(trial *run, optimizer_type type)
 {
     row_view rows = random_table(run);
     uint32_t floats = rows.shape.state_floats = optimizer_state_floats(type, run->dim);
     rows.state = random_floats(run, TABLE_ROWS * floats);
     for (uint32_t i = 0; i < TABLE_ROWS * floats; i++)
-        if (type == OPTIMIZER_ADAGRAD || i % floats >= run->dim)
+        if ((type == OPTIMIZER_ADAGRAD || type == OPTIMIZER_FTRL) == (i % floats < run->dim))
             rows.state[i] = fabsf(rows.state[i]) + 0.1F;
     rows.rowwise = random_floats(run, ROWWISE_FLOATS);
     rows.rowwise_stride = ROWWISE_STRIDE;
     for (size_t i = 0; i < ROWWISE_FLOATS; i++) rows.rowwise[i] = fabsf(rows.rowwise[i]) + 0.1F;
+    for (size_t slot = 1;
+         type != OPTIMIZER_ADAM && type != OPTIMIZER_PARTIAL_ROWWISE_ADAM && slot < TABLE_ROWS;
+         slot += 3) {
+        memset(rows.state + slot * floats, 0, floats * sizeof(float));
+        rows.rowwise[slot * ROWWISE_STRIDE] = 0;
+    }
     return rows;
 }
 
@@ -38,6 +51,26 @@ static void assert_same_row(const row_view *a, size_t a_slot, const row_view *b,
     assert_true(a->rowwise[a_slot * a->rowwise_stride] == b->rowwise[b_slot * b->rowwise_stride]);
 }
 
+static double or_initial(const optimizer_settings *settings, double squares)
+{
+    return squares == 0 ? settings->initial_accumulator : squares;
+}
+
+/* As the paper has it, in which z is the stored one over lr. */
+static double check_ftrl(const trial *run, const optimizer_settings *settings, double weight,
+                         double g, const float *old_state, const float *state)
+{
+    double lr = settings->lr, n = or_initial(settings, old_state[0]), z = old_state[run->dim] / lr;
+    if (old_state[0] == 0) z = -weight * (settings->beta + sqrt(n)) / lr;
+    double keep = 1 - lr * settings->weight_decay, sigma = (sqrt(n + g * g) - sqrt(n)) / lr;
+    z = z * keep + g - sigma * weight * keep;
+    n += g * g;
+    assert_near(run, state[0], n, 2e-6 * n);
+    assert_near(run, state[run->dim], z * lr, 2e-6);
+    if (fabs(z) <= settings->l1) return 0;
+    return -(z - copysign(settings->l1, z)) / ((settings->beta + sqrt(n)) / lr + settings->l2);
+}
+
 static void check_row(const trial *run, const optimizer_settings *settings, const row_view *before,
                       const row_view *after, size_t slot, const double *gradient)
 {
@@ -51,7 +84,7 @@ static void check_row(const trial *run, const optimizer_settings *settings, cons
 
     double mean_square = 0, rowwise = before->rowwise[slot * ROWWISE_STRIDE];
     for (uint32_t i = 0; i < dim; i++) mean_square += gradient[i] * gradient[i] / dim;
-    if (type == OPTIMIZER_ROWWISE_ADAGRAD) rowwise += mean_square;
+    if (type == OPTIMIZER_ROWWISE_ADAGRAD) rowwise = or_initial(settings, rowwise) + mean_square;
     if (type == OPTIMIZER_PARTIAL_ROWWISE_ADAM)
         rowwise = beta2 * rowwise + (1 - beta2) * mean_square;
     assert_near(run, after->rowwise[slot * ROWWISE_STRIDE], rowwise, 3e-6 * rowwise);
@@ -59,7 +92,7 @@ static void check_row(const trial *run, const optimizer_settings *settings, cons
     for (uint32_t i = 0; i < dim; i++) {
         double g = gradient[i], change = g, squares = rowwise;
         if (type == OPTIMIZER_ADAGRAD) {
-            squares = old_state[i] + g * g;
+            squares = or_initial(settings, old_state[i]) + g * g;
             assert_near(run, state[i], squares, 2e-6 * squares);
         }
         if (type == OPTIMIZER_ADAM) {
@@ -75,6 +108,9 @@ static void check_row(const trial *run, const optimizer_settings *settings, cons
         if (type != OPTIMIZER_SGD) change /= sqrt(squares) + settings->eps;
         double weight = weight_of(before, slot, i) * (1 - settings->lr * settings->weight_decay) -
                         settings->lr * change;
+        if (type == OPTIMIZER_FTRL)
+            weight =
+                check_ftrl(run, settings, weight_of(before, slot, i), g, old_state + i, state + i);
         assert_near(run, weight_of(after, slot, i), weight, 1e-6 + spacing_at(run->type, weight));
     }
 }
@@ -122,8 +158,8 @@ static void check_optimizer(trial *run, optimizer_type type)
 
 static void check_optimizers(trial *run)
 {
-    for (optimizer_type type = OPTIMIZER_SGD; type <= OPTIMIZER_PARTIAL_ROWWISE_ADAM; type++)
-        check_optimizer(run, type);
+    for (optimizer_type type = OPTIMIZER_SGD; type <= OPTIMIZER_FTRL; type++)
+        if (type != OPTIMIZER_NONE) check_optimizer(run, type);
 }
 
 static void each_optimizer_agrees_with_float64_however_it_is_split(void **state)
