@@ -14,6 +14,8 @@ class Workload:
     bag: int
     zipf: float  # 0 is uniform
     pooled: bool
+    memory_share: float  # MEM_UTIL's `above` over the weights' bytes, or 0
+    warmup: int  # steps
     evicts: bool  # it has new ids, or too little memory for its rows
 
 
@@ -30,6 +32,8 @@ def _read(table: str) -> dict[str, Workload]:
             bag=int(row["bag"]),
             zipf=float(row["zipf"]),
             pooled=row["pooling"] != "NONE",
+            memory_share=float(row["memory_share"]),
+            warmup=int(row["warmup"]),
             evicts=float(row["new_ids"]) > 0 or float(row["memory_share"]) > 0,
         )
     return workloads

@@ -96,3 +96,16 @@ def test_the_overhead_benchmark_runs():
     sizes = ("--rows=100", "--turns=1", "--steps=1")
     results = json.loads(run(sys.executable, ROOT / "bench/torch_overhead.py", *sizes, "--json"))
     assert len(results) == 4 and results["C"]["speed_over_c"] == 1
+
+
+@pytest.mark.ci_only
+@pytest.mark.parametrize(("mode", "tolerance"), [("spilling", 0), ("stock", 1e-5)])
+def test_the_sides_of_the_pipeline_benchmark_train_alike(mode, tolerance):
+    sizes = ("--rows=2000", "--turns=1", "--steps=1", "--warmup=1")
+    results = json.loads(
+        run(sys.executable, ROOT / "bench/torch_pipeline.py", mode, *sizes, "--json")
+    )
+    ours, base = results["sides"][:2]
+    assert (ours["disk_reads_per_step"] > 0) == (mode == "spilling")
+    assert (ours["rows_in_memory"] < 1) == (mode == "spilling") and base["rows_in_memory"] == 1
+    assert all(ratio["output_difference"] <= tolerance for ratio in results["ratios"])
