@@ -3,6 +3,7 @@
 
 void shard_set_usage_rules(row_shard *shard, uint32_t table, decay_rule decay, uint32_t admit_after)
 {
+    shard_apply_uses(shard, table);
     shard->tables[table].decay = decay;
     shard->tables[table].admit_after = admit_after;
 }

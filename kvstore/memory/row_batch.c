@@ -2,8 +2,9 @@
 #include "kvstore/base/budget.h"
 #include "kvstore/memory/capture.h"
 #include "kvstore/memory/fill.h"
+#include "kvstore/memory/uses.h"
 
-enum { AHEAD = 16, META_AHEAD = 32, BURST = 512, STAGGERED_BATCHES = 16 };
+enum { AHEAD = 16, BURST = 512, STAGGERED_BATCHES = 16 };
 
 #define NO_RECORD UINT32_MAX
 
@@ -99,11 +100,12 @@ static status start_batch(row_shard *shard, uint32_t table, const uint64_t *hash
                           row_batch *batch)
 {
     ASSERT(!batch->pinned && table < shard->table_count);
-    TRY(buffer_reserve(&batch->slot_memory, count * sizeof(uint32_t)));
+    TRY(buffer_reserve(&batch->slot_memory, count * (sizeof(uint32_t) + sizeof(bool))));
     batch->shard = shard;
     batch->table = table;
     batch->hashes = hashes;
     batch->slots = batch->slot_memory.data;
+    batch->was_hit = (bool *)(batch->slots + count);
     batch->count = batch->miss_count = count;
     batch->unadmitted_count = batch->fetched = 0;
     batch->moves = shard->tables[table].sets[SET_ADMITTED].moves;
@@ -216,6 +218,7 @@ void shard_unpin(row_batch *batch)
 {
     if (!batch->pinned) return;
     ASSERT(!table_of(batch)->sweeping);
+    if (table_of(batch)->deferred.batch == batch) uses_apply(table_of(batch));
     row_batch **link = &table_of(batch)->pinned;
     while (*link != batch) link = &(*link)->next_pinned;
     *link = batch->next_pinned;
@@ -252,27 +255,6 @@ status shard_reserve(const row_batch *batch, bool overrides_admission)
 
 /* ---- Committing ---- */
 
-static inline void touch(row_usage *usage, const decay_rule *decay, const row_uses *uses,
-                         size_t place)
-{
-    if (uses->no_touch) return;
-    usage_touch(usage, decay, uses->now, uses->counts ? (float)uses->counts[place] : 0,
-                uses->scores ? uses->scores[place] : 0);
-}
-
-/* The rule and the uses come by value, so that the loop keeps them in registers. */
-static void touch_hits(const row_batch *batch, decay_rule decay, row_uses uses)
-{
-    row_meta *meta = row_set_meta(&table_of(batch)->sets[SET_ADMITTED]);
-    const uint32_t *slots = batch->slots;
-    for (size_t i = 0, count = batch->count; i < count; i++) {
-        if (i + META_AHEAD < count) prefetch_line(&meta[slots[i + META_AHEAD]]);
-        if (slots[i] == NO_SLOT) continue;
-        touch(&meta[slots[i]].usage, &decay, &uses, i);
-        meta[slots[i]].dirty = true;
-    }
-}
-
 /* Fetched rows that are now dirty in memory, and so need no copy on disk. */
 typedef struct dead_copies {
     uint64_t hashes[PIECE_ROWS], addresses[PIECE_ROWS];
@@ -295,7 +277,7 @@ static bool commit_miss(row_batch *batch, const row_uses *uses, const batch_miss
     row_usage usage = {0};
     if (record) usage = record->usage;
     if (slot != NO_SLOT) usage = row_set_meta(&table->sets[SET_UNADMITTED])[slot].usage;
-    touch(&usage, &table->decay, uses, miss->place);
+    add_use(&usage, &table->decay, uses, miss->place);
 
     bool had_vector = record && record_weights(record);
     if (uses->no_touch && !had_vector) return false;
@@ -350,7 +332,7 @@ new_rows shard_commit(row_batch *batch, const row_uses *uses)
     ASSERT(batch->pinned && !shard_is_cache(batch->shard));
     table_refresh_slots(table, batch);
     if (batch->shard->capture) capture_batch(batch);
-    touch_hits(batch, table->decay, *uses);
+    uses_commit(table, batch, uses);
     batch->saves = table->saves;
     return batch->miss_count ? commit_misses(batch, uses) : (new_rows){0};
 }
@@ -367,7 +349,8 @@ void shard_mark_written(row_batch *batch)
     batch->saves = table->saves;
     for (size_t i = 0; i < batch->count; i++)
         ASSERT(batch->slots[i] == NO_SLOT ||
-               (meta[batch->slots[i]].dirty && meta[batch->slots[i]].hash == batch->hashes[i]));
+               ((meta[batch->slots[i]].dirty || table->deferred.batch == batch) &&
+                meta[batch->slots[i]].hash == batch->hashes[i]));
 }
 
 /* ---- Single rows ---- */

@@ -107,6 +107,7 @@ typedef struct row_batch {
     /* The shard's own. */
     uint64_t moves; /* the admitted set's, when `slots` was right */
     uint64_t saves; /* the table's, when the rows were marked dirty */
+    bool *was_hit;  /* by hash, while its uses are deferred */
     size_t miss_count, unadmitted_count;
     buffer slot_memory, misses, miss_hashes, miss_slots, records;
     bool pinned;
@@ -167,6 +168,7 @@ typedef struct row_uses {
     const float *scores;
     const uint8_t *admitted; /* decides in place of `admit_after` */
     bool no_touch;           /* only brings in the fetched vectors, and leaves all usage as it is */
+    bool may_defer;          /* the arrays last until the batch is unpinned: see shard_apply_uses */
 } row_uses;
 
 /* Rows that have just got a vector, whose weights the caller must write. */
@@ -180,6 +182,10 @@ new_rows shard_commit(row_batch *batch, const row_uses *uses);
 
 /* Brings a pinned batch's slots up to date, and marks its rows dirty. An erased row has NO_SLOT. */
 void shard_mark_written(row_batch *batch);
+
+/* Writes the uses that the table's last commit has deferred. That is cheapest just after an update,
+ * which has fetched the same metadata. Unpinning, flushing and the next commit do it too. */
+void shard_apply_uses(row_shard *shard, uint32_t table);
 
 /* One row, wherever it lies. */
 typedef struct row_contents {

@@ -50,12 +50,14 @@ void shard_attach_upper_cache(row_shard *shard, const upper_cache *calls, void *
 
 status shard_flush(row_shard *shard, const sweep_range *ranges, bool usage_only)
 {
+    for (uint32_t t = 0; t < shard->table_count; t++) shard_apply_uses(shard, t);
     if (!shard->upper || shard_is_cache(shard)) return STATUS_OK;
     return shard->upper->flush(shard->upper_context, ranges, usage_only);
 }
 
 status shard_recall(row_shard *shard, const sweep_slice *slices)
 {
+    for (uint32_t t = 0; t < shard->table_count; t++) shard_apply_uses(shard, t);
     for (uint32_t t = 0; t < shard->table_count; t++)
         if (expiry_is_set(&slices[t].ranking.rule.limits))
             shard->tables[t].pending_rule = slices[t].ranking.rule;
@@ -66,6 +68,7 @@ status shard_recall(row_shard *shard, const sweep_slice *slices)
 status shard_take_back(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count,
                        bool only_to_read)
 {
+    shard_apply_uses(shard, table);
     if (!shard->upper || shard_is_cache(shard) || !count) return STATUS_OK;
     return shard->upper->take_back(shard->upper_context, table, hashes, count, only_to_read);
 }

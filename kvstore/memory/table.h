@@ -12,13 +12,20 @@
 /* Rows that are not yet admitted have a set of their own, so that they cost no vector. */
 enum { SET_ADMITTED, SET_UNADMITTED, SETS };
 
+/* A commit's uses that its hits' metadata still lacks: see uses.h. */
+typedef struct deferred_uses {
+    row_batch *batch; /* pinned, or NULL */
+    row_uses uses;
+} deferred_uses;
+
 typedef struct row_table {
     uint32_t number; /* in keys on disk; it stays the same when a config changes its order */
     row_shape shape; /* of its records. A cache's rows lack the state */
     decay_rule decay;
     uint32_t admit_after;
     row_set sets[SETS];
-    row_batch *pinned;        /* a list */
+    row_batch *pinned; /* a list */
+    deferred_uses deferred;
     bool sweeping;            /* only then are the rows' `pinned` bits set */
     uint64_t saves;           /* times that a checkpoint has marked its rows clean */
     expiry_rule pending_rule; /* of the round under way, which is yet to apply it on disk */

@@ -367,16 +367,19 @@ static void update_table(const backward_job *job, uint32_t table, worker_scratch
     }
     update.groups = received ? grouping_result(&groups, received, job->grain)
                              : grouping_result(&groups, worker->rows.data, 0);
-    if (job->squares)
+    if (job->squares) {
         job->squares[table] = sum_of_squares(&update);
-    else
-        (void)pool_run(job->split.by_piece, update.pieces, update_piece, &update);
+        return;
+    }
+    (void)pool_run(job->split.by_piece, update.pieces, update_piece, &update);
+    shard_apply_uses(parts->shard, table);
 }
 
+/* The last table first, since the forward pass has left its rows in the CPU's cache. */
 static status update_own_table(void *context, size_t index, unsigned worker)
 {
     const backward_job *job = context;
-    update_table(job, job->tables[index], &job->work->workers[worker], NULL);
+    update_table(job, job->tables[job->table_count - 1 - index], &job->work->workers[worker], NULL);
     return STATUS_OK;
 }
 

@@ -239,7 +239,8 @@ static status serve_others(void *context, size_t t, unsigned worker)
         resident_commit(call->parts, &part->rows,
                         (row_uses){.counts = part->uses.data,
                                    .scores = part->scores.data,
-                                   .no_touch = call->input->no_touch});
+                                   .no_touch = call->input->no_touch,
+                                   .may_defer = true});
     else
         shard_count(&part->rows, false);
     gather_for(job, (uint32_t)t, worker, false);
