@@ -142,6 +142,33 @@ status checkpoint_list(const char *path, checkpoint_id **ids, size_t *count)
     return result;
 }
 
+static bool holds(const file_path *folder, const char *name)
+{
+    file_path entry;
+    return path_format(&entry, "%s/%s", folder->chars, name) == STATUS_OK &&
+           access(entry.chars, F_OK) == 0;
+}
+
+/* tbe/python/ebbkv/torch/_saved.py has the layout of a save. */
+status checkpoint_resolve_path(const char *given, file_path *path)
+{
+    TRY(path_absolute(path, given));
+    if (!holds(path, "ebbkv/checkpoints") || !holds(path, ".metadata") || holds(path, "LOCK") ||
+        holds(path, "checkpoints"))
+        return STATUS_OK;
+    file_path save = *path, second;
+    checkpoint_id *ids;
+    size_t count;
+    TRY(path_format(&second, "%s/ebbkv-1", save.chars));
+    TRY(checkpoint_list(second.chars, &ids, &count));
+    free(ids);
+    if (!count) return path_format(path, "%s/ebbkv", save.chars);
+    return FAIL(STATUS_INVALID_ARGUMENT,
+                "%s is the save of a model with several stores, and a path has one. Give each in "
+                "turn: its folder ebbkv, which has the dense part too, then ebbkv-1, and so on",
+                save.chars);
+}
+
 static status find_checkpoint(const char *path, const uint64_t *step, checkpoint_id *id)
 {
     checkpoint_id *ids;

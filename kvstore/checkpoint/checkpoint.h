@@ -30,6 +30,10 @@ status checkpoint_folder(const char *path, checkpoint_id id, file_path *folder);
 status checkpoint_shard_folder(const char *path, checkpoint_id id, uint32_t rank,
                                file_path *folder);
 
+/* The absolute form of a path that a user gave. A folder that ebbkv.torch.save has written stands
+ * for the path in it. */
+status checkpoint_resolve_path(const char *given, file_path *path);
+
 /* ---- Reading ---- */
 
 /* The committed ones, damaged or not, oldest first. Free *ids. */

@@ -138,7 +138,7 @@ status checkpoint_visit_files(const char *folder, file_visitor *visit, void *con
     return result;
 }
 
-static status verify_file(const char *file, file_digest expected)
+status checkpoint_verify_file(const char *file, file_digest expected)
 {
     file_digest found;
     TRY(missing_is_damage(file_measure(file, &found), file));
@@ -158,7 +158,7 @@ status checkpoint_verify_shard(const char *path, checkpoint_id id, uint32_t rank
             known && is_table_file(listed->name) ? shard_manifest_find(known, listed->name) : NULL;
         if (!checked || checked->device != info.st_dev || checked->inode != info.st_ino ||
             !digests_match(checked->digest, listed->digest))
-            TRY(verify_file(file.chars, listed->digest));
+            TRY(checkpoint_verify_file(file.chars, listed->digest));
         listed->device = info.st_dev;
         listed->inode = info.st_ino;
     }
@@ -169,16 +169,21 @@ static status verify_attached(void *folder, const char *name, file_digest digest
 {
     file_path file;
     TRY(path_format(&file, "%s/%s", (const char *)folder, name));
-    return verify_file(file.chars, digest);
+    return checkpoint_verify_file(file.chars, digest);
+}
+
+status checkpoint_verify_attached(const char *path, checkpoint_id id, const manifest *stored)
+{
+    file_path folder;
+    TRY(checkpoint_folder(path, id, &folder));
+    return visit_attached(stored, verify_attached, folder.chars);
 }
 
 status checkpoint_verify(const char *path, checkpoint_id id)
 {
     manifest stored;
-    file_path folder;
-    TRY(checkpoint_folder(path, id, &folder));
     status result = checkpoint_read_manifest(path, id, &stored);
-    if (result == STATUS_OK) result = visit_attached(&stored, verify_attached, folder.chars);
+    if (result == STATUS_OK) result = checkpoint_verify_attached(path, id, &stored);
     for (uint32_t rank = 0; result == STATUS_OK && rank < stored.ranks; rank++) {
         shard_manifest shard;
         result = checkpoint_read_shard(path, id, &stored, rank, &shard);
@@ -358,7 +363,7 @@ static status add_files(shard_writer *writer, const view_contents *contents, con
     TRY(failure_raise(&writer->damage));
     TRY(files_write_database(contents->files, contents->file_count, folder,
                              shard->files + contents->file_count));
-    shard_manifest_sort(shard);
+    stored_files_sort(shard->files, shard->file_count);
     return STATUS_OK;
 }
 
@@ -403,7 +408,7 @@ static status secure_file(void *folder, const char *name, file_digest digest)
     TRY(path_format(&file, "%s/%s", (const char *)folder, name));
     /* The manifests have been checked as they were read. */
     bool is_manifest = strcmp(name, COMMITTED) == 0 || fnmatch("rank-*/SHARD", name, 0) == 0;
-    if (!is_manifest) TRY(verify_file(file.chars, digest));
+    if (!is_manifest) TRY(checkpoint_verify_file(file.chars, digest));
     TRY(file_sync(file.chars));
     *strrchr(file.chars, '/') = '\0';
     return file_sync(file.chars);

@@ -24,6 +24,9 @@ status checkpoint_visit_files(const char *folder, file_visitor *visit, void *con
 status checkpoint_verify_shard(const char *path, checkpoint_id id, uint32_t rank,
                                shard_manifest *shard, const shard_manifest *known);
 
+status checkpoint_verify_file(const char *file, file_digest expected);
+status checkpoint_verify_attached(const char *path, checkpoint_id id, const manifest *stored);
+
 /* Checks every byte of a checkpoint. */
 status checkpoint_verify(const char *path, checkpoint_id id);
 

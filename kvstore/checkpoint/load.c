@@ -15,8 +15,8 @@ static void count_marked(row_load *load, uint32_t rank, const shard_manifest *st
     double overlap = ((double)(MIN(held.last, own.last) - MAX(held.first, own.first)) + 1) /
                      ((double)(held.last - held.first) + 1);
     for (uint32_t t = 0; t < load->shard->table_count; t++) {
-        uint32_t number = load->shard->tables[t].number;
-        if (number >= stored->table_count) continue;
+        uint32_t number = load->tables[t].source;
+        if (number == NO_TABLE) continue;
         const resident_counts *marked = &stored->resident[number];
         resident_counts *sum = &load->tables[t].marked;
         sum->admitted += (uint64_t)(overlap * (double)MIN(marked->admitted, MAX_SLOT));
@@ -28,7 +28,8 @@ static void count_marked(row_load *load, uint32_t rank, const shard_manifest *st
                          .clock_started = stored->clock_started,
                          .second = MAX(load->state.second, stored->second),
                          .clock_origin = stored->clock_origin,
-                         .trainer_peak = MAX(load->state.trainer_peak, stored->trainer_peak)};
+                         .trainer_peak = MAX(load->state.trainer_peak, stored->trainer_peak),
+                         .purged_at = MAX(load->state.purged_at, stored->purged_at)};
 }
 
 static status plan_rewriting(row_load *load, uint32_t first_rank, uint32_t last_rank)
@@ -57,7 +58,7 @@ static status plan_rewriting(row_load *load, uint32_t first_rank, uint32_t last_
 status load_from_own_shard(row_load *load, uint32_t rank)
 {
     const chosen_checkpoint *chosen = load->chosen;
-    if (chosen->stored.version == 1) return plan_rewriting(load, rank, rank);
+    if (chosen->stored.version == 1 || load->convert) return plan_rewriting(load, rank, rank);
     TRY(database_adopt(load->database, load->shard, chosen, rank));
     count_marked(load, rank, &load->database->ancestor.shard);
     return STATUS_OK;
@@ -98,6 +99,7 @@ static status divide_room(row_load *load)
         /* Rows come in the order of a sweep, and would pile up in one end of an index that was
          * still small. */
         row_set *sets = shard->tables[t].sets;
+        if (part->source == NO_TABLE) continue;
         TRY(row_set_reserve(&sets[SET_ADMITTED],
                             (size_t)(part->share * (double)part->marked.admitted)));
         TRY(row_set_reserve(&sets[SET_UNADMITTED],
@@ -112,7 +114,7 @@ static status load_row(void *context, const streamed_row *row, bool *resident)
 {
     row_load *load = context;
     uint32_t t = load->table_of_number[row->table];
-    *resident = *resident && t != UINT32_MAX && load->room > 0 &&
+    *resident = *resident && t != NO_TABLE && load->room > 0 &&
                 (double)(uint32_t)row->hash < load->tables[t].share * 0x1p32;
     if (!*resident) return STATUS_OK;
     row_table *table = &load->shard->tables[t];
@@ -138,13 +140,16 @@ static void copy_record(void *row, size_t index, row_record *copy)
     copy->flags &= RECORD_HAS_VECTOR;
 }
 
-static status rewrite_row(void *context, const streamed_row *row, bool *resident)
+static status rewrite_row(void *context, const streamed_row *stored, bool *resident)
 {
     row_load *load = context;
     disk_tier *tier = load->shard->tier;
+    streamed_row converted = *stored, *row = &converted;
+    if (load->convert) TRY(load->convert(load->conversion, row));
+    if (row->table == NO_TABLE) return STATUS_OK;
     TRY(load_row(load, row, resident));
     size_t size =
-        record_size(&load->chosen->stored.tables[row->table].shape, record_weights(row->record));
+        record_size(&load->database->tables.shapes[row->table], record_weights(row->record));
     rewritten_row written = {{row->hash, (uint32_t)size, *resident ? CHANGE_LOAD : CHANGE_SPILL},
                              row->record};
     TRY(tier_write(tier, row->table, &written.change, 1, copy_record, &written));
@@ -157,7 +162,7 @@ static status rewrite_shard(row_load *load, uint32_t rank)
     row_stream stream = {load->shard->owned, .visit = rewrite_row, .context = load};
     status result =
         checkpoint_reader_open(load->chosen, rank, rank, &load->settings, NULL, &source);
-    if (result == STATUS_OK) result = reader_stream(source.rows, &stream, false);
+    if (result == STATUS_OK) result = reader_stream(source.rows, &stream, NULL);
     checkpoint_reader_close(&source);
     return result;
 }
@@ -171,7 +176,7 @@ static status stream_rows(row_load *load)
     for (uint32_t t = 0; t < shard->table_count; t++)
         load->table_of_number[shard->tables[t].number] = t;
     row_stream resident = {shard->owned, .only_resident = true, .visit = load_row, .context = load};
-    if (shard->reader) return reader_stream(shard->reader, &resident, false);
+    if (shard->reader) return reader_stream(shard->reader, &resident, NULL);
     if (!load->rewriting) return tier_load(shard->tier, &resident);
     for (uint32_t rank = load->first_rank; rank <= load->last_rank; rank++)
         TRY(rewrite_shard(load, rank));

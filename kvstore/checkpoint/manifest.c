@@ -93,6 +93,7 @@ static void code_manifest(codec *io, uint32_t version, void *value)
     stored->pruning = (prune_rule)code_choice(io, stored->pruning, PRUNE_BY_COUNT_BESIDE);
     CODE(io, stored->keep);
     code_expect(io, (stored->pruning >= PRUNE_BY_COUNT) == (stored->keep > 0));
+    CODE(io, stored->conversion);
     code_files(io, &stored->attached, &stored->attached_count, false);
 }
 
@@ -117,6 +118,7 @@ static void code_shard(codec *io, uint32_t version, void *value)
         if (version >= 3) CODE(io, stored->rows[t]);
     }
     if (version >= 3) CODE(io, stored->trainer_peak);
+    if (version >= 3) code_amount(io, &stored->purged_at);
     code_files(io, &stored->files, &stored->file_count, version >= 3);
 }
 
@@ -194,6 +196,24 @@ status shard_manifest_decode(const void *bytes, size_t size, const char *name,
     return decode(&SHARD, bytes, size, name, stored);
 }
 
+uint32_t manifest_find_table(const manifest *stored, const char *name)
+{
+    for (uint32_t number = 0; number < stored->table_count; number++)
+        if (strcmp(stored->tables[number].name, name) == 0) return number;
+    return NO_TABLE;
+}
+
+uint64_t manifest_origin(const manifest *stored)
+{
+    uint64_t origin = hash_of_string(stored->step, lineage_print(&stored->lineage).chars);
+    /* Older formats record no time, so only their files tell two of one step apart. */
+    for (uint32_t rank = 0; stored->time == 0 && rank < stored->ranks; rank++)
+        origin = hash_combine(origin, stored->shards[rank].crc);
+    uint64_t time;
+    memcpy(&time, &stored->time, sizeof time);
+    return hash_combine(origin, time);
+}
+
 static void files_free(stored_file *files, uint32_t count)
 {
     for (uint32_t i = 0; files && i < count; i++) free(files[i].name);
@@ -246,8 +266,7 @@ uint64_t shard_manifest_bytes(const shard_manifest *stored)
     return bytes;
 }
 
-void shard_manifest_sort(shard_manifest *stored)
+void stored_files_sort(stored_file *files, uint32_t count)
 {
-    if (stored->file_count)
-        qsort(stored->files, stored->file_count, sizeof *stored->files, compare_files);
+    if (count) qsort(files, count, sizeof *files, compare_files);
 }

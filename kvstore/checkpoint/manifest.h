@@ -25,6 +25,11 @@ static inline bool lineage_is_known(const lineage *id)
     return memcmp(id, &(lineage){0}, sizeof *id) != 0;
 }
 
+static inline bool lineages_match(const lineage *one, const lineage *other)
+{
+    return memcmp(one, other, sizeof *one) == 0;
+}
+
 status lineage_draw(lineage *drawn);
 
 typedef struct lineage_text {
@@ -57,9 +62,18 @@ typedef struct manifest {
     double time; /* when it was started, in seconds since 1970; 0 before format 3 */
     prune_rule pruning;
     uint32_t keep;
+    uint64_t conversion; /* 0, or else a hash of what `convert` made it from, and how */
     uint32_t attached_count;
     stored_file *attached; /* the user's files, sorted by name */
 } manifest;
+
+#define NO_TABLE UINT32_MAX
+
+/* A table's number, or NO_TABLE. */
+uint32_t manifest_find_table(const manifest *stored, const char *name);
+
+/* Names the instant of training that a checkpoint holds, alike for its copies and conversions. */
+uint64_t manifest_origin(const manifest *stored);
 
 /* The hashes that a rank's shard may hold. */
 static inline hash_range manifest_range(const manifest *stored, uint32_t rank)
@@ -85,6 +99,7 @@ typedef struct shard_manifest {
     resident_counts *resident;
     uint64_t *rows;        /* in all tiers; some may have expired. NULL before format 3 */
     uint64_t trainer_peak; /* bytes; 0 if it is not known */
+    double purged_at;      /* when rows were last purged, in seconds since 1970; or 0 */
     uint32_t file_count;
     stored_file *files; /* of its database, sorted by name */
 } shard_manifest;
@@ -104,7 +119,7 @@ status shard_manifest_decode(const void *bytes, size_t size, const char *name,
 /* NULL if the shard lists no file of that name. */
 const stored_file *shard_manifest_find(const shard_manifest *stored, const char *name);
 void shard_manifest_free_files(shard_manifest *stored);
-void shard_manifest_sort(shard_manifest *stored);
+void stored_files_sort(stored_file *files, uint32_t count);
 
 /* The sum of the sizes of the shard's files. */
 uint64_t shard_manifest_bytes(const shard_manifest *stored);

@@ -63,7 +63,7 @@ static bool lets_go(const path_rule *rule, const prune_record *record)
     if (rule->is_pull) return record->is_pulled;
     if (record->pruning == PRUNE_NEVER) return false;
     if (!lineage_is_known(&record->lineage)) return rule->is_named;
-    return memcmp(&record->lineage, &rule->lineage, sizeof rule->lineage) == 0;
+    return lineages_match(&record->lineage, &rule->lineage);
 }
 
 /* Trainers and `pull` each record a count. Where both have written, the higher count holds. */

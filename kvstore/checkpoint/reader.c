@@ -22,7 +22,7 @@ static status open_shard(const chosen_checkpoint *chosen, uint32_t rank,
 /* A run that starts over on the same path repeats serials and steps, but not its files. */
 uint64_t checkpoint_identity(const chosen_checkpoint *chosen)
 {
-    uint64_t identity = hash_combine(chosen->id.serial, chosen->id.step);
+    uint64_t identity = hash_combine(chosen->id.serial, manifest_origin(&chosen->stored));
     for (uint32_t rank = 0; rank < chosen->stored.ranks; rank++)
         identity = hash_combine(identity, chosen->stored.shards[rank].crc);
     return identity;
@@ -34,6 +34,7 @@ status checkpoint_reader_open(const chosen_checkpoint *chosen, uint32_t first_ra
 {
     const manifest *stored = &chosen->stored;
     TRY(ALLOC(self->shards, last_rank - first_rank + 1));
+    self->id = chosen->id;
     self->identity = checkpoint_identity(chosen);
     self->first_rank = first_rank;
     self->shard_count = last_rank - first_rank + 1;
@@ -51,7 +52,7 @@ status checkpoint_reader_open(const chosen_checkpoint *chosen, uint32_t first_ra
     for (uint32_t rank = first_rank; rank <= last_rank && result == STATUS_OK; rank++)
         result = open_shard(chosen, rank, known, self);
     TRY(result);
-    self->is_pinned = !reader_has_files_open(self->rows);
+    self->is_pinned = stored->attached_count || !reader_has_files_open(self->rows);
     self->pin = NO_PIN;
     return self->is_pinned ? checkpoint_pin(chosen->path, chosen->id, &self->pin) : STATUS_OK;
 }

@@ -9,11 +9,12 @@
 typedef struct checkpoint_reader {
     bool only_streamed; /* no row will be looked up */
     bool unverified;    /* so that the rows beside a damaged one can be read. Each has a checksum */
-    uint64_t identity;  /* of the checkpoint */
+    checkpoint_id id;
+    uint64_t identity; /* of the checkpoint */
     disk_reader *rows;
     uint32_t first_rank, shard_count;
     shard_manifest *shards;
-    bool is_pinned; /* it has too many files to keep open, so it keeps them from being pruned */
+    bool is_pinned; /* against pruning, as it has attached files, or too many to keep open */
     int pin;
 } checkpoint_reader;
 

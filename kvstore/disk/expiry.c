@@ -72,6 +72,20 @@ bool rules_apply(const rule_set *self, uint32_t table, uint64_t address)
     return false;
 }
 
+bool rules_cover(const rule_set *self, const rule_set *other, uint32_t table, uint64_t first,
+                 uint64_t end)
+{
+    for (uint32_t i = other ? other->first[table] : 0; other && i < other->first[table + 1]; i++) {
+        const stored_rule *theirs = &other->rules[i];
+        bool is_covered = theirs->end_address <= first;
+        for (uint32_t j = self ? self->first[table] : 0; self && j < self->first[table + 1]; j++)
+            is_covered |= self->rules[j].end_address >= MIN(theirs->end_address, end) &&
+                          expires_all_of(&self->rules[j].rule, &theirs->rule);
+        if (!is_covered) return false;
+    }
+    return true;
+}
+
 bool rules_expire_row(const rule_set *self, uint32_t table, const row_shape *shape,
                       uint64_t address, const row_usage *usage, const void *weights)
 {

@@ -34,6 +34,11 @@ void rules_release(rule_set *self);
 /* Whether any rule holds for that table's rows at that address. */
 bool rules_apply(const rule_set *self, uint32_t table, uint64_t address);
 
+/* Whether `self` expires every row that `other` does, of that table's from address `first` to below
+ * `end`. False if there is a doubt. */
+bool rules_cover(const rule_set *self, const rule_set *other, uint32_t table, uint64_t first,
+                 uint64_t end);
+
 /* `weights` may be NULL. */
 bool rules_expire_row(const rule_set *self, uint32_t table, const row_shape *shape,
                       uint64_t address, const row_usage *usage, const void *weights);

@@ -262,10 +262,21 @@ bool snapshot_kill(snapshot *self, uint64_t address)
 
 /* ---- Streaming ---- */
 
+const uint64_t *snapshot_live_in(const snapshot *self, const row_file *file)
+{
+    row_place at = self ? place_of(self, file->first_address) : (row_place){0};
+    return at.marks && !at.place && data_files_match(at.file->data, file->data) ? at.marks->live
+                                                                                : NULL;
+}
+
 typedef struct streaming {
     snapshot *rows;
     const row_stream *stream;
+    const rule_set *base_rules;
+    uint64_t *next; /* the file's turn, and below that a place in it */
     size_t file;
+    const uint64_t *live_in_base;
+    buffer chosen;
 } streaming;
 
 static status stream_row(void *context, const row_section *section, uint32_t place,
@@ -282,34 +293,58 @@ static status stream_row(void *context, const row_section *section, uint32_t pla
     row_place at = {&job->rows->marks[job->file], file_at(job->rows, job->file), place};
     streamed_row found = {row->table, row->hash, at.file->first_address + place,
                           stored_record(row)};
+    const row_shape *shape = &files->tables->shapes[row->table];
     bool wanted = row->hash >= stream->range.first && row->hash <= stream->range.last &&
-                  !rules_expire(files->rules, row->table, &files->tables->shapes[row->table],
-                                found.address, found.record);
+                  !rules_expire(files->rules, row->table, shape, found.address, found.record) &&
+                  (!bit_at(job->live_in_base, place) ||
+                   rules_expire(job->base_rules, row->table, shape, found.address, found.record));
+    *job->next = *job->next >> 32 << 32 | place;
     bool resident = wanted && is_resident(at);
     if (wanted) TRY(stream->visit(stream->context, &found, &resident));
     if (!resident && is_resident(at)) flip(job->rows, at, 0, -1);
     return STATUS_OK;
 }
 
-status snapshot_stream(snapshot *self, const row_stream *stream, const bool *skipped)
+/* A row that is live in the base too is read only if the base's rules may have hidden it. */
+static status stream_section(streaming *job, const uint64_t *marked, row_section rest)
+{
+    const version *files = job->rows->version;
+    const row_file *file = file_at(job->rows, job->file);
+    uint32_t end = rest.first + rest.rows;
+    rest.first = CLAMP((uint32_t)*job->next, rest.first, end);
+    rest.rows = end - rest.first;
+    if (job->live_in_base && rules_cover(files->rules, job->base_rules, rest.table,
+                                         file->first_address, file->first_address + file->rows)) {
+        TRY(buffer_reserve(&job->chosen, bitmap_bytes(file)));
+        for (size_t word = rest.first / 64; word < bitmap_words(end); word++)
+            ((uint64_t *)job->chosen.data)[word] = marked[word] & ~job->live_in_base[word];
+        marked = job->chosen.data;
+    }
+    return row_file_scan(file, &rest, marked, files->tables->shapes, stream_row, job);
+}
+
+status snapshot_stream(snapshot *self, const row_stream *stream, const snapshot *base)
 {
     size_t count = self->version->file_count;
     sort_item *order;
     TRY(ALLOC(order, 2 * count));
     for (size_t i = 0; i < count; i++) order[i] = (sort_item){file_at(self, i)->age, i};
     sort_items(order, count);
-    streaming job = {self, stream, 0};
+    uint64_t start = 0;
+    streaming job = {self, stream, base ? base->version->rules : NULL,
+                     .next = stream->position ? &stream->position->next : &start};
     status result = STATUS_OK;
-    for (size_t i = 0; i < count; i++) {
-        const row_file *file = file_at(self, job.file = order[i].value);
-        const uint64_t *chosen =
+    for (uint64_t turn = *job.next >> 32; turn < count && result == STATUS_OK;) {
+        const row_file *file = file_at(self, job.file = order[turn].value);
+        const uint64_t *marked =
             stream->only_resident ? self->marks[job.file].resident : self->marks[job.file].live;
-        if (!chosen || (skipped && skipped[job.file])) continue;
-        for (uint32_t s = 0; s < file->section_count && result == STATUS_OK; s++)
+        job.live_in_base = snapshot_live_in(base, file);
+        for (uint32_t s = 0; marked && s < file->section_count && result == STATUS_OK; s++)
             if (!stream->only_table || *stream->only_table == file->sections[s].table)
-                result = row_file_scan(file, &file->sections[s], chosen,
-                                       self->version->tables->shapes, stream_row, &job);
+                result = stream_section(&job, marked, file->sections[s]);
+        if (result == STATUS_OK) *job.next = ++turn << 32;
     }
+    buffer_free(&job.chosen);
     free(order);
     return result;
 }

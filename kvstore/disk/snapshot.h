@@ -73,7 +73,11 @@ bool snapshot_kill(snapshot *self, uint64_t address);
 
 /* ---- Streaming ---- */
 
+/* The live rows of another snapshot's file, or NULL if `self` lacks that file. Files never change,
+ * so a row is the same in two snapshots if it is live in both, and neither's rules expire it. */
+const uint64_t *snapshot_live_in(const snapshot *self, const row_file *file);
+
 /* Visits the rows that exist, oldest file first, so that rows which are written anew keep their
- * order of age. Rows that the visitor does not take into memory are no longer resident. `skipped`
- * may be NULL, or says by file which to pass over. */
-status snapshot_stream(snapshot *self, const row_stream *stream, const bool *skipped);
+ * order of age. Rows that the visitor does not take into memory are no longer resident. It passes
+ * over the rows that are the same in `base`, which may be NULL. */
+status snapshot_stream(snapshot *self, const row_stream *stream, const snapshot *base);

@@ -48,6 +48,12 @@ typedef struct streamed_row {
 /* *resident says whether the row was in memory, and the visitor sets whether it is now. */
 typedef status (*stream_visitor)(void *context, const streamed_row *row, bool *resident);
 
+/* Zero it to start. */
+typedef struct stream_position {
+    uint32_t shard;
+    uint64_t next; /* in that shard */
+} stream_position;
+
 typedef struct row_stream {
     hash_range range;
     bool only_resident;         /* the rows that were in memory */
@@ -55,4 +61,7 @@ typedef struct row_stream {
     stream_visitor visit;
     void *context;
     uint64_t *damaged; /* by table: counts the damaged rows. If NULL, the first one is an error */
+    /* Or NULL. It needs `only_table`. If the visitor gives STATUS_INTERRUPTED, the next stream with
+     * this position starts at that same row. */
+    stream_position *position;
 } row_stream;

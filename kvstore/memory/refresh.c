@@ -78,6 +78,8 @@ static void find_stale_in(cache_refresh *self, uint32_t table, int which)
 {
     const row_set *set = set_of(self, table, which);
     const stale_set *found = &self->sets[table][which];
+    /* After a rename, the same files may hold another table's rows under this name. */
+    bool is_renumbered = self->numbers[table] != self->shard->tables[table].number;
     memset(found->stale, 0, 2 * found->words * sizeof(uint64_t));
     for (uint32_t slot = 1; slot <= set->count; slot++) {
         const row_meta *meta = &row_set_meta(set)[slot];
@@ -86,7 +88,8 @@ static void find_stale_in(cache_refresh *self, uint32_t table, int which)
                          cached->address_low,
                          {{cached->last_step, cached->last_second}, .count = cached->count},
                          row_set_weights(set, slot)};
-        row_verdict change = reader_compare(self->next, self->numbers[table], &row);
+        row_verdict change =
+            is_renumbered ? ROW_MAY_DIFFER : reader_compare(self->next, self->numbers[table], &row);
         if (change == ROW_SAME) continue;
         bit_flip(found->stale, slot);
         if (change == ROW_EXPIRED || which == SET_UNADMITTED) continue;
@@ -239,8 +242,8 @@ status cache_refresh_load(cache_refresh *self)
     if (self->needs_search) find_stale(self);
     if (!self->wanted_rows) return STATUS_OK;
     row_stream stream = {self->shard->owned, .visit = take_streamed, .context = self};
-    if (reader_count_new(self->next) / FETCH_COST < self->wanted_rows)
-        TRY(reader_stream(self->next, &stream, true));
+    if (reader_count_new(self->next, self->shard->reader) / FETCH_COST < self->wanted_rows)
+        TRY(reader_stream(self->next, &stream, self->shard->reader));
     /* What is left has been erased, or lies in a file that both checkpoints have. */
     for (uint32_t t = 0; t < self->shard->table_count; t++) TRY(fetch_wanted(self, t));
     return STATUS_OK;

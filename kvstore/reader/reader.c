@@ -26,7 +26,6 @@ typedef struct reader_shard {
     /* Until loading ends. */
     old_file *old_files; /* by address */
     size_t old_count;
-    bool *is_old; /* by file */
 } reader_shard;
 
 struct disk_reader {
@@ -203,30 +202,22 @@ status reader_create(const reader_options *options, disk_reader **created)
 
 static status compare_files(reader_shard *shard, const version *old)
 {
-    const version *files = shard->rows->version;
     TRY(ALLOC(shard->old_files, old->file_count));
-    TRY(ALLOC(shard->is_old, files->file_count));
     for (; shard->old_count < old->file_count; shard->old_count++) {
         const row_file *was = old->files[shard->old_count].file;
-        ptrdiff_t at = version_locate(files, was->first_address);
-        bool is_same = at != NO_FILE && files->files[at].first_address == was->first_address &&
-                       data_files_match(files->files[at].file->data, was->data);
-        if (is_same) shard->is_old[at] = true;
-        shard->old_files[shard->old_count] =
-            (old_file){was->first_address, was->first_address + was->rows,
-                       is_same ? shard->rows->marks[at].live : NULL};
+        shard->old_files[shard->old_count] = (old_file){
+            was->first_address, was->first_address + was->rows, snapshot_live_in(shard->rows, was)};
     }
     return STATUS_OK;
 }
 
-/* The previous reader's version of the same hashes, or NULL. */
-static const version *predecessor(const disk_reader *self, uint32_t index)
+/* The snapshot that `other`, which may be NULL, has of the same hashes; or NULL. */
+static const snapshot *counterpart(const disk_reader *other, const reader_shard *shard)
 {
-    const disk_reader *old = self->options.previous;
-    if (!old || index >= old->count || shards_overlap(old) || !old->shards[index].rows) return NULL;
-    bool is_same =
-        memcmp(&old->shards[index].hashes, &self->shards[index].hashes, sizeof(hash_range)) == 0;
-    return is_same ? old->shards[index].rows->version : NULL;
+    for (uint32_t i = 0; other && !shards_overlap(other) && i < other->count; i++)
+        if (memcmp(&other->shards[i].hashes, &shard->hashes, sizeof(hash_range)) == 0)
+            return other->shards[i].rows;
+    return NULL;
 }
 
 /* A file that was copied from the previous reader may have its filter already. */
@@ -261,7 +252,8 @@ status reader_add_shard(disk_reader *self, const stored_shard *stored)
         return format1_open(stored->folder, self->tables.shapes, api_cache_share(settings.budget),
                             settings.direct_reads, &shard->format1);
     }
-    const version *known = predecessor(self, self->count - 1);
+    const snapshot *previous = counterpart(self->options.previous, shard);
+    const version *known = previous ? previous->version : NULL;
     TRY(files_create(stored->folder, &settings, true, &shard->files));
     TRY(directory_load(shard->files, stored, &self->tables, !self->options.only_streamed, known,
                        &shard->rows));
@@ -294,12 +286,13 @@ void reader_close(disk_reader *self)
     free(self);
 }
 
-/* ---- Filling a cache ---- */
+/* ---- Streaming ---- */
 
 typedef struct streaming {
     const disk_reader *reader;
     const reader_shard *shard;
     const row_stream *stream;
+    stream_position *position;
     uint32_t table; /* under way, in format 1 */
 } streaming;
 
@@ -324,6 +317,7 @@ static status stream_format1_row(void *context, uint64_t hash, const row_record 
 {
     const streaming *job = context;
     bool resident = record->flags & RECORD_RESIDENT;
+    job->position->next = hash;
     if ((job->stream->only_resident && !resident) ||
         rules_expire(job->shard->rules, job->table, &job->reader->tables.shapes[job->table],
                      FORMAT1_ADDRESS, record))
@@ -332,33 +326,45 @@ static status stream_format1_row(void *context, uint64_t hash, const row_record 
                          &resident);
 }
 
-status reader_stream(disk_reader *self, const row_stream *stream, bool only_new)
+static status stream_shard(streaming *job, const disk_reader *base)
 {
-    for (const reader_shard *shard = self->shards; shard < self->shards + self->count; shard++) {
-        streaming job = {self, shard, stream, 0};
-        row_stream own = *stream;
-        own.visit = pass_if_first;
-        own.context = &job;
-        if (shard->rows) TRY(snapshot_stream(shard->rows, &own, only_new ? shard->is_old : NULL));
-        for (; shard->format1 && job.table < self->tables.count; job.table++)
-            if (!stream->only_table || *stream->only_table == job.table)
-                TRY(format1_scan(shard->format1, job.table, stream->range, SIZE_MAX,
-                                 stream_format1_row, &job));
-    }
+    const reader_shard *shard = job->shard;
+    row_stream own = *job->stream;
+    own.visit = pass_if_first;
+    own.context = job;
+    if (shard->rows) return snapshot_stream(shard->rows, &own, counterpart(base, shard));
+    own.range.first = MAX(own.range.first, job->position->next);
+    for (; job->table < job->reader->tables.count; job->table++)
+        if (!own.only_table || *own.only_table == job->table)
+            TRY(format1_scan(shard->format1, job->table, own.range, SIZE_MAX, stream_format1_row,
+                             job));
     return STATUS_OK;
 }
 
-uint64_t reader_count_new(const disk_reader *self)
+status reader_stream(disk_reader *self, const row_stream *stream, const disk_reader *base)
+{
+    stream_position start = {0}, *at = stream->position ? stream->position : &start;
+    for (; at->shard < self->count; *at = (stream_position){at->shard + 1, 0})
+        TRY(stream_shard(&(streaming){self, &self->shards[at->shard], stream, at, 0},
+                         shards_overlap(self) ? NULL : base));
+    return STATUS_OK;
+}
+
+uint64_t reader_count_new(const disk_reader *self, const disk_reader *base)
 {
     uint64_t count = 0;
     for (const reader_shard *shard = self->shards; shard < self->shards + self->count; shard++) {
         if (shard->format1) count += format1_file_bytes(shard->format1) / sizeof(row_record);
-        for (uint32_t i = 0; shard->rows && i < shard->rows->version->file_count; i++)
-            if (!shard->is_old || !shard->is_old[i])
-                count += shard->rows->version->files[i].file->rows;
+        const snapshot *old = counterpart(base, shard);
+        for (uint32_t i = 0; shard->rows && i < shard->rows->version->file_count; i++) {
+            const row_file *file = shard->rows->version->files[i].file;
+            if (!snapshot_live_in(old, file)) count += file->rows;
+        }
     }
     return count;
 }
+
+/* ---- Refreshing a cache ---- */
 
 /* The address of a row that this reader has unchanged, or NO_ADDRESS if there is a doubt. */
 static uint64_t find_unchanged(const reader_shard *shard, uint32_t address_low)
@@ -399,9 +405,7 @@ void reader_end_loading(disk_reader *self)
     self->options.previous = NULL;
     for (reader_shard *shard = self->shards; shard < self->shards + self->count; shard++) {
         free(shard->old_files);
-        free(shard->is_old);
         shard->old_files = NULL;
-        shard->is_old = NULL;
         shard->old_count = 0;
     }
 }

@@ -34,14 +34,17 @@ disk_usage reader_measure(disk_reader *self);
 disk_rows reader_count(const disk_reader *self, uint32_t table);
 void reader_drain(disk_reader *self);
 
-/* ---- Filling a cache. These work until reader_end_loading ---- */
+/* ---- Streaming, on one thread at a time ---- */
 
-/* Visits each row once: of shards that overlap, the first to have a row counts. With `only_new`, it
- * passes over the files that the previous reader had. */
-status reader_stream(disk_reader *self, const row_stream *stream, bool only_new);
+/* Visits each row once: of shards that overlap, the first to have a row counts. It passes over the
+ * rows that `base`, which may be NULL, has in the same files. That is the one test of what has
+ * changed between two checkpoints. It goes by tables' numbers, and not by their names. */
+status reader_stream(disk_reader *self, const row_stream *stream, const disk_reader *base);
 
-/* The rows that a stream of only the new files gives, or more. */
-uint64_t reader_count_new(const disk_reader *self);
+/* The rows in the files that `base` lacks, or more. */
+uint64_t reader_count_new(const disk_reader *self, const disk_reader *base);
+
+/* ---- Refreshing a cache. This works until reader_end_loading ---- */
 
 /* A row as the previous reader gave it. */
 typedef struct known_row {

@@ -1,9 +1,9 @@
 /* Checkpoints. */
 #include "tbe/api/checkpoints.h"
 
-#include "tbe/checkpoint/choose.h"
-#include "tbe/checkpoint/restore.h"
+#include "kvstore/base/clock.h"
 #include "tbe/checkpoint/save.h"
+#include "tbe/config/words.h"
 
 #include <stdlib.h>
 
@@ -64,6 +64,24 @@ static status check_target(const ebb_store *store, const ebb_checkpoint_options 
                 options->dir);
 }
 
+/* Adds the files' names to *signature, in any order. */
+static status check_files(pair_list files, uint64_t *signature)
+{
+    TRY(pairs_check(files, "files"));
+    for (size_t i = 0; i < files.count; i++) {
+        const char *name = files.pairs[i].name;
+        if (!*name || *name == '.' || strchr(name, '/') || strlen(name) > NAME_MAX ||
+            !is_printable_text(name))
+            return FAIL(STATUS_INVALID_ARGUMENT,
+                        "\"%.255s\" cannot name an attached file. A name is printable text of up "
+                        "to %d bytes, with no slash, and no dot at its start",
+                        name, NAME_MAX);
+        TRY(path_check_local(files.pairs[i].value));
+        *signature += hash_of_string(0, name);
+    }
+    return STATUS_OK;
+}
+
 ebb_status ebb_checkpoint_with(ebb_store *store, const ebb_checkpoint_options *options,
                                uint64_t *step)
 {
@@ -75,9 +93,14 @@ ebb_status ebb_checkpoint_with(ebb_store *store, const ebb_checkpoint_options *o
     save_request request = {!dir          ? SAVE_TO_PATH
                             : wanted.link ? SAVE_LINKED
                                           : SAVE_COPY,
-                            dir ? dir : store->path, wanted.no_wait, wanted.no_replace, false};
+                            dir ? dir : store->path,
+                            wanted.no_wait,
+                            wanted.no_replace,
+                            .files = {wanted.files, wanted.num_files},
+                            .links_files = wanted.link_files};
     uint64_t signature =
         hash_of_string(4 * request.kind + 2 * wanted.no_replace + wanted.no_wait, dir ? dir : "");
+    if (result == STATUS_OK) result = check_files(request.files, &signature);
     result = collective_agree(&store->group, result, signature, 0);
     if (result == STATUS_OK) result = finish_checkpoint(store);
     if (result == STATUS_OK)
@@ -104,74 +127,19 @@ ebb_status ebb_checkpoint(ebb_store *store, const char *dir, uint64_t *step)
     return ebb_checkpoint_with(store, &options, step);
 }
 
-static status check_restorable(const ebb_store *store, const char *dir, file_path *folder)
+ebb_status ebb_files(ebb_store *store, char **json)
 {
-    if (store->engine->open_count)
-        return FAIL(STATUS_BAD_STATE,
-                    "restore needs every batch closed, but %zu have had no backward or release",
-                    store->engine->open_count);
-    if (dir && !*dir) return FAIL(STATUS_INVALID_ARGUMENT, "dir is empty");
-    if (!dir && !store->path)
-        return FAIL(STATUS_BAD_STATE, "the store has no `path`, so restore needs a dir");
-    return dir ? path_absolute(folder, dir) : STATUS_OK;
-}
-
-static status replace_rows(ebb_store *store, const chosen_checkpoint *chosen)
-{
-    store_trainer *trainer = store->trainer;
-    trainer->emptied = true;
-    shard_reset(store->parts.shard);
-    database_remove(&trainer->database);
-    trainer->database = (live_database){0};
-
-    /* The step moves only once every rank has its rows, so that the ranks can try again. */
-    training_progress progress = store->progress;
-    const settings *config = &store->catalog.config;
-    for (uint32_t t = 0; t < config->table_count; t++)
-        progress.learning_rates[t] = config->tables[t].optimizer.lr;
-    status own = restore_trainer(&store->parts, store->path, chosen, &trainer->database, &progress);
-    TRY(collective_agree(&store->group, own, 0, 0));
-    store->progress = progress;
-    trainer->emptied = false;
-    trainer_start(trainer);
-    return STATUS_OK;
-}
-
-static status restore(ebb_store *store, const uint64_t *step, const char *dir,
-                      chosen_checkpoint *chosen, file_path *folder)
-{
-    collective *group = &store->group;
-    collective_enter(group, CALL_RESTORE);
-    uint64_t signature = hash_combine(dir ? hash_of_string(1, dir) : 0, step ? *step + 1 : 0);
-    TRY(collective_agree(group, check_restorable(store, dir, folder), signature, 0));
-    TRY(finish_checkpoint(store));
-    if (dir) chosen->path = folder->chars;
-    TRY(checkpoint_choose(group, STATUS_OK, step, false, chosen));
-    if (!chosen->id.serial)
-        return FAIL(STATUS_NOT_FOUND, "%s has no checkpoint to restore", chosen->path);
-    TRY(collective_agree(group, restore_verify(&store->parts, chosen), 0, 0));
-    TRY(evictor_abandon(&store->trainer->eviction));
-    TRY(replace_rows(store, chosen));
-    /* Unless these rows are the path's newest, close must save them. */
-    store->trainer->changed = dir || step;
-    return STATUS_OK;
-}
-
-ebb_status ebb_restore(ebb_store *store, const uint64_t *step, const char *dir, uint64_t *restored)
-{
-    API_TRY(api_enter(store, "restore", store && store->trainer ? ACCESS_RECOVERY : ACCESS_WRITER));
-    chosen_checkpoint chosen = NO_CHECKPOINT(store->path);
-    file_path folder;
-    status result = restore(store, step, dir, &chosen, &folder);
-    if (result == STATUS_OK && restored) *restored = chosen.id.step;
-    checkpoint_release(&chosen);
-    return api_leave(store, result);
+    API_TRY(require(json, "json"));
+    *json = NULL;
+    API_TRY(api_enter(store, "files", ACCESS_SHARED));
+    return api_leave(store, alloc_string(json, store->attached));
 }
 
 ebb_status ebb_compact(ebb_store *store)
 {
     API_TRY(api_enter(store, "compact", ACCESS_WRITER));
     store->trainer->changed = true;
+    store->progress.purged_at = fmax(seconds_on(CLOCK_REALTIME), 0);
     saver_write_shard(store->saver);
     /* Rows are copied a file at a time, and their new addresses go into the locator. */
     size_t budget = (size_t)monitor_budget(&store->monitor);

@@ -1,4 +1,5 @@
 /* Opening and closing. Each stage of opening ends with the ranks agreeing on its result. */
+#include "kvstore/checkpoint/attached.h"
 #include "tbe/api/checkpoints.h"
 #include "tbe/checkpoint/choose.h"
 #include "tbe/checkpoint/claim.h"
@@ -65,7 +66,7 @@ static status read_settings(opening *job)
 
     const char *path = job->options.path ? job->options.path : store->catalog.config.path;
     if (path) store->path = job->chosen.path = store->path_memory.chars;
-    if (path) return path_absolute(&store->path_memory, path);
+    if (path) return checkpoint_resolve_path(path, &store->path_memory);
     if (job->options.readonly || job->options.step || job->options.no_create)
         return FAIL(STATUS_BAD_CONFIG, "opening %s needs a `path`",
                     job->options.readonly ? "a readonly store"
@@ -136,7 +137,8 @@ static status start_trainer(ebb_store *store, const chosen_checkpoint *chosen,
     store_trainer *trainer = store->trainer;
     TRY(trainer_init(trainer, &store->catalog, &store->progress, &store->room, &store->comm));
     TRY(saver_create(&store->parts, &trainer->database, trainer->lock, rule, &store->saver));
-    TRY(restore_trainer(&store->parts, store->path, chosen, &trainer->database, &store->progress));
+    TRY(restore_at_open(&store->parts, chosen, &trainer->database, &store->progress));
+    TRY(attached_describe(chosen, &store->attached));
     trainer_start(trainer);
     return STATUS_OK;
 }
@@ -149,8 +151,8 @@ static status start_reader(ebb_store *store, const chosen_checkpoint *chosen)
     status result =
         next_checkpoint_open(&store->catalog, &store->group, chosen, NULL, reader->budget, &next);
     if (result == STATUS_OK)
-        next_checkpoint_serve(&store->parts, &chosen->stored, reader->budget, &next,
-                              &reader->served, &store->progress);
+        next_checkpoint_serve(&store->parts, reader->budget, &next, &reader->served,
+                              &store->attached, &store->progress);
     next_checkpoint_free(&next);
     if (result == STATUS_OK) result = restore_reader_cache(&store->parts, chosen, &reader->served);
     monitor_restart(&store->monitor);

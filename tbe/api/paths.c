@@ -1,9 +1,10 @@
-/* Copying checkpoints between paths. */
+/* Copying and converting checkpoints between paths. */
 #include "kvstore/base/crc32c.h"
 #include "kvstore/base/json.h"
 #include "kvstore/checkpoint/contents.h"
 #include "kvstore/checkpoint/prune.h"
 #include "tbe/api/call.h"
+#include "tbe/checkpoint/convert.h"
 
 #include <stdlib.h>
 
@@ -21,7 +22,7 @@ ebb_status ebb_path_open(const char *path, bool writer, ebb_path **opened)
     ebb_path *made;
     API_TRY(ALLOC(made, 1));
     made->pin = NO_PIN;
-    status result = path_absolute(&made->name, path);
+    status result = checkpoint_resolve_path(path, &made->name);
     if (result == STATUS_OK && writer) result = checkpoint_lock_path(made->name.chars, &made->lock);
     if (result == STATUS_OK)
         *opened = made;
@@ -105,6 +106,11 @@ ebb_status ebb_checkpoint_files(const char *folder, char **json)
     status result = checkpoint_visit_files(folder, write_file, &listing, &stored);
     json_close(&listing);
     json_count(&listing, "step", stored.step);
+    json_count(&listing, "origin", result == STATUS_OK ? manifest_origin(&stored) : 0);
+    json_open(&listing, "tables", JSON_OBJECT);
+    for (uint32_t i = 0; result == STATUS_OK && i < stored.table_count; i++)
+        json_count(&listing, stored.tables[i].name, stored.tables[i].shape.dim);
+    json_close(&listing);
     json_string(&listing, "lineage",
                 lineage_is_known(&stored.lineage) ? lineage_print(&stored.lineage).chars : NULL);
     json_close(&listing);
@@ -114,6 +120,19 @@ ebb_status ebb_checkpoint_files(const char *folder, char **json)
         return (ebb_status)result;
     }
     return (ebb_status)text_finish(&listing.out, json);
+}
+
+ebb_status ebb_convert(const char *source, const char *dest, const ebb_convert_options *options,
+                       ebb_converted *converted)
+{
+    ebb_convert_options wanted = {0};
+    ebb_converted done = {0};
+    API_TRY(require(source, "source"));
+    API_TRY(require(dest, "dest"));
+    if (options) API_TRY(IMPORT(&wanted, options, "options"));
+    if (converted) API_TRY(EXPORT(converted, &done, "converted"));
+    API_TRY(checkpoint_convert(source, dest, &wanted, &done));
+    return converted ? (ebb_status)EXPORT(converted, &done, "converted") : EBB_OK;
 }
 
 uint32_t ebb_checksum(uint32_t so_far, const void *bytes, size_t count)

@@ -41,7 +41,8 @@ static status prepare(refresh_job *job)
     TRY(check_as_new_reader(store, &job->chosen.stored));
     TRY(next_checkpoint_open(&store->catalog, &store->group, &job->chosen, &store->reader->served,
                              store->reader->budget, next));
-    TRY(cache_refresh_begin(store->parts.shard, next->reader.rows, next->numbers, &next->cache));
+    TRY(cache_refresh_begin(store->parts.shard, next->reader.rows, next->tables.sources,
+                            &next->cache));
     TRY(make_room(job));
     TRY(cache_refresh_load(next->cache));
     reader_end_loading(next->reader.rows);
@@ -68,8 +69,8 @@ static status refresh(refresh_job *job, const ebb_refresh_options *options, uint
     if (moving && group) result = collective_agree(group, result, 0, 0);
     if (!group) TRY(api_enter(store, "refresh", ACCESS_EXCLUSIVE));
     if (moving && result == STATUS_OK)
-        next_checkpoint_serve(&store->parts, &job->chosen.stored, reader->budget, &job->next,
-                              &reader->served, &store->progress);
+        next_checkpoint_serve(&store->parts, reader->budget, &job->next, &reader->served,
+                              &store->attached, &store->progress);
     if (step) *step = store->progress.now.step - 1;
     return (status)api_leave(store, result);
 }

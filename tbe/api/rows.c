@@ -1,4 +1,5 @@
 /* Rows by id. */
+#include "kvstore/base/clock.h"
 #include "tbe/api/call.h"
 #include "tbe/batch/read.h"
 #include "tbe/batch/write.h"
@@ -43,6 +44,8 @@ ebb_status ebb_erase_with(ebb_store *store, const char *table, const uint64_t *i
     status result = catalog_find_table(&store->catalog, table, &index);
     if (result == STATUS_OK) result = IMPORT(&wanted, options, "options");
     if (result == STATUS_OK) result = require_ids(ids, count);
+    if (result == STATUS_OK && count && !wanted.no_purge)
+        store->progress.purged_at = fmax(seconds_on(CLOCK_REALTIME), 0);
     if (result == STATUS_OK)
         result = erase_rows(&store->parts, index, ids, count, !wanted.no_purge, found);
     store->trainer->changed |= result == STATUS_OK && count;

@@ -60,53 +60,15 @@ void checkpoint_release(chosen_checkpoint *chosen)
     checkpoint_unpin(&chosen->pin);
 }
 
-static status check_unchanged(const table_settings *table, const stored_table *stored)
+rank_span checkpoint_served_ranks(const collective *group, const manifest *stored)
 {
-    if (table->shape.dim != stored->shape.dim)
-        return FAIL(STATUS_INCOMPATIBLE,
-                    "table \"%s\" has dim %u in the checkpoint, but %u in the config", table->name,
-                    stored->shape.dim, table->shape.dim);
-    if (table->shape.type != stored->shape.type)
-        return FAIL(STATUS_INCOMPATIBLE,
-                    "table \"%s\" has dtype %s in the checkpoint, but %s in the config",
-                    table->name, dtype_name(stored->shape.type), dtype_name(table->shape.type));
-    if (table->optimizer.type != stored->optimizer ||
-        table->shape.state_floats != stored->shape.state_floats)
-        return FAIL(STATUS_INCOMPATIBLE,
-                    "table \"%s\" has optimizer type %s in the checkpoint, but %s in the config",
-                    table->name, optimizer_name((optimizer_type)stored->optimizer),
-                    optimizer_name(table->optimizer.type));
-    return STATUS_OK;
-}
-
-status checkpoint_match_tables(const table_catalog *catalog, const manifest *stored,
-                               bool for_reader, uint32_t **matched)
-{
-    TRY(ALLOC(*matched, catalog->config.table_count));
-    uint32_t *numbers = *matched;
-    const uint32_t unmatched = UINT32_MAX;
-    for (uint32_t t = 0; t < catalog->config.table_count; t++) numbers[t] = unmatched;
-    for (uint32_t number = 0; number < stored->table_count; number++) {
-        uint32_t t;
-        if (catalog_find_table(catalog, stored->tables[number].name, &t) == STATUS_OK) {
-            if (numbers[t] != unmatched)
-                return FAIL(STATUS_CORRUPT, "the checkpoint lists table \"%s\" twice",
-                            stored->tables[number].name);
-            TRY(check_unchanged(&catalog->config.tables[t], &stored->tables[number]));
-            numbers[t] = number;
-        } else if (!for_reader) {
-            return FAIL(STATUS_INCOMPATIBLE,
-                        "the checkpoint has a table \"%.255s\" that the config lacks, and its rows "
-                        "would be lost",
-                        stored->tables[number].name);
-        }
+    const communicator *comm = group ? group->comm : NULL;
+    if (comm && stored->by_owner && group->routed) {
+        hash_range own = owner_range(comm->rank, comm->ranks);
+        return (rank_span){hash_owner(own.first, stored->ranks),
+                           hash_owner(own.last, stored->ranks)};
     }
-    for (uint32_t t = 0, next = stored->table_count; t < catalog->config.table_count; t++) {
-        if (numbers[t] != unmatched) continue;
-        if (for_reader)
-            return FAIL(STATUS_INCOMPATIBLE, "the checkpoint has no table \"%s\"",
-                        catalog->config.tables[t].name);
-        numbers[t] = next++;
-    }
-    return STATUS_OK;
+    if (comm && !stored->by_owner && !group->routed && stored->ranks == comm->ranks)
+        return (rank_span){comm->rank, comm->rank};
+    return (rank_span){0, stored->ranks - 1};
 }

@@ -1,9 +1,8 @@
-/* What opening and refreshing share: picking a checkpoint, and matching it to the config. */
+/* What opening and refreshing share: picking a checkpoint, and this rank's shards of it. */
 #pragma once
 
 #include "kvstore/checkpoint/contents.h"
 #include "tbe/comm/collective.h"
-#include "tbe/store/catalog.h"
 
 /* `path` may be NULL. */
 #define NO_CHECKPOINT(from) ((chosen_checkpoint){.path = (from), .pin = NO_PIN})
@@ -17,7 +16,9 @@ void checkpoint_release(chosen_checkpoint *chosen);
 /* Fails unless this rank sees a checkpoint, complete or not, that rank 0 has. */
 status checkpoint_check_shared(const communicator *comm, const char *path, checkpoint_id id);
 
-/* Gives each table of the config its number in the checkpoint, and refuses what may not change. A
- * trainer may add tables, and a reader may leave some out. Free *matched even after a failure. */
-status checkpoint_match_tables(const table_catalog *catalog, const manifest *stored,
-                               bool for_reader, uint32_t **matched);
+/* The shards that a reader on this rank serves. */
+typedef struct rank_span {
+    uint32_t first, last;
+} rank_span;
+
+rank_span checkpoint_served_ranks(const collective *group, const manifest *stored);

@@ -3,20 +3,42 @@
 
 #include "kvstore/checkpoint/load.h"
 #include "kvstore/memory/refresh.h"
+#include "tbe/checkpoint/conversion.h"
 #include "tbe/store/parts.h"
 
-/* Checks that the checkpoint fits this trainer, and every byte of this rank's share of it. */
+/* Checks that the checkpoint fits this trainer's ranks, and every byte of this rank's share. */
 status restore_verify(const row_parts *parts, const chosen_checkpoint *chosen);
 
 /* Creates a trainer's live database, and fills it and memory from the checkpoint, if there is one.
  * `path` is the store's own, or NULL. */
 status restore_trainer(const row_parts *parts, const char *path, const chosen_checkpoint *chosen,
+                       conversion *plan, live_database *database, training_progress *progress);
+
+/* The same for opening, which converts nothing. */
+status restore_at_open(const row_parts *parts, const chosen_checkpoint *chosen,
                        live_database *database, training_progress *progress);
+
+/* The tables that a restore leaves as they are: those that `plan` has no source for. Zero it to
+ * start, and free it even after a failure. */
+typedef struct kept_tables {
+    scratch_folder scratch;
+    chosen_checkpoint rows; /* this rank's alone, in that folder; or none */
+} kept_tables;
+
+/* Call it before the shard is reset. It changes no row. */
+status kept_tables_save(const row_parts *parts, const char *path, const conversion *plan,
+                        kept_tables *kept);
+
+/* Call it after restore_trainer, while parts->progress is still the old one. */
+status kept_tables_load(const row_parts *parts, const conversion *plan, const kept_tables *kept,
+                        live_database *database, training_progress *progress);
+void kept_tables_free(kept_tables *kept);
 
 /* A checkpoint that a reader is about to serve. Zero it to start. */
 typedef struct next_checkpoint {
     checkpoint_reader reader;
-    uint32_t *numbers;
+    conversion tables;
+    char *attached;       /* see attached_describe */
     cache_refresh *cache; /* NULL while the cache is empty */
 } next_checkpoint;
 
@@ -26,9 +48,8 @@ status next_checkpoint_open(const table_catalog *catalog, const collective *grou
                             size_t budget, next_checkpoint *next);
 
 /* Switches the shard to `next`. Leaves the old reader in `next`, to be freed outside the lock. */
-void next_checkpoint_serve(const row_parts *parts, const manifest *stored, size_t budget,
-                           next_checkpoint *next, checkpoint_reader *served,
-                           training_progress *progress);
+void next_checkpoint_serve(const row_parts *parts, size_t budget, next_checkpoint *next,
+                           checkpoint_reader *served, char **attached, training_progress *progress);
 void next_checkpoint_free(next_checkpoint *next);
 
 /* Fills a reader's cache with the rows that were in memory, as far as they fit. */

@@ -2,6 +2,7 @@
 
 #include "kvstore/base/clock.h"
 #include "kvstore/base/log.h"
+#include "kvstore/checkpoint/attached.h"
 #include "tbe/checkpoint/exit_commit.h"
 
 #include <inttypes.h>
@@ -171,19 +172,11 @@ void saver_write_shard(checkpoint_saver *self)
 
 /* ---- Starting and ending ---- */
 
-static status describe_store(const checkpoint_saver *self, uint64_t step, manifest *stored)
+/* The caller has set stored->ranks. */
+static status describe_tables(const row_parts *parts, manifest *stored)
 {
-    const row_parts *parts = self->parts;
     const settings *config = &parts->catalog->config;
-    uint32_t ranks = parts->group->comm->ranks;
-    *stored = (manifest){.step = step,
-                         .ranks = ranks,
-                         .by_owner = parts->group->routed || ranks == 1,
-                         .table_count = config->table_count,
-                         .lineage = self->rule.lineage,
-                         .time = fmax(seconds_on(CLOCK_REALTIME), 0),
-                         .pruning = self->job.rule,
-                         .keep = self->job.rule == PRUNE_NEVER ? 0 : self->rule.keep};
+    stored->table_count = config->table_count;
     TRY(ALLOC(stored->shards, stored->ranks));
     TRY(ALLOC(stored->tables, stored->table_count));
     for (uint32_t t = 0; t < stored->table_count; t++) {
@@ -200,7 +193,26 @@ static status describe_store(const checkpoint_saver *self, uint64_t step, manife
     return settings_describe(config, DESCRIBE_TABLES, &stored->config);
 }
 
-static status create_folder(checkpoint_saver *self, uint64_t step)
+status save_own_rows(const row_parts *parts, chosen_checkpoint *saved)
+{
+    saved->stored = (manifest){FORMAT_VERSION, .ranks = 1, .by_owner = true};
+    TRY(describe_tables(parts, &saved->stored));
+    TRY(checkpoint_begin(saved->path, 0, &saved->id));
+    (void)headroom_take(parts->room, database_memory_to_save(parts->shard));
+    shard_manifest shard = {0};
+    checkpoint_view *view = NULL;
+    status result = database_open_view(parts->shard, true, &shard, &view);
+    if (result == STATUS_OK) result = database_capture(parts->shard, INFINITY, &(bool){0});
+    if (result == STATUS_OK)
+        result = database_write(view, &(shard_target){saved->path, saved->id, .links = true},
+                                &shard, saved->stored.shards);
+    else
+        database_give_up(parts->shard, view);
+    shard_manifest_free(&shard);
+    return result == STATUS_OK ? checkpoint_commit(saved->path, saved->id, &saved->stored) : result;
+}
+
+static status create_folder(checkpoint_saver *self, const save_request *request, uint64_t step)
 {
     save_job *job = &self->job;
     const char *path = job->path.chars;
@@ -208,16 +220,29 @@ static status create_folder(checkpoint_saver *self, uint64_t step)
         return FAIL(STATUS_INVALID_ARGUMENT,
                     "%s is the store's own path: checkpoint there without a dir", path);
     if (job->kind != SAVE_TO_PATH) TRY(checkpoint_lock_path(path, &job->lock));
-    TRY(describe_store(self, step, &job->stored));
-    return checkpoint_begin(path, step, &job->id);
+    uint32_t ranks = comm_of(self)->ranks;
+    job->stored = (manifest){.step = step,
+                             .ranks = ranks,
+                             .by_owner = self->parts->group->routed || ranks == 1,
+                             .lineage = self->rule.lineage,
+                             .time = fmax(seconds_on(CLOCK_REALTIME), 0),
+                             .pruning = job->rule,
+                             .keep = job->rule == PRUNE_NEVER ? 0 : self->rule.keep};
+    TRY(describe_tables(self->parts, &job->stored));
+    TRY(ALLOC(job->stored.attached, request->files.count));
+    TRY(checkpoint_begin(path, step, &job->id));
+    for (size_t i = 0; i < request->files.count; i++)
+        TRY(attached_add(path, job->id, request->files.pairs[i].name, request->files.pairs[i].value,
+                         request->links_files, &job->stored));
+    return STATUS_OK;
 }
 
-static status start(checkpoint_saver *self, const char *path, status own)
+static status start(checkpoint_saver *self, const save_request *request, status own)
 {
     collective *group = self->parts->group;
     const training_progress *progress = self->parts->progress;
     save_job *job = &self->job;
-    if (own == STATUS_OK) own = path_absolute(&job->path, path);
+    if (own == STATUS_OK) own = path_absolute(&job->path, request->path);
     TRY(collective_agree(group, own, 0, progress->now.step - 1));
     job->id.step = collective_max(group);
 
@@ -226,8 +251,9 @@ static status start(checkpoint_saver *self, const char *path, status own)
                                   .clock_started = progress->clock_started,
                                   .second = progress->now.second,
                                   .clock_origin = progress->clock_origin,
-                                  .trainer_peak = peak_to_save(&self->parts->room->monitor->peak)};
-    own = group->comm->rank == 0 ? create_folder(self, job->id.step) : STATUS_OK;
+                                  .trainer_peak = peak_to_save(&self->parts->room->monitor->peak),
+                                  .purged_at = progress->purged_at};
+    own = group->comm->rank == 0 ? create_folder(self, request, job->id.step) : STATUS_OK;
     /* A store that can make no room needs its checkpoint all the more. */
     if (own == STATUS_OK)
         (void)headroom_take(self->parts->room, database_memory_to_save(self->parts->shard));
@@ -321,7 +347,7 @@ status saver_start(checkpoint_saver *self, const save_request *request, status o
                                                    : PRUNE_BY_COUNT;
     self->job.at_exit = request->at_exit;
     self->job.in_background = request->in_background;
-    status result = start(self, request->path, own);
+    status result = start(self, request, own);
     if (result != STATUS_OK) return end_job(self, result, !comm_is_broken(comm_of(self)));
     uint64_t started = self->job.id.step;
     if (!request->in_background) TRY(saver_wait(self));

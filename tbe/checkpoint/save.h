@@ -11,6 +11,7 @@
 
 #include "kvstore/checkpoint/database.h"
 #include "kvstore/checkpoint/prune.h"
+#include "tbe/checkpoint/conversion.h"
 #include "tbe/store/parts.h"
 
 /* A trainer's. It has one checkpoint under way at most. */
@@ -37,6 +38,9 @@ typedef struct save_request {
     /* These two are for SAVE_TO_PATH. */
     bool no_replace; /* earlier checkpoints of this step stay */
     bool at_exit;    /* see exit_commit.h */
+
+    pair_list files; /* to attach */
+    bool links_files;
 } save_request;
 
 /* ---- Collective, inside a call that has agreed already ---- */
@@ -58,6 +62,10 @@ int64_t saver_readiness(const checkpoint_saver *self);
 status saver_step(checkpoint_saver *self, int64_t least_readiness);
 
 /* ---- Local ---- */
+
+/* Writes this rank's rows under saved->path, as the checkpoint of a job of one rank, and fills in
+ * the rest. No other checkpoint may be under way. */
+status save_own_rows(const row_parts *parts, chosen_checkpoint *saved);
 
 /* Writes this rank's shard now, so that the disk tier has no open view. */
 void saver_write_shard(checkpoint_saver *self);

@@ -1,9 +1,10 @@
 /* `ebbkv export`: writes a checkpoint's tables as .npy files. */
 #include "kvstore/checkpoint/reader.h"
+#include "kvstore/reader/removed.h"
 #include "tbe/checkpoint/choose.h"
+#include "tbe/checkpoint/conversion.h"
 #include "tbe/cli/commands.h"
 #include "tbe/cli/npy.h"
-#include "tbe/config/words.h"
 
 #include <ebbkv.h>
 #include <inttypes.h>
@@ -11,7 +12,7 @@
 #include <string.h>
 
 enum { CHUNK_FLOATS = 1 << 20, MAX_CHUNK_ROWS = 1 << 14, MAX_STEM_BYTES = 200 };
-enum { SALVAGE_BUDGET = 256 * MIB };
+enum { STREAM_BUDGET = 256 * MIB, REMOVED_CHUNK = 4096 };
 
 typedef struct file_stem {
     char chars[MAX_STEM_BYTES + 32];
@@ -34,29 +35,30 @@ static file_stem stem_of(const char *name, size_t index)
     return stem;
 }
 
-/* A readonly store gives the rows in the order of their hashes, but only from a checkpoint that is
- * whole. So --skip-damaged takes them straight from the files, in the order that they have there.
+/* A readonly store gives all rows, as floats and in the order of their hashes, from a checkpoint
+ * that is whole. Any other export takes them straight from the files, in the order they have there.
  */
 typedef struct row_source {
-    chosen_checkpoint chosen;
-    ebb_store *store; /* or the next two */
-    checkpoint_reader files;
-    uint64_t *damaged; /* by table */
+    chosen_checkpoint chosen, older;
+    ebb_store *store; /* or the rest */
+    checkpoint_reader files, older_files;
+    uint64_t *damaged; /* by table, with --skip-damaged */
 } row_source;
 
 typedef struct table_export {
     const stored_table *stored;
-    npy_file id_file, row_file;
+    npy_file id_file, row_file, removed_file;
     uint64_t *ids;
     ebb_rows rows;
     uint64_t not_admitted, damaged;
 } table_export;
 
-/* `values` is NULL for an id that has no vector. */
-static status append_row(table_export *table, uint64_t id, const float *values)
+/* `values` is NULL for an id that has no vector. An earlier export may have had one. */
+static status append_row(table_export *table, uint64_t id, const void *values)
 {
     table->not_admitted += !values;
-    if (!values) return STATUS_OK;
+    if (!values)
+        return table->removed_file.stream ? npy_append(&table->removed_file, &id) : STATUS_OK;
     TRY(npy_append(&table->id_file, &id));
     return npy_append(&table->row_file, values);
 }
@@ -78,37 +80,59 @@ static status copy_rows(ebb_store *store, table_export *table)
     return STATUS_OK;
 }
 
-static status salvage_row(void *context, const streamed_row *row, bool *resident)
+static status stream_row(void *context, const streamed_row *row, bool *resident)
 {
     table_export *table = context;
     float values[ROW_MAX_DIM];
     const char *weights = record_weights(row->record);
+    bool widens = weights && table->row_file.type == NPY_FLOAT;
     *resident = false;
-    if (weights) widen_weights(weights, &table->stored->shape, values);
-    return append_row(table, id_of_hash(row->hash), weights ? values : NULL);
+    if (widens) widen_weights(weights, &table->stored->shape, values);
+    return append_row(table, id_of_hash(row->hash), widens ? (const void *)values : weights);
 }
 
-static status salvage_rows(row_source *source, uint32_t number, table_export *table)
+static status stream_rows(row_source *source, uint32_t number, table_export *table)
 {
-    row_stream stream = {ALL_HASHES, .only_table = &number, salvage_row, table, source->damaged};
-    TRY(reader_stream(source->files.rows, &stream, false));
-    table->damaged = source->damaged[number];
+    removal_search search = {source->older_files.rows, source->files.rows,
+                             manifest_find_table(&source->older.stored, table->stored->name),
+                             number, .range = ALL_HASHES};
+    row_stream stream = {ALL_HASHES, .only_table = &number, stream_row, table,
+                         .damaged = source->damaged};
+    TRY(reader_stream(search.newer, &stream, removals_base(&search)));
+    if (source->damaged) table->damaged = source->damaged[number];
+    for (size_t count = 1; search.older && count;) {
+        uint64_t hashes[REMOVED_CHUNK];
+        TRY(removals_next(&search, COUNT_OF(hashes), hashes, &count));
+        for (size_t i = 0; i < count; i++)
+            TRY(npy_append(&table->removed_file, &(uint64_t){id_of_hash(hashes[i])}));
+    }
     return STATUS_OK;
 }
 
-static status write_files(row_source *source, const char *folder, uint32_t index,
+static status write_files(row_source *source, const request *asked, uint32_t index,
                           table_export *table)
 {
+    const row_shape *shape = &table->stored->shape;
+    if (asked->packed && shape->type == DTYPE_BF16)
+        return FAIL(STATUS_INVALID_ARGUMENT,
+                    "table \"%s\" is bf16, which FBGEMM's inference operator does not read: "
+                    "`ebbkv convert` it first",
+                    table->stored->name);
     file_stem stem = stem_of(table->stored->name, index);
     file_path path;
-    TRY(folder_create(folder));
-    TRY(path_format(&path, "%s/%s.ids.npy", folder, stem.chars));
-    TRY(npy_create(&table->id_file, path.chars, 0));
-    TRY(path_format(&path, "%s/%s.rows.npy", folder, stem.chars));
-    TRY(npy_create(&table->row_file, path.chars, table->stored->shape.dim));
-    TRY(source->store ? copy_rows(source->store, table) : salvage_rows(source, index, table));
+    TRY(folder_create(asked->out));
+    TRY(path_format(&path, "%s/%s.ids.npy", asked->out, stem.chars));
+    TRY(npy_create(&table->id_file, path.chars, NPY_ID, 0));
+    TRY(path_format(&path, "%s/%s.rows.npy", asked->out, stem.chars));
+    TRY(npy_create(&table->row_file, path.chars, asked->packed ? NPY_BYTE : NPY_FLOAT,
+                   asked->packed ? (uint32_t)shape_packed_bytes(shape) : shape->dim));
+    TRY(path_format(&path, "%s/%s.removed.npy", asked->out, stem.chars));
+    if (asked->since) TRY(npy_create(&table->removed_file, path.chars, NPY_ID, 0));
+    TRY(source->store ? copy_rows(source->store, table) : stream_rows(source, index, table));
     TRY(npy_finish(&table->id_file));
     TRY(npy_finish(&table->row_file));
+    if (asked->since) TRY(npy_finish(&table->removed_file));
+    if (asked->since) TRY(npy_publish(&table->removed_file));
     TRY(npy_publish(&table->id_file));
     return npy_publish(&table->row_file);
 }
@@ -118,6 +142,9 @@ static void report_table(const table_export *table, report *out)
     text_append(&out->plain, "%s: %" PRIu64 " rows of dim %u in %s and %s\n", table->stored->name,
                 table->id_file.rows, table->stored->shape.dim, table->id_file.path.chars,
                 table->row_file.path.chars);
+    if (table->removed_file.stream)
+        text_append(&out->plain, "  %" PRIu64 " removed ids in %s\n", table->removed_file.rows,
+                    table->removed_file.path.chars);
     if (table->not_admitted)
         text_append(&out->plain, "  left out %" PRIu64 " ids that have no vector yet\n",
                     table->not_admitted);
@@ -130,47 +157,56 @@ static void report_table(const table_export *table, report *out)
     json_count(&out->json, "damaged", table->damaged);
     json_string(&out->json, "ids_file", table->id_file.path.chars);
     json_string(&out->json, "rows_file", table->row_file.path.chars);
+    if (table->removed_file.stream) {
+        json_count(&out->json, "removed", table->removed_file.rows);
+        json_string(&out->json, "removed_file", table->removed_file.path.chars);
+    }
     json_close(&out->json);
 }
 
 static status export_tables(row_source *source, const request *asked, report *out)
 {
-    nearest_name nearest = {.typed = asked->table};
-    bool found = false;
-    for (uint32_t i = 0; i < source->chosen.stored.table_count; i++) {
-        table_export table = {&source->chosen.stored.tables[i], .rows.size = sizeof table.rows};
-        if (asked->table && strcmp(asked->table, table.stored->name) != 0) {
-            nearest_name_offer(&nearest, table.stored->name);
-            continue;
-        }
-        found = true;
-        status result = write_files(source, asked->out, i, &table);
+    const manifest *stored = &source->chosen.stored;
+    for (size_t t = 0; t < asked->table_count; t++)
+        TRY(conversion_find_source(stored, asked->tables[t], &(uint32_t){0}));
+    for (uint32_t i = 0; i < stored->table_count; i++) {
+        table_export table = {&stored->tables[i], .rows.size = sizeof table.rows};
+        bool is_wanted = !asked->table_count;
+        for (size_t t = 0; t < asked->table_count; t++)
+            is_wanted |= strcmp(asked->tables[t], table.stored->name) == 0;
+        if (!is_wanted) continue;
+        status result = write_files(source, asked, i, &table);
         if (result == STATUS_OK) report_table(&table, out);
         npy_close(&table.id_file);
         npy_close(&table.row_file);
+        npy_close(&table.removed_file);
         free(table.ids);
         free(table.rows.values);
         free(table.rows.admitted);
         TRY(result);
     }
-    if (found) return STATUS_OK;
-    return FAIL(STATUS_INVALID_ARGUMENT, "there is no table \"%s\". %s%s%s", asked->table,
-                nearest.name ? "Did you mean " : "`ebbkv info` lists them",
-                nearest.name ? nearest.name : "", nearest.name ? "?" : ".");
+    return STATUS_OK;
+}
+
+/* No file is verified in advance, as each row and index block has a checksum. */
+static status open_files(const chosen_checkpoint *chosen, bool with_index, checkpoint_reader *files)
+{
+    *files = (checkpoint_reader){.only_streamed = !with_index, .unverified = true};
+    return checkpoint_advise(chosen->path, chosen->id,
+                             checkpoint_reader_open(chosen, 0, chosen->stored.ranks - 1,
+                                                    &(disk_settings){.budget = STREAM_BUDGET}, NULL,
+                                                    files));
 }
 
 static status open_source(const request *asked, row_source *source)
 {
     const manifest *stored = &source->chosen.stored;
     TRY(checkpoint_choose(NULL, STATUS_OK, asked->step, true, &source->chosen));
-    if (asked->skip_damaged) {
-        source->files = (checkpoint_reader){.only_streamed = true, .unverified = true};
-        TRY(ALLOC(source->damaged, stored->table_count));
-        return checkpoint_advise(source->chosen.path, source->chosen.id,
-                                 checkpoint_reader_open(&source->chosen, 0, stored->ranks - 1,
-                                                        &(disk_settings){.budget = SALVAGE_BUDGET},
-                                                        NULL, &source->files));
-    }
+    if (asked->since) TRY(checkpoint_choose(NULL, STATUS_OK, asked->since, true, &source->older));
+    if (asked->since) TRY(open_files(&source->older, false, &source->older_files));
+    if (asked->skip_damaged) TRY(ALLOC(source->damaged, stored->table_count));
+    if (asked->skip_damaged || asked->since || asked->packed)
+        return open_files(&source->chosen, asked->since, &source->files);
     ebb_open_options options = {
         .size = sizeof options, .path = asked->subject, .step = &stored->step, .readonly = true};
     ebb_config *config;
@@ -196,12 +232,14 @@ static status export_checkpoint(const request *asked, row_source *source, report
 
 status run_export(const request *asked, report *out)
 {
-    row_source source = {.chosen = NO_CHECKPOINT(asked->subject)};
+    row_source source = {NO_CHECKPOINT(asked->subject), .older = NO_CHECKPOINT(asked->subject)};
     failure outcome;
     failure_capture(&outcome, export_checkpoint(asked, &source, out));
     (void)ebb_close(source.store, false);
     checkpoint_reader_close(&source.files);
+    checkpoint_reader_close(&source.older_files);
     checkpoint_release(&source.chosen);
+    checkpoint_release(&source.older);
     free(source.damaged);
     return failure_raise(&outcome);
 }

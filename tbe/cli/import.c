@@ -1,5 +1,7 @@
 /* `ebbkv import`: streams .npy files through a trainer into a new checkpoint. */
-#include "kvstore/checkpoint/contents.h"
+#include "kvstore/base/sort.h"
+#include "kvstore/checkpoint/attached.h"
+#include "tbe/checkpoint/choose.h"
 #include "tbe/cli/commands.h"
 #include "tbe/cli/npy_input.h"
 #include "tbe/config/settings.h"
@@ -13,18 +15,21 @@ enum { CHUNK_FLOATS = 1 << 18, MAX_CHUNK_ROWS = 1 << 13 };
 typedef struct table_import {
     const request *asked;
     npy_input id_file, row_file;
+    chosen_checkpoint start; /* its serial is 0 in a new path */
     ebb_config *config;
     ebb_store *store;
     uint64_t *ids;
     float *values;
+    sort_item *distinct;
+    uint64_t added; /* ids that had no row */
 } table_import;
 
 static status open_files(table_import *job)
 {
     const npy_input *ids = &job->id_file, *rows = &job->row_file;
-    TRY(npy_open_ids(&job->id_file, job->asked->ids));
+    if (job->asked->ids) TRY(npy_open_ids(&job->id_file, job->asked->ids));
     TRY(npy_open_rows(&job->row_file, job->asked->rows));
-    if (ids->rows != rows->rows)
+    if (job->asked->ids && ids->rows != rows->rows)
         return FAIL(STATUS_INVALID_ARGUMENT, "%s has %" PRIu64 " ids, but %s has %" PRIu64 " rows",
                     ids->path, ids->rows, rows->path, rows->rows);
     if (!rows->columns || rows->columns > ROW_MAX_DIM)
@@ -34,22 +39,7 @@ static status open_files(table_import *job)
     return STATUS_OK;
 }
 
-static status add_stored_tables(const table_import *job, bool *has_checkpoint)
-{
-    checkpoint_id id;
-    manifest stored = {0};
-    int pin = NO_PIN;
-    status result = checkpoint_find(job->asked->subject, NULL, &id, &pin);
-    *has_checkpoint = result == STATUS_OK && id.serial;
-    if (*has_checkpoint) result = checkpoint_read_manifest(job->asked->subject, id, &stored);
-    if (*has_checkpoint && result == STATUS_OK)
-        result = (status)ebb_config_parse(job->config, stored.config);
-    manifest_free(&stored);
-    checkpoint_unpin(&pin);
-    return result;
-}
-
-static status add_table(const table_import *job, bool has_checkpoint)
+static status add_table(const table_import *job)
 {
     const request *asked = job->asked;
     uint32_t columns = (uint32_t)job->row_file.columns, dim = 0;
@@ -57,32 +47,46 @@ static status add_table(const table_import *job, bool has_checkpoint)
     settings so_far;
     TRY(settings_resolve_policy(job->config, &so_far));
     for (uint32_t t = 0; t < so_far.table_count && !is_named; t++) {
-        is_named = strcmp(so_far.tables[t].name, asked->table) == 0;
+        is_named = strcmp(so_far.tables[t].name, asked->tables[0]) == 0;
         if (is_named) dim = so_far.tables[t].shape.dim;
     }
     settings_free(&so_far);
     /* A trainer refuses a checkpoint with a table that it lacks, so a slip must not add one. */
-    if (!is_named && has_checkpoint)
+    if (!is_named && job->start.id.serial)
         return FAIL(STATUS_INVALID_ARGUMENT,
                     "there is no table \"%s\". `ebbkv info` lists them, and --config can add one",
-                    asked->table);
+                    asked->tables[0]);
     if (dim && dim != columns)
         return FAIL(STATUS_INVALID_ARGUMENT, "table \"%s\" has dim %u, but %s has %u columns",
-                    asked->table, dim, asked->rows, columns);
-    return (status)ebb_config_add_table(job->config, asked->table, columns);
+                    asked->tables[0], dim, asked->rows, columns);
+    return (status)ebb_config_add_table(job->config, asked->tables[0], columns);
 }
 
 static status open_store(table_import *job)
 {
     const request *asked = job->asked;
-    bool has_checkpoint;
     TRY((status)ebb_config_create(&job->config));
-    TRY(add_stored_tables(job, &has_checkpoint));
+    TRY(checkpoint_choose(NULL, STATUS_OK, NULL, false, &job->start));
+    if (job->start.id.serial) TRY((status)ebb_config_parse(job->config, job->start.stored.config));
     if (asked->config) TRY((status)ebb_config_load(job->config, asked->config));
     TRY((status)ebb_config_set(job->config, "device", "cpu"));
-    TRY(add_table(job, has_checkpoint));
+    TRY(add_table(job));
     ebb_open_options options = {.size = sizeof options, .path = asked->subject};
     return (status)ebb_open(job->config, &options, &job->store);
+}
+
+/* Call it before the chunk is written. */
+static status count_added(table_import *job, size_t count)
+{
+    uint8_t found[MAX_CHUNK_ROWS];
+    TRY((status)ebb_read(job->store, job->asked->tables[0], job->ids, count,
+                         &(ebb_rows){.size = sizeof(ebb_rows), .found = found}));
+    size_t absent = 0;
+    for (size_t i = 0; i < count; i++)
+        if (!found[i]) job->distinct[absent++] = (sort_item){job->ids[i], 0};
+    sort_items(job->distinct, absent);
+    job->added += drop_repeated_keys(job->distinct, absent);
+    return STATUS_OK;
 }
 
 static status copy_rows(table_import *job)
@@ -90,18 +94,45 @@ static status copy_rows(table_import *job)
     size_t dim = job->row_file.columns, capacity = MIN(CHUNK_FLOATS / dim, MAX_CHUNK_ROWS);
     TRY(ALLOC(job->ids, capacity));
     TRY(ALLOC(job->values, capacity * dim));
-    for (uint64_t first = 0; first < job->id_file.rows; first += capacity) {
-        size_t count = MIN(job->id_file.rows - first, capacity);
-        TRY(npy_read_ids(&job->id_file, count, job->ids));
+    TRY(ALLOC(job->distinct, 2 * capacity));
+    for (uint64_t first = 0; first < job->row_file.rows; first += capacity) {
+        size_t count = MIN(job->row_file.rows - first, capacity);
+        for (size_t i = 0; i < count; i++) job->ids[i] = first + i;
+        if (job->asked->ids) TRY(npy_read_ids(&job->id_file, count, job->ids));
+        TRY(count_added(job, count));
         TRY(npy_read_rows(&job->row_file, count, job->values));
         for (size_t i = 0; i < count * dim; i++)
             if (!isfinite(job->values[i]))
                 return FAIL(STATUS_INVALID_ARGUMENT, "row %" PRIu64 " of %s is not finite",
                             first + i / dim, job->asked->rows);
-        TRY((status)ebb_write(job->store, job->asked->table, job->ids, count,
+        TRY((status)ebb_write(job->store, job->asked->tables[0], job->ids, count,
                               &(ebb_rows){.size = sizeof(ebb_rows), .values = job->values}));
     }
     return STATUS_OK;
+}
+
+/* The new checkpoint has the attached files of the one that it started from. */
+static status take_checkpoint(const table_import *job, uint64_t *step)
+{
+    const chosen_checkpoint *start = &job->start;
+    uint32_t count = start->stored.attached_count;
+    ebb_pair *files;
+    file_path *paths = NULL;
+    TRY(ALLOC(files, count));
+    status result = ALLOC(paths, count);
+    for (uint32_t i = 0; i < count && result == STATUS_OK; i++) {
+        files[i] = (ebb_pair){start->stored.attached[i].name, paths[i].chars};
+        result = attached_path(start->path, start->id, files[i].name, &paths[i]);
+    }
+    ebb_checkpoint_options beside = {.size = sizeof beside,
+                                     .no_replace = true,
+                                     .files = files,
+                                     .num_files = count,
+                                     .link_files = true};
+    if (result == STATUS_OK) result = (status)ebb_checkpoint_with(job->store, &beside, step);
+    free(files);
+    free(paths);
+    return result;
 }
 
 static status report_folder(const char *path, report *out)
@@ -124,14 +155,21 @@ static status import_table(table_import *job, report *out)
     TRY(open_files(job));
     TRY(open_store(job));
     TRY(copy_rows(job));
-    ebb_checkpoint_options beside = {.size = sizeof beside, .no_replace = true};
-    TRY((status)ebb_checkpoint_with(job->store, &beside, &step));
+    TRY(take_checkpoint(job, &step));
+    uint64_t replaced = job->row_file.rows - job->added;
     text_append(&out->plain,
-                "%s: %" PRIu64 " rows of dim %" PRIu64 " are in the checkpoint at step %" PRIu64
+                "%s: added %" PRIu64 " rows of dim %" PRIu64 " to the checkpoint at step %" PRIu64
                 "\n",
-                job->asked->table, job->row_file.rows, job->row_file.columns, step);
-    json_string(&out->json, "table", job->asked->table);
+                job->asked->tables[0], job->added, job->row_file.columns, step);
+    if (replaced)
+        text_append(&out->plain,
+                    "  %" PRIu64 " more replaced a row with the same id, of the table or from "
+                    "earlier in the file\n",
+                    replaced);
+    json_string(&out->json, "table", job->asked->tables[0]);
     json_count(&out->json, "rows", job->row_file.rows);
+    json_count(&out->json, "added", job->added);
+    json_count(&out->json, "replaced", replaced);
     json_count(&out->json, "dim", job->row_file.columns);
     json_count(&out->json, "step", step);
     return report_folder(job->asked->subject, out);
@@ -148,13 +186,15 @@ static void log_warnings(void *context, int level, const char *message)
 status run_import(const request *asked, report *out)
 {
     ebb_set_log(log_warnings, NULL);
-    table_import job = {.asked = asked};
+    table_import job = {.asked = asked, .start = NO_CHECKPOINT(asked->subject)};
     failure outcome;
     failure_capture(&outcome, import_table(&job, out));
     (void)ebb_close(job.store, false);
     ebb_config_destroy(job.config);
     npy_input_close(&job.id_file);
     npy_input_close(&job.row_file);
+    checkpoint_release(&job.start);
+    free(job.distinct);
     free(job.ids);
     free(job.values);
     return failure_raise(&outcome);

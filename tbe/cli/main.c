@@ -1,5 +1,5 @@
 /* The `ebbkv` command: reads the arguments, runs a subcommand, and prints its report. */
-#include "kvstore/base/files.h"
+#include "kvstore/checkpoint/checkpoint.h"
 #include "tbe/cli/commands.h"
 #include "tbe/config/units.h"
 #include "tbe/config/words.h"
@@ -27,25 +27,36 @@ static const command commands[] = {
     {"verify", "PATH", "Check every checksum of a store's checkpoints", "s",
      "  --step STEP   only this checkpoint (default: all)\n", run_verify},
     {"export", "PATH", "Write each table's ids and rows as TABLE.ids.npy and TABLE.rows.npy",
-     "otsd",
+     "otsdSp",
      "  --out DIR     where to write (default: export)\n"
-     "  --table NAME  only this table (default: all)\n"
+     "  --table NAME  only this table; may be repeated (default: all)\n"
      "  --step STEP   the checkpoint to export (default: the newest)\n"
+     "  --since STEP  only the rows that have changed since, and TABLE.removed.npy\n"
+     "  --packed      rows as bytes, for FBGEMM's inference operator\n"
      "  --skip-damaged  leave out damaged rows, and export all the others\n",
      run_export},
     {"import", "PATH", "Write a table's ids and rows from .npy files, and take a checkpoint",
      "tiwc",
      "  --table NAME  the table, which a new store gets with the rows' dim\n"
-     "  --ids FILE    the ids, as integers\n"
+     "  --ids FILE    the ids, as integers (default: the rows' numbers)\n"
      "  --rows FILE   a row of floats for each id\n"
      "  --config FILE settings, such as a new table's optimizer, or a memory limit\n",
-     run_import}};
+     run_import},
+    {"convert", "SOURCE DEST", "Copy a checkpoint, with other tables, dtypes or optimizers",
+     "stnyzd",
+     "  --step STEP   the checkpoint to convert (default: the newest)\n"
+     "  --table NAME  keep only this table; may be repeated, as may the next three\n"
+     "  --rename OLD=NEW  give a table another name\n"
+     "  --dtype [NAME=]TYPE  of one table, or of all\n"
+     "  --optimizer [NAME=]TYPE  likewise. Another optimizer's state starts anew\n"
+     "  --skip-damaged  leave out damaged rows, and convert all the others\n",
+     run_convert}};
 
 static void print_overview(FILE *to)
 {
     (void)fprintf(to, "Usage: ebbkv COMMAND ARGUMENT [OPTION...]\n\n");
     for (const command *each = commands; each < commands + COUNT_OF(commands); each++)
-        (void)fprintf(to, "  %-6s %-6s  %s\n", each->name, each->subject, each->summary);
+        (void)fprintf(to, "  %-7s %-11s  %s\n", each->name, each->subject, each->summary);
     (void)fprintf(to, "\n`ebbkv COMMAND --help` lists its options, and `ebbkv --version` gives the "
                       "version.\nThe exit status is 0 on success, 1 on failure, and 2 for bad "
                       "arguments.\n");
@@ -74,6 +85,15 @@ static const command *find_command(const char *name)
     return NULL;
 }
 
+/* Splits NAME=VALUE in place. A table's name may have "=" in it, but a type has none. */
+static bool take_pair(ebb_pair *pairs, size_t *count)
+{
+    char *sign = strrchr(optarg, '=');
+    if (sign) *sign = '\0';
+    if (sign) pairs[(*count)++] = (ebb_pair){optarg, sign + 1};
+    return sign;
+}
+
 static status take_option(int code, request *asked)
 {
     if (code == 'h') asked->help = true;
@@ -83,7 +103,16 @@ static status take_option(int code, request *asked)
     if (code == 'i') asked->ids = optarg;
     if (code == 'w') asked->rows = optarg;
     if (code == 'c') asked->config = optarg;
-    if (code == 't') asked->table = optarg;
+    if (code == 'p') asked->packed = true;
+    if (code == 't') asked->tables[asked->table_count++] = optarg;
+    if (code == 'y' && !take_pair(asked->dtypes, &asked->dtype_count)) asked->dtype = optarg;
+    if (code == 'z' && !take_pair(asked->optimizers, &asked->optimizer_count))
+        asked->optimizer = optarg;
+    if (code == 'n' && !take_pair(asked->renames, &asked->rename_count))
+        return FAIL(STATUS_INVALID_ARGUMENT, "--rename takes OLD=NEW, not \"%s\"", optarg);
+    if (code == 'S') asked->since = &asked->since_given;
+    if (code == 'S' && !parse_count(optarg, &asked->since_given))
+        return FAIL(STATUS_INVALID_ARGUMENT, "--since takes a whole number, not \"%s\"", optarg);
     if (code == 's') asked->step = &asked->step_given;
     if (code == 's' && !parse_count(optarg, &asked->step_given))
         return FAIL(STATUS_INVALID_ARGUMENT, "--step takes a whole number, not \"%s\"", optarg);
@@ -95,17 +124,19 @@ static status take_option(int code, request *asked)
 /* words[0] is the command's name. */
 static status read_arguments(const command *chosen, int count, char **words, request *asked)
 {
-    static const struct option options[] = {{"config", required_argument, NULL, 'c'},
-                                            {"help", no_argument, NULL, 'h'},
-                                            {"ids", required_argument, NULL, 'i'},
-                                            {"json", no_argument, NULL, 'j'},
-                                            {"out", required_argument, NULL, 'o'},
-                                            {"ranks", required_argument, NULL, 'r'},
-                                            {"rows", required_argument, NULL, 'w'},
-                                            {"step", required_argument, NULL, 's'},
-                                            {"table", required_argument, NULL, 't'},
-                                            {"skip-damaged", no_argument, NULL, 'd'},
-                                            {0}};
+    static const struct option options[] = {
+        {"config", required_argument, NULL, 'c'}, {"dtype", required_argument, NULL, 'y'},
+        {"help", no_argument, NULL, 'h'},         {"ids", required_argument, NULL, 'i'},
+        {"json", no_argument, NULL, 'j'},         {"optimizer", required_argument, NULL, 'z'},
+        {"out", required_argument, NULL, 'o'},    {"packed", no_argument, NULL, 'p'},
+        {"ranks", required_argument, NULL, 'r'},  {"rename", required_argument, NULL, 'n'},
+        {"rows", required_argument, NULL, 'w'},   {"since", required_argument, NULL, 'S'},
+        {"step", required_argument, NULL, 's'},   {"table", required_argument, NULL, 't'},
+        {"skip-damaged", no_argument, NULL, 'd'}, {0}};
+    TRY(ALLOC(asked->tables, (size_t)count));
+    TRY(ALLOC(asked->renames, (size_t)count));
+    TRY(ALLOC(asked->dtypes, (size_t)count));
+    TRY(ALLOC(asked->optimizers, (size_t)count));
     for (int code, index = 0; (code = getopt_long(count, words, ":h", options, &index)) != -1;) {
         if (code == ':')
             return FAIL(STATUS_INVALID_ARGUMENT, "%s needs a value", words[optind - 1]);
@@ -121,13 +152,29 @@ static status read_arguments(const command *chosen, int count, char **words, req
     asked->subjects = words + optind;
     bool layers = chosen->run == run_check && count > optind;
     if (asked->help || layers) return STATUS_OK;
-    if (count - optind != 1)
+    if (chosen->run == run_convert && count - optind != 2)
+        return FAIL(STATUS_INVALID_ARGUMENT, "expected a SOURCE and a DEST");
+    if (chosen->run != run_convert && count - optind != 1)
         return FAIL(STATUS_INVALID_ARGUMENT, "expected one %s", chosen->subject);
-    if (chosen->run == run_import && !(asked->table && asked->ids && asked->rows))
-        return FAIL(STATUS_INVALID_ARGUMENT, "--table, --ids and --rows are all needed");
+    if (chosen->run == run_import && !(asked->table_count == 1 && asked->rows))
+        return FAIL(STATUS_INVALID_ARGUMENT, "one --table and --rows are needed");
+    if (asked->since && asked->skip_damaged)
+        return FAIL(STATUS_INVALID_ARGUMENT,
+                    "--since omits no change, so it cannot go with --skip-damaged");
     file_path folder;
     TRY(path_absolute(&folder, asked->subject));
     return path_absolute(&folder, asked->out);
+}
+
+static status run(const command *chosen, request asked, report *out)
+{
+    file_path given, path;
+    if (chosen->run == run_check) return run_check(&asked, out);
+    TRY(path_absolute(&given, asked.subject));
+    TRY(checkpoint_resolve_path(asked.subject, &path));
+    /* Reports spell the path as it was given, unless that is a save's folder. */
+    if (strcmp(given.chars, path.chars) != 0) asked.subject = path.chars;
+    return chosen->run(&asked, out);
 }
 
 static status run_and_print(const command *chosen, const request *asked)
@@ -135,7 +182,7 @@ static status run_and_print(const command *chosen, const request *asked)
     report out = {0};
     json_open(&out.json, NULL, JSON_OBJECT);
     failure outcome;
-    failure_capture(&outcome, chosen->run(asked, &out));
+    failure_capture(&outcome, run(chosen, *asked, &out));
     if (outcome.code != STATUS_OK) json_string(&out.json, "error", outcome.message);
     json_literal(&out.json, "ok", outcome.code == STATUS_OK ? "true" : "false");
     json_close(&out.json);
@@ -148,6 +195,22 @@ static status run_and_print(const command *chosen, const request *asked)
                             : FAIL(STATUS_IO_ERROR, "cannot write to standard output: %m");
     free(printed_report);
     return result;
+}
+
+static int run_command(const command *chosen, int count, char **words, request *asked)
+{
+    if (read_arguments(chosen, count, words, asked) != STATUS_OK) {
+        (void)fprintf(stderr, "ebbkv %s: %s. See ebbkv %s --help\n", chosen->name, status_message(),
+                      chosen->name);
+        return EXIT_USAGE;
+    }
+    if (asked->help) {
+        print_help(chosen);
+        return EXIT_SUCCESS;
+    }
+    if (run_and_print(chosen, asked) == STATUS_OK) return EXIT_SUCCESS;
+    (void)fprintf(stderr, "ebbkv %s: %s\n", chosen->name, status_message());
+    return EXIT_FAILURE;
 }
 
 int main(int argc, char **argv)
@@ -164,16 +227,10 @@ int main(int argc, char **argv)
     const command *chosen = find_command(argv[1]);
     if (!chosen) return EXIT_USAGE;
     request asked = {.ranks = 1, .out = "export"};
-    if (read_arguments(chosen, argc - 1, argv + 1, &asked) != STATUS_OK) {
-        (void)fprintf(stderr, "ebbkv %s: %s. See ebbkv %s --help\n", chosen->name, status_message(),
-                      chosen->name);
-        return EXIT_USAGE;
-    }
-    if (asked.help) {
-        print_help(chosen);
-        return EXIT_SUCCESS;
-    }
-    if (run_and_print(chosen, &asked) == STATUS_OK) return EXIT_SUCCESS;
-    (void)fprintf(stderr, "ebbkv %s: %s\n", chosen->name, status_message());
-    return EXIT_FAILURE;
+    int exit_status = run_command(chosen, argc - 1, argv + 1, &asked);
+    free((void *)asked.tables);
+    free(asked.renames);
+    free(asked.dtypes);
+    free(asked.optimizers);
+    return exit_status;
 }

@@ -7,13 +7,18 @@
 /* The magic string, version 1.0, the length of the rest, and a Python dict padded with spaces. */
 enum { HEADER_BYTES = 128, DICT_BYTES = HEADER_BYTES - 10 };
 
+static const struct {
+    const char *descr;
+    size_t bytes;
+} TYPES[] = {[NPY_ID] = {"<u8", 8}, [NPY_FLOAT] = {"<f4", 4}, [NPY_BYTE] = {"|u1", 1}};
+
 static status write_header(const npy_file *file)
 {
     char columns[16] = "", dict[DICT_BYTES];
-    if (file->dim) (void)snprintf(columns, sizeof columns, " %u", file->dim);
+    if (file->columns) (void)snprintf(columns, sizeof columns, " %u", file->columns);
     (void)snprintf(dict, sizeof dict,
                    "{'descr': '%s', 'fortran_order': False, 'shape': (%" PRIu64 ",%s), }",
-                   file->dim ? "<f4" : "<u8", file->rows, columns);
+                   TYPES[file->type].descr, file->rows, columns);
     if (fseek(file->stream, 0, SEEK_SET) != 0 ||
         fprintf(file->stream, "\x93NUMPY%c%c%c%c%-*s\n", 1, 0, DICT_BYTES, 0, DICT_BYTES - 1,
                 dict) < 0)
@@ -21,9 +26,10 @@ static status write_header(const npy_file *file)
     return STATUS_OK;
 }
 
-status npy_create(npy_file *file, const char *path, uint32_t dim)
+status npy_create(npy_file *file, const char *path, npy_type type, uint32_t columns)
 {
-    file->dim = dim;
+    file->type = type;
+    file->columns = columns;
     TRY(path_format(&file->path, "%s", path));
     TRY(path_format(&file->partial_path, "%s.partial", path));
     file->stream = fopen(file->partial_path.chars, "wbe");
@@ -32,7 +38,7 @@ status npy_create(npy_file *file, const char *path, uint32_t dim)
 
 status npy_append(npy_file *file, const void *row)
 {
-    size_t bytes = file->dim ? file->dim * sizeof(float) : sizeof(uint64_t);
+    size_t bytes = (file->columns ? file->columns : 1) * TYPES[file->type].bytes;
     if (fwrite(row, bytes, 1, file->stream) != 1)
         return file_error("write", file->partial_path.chars);
     file->rows++;

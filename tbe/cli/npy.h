@@ -6,15 +6,18 @@
 
 #include <stdio.h>
 
+typedef enum npy_type { NPY_ID, NPY_FLOAT, NPY_BYTE } npy_type;
+
 /* Zero it to start, and end with npy_close whatever happens. */
 typedef struct npy_file {
     FILE *stream;
     file_path path, partial_path;
-    uint32_t dim; /* floats in a row. 0: one uint64 */
+    npy_type type;
+    uint32_t columns; /* 0: the array has one dimension */
     uint64_t rows;
 } npy_file;
 
-status npy_create(npy_file *file, const char *path, uint32_t dim);
+status npy_create(npy_file *file, const char *path, npy_type type, uint32_t columns);
 status npy_append(npy_file *file, const void *row);
 
 /* npy_finish completes and syncs the contents. npy_publish then gives the file its name. */

@@ -83,13 +83,22 @@ static status open_array(npy_input *file, const char *path, int dimensions, cons
 
     uint64_t sizes[2] = {0, 1};
     const char *shape = value_of(dict, "shape");
-    if (parse_shape(shape, sizes) != dimensions)
+    int found = parse_shape(shape, sizes);
+    if (dimensions == 1 && found == 2 && (sizes[0] == 1 || sizes[1] == 1)) {
+        found = 1;
+        sizes[0] *= sizes[1];
+        sizes[1] = 1;
+    }
+    if (found != dimensions)
         return REFUSE(file, "has the shape %.*s), but must have %s", (int)strcspn(shape, ")"),
                       shape, dimensions == 1 ? "one dimension" : "two dimensions");
     file->rows = sizes[0];
     file->columns = sizes[1];
-    if (*value_of(dict, "fortran_order") == 'T' && file->rows > 1 && file->columns > 1)
-        return REFUSE(file, "is in Fortran order: save numpy.ascontiguousarray(rows)");
+    file->is_fortran =
+        *value_of(dict, "fortran_order") == 'T' && file->rows > 1 && file->columns > 1;
+    file->start = ftello(file->stream);
+    if (file->is_fortran && file->start < 0)
+        return REFUSE(file, "is in Fortran order, which cannot be read from a pipe");
     return check_size(file);
 }
 
@@ -125,13 +134,27 @@ status npy_read_ids(npy_input *file, size_t count, uint64_t *ids)
     return STATUS_OK;
 }
 
+/* Puts the next items `stride` floats apart. */
+static status read_floats(npy_input *file, size_t items, float *values, size_t stride)
+{
+    TRY(read_raw(file, items));
+    dtype type = file->item_bytes == sizeof(float) ? DTYPE_FP32 : DTYPE_FP16;
+    for (size_t i = 0; i < items; i++)
+        values[i * stride] = file->item_bytes == sizeof(double)
+                                 ? (float)((const double *)file->raw.data)[i]
+                                 : weight_at(file->raw.data, type, i);
+    return STATUS_OK;
+}
+
 status npy_read_rows(npy_input *file, size_t count, float *values)
 {
-    size_t items = count * file->columns;
-    if (file->item_bytes == sizeof *values) return read_bytes(file, values, items * sizeof *values);
-    TRY(read_raw(file, items));
-    for (size_t i = 0; i < items; i++)
-        values[i] = file->item_bytes == sizeof(double) ? (float)((const double *)file->raw.data)[i]
-                                                       : weight_at(file->raw.data, DTYPE_FP16, i);
+    if (!file->is_fortran) return read_floats(file, count * file->columns, values, 1);
+    for (uint64_t column = 0; column < file->columns; column++) {
+        uint64_t offset = (column * file->rows + file->rows_read) * file->item_bytes;
+        if (fseeko(file->stream, file->start + (off_t)offset, SEEK_SET) != 0)
+            return file_error("read", file->path);
+        TRY(read_floats(file, count, values + column, file->columns));
+    }
+    file->rows_read += count;
     return STATUS_OK;
 }

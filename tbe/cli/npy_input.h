@@ -12,10 +12,13 @@ typedef struct npy_input {
     char kind; /* 'i', 'u' or 'f' */
     size_t item_bytes;
     uint64_t rows, columns;
+    bool is_fortran; /* column after column */
+    off_t start;     /* of the items */
+    uint64_t rows_read;
     buffer raw;
 } npy_input;
 
-/* Ids are integers in one dimension. Rows are floats in two. */
+/* Ids are integers in one dimension, or in one column or row. Rows are floats in two. */
 status npy_open_ids(npy_input *file, const char *path);
 status npy_open_rows(npy_input *file, const char *path);
 void npy_input_close(npy_input *file);

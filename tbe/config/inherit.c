@@ -103,7 +103,7 @@ static status add_table(inheritance *job, const char *name)
     return STATUS_OK;
 }
 
-static status resolve_text(const char *yaml, settings *resolved)
+status settings_of_text(const char *yaml, settings *resolved)
 {
     ebb_config *config;
     TRY((status)ebb_config_create(&config));
@@ -116,7 +116,7 @@ static status resolve_text(const char *yaml, settings *resolved)
 static status describe_merged(inheritance *job, const char *stored, char **json)
 {
     TRY(settings_resolve_policy(job->own, &job->asked));
-    TRY(resolve_text(stored, &job->stored));
+    TRY(settings_of_text(stored, &job->stored));
     const settings *listed = config_defined_tables(job->own) ? &job->asked : &job->stored;
     TRY(ALLOC(job->merged.tables, listed->table_count));
     TRY(ALLOC(job->merged.features, job->asked.feature_count + job->stored.feature_count));

@@ -3,6 +3,9 @@
 
 #include "tbe/config/settings.h"
 
+/* Resolves a config of one layer, such as a checkpoint's. */
+status settings_of_text(const char *yaml, settings *resolved);
+
 /* `stored` is a checkpoint's config. If `own` gives no table a dim, the reader has all the stored
  * tables, and otherwise those that `own` names. *whole gets `own` and one more layer, and
  * `resolved` its settings. Zero both to start, and free them even after a failure. */

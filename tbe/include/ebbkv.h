@@ -407,6 +407,11 @@ ebb_status ebb_owner(const ebb_store *store, const uint64_t *ids, size_t count, 
  * self-contained copy that opens as a path. `dir` and `step` may be NULL. */
 ebb_status ebb_checkpoint(ebb_store *store, const char *dir, uint64_t *step);
 
+/* An entry of a map. */
+typedef struct ebb_pair {
+    const char *name, *value;
+} ebb_pair;
+
 typedef struct ebb_checkpoint_options {
     size_t size;
     const char *dir;
@@ -416,6 +421,11 @@ typedef struct ebb_checkpoint_options {
     bool no_wait;
     /* Earlier checkpoints of this step stay under the path, as they always do in a `dir`. */
     bool no_replace;
+    /* Paths by name, such as that of the dense weights. All ranks give the same names, and rank 0
+     * copies its files before the call returns. They then go wherever the checkpoint goes. */
+    const ebb_pair *files;
+    size_t num_files;
+    bool link_files; /* nothing will change those files, so hard links may stand for copies */
 } ebb_checkpoint_options;
 
 /* As ebb_checkpoint. With `no_wait`, the ranks agree on the result in a later ebb_step, or else in
@@ -428,11 +438,30 @@ ebb_status ebb_checkpoint_with(ebb_store *store, const ebb_checkpoint_options *o
  * none. */
 ebb_status ebb_wait_checkpoint(ebb_store *store, uint64_t *step);
 
-/* Collective. An open trainer takes the rows, step and learning rates of a checkpoint, as ebb_open
- * would: the one at *step or else the newest, in `dir` or else under the store's path. `dir` is
- * only read. `restored`, which may be NULL, gets the step. It refuses open batches, and verifies
- * the checkpoint before it changes anything. If it fails after that, only it and ebb_close work. */
+/* Collective. An open trainer takes the rows, step and learning rates of a checkpoint: the one at
+ * *step or else the newest, in `dir` or else under the store's path. `dir` is only read. It skips
+ * the tables that the store lacks, converts dtypes, and starts the state of another optimizer anew.
+ * `restored`, which may be NULL, gets the step. It refuses open batches, and verifies the
+ * checkpoint before it changes anything. If it fails after that, only it and ebb_close work. */
 ebb_status ebb_restore(ebb_store *store, const uint64_t *step, const char *dir, uint64_t *restored);
+
+typedef struct ebb_restore_options {
+    size_t size;
+    const uint64_t *step;
+    const char *dir;
+    const ebb_pair *rename; /* the store's names for tables, by the checkpoint's */
+    size_t num_rename;
+    bool no_strict; /* a table that the checkpoint lacks stays as it is, and is not emptied */
+} ebb_restore_options;
+
+/* As ebb_restore. */
+ebb_status ebb_restore_with(ebb_store *store, const ebb_restore_options *options,
+                            uint64_t *restored);
+
+/* Local. The attached files of the checkpoint that a reader serves, or that a trainer has opened or
+ * restored, as {"files": {NAME: PATH, ...}, "origin": N}. N is alike for a checkpoint, its copies
+ * and its conversions. A reader keeps those files from being pruned. Free *json with ebb_free. */
+ebb_status ebb_files(ebb_store *store, char **json);
 
 /* Local. Rewrites every file that holds a dead row, so that erased and expired rows' bytes are in
  * neither the scratch folder nor any later checkpoint. Older checkpoints keep them. */
@@ -455,7 +484,56 @@ typedef struct ebb_refresh_options {
 /* As ebb_refresh. */
 ebb_status ebb_refresh_with(ebb_store *store, const ebb_refresh_options *options, uint64_t *step);
 
-/* ---- Copying checkpoints between paths. All local, and with no store ---- */
+typedef struct ebb_changes_options {
+    size_t size;
+    const char *table;
+    uint64_t since; /* the step of a checkpoint that is kept */
+} ebb_changes_options;
+
+/* Use it on one thread. It is not affected by a refresh, and may outlive its store. */
+typedef struct ebb_change_list ebb_change_list;
+
+/* Local. Lists what has changed in this rank's rows, from that checkpoint to the one that a
+ * readonly store serves. It may have a row that has not changed, but it omits none that has. */
+ebb_status ebb_changes(ebb_store *store, const ebb_changes_options *options,
+                       ebb_change_list **list);
+
+/* Gives the next ids: at most `capacity`, and none only at the end. Either they have all been
+ * *removed, or `values` gets their rows, as from ebb_items. No id is given twice. */
+ebb_status ebb_changes_next(ebb_change_list *list, size_t capacity, uint64_t *ids, float *values,
+                            size_t *count, bool *removed);
+void ebb_changes_close(ebb_change_list *list);
+
+/* ---- Converting and copying checkpoints between paths. All local, and with no store ---- */
+
+/* Tables go by the source's names, and dtypes and optimizers by the config's. */
+typedef struct ebb_convert_options {
+    size_t size;
+    const uint64_t *step;      /* NULL: the newest */
+    const char *const *tables; /* those to keep. NULL: all */
+    size_t num_tables;
+    const ebb_pair *rename; /* new names */
+    size_t num_rename;
+    const ebb_pair *dtypes;
+    size_t num_dtypes;
+    const ebb_pair *optimizers; /* the state of another optimizer starts anew */
+    size_t num_optimizers;
+    const char *dtype, *optimizer; /* for the tables that those two lack. NULL: as in the source */
+    bool skip_damaged;             /* leaves out damaged rows and attached files */
+} ebb_convert_options;
+
+typedef struct ebb_converted {
+    size_t size;
+    uint64_t step;
+    uint64_t written, removed; /* rows, beside those of an earlier conversion that stay */
+    uint64_t damaged;
+} ebb_converted;
+
+/* Streams a checkpoint into a new one under `dest`, which may be `source`, with its ranks, step,
+ * clock, counts and attached files. If the newest there is such a conversion of the same store, it
+ * writes only what differs. `options` and `converted` may be NULL. */
+ebb_status ebb_convert(const char *source, const char *dest, const ebb_convert_options *options,
+                       ebb_converted *converted);
 
 typedef struct ebb_path ebb_path;
 
@@ -474,8 +552,8 @@ ebb_status ebb_path_hold(ebb_path *path, const uint64_t *step, char **folder);
 ebb_status ebb_path_add(ebb_path *path, const char *folder, uint32_t keep);
 
 /* What a checkpoint's manifests list, as {"files": {"rank-0/SHARD": [SIZE, CRC], ...}, "step": N,
- * "lineage": HEX or null}. * The CRC of a MANIFEST or a SHARD leaves out its last 4 bytes, which
- * repeat it. */
+ * "origin": N, "tables": {NAME: DIM, ...}, "lineage": HEX or null}. The CRC of a MANIFEST or a
+ * SHARD leaves out its last 4 bytes, which repeat it. */
 ebb_status ebb_checkpoint_files(const char *folder, char **json);
 
 /* The CRC-32C that ebb_checkpoint_files lists. `so_far` is the CRC of the earlier bytes, or 0. */

@@ -8,6 +8,7 @@ typedef struct training_progress {
     bool clock_started;
     double clock_origin;
     uint64_t updates;       /* backward calls so far */
+    double purged_at;       /* when rows were last purged, so that `convert` purges too; or 0 */
     double *learning_rates; /* by table */
     /* By table: its count of steps for Adam's bias correction, less the store's. */
     int64_t *step_offsets;

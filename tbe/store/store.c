@@ -62,6 +62,7 @@ void store_destroy(ebb_store *store)
     if (store->memory) meminfo_close(store->memory);
     free(store->progress.learning_rates);
     free(store->progress.step_offsets);
+    free(store->attached);
     catalog_free(&store->catalog);
     pthread_rwlock_destroy(&store->lock);
     free(store);

@@ -25,6 +25,7 @@ struct ebb_store {
      * routed share it. */
     pthread_rwlock_t lock;
     training_progress progress;
+    char *attached; /* what ebb_files gives */
     communicator comm;
     collective group;
     memory_monitor monitor;

@@ -1,12 +1,13 @@
 """An embedded store for embedding tables, in which any 64-bit id gets its own row.
 
-`Store` works on NumPy arrays. `push` and `pull` move its checkpoints between hosts.
-`ebbkv.torch` has the PyTorch modules.
+`Store` works on NumPy arrays. `convert` changes a checkpoint's tables, and `push` and `pull` move
+one between hosts. `ebbkv.torch` has the PyTorch modules.
 """
 
 from . import _abi
 from ._batch import Batch, Feature, Lookup
 from ._comm import Communicator
+from ._convert import convert
 from ._errors import (
     CommError,
     ConfigError,
@@ -55,6 +56,7 @@ __all__ = [
     "Store",
     "Table",
     "UnsupportedError",
+    "convert",
     "pull",
     "push",
 ]

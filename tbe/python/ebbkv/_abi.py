@@ -136,8 +136,54 @@ class Rows(Sized):
     )
 
 
+class Pair(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("value", c_char_p))
+
+
+def _map(name: str) -> tuple[tuple[str, Any], ...]:
+    return (name, POINTER(Pair)), (f"num_{name}", c_size_t)
+
+
 class CheckpointOptions(Sized):
-    _fields_ = (("dir", c_char_p), ("link", c_bool), ("no_wait", c_bool), ("no_replace", c_bool))
+    _fields_ = (
+        ("dir", c_char_p),
+        ("link", c_bool),
+        ("no_wait", c_bool),
+        ("no_replace", c_bool),
+        *_map("files"),
+        ("link_files", c_bool),
+    )
+
+
+class RestoreOptions(Sized):
+    _fields_ = (
+        ("step", POINTER(c_uint64)),
+        ("dir", c_char_p),
+        *_map("rename"),
+        ("no_strict", c_bool),
+    )
+
+
+class ChangesOptions(Sized):
+    _fields_ = (("table", c_char_p), ("since", c_uint64))
+
+
+class ConvertOptions(Sized):
+    _fields_ = (
+        ("step", POINTER(c_uint64)),
+        ("tables", POINTER(c_char_p)),
+        ("num_tables", c_size_t),
+        *_map("rename"),
+        *_map("dtypes"),
+        *_map("optimizers"),
+        ("dtype", c_char_p),
+        ("optimizer", c_char_p),
+        ("skip_damaged", c_bool),
+    )
+
+
+class Converted(Sized):
+    _fields_ = tuple((name, c_uint64) for name in ("step", "written", "removed", "damaged"))
 
 
 class EraseOptions(Sized):
@@ -197,7 +243,15 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "owner": (c_int, _Handle, c_void_p, c_size_t, c_void_p),
     "checkpoint_with": (c_int, _Handle, POINTER(CheckpointOptions), POINTER(c_uint64)),
     "wait_checkpoint": (c_int, _Handle, POINTER(c_uint64)),
-    "restore": (c_int, _Handle, POINTER(c_uint64), c_char_p, POINTER(c_uint64)),
+    "restore_with": (c_int, _Handle, POINTER(RestoreOptions), POINTER(c_uint64)),
+    "files": (c_int, _Handle, _Text),
+    "changes": (c_int, _Handle, POINTER(ChangesOptions), POINTER(_Handle)),
+    "changes_next": (
+        *(c_int, _Handle, c_size_t, c_void_p, c_void_p),
+        *(POINTER(c_size_t), POINTER(c_bool)),
+    ),
+    "changes_close": (None, _Handle),
+    "convert": (c_int, c_char_p, c_char_p, POINTER(ConvertOptions), POINTER(Converted)),
     "compact": (c_int, _Handle),
     "checkpoints": (c_int, _Handle, POINTER(c_uint64), c_size_t, POINTER(c_size_t)),
     "path_open": (c_int, c_char_p, c_bool, POINTER(_Handle)),

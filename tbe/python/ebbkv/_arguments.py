@@ -4,11 +4,13 @@ import ctypes
 import numbers
 import operator
 import os
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from . import _abi
 from ._errors import InvalidArgumentError
 
 Path = str | os.PathLike[str]
@@ -37,6 +39,24 @@ def path(value: Path | None, what: str) -> bytes | None:
         # Not the value, which may be a URL with a password.
         raise InvalidArgumentError(f"{what} must be a path, not {type(value).__name__}")
     return _c_string(os.fsencode(value), what)
+
+
+def pairs(
+    field: str, given: Mapping[str, Any] | None, encode: Callable[[Any, str], bytes | None] = name
+) -> dict[str, Any]:
+    """The two fields of a struct that hold a dict."""
+    if not isinstance(given, Mapping | None):
+        raise InvalidArgumentError(f"{field} must be a dict, not {type(given).__name__}")
+    entries = [
+        _abi.Pair(name(key, f"a key of {field}"), encode(value, f"{field}[{key!r}]"))
+        for key, value in (given or {}).items()
+    ]
+    return {field: (_abi.Pair * len(entries))(*entries), f"num_{field}": len(entries)}
+
+
+def step(value: int | None) -> Any:
+    """A struct's pointer to a step."""
+    return None if value is None else ctypes.pointer(ctypes.c_uint64(whole(value, "step", 0)))
 
 
 def real(value: Any, what: str) -> float:

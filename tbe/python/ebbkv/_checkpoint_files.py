@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import dataclasses
+import hashlib
 import json
 import os
 import posixpath
@@ -17,7 +18,7 @@ from ._abi import lib
 from ._calls import call, returned_text
 from ._errors import CorruptError
 
-MANIFEST, _SHARD = "MANIFEST", "SHARD"
+MANIFEST, _SHARD, ATTACHED = "MANIFEST", "SHARD", "files"
 _CHUNK_BYTES = 1 << 20
 
 
@@ -42,25 +43,43 @@ class Content:
 Listing = Mapping[str, Content]
 
 
+def _name_of(path: str) -> str:
+    """An attached file may have any name, but a backend does not take every one."""
+    folder, name = posixpath.split(path)
+    return hashlib.sha256(name.encode()).hexdigest()[:16] if folder == ATTACHED else name
+
+
 def listing_of(files: Mapping[str, Sequence[int]]) -> Listing:
     """Makes a Listing from each file's size and CRC."""
     return {
-        path: Content(posixpath.basename(path), int(size), int(crc))
-        for path, (size, crc) in files.items()
+        path: Content(_name_of(path), int(size), int(crc)) for path, (size, crc) in files.items()
     }
 
 
 class Summary(NamedTuple):
-    """What a checkpoint's manifests say. Formats before 3 have no lineage."""
+    """What a checkpoint's manifests say. Formats before 3 have no lineage.
+
+    Attributes:
+        origin: alike for a checkpoint, its copies and its conversions.
+        dims: by table.
+    """
 
     step: int
     lineage: str | None
     listing: Listing
+    origin: int
+    dims: dict[str, int]
 
 
 def summarize(folder: Path) -> Summary:
     listed = json.loads(returned_text(call, lib.ebb_checkpoint_files, os.fsencode(folder)))
-    return Summary(listed["step"], listed["lineage"], listing_of(listed["files"]))
+    return Summary(
+        listed["step"],
+        listed["lineage"],
+        listing_of(listed["files"]),
+        listed["origin"],
+        listed["tables"],
+    )
 
 
 def has_content(file: Path, expected: Content) -> bool:

@@ -199,6 +199,12 @@ def push(
     local, remote = open_both(path, url, storage_options)
     with disk_errors(), local.pinned(step) as folder:
         own = files.summarize(folder)
+        is_save = folder.parents[1] == local.path / "ebbkv"
+        if is_save and not any(name.startswith(f"{files.ATTACHED}/") for name in own.listing):
+            raise IncompatibleError(
+                f"the newest rows in {local.path} have no dense part attached, as in a save of "
+                "release 0.2. Load it and save it again, or push its folder ebbkv, the rows alone"
+            )
         job = _Push(remote, _lineage_of(local, own), keep, replace)
         moved, index = job.send(folder, own, job.announce())
     checkpoint, before = job.commit(own.step, index)

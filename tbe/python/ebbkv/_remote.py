@@ -13,7 +13,7 @@ FILES, CHECKPOINTS, PUSHES = "files", "checkpoints", "pushes"
 FOLDERS = (FILES, CHECKPOINTS, PUSHES)
 
 _VERSION = 2
-_PATH = r"MANIFEST|rank-\d+/\w[\w.-]*"
+_PATH = r"MANIFEST|rank-\d+/\w[\w.-]*|files/[^./\0][^/\0]*"
 _PUSH = r"[0-9]{6,}-[0-9a-f]{16}"
 # A file's key starts with the push that sent it. Those of version 1 are known by their last part.
 _KEY = (

@@ -16,16 +16,21 @@ from . import _abi, _arguments, _comm, _config, _exit, _rows
 from ._abi import lib
 from ._arguments import Floats, address
 from ._batch import Batch, Feature, Gradient, Lookup, Request, RowGrads, Selection, Selections
+from ._calls import returned_text
+from ._changes import Changes, Ids
 from ._errors import InvalidArgumentError, UnsupportedError
 from ._handle import Handle
 from ._rows import Columns, Table
 
 Found = NDArray[np.bool_]
-Ids = NDArray[np.uint64]
 
 _CHUNK_FLOATS = 1 << 20
 _NO_STEP = 2**64 - 1
 _POLL_STEPS = 8
+
+
+def _chunk_rows(table: Table) -> int:
+    return _CHUNK_FLOATS // max(table.dim, 16)
 
 
 class Follower(Protocol):
@@ -77,8 +82,7 @@ class Store:
                     f"comm must be a Communicator, such as ebbkv.torch.Comm(), not {comm!r}"
                 )
             options.comm = ctypes.pointer(_comm.callbacks(comm))
-        if step is not None:
-            options.step = ctypes.pointer(ctypes.c_uint64(_arguments.whole(step, "step", 0)))
+        options.step = _arguments.step(step)
         layers = _config.layers(config) + ([] if tables is None else [{"tables": tables}])
         if not readonly:
             _exit.make_way_for(path, layers, goes_back=step is not None)
@@ -347,7 +351,7 @@ class Store:
         return self._chunks(*self._table(table), details)
 
     def _chunks(self, table: Table, name: bytes, details: bool) -> Iterator[tuple[Any, ...]]:
-        capacity = _CHUNK_FLOATS // max(table.dim, 16)
+        capacity = _chunk_rows(table)
         cursor, count = _abi.Cursor(), ctypes.c_size_t()
         while not cursor.done:
             ids, rows = np.empty(capacity, np.uint64), np.empty((capacity, table.dim), np.float32)
@@ -377,16 +381,28 @@ class Store:
         self._steps_followed = itertools.count(1) if follower else None
 
     def checkpoint(
-        self, dir: _arguments.Path | None = None, *, link: bool = False, wait: bool = True
+        self,
+        dir: _arguments.Path | None = None,
+        *,
+        link: bool = False,
+        wait: bool = True,
+        files: Mapping[str, _arguments.Path] | None = None,
     ) -> int:
         """Saves all ranks' rows under the path, or as a whole copy in `dir`. Returns the step.
 
         With `link`, a new `dir` shares the row files by hard links where it can. With `wait=False`
         it returns at once, and the rows as of this step are saved during later steps.
+        `files` has paths by name, such as that of the dense weights. Rank 0 copies them before the
+        call returns, and they then go wherever the checkpoint goes.
         """
+        return self._checkpoint(dir, files, link=bool(link), no_wait=not wait)
+
+    def _checkpoint(
+        self, dir: _arguments.Path | None, files: Mapping[str, Any] | None, **flags: bool
+    ) -> int:
         with self._handle.failing_together(lib.ebb_checkpoint_with, None, None):
-            folder = _arguments.path(dir, "dir")
-        options = _abi.CheckpointOptions(dir=folder, link=bool(link), no_wait=not wait)
+            attached = _arguments.pairs("files", files, _arguments.path)
+            options = _abi.CheckpointOptions(dir=_arguments.path(dir, "dir"), **attached, **flags)
         step = ctypes.c_uint64()
         self._handle.call(lib.ebb_checkpoint_with, options, step)
         self._tell_follower()
@@ -402,20 +418,46 @@ class Store:
         self._tell_follower()
         return None if step.value == _NO_STEP else step.value
 
-    def restore(self, step: int | None = None, dir: _arguments.Path | None = None) -> int:
+    def restore(
+        self,
+        step: int | None = None,
+        dir: _arguments.Path | None = None,
+        *,
+        strict: bool = True,
+        rename: Mapping[str, str] | None = None,
+    ) -> int:
         """Takes the rows of a checkpoint in `dir` or under the path, by default the newest.
 
-        It is collective, needs every batch closed, and returns the checkpoint's step.
+        It is collective, needs every batch closed, and returns the checkpoint's step. It skips the
+        tables that the store lacks, converts dtypes, and starts the state of another optimizer
+        anew. A table that the checkpoint lacks is emptied or, without `strict`, stays as it is.
+        `rename` has the store's names for tables, by the checkpoint's.
         """
-        with self._handle.failing_together(lib.ebb_restore, None, b"", None):
-            wanted = None if step is None else ctypes.c_uint64(_arguments.whole(step, "step", 0))
-            folder = _arguments.path(dir, "dir")
+        with self._handle.failing_together(lib.ebb_restore_with, None, None):
+            options = _abi.RestoreOptions(
+                step=_arguments.step(step),
+                dir=_arguments.path(dir, "dir"),
+                no_strict=not strict,
+                **_arguments.pairs("rename", rename),
+            )
         restored = ctypes.c_uint64()
-        self._handle.call(lib.ebb_restore, wanted, folder, restored)
+        self._handle.call(lib.ebb_restore_with, options, restored)
         self._tell_follower()
         self._restores += 1
         self._tables = self.tables
         return restored.value
+
+    def _attached(self) -> dict[str, Any]:
+        attached: dict[str, Any] = json.loads(
+            os.fsdecode(returned_text(self._handle.call, lib.ebb_files))
+        )
+        return attached
+
+    def files(self) -> dict[str, str]:
+        """The paths of the attached files, by name, of the checkpoint that a readonly store serves,
+        or that a trainer has opened or restored."""
+        files: dict[str, str] = self._attached()["files"]
+        return files
 
     def checkpoints(self) -> list[int]:
         """The steps of the complete checkpoints under the path, oldest first."""
@@ -437,10 +479,19 @@ class Store:
         """
         options, served = _abi.RefreshOptions(), ctypes.c_uint64()
         with self._handle.failing_together(lib.ebb_refresh_with, None, None):
-            if step is not None:
-                options.step = ctypes.pointer(ctypes.c_uint64(_arguments.whole(step, "step", 0)))
+            options.step = _arguments.step(step)
         self._handle.call(lib.ebb_refresh_with, options, served)
         return served.value
+
+    def changes(self, table: str, *, since: int) -> Iterator[tuple[Ids, Floats, Ids]]:
+        """Yields `(ids, rows, removed)` in chunks: what has changed in this rank's rows, from the
+        kept checkpoint at step `since` to the one that a readonly store serves now.
+
+        `removed` holds ids. A row that has not changed may be given too, but no id is given twice.
+        """
+        info, name = self._table(table)
+        options = _abi.ChangesOptions(table=name, since=_arguments.whole(since, "since", 0))
+        return Changes(self._handle, options, (_chunk_rows(info), info.dim))
 
     # ---- Statistics, and the end ----
 

@@ -240,6 +240,16 @@ def test_import_makes_a_store_of_any_common_types(tmp_path, id_type, row_type):
         np.testing.assert_array_equal(store.read("t", ids)[0], rows.astype(np.float32))
 
 
+def test_import_takes_arrays_as_people_save_them(tmp_path):
+    ids, rows = IDS[:9000] // 2, rows_at(1)[:9000]
+    report = import_arrays(tmp_path / "pairs", "t", ids[:, None], np.asfortranarray(rows))
+    assert (report["added"], report["replaced"]) == (4500, 4500)
+    run("import", tmp_path / "numbered", "--table", "t", "--rows", tmp_path / "rows.npy")
+    for name, expected in (("pairs", rows[1::2]), ("numbered", rows)):
+        with ebbkv.Store(path=tmp_path / name, readonly=True) as store:
+            np.testing.assert_array_equal(store.read("t", range(len(expected)))[0], expected)
+
+
 def test_import_keeps_all_else_of_a_store(path):
     with ebbkv.Store({"keep_checkpoints": 5}, path=path, tables=TABLES) as store:
         store.set_lr(0.25, "item")
@@ -267,14 +277,14 @@ def test_import_names_what_is_wrong_and_changes_nothing(path):
         (("item", rows, ids), "integers"),
         (("item", ids, rows.astype(">f4")), "type >f4"),
         (("item", ids, rows.ravel()), "two dimensions"),
-        (("item", ids, np.asfortranarray(rows)), "Fortran"),
+        (("item", ids.reshape(-1, 2), rows), "one dimension"),
         (("item", ids, np.where(ids[:, None] == 8500, np.nan, rows)), "row 8500"),
         (("item", ids, path.with_name("whole.npy").read_bytes()[:-1]), "8999 of its 9000"),
         (("item", b"1,2,3", rows), "not a NumPy"),
     ]:
         assert cause in import_arrays(path, *arguments, status=1)["error"]
     assert sorted(path.glob("checkpoints/*")) == before
-    assert "all needed" in run("import", path, "--table", "item", status=2).stderr
+    assert "--rows are needed" in run("import", path, "--table", "item", status=2).stderr
     assert "ebbkv.pull" in run("info", "s3://bucket/model", status=2).stderr
 
 

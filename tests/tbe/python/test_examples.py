@@ -7,6 +7,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import ebbkv
@@ -70,7 +71,10 @@ def test_the_server_follows_a_trainer(tmp_path):
     def train(steps):
         output = run(*example, "train", tmp_path / "trainer", url, f"--steps={steps}", "--every=10")
         with ebbkv.Store(path=tmp_path / "trainer", readonly=True) as saved:
-            return output, saved.read("item", [1, 2])[0].sum(axis=0).tolist()
+            dense = np.load(saved.files()["dense.npy"])
+            assert (dense != 1).all()
+            rows = saved.read("user", [1])[0][0] * saved.read("item", [1, 3])[0].sum(axis=0)
+            return output, rows @ dense
 
     command = [*example, "serve", url, tmp_path / "server", "--refresh=0.05"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -82,12 +86,12 @@ def test_the_server_follows_a_trainer(tmp_path):
 
         for steps, last in ((25, 25), (10, 35)):
             output, expected = train(steps)
-            assert f"pushed step {last}:" in output and any(expected)
+            assert f"pushed step {last}:" in output and expected
             deadline = time.monotonic() + 60
-            while ask(item=[1, 2]) != expected:
+            while ask(user=[1], item=[1, 3]) != pytest.approx(expected, rel=0.02):
                 assert time.monotonic() < deadline
                 time.sleep(0.02)
-        assert "nowhere" in ask(nowhere=[1])["error"]
+        assert "user" in ask(nowhere=[1])["error"]
     assert server.returncode == 0
 
 

@@ -29,7 +29,8 @@ def contents(path, step=None):
     """Opening checks every byte."""
     with ebbkv.Store({"threads": 1}, path=path, readonly=True, step=step) as store:
         chunks = [(table, *chunk) for table in store.tables for chunk in store.items(table)]
-        return store.stats()["step"], [(t, ids.tolist(), rows.tolist()) for t, ids, rows in chunks]
+        files = {name: Path(file).read_text() for name, file in store.files().items()}
+        return store.stats()["step"], [(t, i.tolist(), r.tolist()) for t, i, r in chunks], files
 
 
 def steps_in(path):
@@ -39,13 +40,14 @@ def steps_in(path):
 
 @pytest.fixture
 def source(tmp_path):
-    """A path with checkpoints at steps 1, 2 and 3, which share files."""
+    """A path with checkpoints at steps 1, 2 and 3, which share files. Each has its dense part."""
     config = {"threads": 1, "keep_checkpoints": 9, "eviction": SPILLING}
     with ebbkv.Store(config, path=tmp_path / "source", tables=[{"name": "t", "dim": 4}]) as store:
         for step in range(3):
             store.write("t", range(90 * step, 90 * step + 100), np.full((100, 4), step))
             store.step()
-            store.checkpoint()
+            (tmp_path / "dense").write_text(f"{step}")
+            store.checkpoint(files={"dense": tmp_path / "dense"})
     return tmp_path / "source"
 
 
@@ -131,7 +133,7 @@ def test_files_of_one_name_and_size_are_told_apart(tmp_path, bucket, target):
             store.write("t", [7], [[value]])
         ebbkv.push(tmp_path / str(value), bucket, replace=True)
         ebbkv.pull(bucket, target)
-        assert contents(target) == (0, [("t", [7], [[value]])])
+        assert contents(target) == (0, [("t", [7], [[value]])], {})
 
 
 def test_a_trainer_resumes_from_a_pull_and_does_not_prune_under_a_push(
@@ -427,7 +429,7 @@ def test_an_interrupted_move_is_ignored_and_resumes(source, tmp_path, interrupt,
             shutil.rmtree(target)
             ebbkv.pull(bucket, target)
         found = contents(target)
-        assert found == expected[found[0]]
+        assert found == expected[found[0]] and found[2] == {"dense": f"{found[0] - 1}"}
         return found[0]
 
     shutil.copytree(start, tmp_path / "trial")

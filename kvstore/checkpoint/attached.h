@@ -1,0 +1,14 @@
+/* The user's files in a checkpoint, such as a model's dense weights. */
+#pragma once
+
+#include "kvstore/checkpoint/checkpoint.h"
+
+/* Brings a file into a checkpoint that is being written, and lists it in `stored`, which must have
+ * room for it. `links` is for a file that nothing will change. */
+status attached_add(const char *path, checkpoint_id id, const char *name, const char *from,
+                    bool links, manifest *stored);
+
+status attached_path(const char *path, checkpoint_id id, const char *name, file_path *file);
+
+/* As JSON: {"files": {NAME: PATH, ...}, "origin": manifest_origin}. Free *json. */
+status attached_describe(const chosen_checkpoint *chosen, char **json);
