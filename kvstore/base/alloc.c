@@ -7,7 +7,6 @@
 #include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 
 static status out_of_memory(size_t bytes)
 {
@@ -29,12 +28,11 @@ status alloc_string(char **copy, const char *text)
     return STATUS_OK;
 }
 
-static status buffer_replace(buffer *array, size_t capacity, size_t alignment, size_t kept_bytes)
+static status buffer_replace(buffer *array, size_t capacity, size_t kept_bytes)
 {
-    capacity = round_up(capacity + 1, alignment);
-    void *data = aligned_alloc(alignment, capacity);
+    capacity = round_up(capacity + 1, CACHE_LINE);
+    void *data = aligned_alloc(CACHE_LINE, capacity);
     if (!data) return out_of_memory(capacity);
-    if (alignment == HUGE_PAGE) madvise(data, capacity, MADV_HUGEPAGE);
     if (kept_bytes) memcpy(data, array->data, kept_bytes);
     buffer_free(array);
     *array = (buffer){data, capacity};
@@ -44,19 +42,13 @@ static status buffer_replace(buffer *array, size_t capacity, size_t alignment, s
 status buffer_reserve(buffer *array, size_t bytes)
 {
     if (array->data && bytes <= array->capacity) return STATUS_OK;
-    return buffer_replace(array, bytes + bytes / 8, CACHE_LINE, 0);
-}
-
-status buffer_reserve_huge(buffer *array, size_t bytes)
-{
-    if (bytes < HUGE_PAGE || bytes <= array->capacity) return buffer_reserve(array, bytes);
-    return buffer_replace(array, bytes + bytes / 8, HUGE_PAGE, 0);
+    return buffer_replace(array, bytes + bytes / 8, 0);
 }
 
 status buffer_extend(buffer *array, size_t bytes)
 {
     if (array->data && bytes <= array->capacity) return STATUS_OK;
-    return buffer_replace(array, bytes + bytes / 2, CACHE_LINE, array->data ? array->capacity : 0);
+    return buffer_replace(array, bytes + bytes / 2, array->data ? array->capacity : 0);
 }
 
 size_t buffers_bytes(buffer *const *buffers, size_t count, bool freeing)
@@ -71,9 +63,6 @@ size_t buffers_bytes(buffer *const *buffers, size_t count, bool freeing)
 
 void buffer_free(buffer *array)
 {
-    /* Or the heap's next small use of these addresses would take a whole huge page. */
-    if (array->data && ((uintptr_t)array->data | array->capacity) % HUGE_PAGE == 0)
-        madvise(array->data, array->capacity, MADV_NOHUGEPAGE);
     free(array->data);
     *array = (buffer){0};
 }

@@ -22,10 +22,6 @@ typedef struct buffer {
 status buffer_reserve(buffer *array, size_t bytes);
 status buffer_extend(buffer *array, size_t bytes);
 
-/* As buffer_reserve, but a large buffer is on huge pages. MPI copies between processes page by
- * page, and huge pages cut its time to a third. */
-status buffer_reserve_huge(buffer *array, size_t bytes);
-
 void buffer_free(buffer *array);
 
 /* Returns the bytes that the buffers held, and frees them if asked to. */

@@ -10,8 +10,7 @@ static size_t tally_batch(open_batch *batch, bool freeing)
     size_t bytes = buffers_bytes(own, COUNT_OF(own), freeing);
     for (batch_table *part = batch->tables; part < batch->tables + batch->table_capacity; part++) {
         buffer *parts[] = {&part->asked.memory,  &part->scores, &part->seen,
-                           &part->served.memory, &part->uses,   &part->asked_rows,
-                           &part->served_rows};
+                           &part->served.memory, &part->uses,   &part->asked_rows};
         bytes += buffers_bytes(parts, COUNT_OF(parts), freeing) + row_batch_bytes(&part->rows);
         if (freeing) row_batch_free(&part->rows);
     }

@@ -13,11 +13,10 @@ typedef struct batch_table {
     buffer scores;  /* float, by the hashes of `rows` */
     buffer seen;    /* with weights: the fp32 rows as they were, by the asked hashes */
 
-    /* Under routing. Rows are numbered as cpu/route.h lays them out. */
-    id_set served;      /* what the ranks asked of this one, in rank order */
-    buffer uses;        /* uint32_t, by the served hashes */
-    buffer asked_rows;  /* uint32_t, by the asked hashes */
-    buffer served_rows; /* uint32_t, by the served occurrences */
+    /* Under routing, where `asked` is in the order of its owners. */
+    id_set served;     /* what the ranks asked of this one, in rank order */
+    buffer uses;       /* uint32_t, by the served hashes */
+    buffer asked_rows; /* uint32_t, by the asked hashes: scratch for their rows' numbers */
 } batch_table;
 
 typedef struct open_batch {

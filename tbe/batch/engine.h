@@ -12,7 +12,6 @@ typedef struct engine engine;
 typedef struct backward_source {
     open_batch *batch;
     const ebb_gradient *gradient;
-    uint32_t first_row; /* the CPU's, under routing: where its rows start in the gradient buffer */
 } backward_source;
 
 typedef struct backward_call {

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 /* The value in an exchange's header: the rank's piece in bytes, and then these flags. */
-enum { HAS_DISK_ROWS = 1, GOES_ON = 2, FLAG_BITS = 2 };
+enum { HAS_DISK_ROWS = 1, GOES_ON = 2, LACKS_ROOM = 4, FLAG_BITS = 3 };
 
 status traffic_reset(batch_traffic *traffic, uint32_t ranks, uint32_t table_count)
 {
@@ -29,8 +29,7 @@ size_t router_bytes(router *self, bool freeing)
         buffer_free(&self->hints);
         self->hint_count = 0;
     }
-    return self->outbox.capacity + self->hints.capacity +
-           first_messages_bytes(&self->group->first, self->group->comm, freeing);
+    return self->outbox.capacity + self->hints.capacity + first_messages_bytes(&self->group->first);
 }
 
 /* ---- Messages. Lengths count routed_ids ---- */
@@ -82,14 +81,16 @@ status router_exchange(router *self, batch_traffic *traffic, status own, uint64_
     self->hint_count = 0;
     size_t piece_bytes = headroom_piece_bytes(self->room);
     uint64_t value = piece_bytes << FLAG_BITS | (self->goes_on ? GOES_ON : 0) |
+                     (self->lacks_room ? LACKS_ROOM : 0) |
                      (shard_uses_disk(self->shard) ? HAS_DISK_ROWS : 0);
     TRY(collective_deliver(group, own, signature, value, self->outbox.data));
-    self->any_disk_rows = self->any_goes_on = false;
+    self->any_disk_rows = self->any_goes_on = self->any_lacks_room = false;
     self->least_piece_bytes = piece_bytes;
     for (uint32_t r = 0; r < group->comm->ranks; r++) {
         value = collective_value(group, r);
         self->any_disk_rows |= (value & HAS_DISK_ROWS) != 0;
         self->any_goes_on |= (value & GOES_ON) != 0;
+        self->any_lacks_room |= (value & LACKS_ROOM) != 0;
         self->least_piece_bytes = MIN(self->least_piece_bytes, value >> FLAG_BITS);
         size_t at = group->receive_bytes[r] / sizeof(routed_id);
         const uint32_t *counts = (const uint32_t *)((const routed_id *)group->first.in.data + at);

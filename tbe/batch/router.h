@@ -51,11 +51,13 @@ typedef struct router {
     buffer hints; /* routed_id: prefetched rows, which ride on the next message */
     size_t hint_count;
 
-    bool goes_on; /* the caller's to set: its call has another piece */
+    /* The caller's to set. */
+    bool goes_on;    /* its call has another piece */
+    bool lacks_room; /* for the rows that it asks for */
 
     /* Over all ranks, as of the last exchange. */
     size_t least_piece_bytes;
-    bool any_goes_on, any_disk_rows;
+    bool any_goes_on, any_lacks_room, any_disk_rows;
 } router;
 
 /* A piece that every rank has room for. */

@@ -188,12 +188,13 @@ status collective_deliver(collective *group, status own, uint64_t signature, uin
     return STATUS_OK;
 }
 
-void collective_expect_gradients(collective *group, size_t receive_start)
+void collective_expect_gradients(collective *group, char *send, char *receive)
 {
     first_messages *first = &group->first;
     memcpy(first->gradient_send, group->send_bytes, group->comm->ranks * sizeof(uint64_t));
     memcpy(first->gradient_receive, group->receive_bytes, group->comm->ranks * sizeof(uint64_t));
-    first->gradient_receive_start = receive_start;
+    first->gradients_out = send;
+    first->gradients_in = receive;
     first->expecting = true;
 }
 

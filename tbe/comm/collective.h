@@ -71,11 +71,10 @@ uint64_t collective_max(const collective *group);
 status collective_deliver(collective *group, status own, uint64_t signature, uint64_t value,
                           const void *outbox);
 
-/* Makes the next call open with an exchange of the gradient buffer: send_bytes from its start, and
- * receive_bytes from `receive_start`. Each part starts with room for a header, and this rank's own
- * is empty. Any next call sends the buffer, even one that is no backward. All ranks must ask for
- * this alike. */
-void collective_expect_gradients(collective *group, size_t receive_start);
+/* Makes the next call open with an exchange of these arrays, by send_bytes and receive_bytes. Each
+ * part starts with room for a header, and this rank's own is empty. Any next call sends the array,
+ * even one that is no backward. All ranks must ask for this alike. */
+void collective_expect_gradients(collective *group, char *send, char *receive);
 
 /* Both buffers must be freed by comm_free_buffer. */
 status collective_exchange(collective *group, const void *send, void *receive);

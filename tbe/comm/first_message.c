@@ -22,14 +22,13 @@ status first_messages_init(first_messages *self, const communicator *comm)
 
 void first_messages_free(first_messages *self, const communicator *comm)
 {
-    buffer *all[] = {&self->out, &self->in, &self->gradient_buffer, &self->arrays};
+    buffer *all[] = {&self->out, &self->in, &self->arrays};
     for (size_t i = 0; i < COUNT_OF(all); i++) comm_free_buffer(comm, all[i]);
 }
 
-size_t first_messages_bytes(first_messages *self, const communicator *comm, bool freeing)
+size_t first_messages_bytes(const first_messages *self)
 {
-    if (freeing && !self->expecting) comm_free_buffer(comm, &self->gradient_buffer);
-    return self->out.capacity + self->in.capacity + self->gradient_buffer.capacity;
+    return self->out.capacity + self->in.capacity;
 }
 
 /* ---- Exchanging ---- */
@@ -49,8 +48,8 @@ status first_messages_exchange(first_messages *self, communicator *comm, const v
 {
     bool gradients = self->expecting;
     self->expecting = false;
-    char *send = gradients ? self->gradient_buffer.data : self->out.data;
-    char *receive = gradients ? send + self->gradient_receive_start : self->in.data;
+    char *send = gradients ? self->gradients_out : self->out.data;
+    char *receive = gradients ? self->gradients_in : self->in.data;
     for (size_t r = 0, at = 0; r < comm->ranks; at += self->send_bytes[r++]) {
         self->send_bytes[r] =
             gradients ? self->gradient_send[r] : HEADER_BYTES + self->bytes[comm->rank];

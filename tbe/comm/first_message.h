@@ -4,7 +4,7 @@
  * its own:
  *
  *     usually           | header | a payload, or nothing ...... |  as large as recent payloads
- *     gradient buffer   | header | a batch's gradients ........ |  for one exchange, on request
+ *     gradients         | header | a batch's gradients ........ |  for one exchange, on request
  */
 #pragma once
 
@@ -18,10 +18,9 @@ typedef struct first_messages {
     uint64_t *room;  /* the most that `bytes` may be without new buffers */
     buffer out, in;
 
-    buffer gradient_buffer;
-    bool expecting; /* the next first message is sent from gradient_buffer */
+    bool expecting; /* the next first message goes from gradients_out to gradients_in */
+    char *gradients_out, *gradients_in;
     uint64_t *gradient_send, *gradient_receive;
-    size_t gradient_receive_start;
 
     uint64_t *send_bytes, *receive_bytes; /* of the latest exchange */
     buffer arrays;
@@ -31,8 +30,7 @@ typedef struct first_messages {
 status first_messages_init(first_messages *self, const communicator *comm);
 void first_messages_free(first_messages *self, const communicator *comm);
 
-/* Returns the buffers' bytes. With `freeing`, first frees gradient_buffer if it is idle. */
-size_t first_messages_bytes(first_messages *self, const communicator *comm, bool freeing);
+size_t first_messages_bytes(const first_messages *self);
 
 /* Copies each rank's part into the first message to that rank. Each part must fit. */
 void first_messages_fill(first_messages *self, const communicator *comm, const char *parts,

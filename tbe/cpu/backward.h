@@ -11,8 +11,9 @@ typedef struct backward_job {
     backward_source *sources;
     size_t count;
     float scale;
-    double *squares; /* by config index. If set, each table's sums are measured, not applied */
-    size_t grain;    /* of the rows that ranks exchange */
+    double *squares;    /* by config index. If set, each table's sums are measured, not applied */
+    float *routed_rows; /* under routing: the rows that the batches' cells number */
+    size_t grain;       /* of those numbers */
     work_split split;
     uint32_t *tables; /* config indexes of all that the batches use */
     uint32_t table_count;
@@ -22,16 +23,12 @@ typedef struct backward_job {
  * frees job->tables. */
 status backward_prepare(backward_job *job);
 
-/* The whole update, on this rank's own rows. */
-void backward_locally(backward_job *job);
-
-/* Under routing: sums one batch's gradients for each asked row of a table, into `rows`. */
+/* Under routing: sums one batch's gradients for each asked row of a table, into the routed rows. */
 void backward_reduce(const backward_job *job, const backward_source *source, uint32_t table,
-                     worker_scratch *worker, float *rows);
+                     worker_scratch *worker);
 
-/* Under routing: updates a table from the sums that the ranks sent, in `rows`. */
-void backward_from_rows(const backward_job *job, uint32_t table, worker_scratch *worker,
-                        const float *rows);
+/* Updates this rank's rows: from the routed rows if there are any, or else from the gradients. */
+void backward_update(backward_job *job);
 
 /* Does nothing if gradient->weight_grads is NULL. */
 void write_weight_grads(const cpu_kernels *kernels, const open_batch *batch,

@@ -82,7 +82,7 @@ static status backward(engine *base, const backward_call *call)
     else if (base->parts.group->routed)
         result = route_backward(&self->routes, &job, call->signature);
     else
-        backward_locally(&job);
+        backward_update(&job);
     for (uint32_t t = 0; result == STATUS_OK && call->squares && t < table_count; t++)
         *call->squares += job.squares[t];
     for (size_t s = 0; result == STATUS_OK && !call->squares && s < call->count; s++)
@@ -107,12 +107,15 @@ static void release(engine *base, open_batch *batch)
 
 static size_t buffer_bytes(engine *base, bool freeing)
 {
-    return batch_pool_bytes(&((cpu_engine *)base)->spare, freeing);
+    cpu_engine *self = (cpu_engine *)base;
+    return batch_pool_bytes(&self->spare, freeing) +
+           route_buffer_bytes(&self->routes.buffer, freeing && !base->routing);
 }
 
 static void destroy(engine *base)
 {
     batch_pool_destroy(&((cpu_engine *)base)->spare);
+    route_buffer_free(&((cpu_engine *)base)->routes.buffer);
 }
 
 status cpu_engine_open(const row_parts *parts, engine **opened)
@@ -122,6 +125,5 @@ status cpu_engine_open(const row_parts *parts, engine **opened)
     TRY(engine_create(&calls, parts, sizeof(cpu_engine), opened));
     cpu_engine *self = (cpu_engine *)*opened;
     batch_pool_init(&self->spare, pool_threads(parts->pool));
-    self->routes = routes_for(&parts->catalog->config);
-    return STATUS_OK;
+    return routes_init(&self->routes, parts);
 }

@@ -6,7 +6,6 @@ typedef struct route_job {
     cpu_routes *state;
     router *routes;
     forward_job *call;
-    float *rows;
 } route_job;
 
 static traffic_cell *cell_at(const open_batch *batch, uint32_t rank, uint32_t t)
@@ -16,73 +15,54 @@ static traffic_cell *cell_at(const open_batch *batch, uint32_t rank, uint32_t t)
 
 /* ---- The rows' layout ---- */
 
-cpu_routes routes_for(const settings *config)
+status routes_init(cpu_routes *state, const row_parts *parts)
 {
+    const settings *config = &parts->catalog->config;
     uint32_t dims = HEADER_BYTES / sizeof(float);
     for (uint32_t t = 0; t < config->table_count; t++) dims |= config->tables[t].shape.dim;
-    return (cpu_routes){.grain = dims & -dims};
+    *state = (cpu_routes){.grain = dims & -dims};
+    return route_buffer_init(&state->buffer, parts->group, state->grain * sizeof(float));
 }
 
-/* Where a batch's asked, own and served rows end, in grains. */
-typedef struct row_layout {
-    size_t asked_end, own_end, end;
-} row_layout;
-
-static size_t row_grains(const open_batch *batch, uint32_t t, size_t grain)
+static size_t row_bytes(const open_batch *batch, uint32_t t)
 {
-    return batch->plan.tables[t].dim / grain;
+    return batch->plan.tables[t].dim * sizeof(float);
 }
 
-/* Numbers the rows that are asked of a rank, or served to it, from `at`. Returns their end. */
-static size_t lay_out_rank(const open_batch *batch, uint32_t rank, bool served, size_t grain,
-                           size_t at)
+/* Tells the buffer how much these batches ask of each rank, and serve to it. */
+static void measure_parts(route_buffer *array, const backward_source *sources, size_t count)
 {
-    for (uint32_t t = 0; t < batch->plan.table_count; t++) {
-        traffic_cell *cell = cell_at(batch, rank, t);
-        *(served ? &cell->served_row : &cell->asked_row) = (uint32_t)at;
-        at += (served ? cell->served : cell->asked) * row_grains(batch, t, grain);
+    for (uint32_t r = 0; r < array->group->comm->ranks; r++) {
+        route_peer *peer = &array->peers[r];
+        peer->asked = peer->served = 0;
+        for (size_t s = 0; s < count; s++) {
+            const open_batch *batch = sources[s].batch;
+            for (uint32_t t = 0; t < batch->plan.table_count; t++) {
+                peer->asked += cell_at(batch, r, t)->asked * row_bytes(batch, t);
+                peer->served += cell_at(batch, r, t)->served * row_bytes(batch, t);
+            }
+        }
     }
-    return at;
 }
 
-static size_t lay_out_others(const open_batch *batch, const communicator *comm, bool served,
-                             size_t grain, size_t at, uint64_t *bytes)
+/* Numbers the cells' rows. Within a rank's part they go by batch, and then by table. */
+static void lay_out(route_buffer *array, const backward_source *sources, size_t count)
 {
-    for (uint32_t r = 0; r < comm->ranks; r++) {
-        size_t start = at;
-        if (r != comm->rank)
-            at = lay_out_rank(batch, r, served, grain, at + HEADER_BYTES / sizeof(float) / grain);
-        if (bytes) bytes[r] = (at - start) * grain * sizeof(float);
+    measure_parts(array, sources, count);
+    route_buffer_lay_out(array);
+    for (uint32_t r = 0; r < array->group->comm->ranks; r++) {
+        size_t asked_at = array->peers[r].asked_at, served_at = array->peers[r].served_at;
+        for (size_t s = 0; s < count; s++) {
+            const open_batch *batch = sources[s].batch;
+            for (uint32_t t = 0; t < batch->plan.table_count; t++) {
+                traffic_cell *cell = cell_at(batch, r, t);
+                cell->asked_row = (uint32_t)(asked_at / array->grain);
+                cell->served_row = (uint32_t)(served_at / array->grain);
+                asked_at += cell->asked * row_bytes(batch, t);
+                served_at += cell->served * row_bytes(batch, t);
+            }
+        }
     }
-    return at;
-}
-
-/* Numbers the cells' rows. It also gives the bytes of each rank's parts, unless those are NULL. */
-static row_layout lay_out(const open_batch *batch, const communicator *comm, size_t grain,
-                          uint64_t *asked_bytes, uint64_t *served_bytes)
-{
-    row_layout layout = {.asked_end = lay_out_others(batch, comm, false, grain, 0, asked_bytes)};
-    layout.own_end = lay_out_rank(batch, comm->rank, false, grain, layout.asked_end);
-    (void)lay_out_rank(batch, comm->rank, true, grain, layout.asked_end);
-    layout.end = lay_out_others(batch, comm, true, grain, layout.own_end, served_bytes);
-    return layout;
-}
-
-static size_t gradient_buffer_growth(const collective *group, size_t grains, size_t grain)
-{
-    size_t bytes = grains * grain * sizeof(float);
-    if (bytes <= group->first.gradient_buffer.capacity) return 0;
-    /* The allocator may keep the old buffer's pages, and a large new one is on huge pages. */
-    return bytes < HUGE_PAGE ? bytes : round_up(bytes, HUGE_PAGE);
-}
-
-static status reserve_gradient_buffer(collective *group, size_t grains, size_t grain)
-{
-    if (grains > UINT32_MAX)
-        return FAIL(STATUS_INVALID_ARGUMENT,
-                    "a call routes %zu floats through one rank; at most %zu can be", grains * grain,
-                    UINT32_MAX * grain);
-    return buffer_reserve_huge(&group->first.gradient_buffer, grains * grain * sizeof(float));
 }
 
 /* ---- Asking ---- */
@@ -102,24 +82,36 @@ static status count_requests(void *context, size_t t, unsigned worker)
     return STATUS_OK;
 }
 
-static status write_requests(void *context, size_t t, unsigned worker)
+/* Also puts the asked hashes in the order of the messages, so that each rank's lie together. */
+static status write_requests(void *context, size_t index, unsigned worker)
 {
     (void)worker;
     const route_job *job = context;
     const forward_job *call = job->call;
+    uint32_t t = (uint32_t)index, ranks = call->parts->group->comm->ranks;
     const batch_table *part = &call->batch->tables[t];
+    const id_set *asked = &part->asked;
     const float *scores = call->training && call->input->scores ? part->scores.data : NULL;
-    uint32_t *rows = part->asked_rows.data;
+    uint32_t *places = part->asked_rows.data;
     routed_id *outbox = job->routes->outbox.data;
-    uint32_t grains = (uint32_t)row_grains(call->batch, (uint32_t)t, job->state->grain);
-    for (size_t i = 0; i < part->asked.count; i++) {
-        uint64_t hash = part->asked.hashes[i];
-        const traffic_cell *cell =
-            cell_at(call->batch, hash_owner(hash, call->parts->group->comm->ranks), (uint32_t)t);
-        outbox[cell->message + rows[i]] =
-            (routed_id){hash, part->asked.counts[i], scores ? scores[i] : 0};
-        rows[i] = cell->asked_row + rows[i] * grains;
+    /* Until the rows are laid out, asked_row is where the rank's hashes start in that order. */
+    for (uint32_t r = 0, first = 0; r < ranks; first += cell_at(call->batch, r++, t)->asked)
+        cell_at(call->batch, r, t)->asked_row = first;
+    for (size_t i = 0; i < asked->count; i++) {
+        const traffic_cell *cell = cell_at(call->batch, hash_owner(asked->hashes[i], ranks), t);
+        outbox[cell->message + places[i]] =
+            (routed_id){asked->hashes[i], asked->counts[i], scores ? scores[i] : 0};
+        places[i] += cell->asked_row;
     }
+    for (uint32_t r = 0; r < ranks; r++) {
+        traffic_cell cell = *cell_at(call->batch, r, t);
+        for (size_t i = 0; i < cell.asked; i++) {
+            asked->hashes[cell.asked_row + i] = outbox[cell.message + i].hash;
+            asked->counts[cell.asked_row + i] = outbox[cell.message + i].count;
+        }
+    }
+    for (size_t i = 0, total = asked->total; i < total; i++)
+        asked->places[i] = places[asked->places[i]];
     return STATUS_OK;
 }
 
@@ -133,7 +125,8 @@ static status compose(route_job *job)
     thread_pool *pool = job->call->split.any;
     TRY(pool_run(pool, tables, count_requests, job));
     TRY(router_compose(job->routes, &batch->traffic, true));
-    (void)lay_out(batch, comm, job->state->grain, NULL, NULL);
+    measure_parts(&job->state->buffer, &(backward_source){.batch = batch}, 1);
+    job->routes->lacks_room = !route_buffer_fits(&job->state->buffer);
     return pool_run(pool, tables, write_requests, job);
 }
 
@@ -171,19 +164,13 @@ static status locate_requests(void *context, size_t index, unsigned worker_index
     for (uint32_t r = 0; r < call->parts->group->comm->ranks; r++)
         total += cell_at(call->batch, r, t)->served;
     TRY(buffer_reserve(&worker->hashes, total * sizeof(uint64_t)));
-    TRY(buffer_reserve(&part->served_rows, total * sizeof(uint32_t)));
     TRY(id_set_begin(&part->served, total, &worker->cells));
 
     uint64_t *hash = worker->hashes.data;
-    uint32_t *row = part->served_rows.data;
-    uint32_t grains = (uint32_t)row_grains(call->batch, t, job->state->grain);
     for (uint32_t r = 0; r < call->parts->group->comm->ranks; r++) {
         const traffic_cell *cell = cell_at(call->batch, r, t);
         const routed_id *requests = router_received(job->routes, cell);
-        for (uint32_t i = 0; i < cell->served; i++) {
-            *hash++ = requests[i].hash;
-            *row++ = cell->served_row + i * grains;
-        }
+        for (uint32_t i = 0; i < cell->served; i++) *hash++ = requests[i].hash;
     }
     id_set_add_hashes(&part->served, worker->hashes.data, total);
     if (call->training) TRY(sum_uses(job, t));
@@ -197,8 +184,7 @@ static status prepare_to_serve(route_job *job)
     open_batch *batch = call->batch;
     uint32_t tables = batch->plan.table_count;
     collective *group = call->parts->group;
-    size_t grain = job->state->grain, served = 0;
-    size_t grains = lay_out(batch, group->comm, grain, NULL, NULL).end;
+    size_t served = 0;
     for (uint32_t r = 0; r < group->comm->ranks; r++)
         for (uint32_t t = 0; t < tables; t++) served += cell_at(batch, r, t)->served;
     TRY(headroom_grow(call->parts->room, &batch->most_served, served * CALL_BYTES_PER_ID));
@@ -206,13 +192,7 @@ static status prepare_to_serve(route_job *job)
     TRY(resident_fetch(call->parts, batch, call->split.any));
     for (uint32_t t = 0; t < tables; t++)
         TRY(RESERVE_WORKERS(call->work, slots, batch->tables[t].served.total * sizeof(uint32_t)));
-
-    size_t growth = gradient_buffer_growth(group, grains, grain);
-    TRY(call->training ? forward_reserve_rows(call, growth)
-                       : resident_take(call->parts->room, batch, growth));
-    TRY(reserve_gradient_buffer(group, grains, grain));
-    job->rows = group->first.gradient_buffer.data;
-    return STATUS_OK;
+    return call->training ? forward_reserve_rows(call, 0) : STATUS_OK;
 }
 
 static void gather_for(const route_job *job, uint32_t t, unsigned worker, bool own_rank)
@@ -226,7 +206,8 @@ static void gather_for(const route_job *job, uint32_t t, unsigned worker, bool o
         if ((r == comm->rank) == own_rank)
             resident_gather(call->parts->kernels, &part->rows, places, cell->served,
                             call->work->workers[worker].slots.data,
-                            job->rows + cell->served_row * job->state->grain);
+                            (float *)job->state->buffer.base +
+                                cell->served_row * job->state->grain);
     }
 }
 
@@ -247,19 +228,64 @@ static status serve_others(void *context, size_t t, unsigned worker)
     return STATUS_OK;
 }
 
+/* ---- Pooling ---- */
+
+/* The kernels take one base and 32-bit numbers. To pool this rank's own rows where they lie, both
+ * they and the buffer must be within reach of the lower of the two. */
+typedef struct row_origin {
+    char *base;
+    uint32_t buffer_row, table_row; /* where each starts, in grains */
+    bool own_in_place;
+} row_origin;
+
+static row_origin origin_of(const route_job *job, uint32_t t)
+{
+    const route_buffer *array = &job->state->buffer;
+    const row_batch *rows = &job->call->batch->tables[t].rows;
+    row_view table = shard_view(rows->shard, rows->table);
+    row_origin copied = {.base = array->base};
+    /* A lookup leaves the rows that it has fetched outside the table. */
+    if (table.shape.type != DTYPE_FP32 || (!job->call->training && rows->fetched)) return copied;
+    size_t last_slot = 0;
+    for (size_t i = 0; i < rows->count; i++) last_slot = MAX(last_slot, rows->slots[i]);
+    uintptr_t buffer_at = (uintptr_t)array->base, table_at = (uintptr_t)table.weights;
+    uintptr_t low = MIN(buffer_at, table_at);
+    uintptr_t high =
+        MAX(buffer_at + array->bytes, table_at + last_slot * row_bytes(job->call->batch, t));
+    if (table_at % array->grain || (high - low) / array->grain > UINT32_MAX) return copied;
+    return (row_origin){low == buffer_at ? array->base : table.weights,
+                        (uint32_t)((buffer_at - low) / array->grain),
+                        (uint32_t)((table_at - low) / array->grain), true};
+}
+
 static status serve_self(void *context, size_t t, unsigned worker)
 {
-    gather_for(context, (uint32_t)t, worker, true);
+    if (!origin_of(context, (uint32_t)t).own_in_place)
+        gather_for(context, (uint32_t)t, worker, true);
     return STATUS_OK;
 }
 
-static status pool_table(void *context, size_t t, unsigned worker)
+static status pool_table(void *context, size_t index, unsigned worker)
 {
     const route_job *job = context;
     const forward_job *call = job->call;
-    row_view rows = float_view(job->rows, call->batch->plan.tables[t].dim, job->state->grain);
-    forward_pool(call, (uint32_t)t, &call->work->workers[worker], &rows,
-                 call->batch->tables[t].asked_rows.data);
+    const communicator *comm = call->parts->group->comm;
+    uint32_t t = (uint32_t)index, dim = call->batch->plan.tables[t].dim;
+    uint32_t grains = (uint32_t)(dim / job->state->grain);
+    const batch_table *part = &call->batch->tables[t];
+    row_origin origin = origin_of(job, t);
+    const uint32_t *served = part->served.places;
+    uint32_t *rows = part->asked_rows.data;
+    for (uint32_t r = 0; r < comm->ranks; r++) {
+        traffic_cell cell = *cell_at(call->batch, r, t);
+        bool in_place = r == comm->rank && origin.own_in_place;
+        for (uint32_t i = 0; i < cell.asked; i++)
+            *rows++ = in_place ? origin.table_row + part->rows.slots[served[i]] * grains
+                               : origin.buffer_row + cell.asked_row + i * grains;
+        served += cell.served;
+    }
+    row_view view = float_view((float *)origin.base, dim, job->state->grain);
+    forward_pool(call, t, &call->work->workers[worker], &view, part->asked_rows.data);
     return STATUS_OK;
 }
 
@@ -269,12 +295,12 @@ static status return_rows(route_job *job)
 {
     const forward_job *call = job->call;
     collective *group = call->parts->group;
-    size_t tables = call->batch->plan.table_count, grain = job->state->grain;
+    size_t tables = call->batch->plan.table_count;
+    lay_out(&job->state->buffer, &(backward_source){.batch = call->batch}, 1);
     (void)pool_run(call->split.any, tables, serve_others, job);
-    row_layout layout =
-        lay_out(call->batch, group->comm, grain, group->receive_bytes, group->send_bytes);
-    TRY(comm_start_exchange(group->comm, job->rows + layout.own_end * grain, group->send_bytes,
-                            job->rows, group->receive_bytes));
+    route_transfer rows = route_buffer_transfer(&job->state->buffer, ROWS_TO_ASKERS);
+    TRY(comm_start_exchange(group->comm, rows.send, group->send_bytes, rows.receive,
+                            group->receive_bytes));
     (void)pool_run(call->split.any, tables, serve_self, job);
     TRY(comm_wait(group->comm, CHANNEL_CALLS));
     return pool_run(call->split.by_table, tables, pool_table, job);
@@ -287,16 +313,16 @@ static void expect_backward(cpu_routes *state, collective *group, const open_bat
     state->latest = batch;
     state->opening = group->openings;
     if (!state->backward_follows) return;
-    row_layout layout =
-        lay_out(batch, group->comm, state->grain, group->send_bytes, group->receive_bytes);
-    collective_expect_gradients(group, layout.own_end * state->grain * sizeof(float));
+    route_transfer gradients = route_buffer_transfer(&state->buffer, GRADIENTS_TO_OWNERS);
+    collective_expect_gradients(group, gradients.send, gradients.receive);
 }
 
 static status route_plan(cpu_routes *state, router *routes, forward_job *call)
 {
     open_batch *batch = call->batch;
-    route_job job = {state, routes, call, NULL};
+    route_job job = {state, routes, call};
     TRY(router_exchange(routes, &batch->traffic, compose(&job), batch->plan.signature));
+    if (routes->any_lacks_room) TRY(route_buffer_replace(&state->buffer, call->parts->room));
     TRY(collective_agree(call->parts->group, prepare_to_serve(&job), 0, 0));
     TRY(return_rows(&job));
     router_read_hints(routes, &batch->traffic);
@@ -328,50 +354,25 @@ status route_lookup(cpu_routes *state, router *routes, forward_job *call)
     return result;
 }
 
-static float *gradient_buffer_of(const backward_job *call)
-{
-    return call->parts->group->first.gradient_buffer.data;
-}
-
 static status reduce_table(void *context, size_t index, unsigned worker)
 {
     const backward_job *call = context;
     for (size_t s = 0; s < call->count; s++)
-        backward_reduce(call, &call->sources[s], call->tables[index], &call->work->workers[worker],
-                        gradient_buffer_of(call));
+        backward_reduce(call, &call->sources[s], call->tables[index], &call->work->workers[worker]);
     return STATUS_OK;
 }
 
-static status update_table(void *context, size_t index, unsigned worker)
-{
-    const backward_job *call = context;
-    backward_from_rows(call, call->tables[index], &call->work->workers[worker],
-                       gradient_buffer_of(call));
-    return STATUS_OK;
-}
-
-/* The batches' rows lie one after another, and each batch takes an exchange. */
-static status send_after_agreeing(backward_job *call, uint64_t signature)
+static status send_after_agreeing(route_buffer *array, backward_job *call, uint64_t signature)
 {
     collective *group = call->parts->group;
-    size_t grains = 0;
-    for (size_t s = 0; s < call->count; s++) {
-        call->sources[s].first_row = (uint32_t)grains;
-        grains += lay_out(call->sources[s].batch, group->comm, call->grain, NULL, NULL).end;
-    }
-    status own =
-        headroom_take(call->parts->room, gradient_buffer_growth(group, grains, call->grain));
-    if (own == STATUS_OK) own = reserve_gradient_buffer(group, grains, call->grain);
-    TRY(collective_agree(group, own, signature, 0));
+    measure_parts(array, call->sources, call->count);
+    TRY(collective_agree(group, STATUS_OK, signature, !route_buffer_fits(array)));
+    if (collective_max(group)) TRY(route_buffer_replace(array, call->parts->room));
+    lay_out(array, call->sources, call->count);
+    call->routed_rows = (float *)array->base;
     (void)pool_run(call->split.any, call->table_count, reduce_table, call);
-    for (const backward_source *source = call->sources; source < call->sources + call->count;
-         source++) {
-        row_layout layout = lay_out(source->batch, group->comm, call->grain, group->send_bytes,
-                                    group->receive_bytes);
-        float *rows = gradient_buffer_of(call) + source->first_row * call->grain;
-        TRY(collective_exchange(group, rows, rows + layout.own_end * call->grain));
-    }
-    return STATUS_OK;
+    route_transfer gradients = route_buffer_transfer(array, GRADIENTS_TO_OWNERS);
+    return collective_exchange(group, gradients.send, gradients.receive);
 }
 
 status route_backward(cpu_routes *state, backward_job *call, uint64_t signature)
@@ -381,12 +382,14 @@ status route_backward(cpu_routes *state, backward_job *call, uint64_t signature)
     bool follows = call->count == 1 && call->sources[0].batch == state->latest &&
                    group->openings == state->opening;
     if (follows && group->first.expecting) {
+        call->routed_rows = (float *)state->buffer.base;
         (void)pool_run(call->split.any, call->table_count, reduce_table, call);
         TRY(collective_agree(group, STATUS_OK, signature, 0));
     } else {
-        TRY(send_after_agreeing(call, signature));
+        TRY(send_after_agreeing(&state->buffer, call, signature));
     }
     state->backward_follows = follows;
     state->latest = NULL;
-    return pool_run(call->split.by_table, call->table_count, update_table, call);
+    backward_update(call);
+    return STATUS_OK;
 }

@@ -1,3 +1,5 @@
 add_mpi_test(test_mpi_comm 1 2 3)
 add_c_test(test_lost_ranks)
 add_mpi_test(test_rank_errors 3)
+add_c_test(test_shared_memory)
+target_link_libraries(test_shared_memory PRIVATE storage_support)
