@@ -53,6 +53,7 @@ bool shard_find_all(row_shard *shard, uint32_t table, const uint64_t *hashes, si
     if (shard_is_cache(shard)) fill_touch(shard, table, slots, count);
     counter_add(&rows->counters.memory_hits, count - absent);
     if (absent) counter_add(&rows->counters.unknown, absent);
+    if (absent) counter_add(&rows->counters.zero_reads, absent);
     return true;
 }
 

@@ -53,12 +53,14 @@ bool shard_uses_disk(const row_shard *shard);
 /* Lookups run side by side, so they add to these atomically. */
 typedef struct table_counters {
     uint64_t inserts, device_hits, memory_hits, disk_reads, unknown, spilled, dropped, expired;
+    uint64_t zero_reads;
 } table_counters;
 
 table_counters *shard_counters(const row_shard *shard, uint32_t table);
 
 typedef struct table_usage {
     uint64_t rows, row_bytes;         /* in memory now */
+    uint64_t rows_unadmitted;         /* the part of `rows` that has no vector */
     uint64_t slab_bytes;              /* row_bytes, and the room to grow into */
     uint64_t rows_added, bytes_added; /* to memory since open, by any route */
     uint64_t bytes_created;           /* the part of bytes_added that did not come from disk */

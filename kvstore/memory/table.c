@@ -109,6 +109,7 @@ table_usage shard_table_usage(const row_shard *shard, uint32_t table)
 {
     const row_table *rows = &shard->tables[table];
     table_usage usage = {.rows = table_rows(rows),
+                         .rows_unadmitted = rows->sets[SET_UNADMITTED].count,
                          .rows_added = rows->rows_added,
                          .bytes_added = rows->bytes_added,
                          .bytes_created =

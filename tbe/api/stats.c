@@ -102,7 +102,11 @@ static status table_stats(const ebb_store *store, const char *name, ebb_table_st
                               .rows_on_disk = disk.only_on_disk,
                               .expired = COUNTER(expired) + disk.expired,
                               .added_bytes = usage.bytes_added,
-                              .rounds_caused = store->room.history.by_table[index]};
+                              .rounds_caused = store->room.history.by_table[index],
+                              .rows_unadmitted = usage.rows_unadmitted,
+                              .zero_reads = COUNTER(zero_reads),
+                              .lr = store->progress.learning_rates[index],
+                              .update_norm = sqrt(store->engine->update_norms[index].mean_square)};
     return EXPORT(stats, &filled, "stats");
 }
 

@@ -2,8 +2,9 @@
  * formats are driven by the tables below, which have one row for each statistic. */
 #include "eviction/policy.h"
 #include "kvstore/base/json.h"
+#include "tbe/api/call.h"
 #include "tbe/config/units.h"
-#include "tbe/store/store.h"
+#include "tbe/config/words.h"
 
 #include <ebbkv.h>
 #include <stdlib.h>
@@ -110,6 +111,12 @@ static const statistic table_statistics[] = {
      "Rows that came into memory, new or from disk."},
     {TABLE(rounds_caused), COUNT, "", "rounds_caused_total",
      "Rounds that the table caused, by its count or by its growth."},
+    {TABLE(rows_unadmitted), COUNT, "", "rows_unadmitted",
+     "Rows in memory that have no vector yet."},
+    {TABLE(zero_reads), COUNT, "", "zero_reads_total", "Ids that read as zeros."},
+    {TABLE(lr), REAL, "", "lr", "The learning rate."},
+    {TABLE(update_norm), REAL, "", "update_norm",
+     "Root mean square length of recent rows' changes."},
     {.group = ""}};
 
 /* Prometheus gets the latest round. */
@@ -136,6 +143,7 @@ typedef struct table_report {
 } table_report;
 
 typedef struct report {
+    const char *store_label; /* or NULL */
     ebb_store_stats store;
     table_report *tables;
     size_t table_count;
@@ -236,11 +244,14 @@ static void put_metric_header(text *out, const char *name, const char *help)
                 is_counter ? "counter" : "gauge");
 }
 
-/* Table names hold no control characters, so JSON's escapes are the same as Prometheus's. */
+/* Labels hold no control characters, so JSON's escapes are the same as Prometheus's. */
 static void put_sample(text *out, const report *all, const char *name, const char *table,
                        const char *label_name, const char *word, double value)
 {
-    text_append(out, "ebbkv_%s{rank=\"%d\"%s", name, all->store.rank, table ? ",table=" : "");
+    text_append(out, "ebbkv_%s{rank=\"%d\"%s", name, all->store.rank,
+                all->store_label ? ",store=" : "");
+    if (all->store_label) text_append_json(out, all->store_label);
+    if (table) text_append(out, ",table=");
     if (table) text_append_json(out, table);
     if (word) text_append(out, ",%s=\"%s\"", label_name, word);
     text_append(out, "} %s\n", print_number(value).chars);
@@ -291,15 +302,18 @@ static void put_metrics(text *out, const report *all)
     for (size_t i = 0; i < all->table_count; i++) put_hit_rates(out, all, &all->tables[i]);
 }
 
-ebb_status ebb_stats_text(ebb_store *store, ebb_stats_format format, char **string)
+static status print_report(ebb_store *store, ebb_stats_format format, const char *store_label,
+                           char **string)
 {
-    if (!store || !string)
-        return (ebb_status)FAIL(STATUS_INVALID_ARGUMENT, "ebb_stats_text: an argument is NULL");
+    TRY(require(string, "string"));
     *string = NULL;
+    TRY(require(store, "the store"));
     if (format != EBB_STATS_JSON && format != EBB_STATS_PROMETHEUS)
-        return (ebb_status)FAIL(STATUS_INVALID_ARGUMENT, "ebb_stats_text: unknown format %d",
-                                format);
-    report all = {0};
+        return FAIL(STATUS_INVALID_ARGUMENT, "ebb_stats_text: unknown format %d", format);
+    if (store_label && !is_printable_text(store_label))
+        return FAIL(STATUS_INVALID_ARGUMENT,
+                    "the label `store` must be UTF-8 with no control characters");
+    report all = {.store_label = store_label};
     status result = gather(store, format == EBB_STATS_JSON, &all);
     if (result == STATUS_OK) {
         json_writer json = {0};
@@ -311,5 +325,17 @@ ebb_status ebb_stats_text(ebb_store *store, ebb_stats_format format, char **stri
     }
     free(all.history);
     free(all.tables);
-    return (ebb_status)result;
+    return result;
+}
+
+ebb_status ebb_stats_text(ebb_store *store, ebb_stats_format format, char **string)
+{
+    return (ebb_status)print_report(store, format, NULL, string);
+}
+
+ebb_status ebb_prometheus(ebb_store *store, const ebb_prometheus_options *options, char **string)
+{
+    ebb_prometheus_options wanted;
+    API_TRY(IMPORT(&wanted, options, "options"));
+    return (ebb_status)print_report(store, EBB_STATS_PROMETHEUS, wanted.store, string);
 }

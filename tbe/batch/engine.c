@@ -6,10 +6,12 @@
 status engine_create(const engine_calls *calls, const row_parts *parts, size_t size,
                      engine **created)
 {
-    TRY(alloc_zeroed(created, 1, size));
+    size_t norm_bytes = parts->catalog->config.table_count * sizeof(update_norm);
+    TRY(alloc_zeroed(created, 1, size + norm_bytes));
     **created =
         (engine){calls, *parts,
-                 .routes = {.group = parts->group, .shard = parts->shard, .room = parts->room}};
+                 .routes = {.group = parts->group, .shard = parts->shard, .room = parts->room},
+                 .update_norms = (update_norm *)((char *)*created + size)};
     if (calls->cache.flush) shard_attach_upper_cache(parts->shard, &calls->cache, *created);
     return STATUS_OK;
 }

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "tbe/batch/batch.h"
+#include "tbe/kernels/update_norm.h"
 #include "tbe/store/parts.h"
 
 typedef struct engine engine;
@@ -52,6 +53,7 @@ struct engine {
     open_batch *open; /* a list */
     size_t open_count;
     ebb_batch last_ticket;
+    update_norm *update_norms; /* by table */
 };
 
 /* Allocates `size` zeroed bytes, and fills in their start. */

@@ -1,6 +1,7 @@
 #include "tbe/batch/resident.h"
 
 #include "kvstore/base/sort.h"
+#include "tbe/batch/zero_reads.h"
 #include "tbe/store/clock.h"
 
 static row_batch *batch_at(row_batch *batches, size_t stride, size_t index)
@@ -69,6 +70,7 @@ void resident_commit(const row_parts *parts, row_batch *batch, row_uses uses)
         clock_list_uses(parts->progress->guard, batch->table, batch->hashes, batch->count, &uses);
     shard_count(batch, !uses.no_touch);
     new_rows created = shard_commit(batch, &uses);
+    if (uses.counts) count_zero_reads(batch, NULL);
     row_view rows = shard_view(parts->shard, batch->table);
     parts->kernels->initialize(&rows, created.slots, created.hashes, created.count,
                                &parts->catalog->config.tables[batch->table].init,

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-enum { FINITE_PIECE = 64 * 1024 };
+enum { FINITE_PIECE = 64 * 1024, SAMPLED_ROWS = 4 };
 
 /* NULL if the batch does not use the table. */
 static batch_table *part_of(const backward_source *source, uint32_t table)
@@ -365,6 +365,26 @@ static status update_piece(void *context, size_t piece, unsigned worker)
     return STATUS_OK;
 }
 
+/* Runs the update, and measures how it changes a few rows, spread evenly over the groups. */
+static void apply_update(update_job *job, thread_pool *pool, update_norm *norm)
+{
+    size_t groups = job->groups.count, dim = job->rows.shape.dim, count = 0;
+    size_t wanted = MIN(groups, MIN(SAMPLED_ROWS, ROW_MAX_DIM / dim));
+    uint32_t slots[SAMPLED_ROWS];
+    for (size_t i = 0; i < wanted; i++) {
+        size_t group = ((uint32_t)job->rule.rounding_key + piece_start(groups, i, wanted)) % groups;
+        slots[count] = job->slots[group];
+        count += slots[count] != NO_SLOT;
+    }
+    float before[ROW_MAX_DIM], after[ROW_MAX_DIM];
+    if (count) job->kernels->gather(&job->rows, slots, NULL, count, before);
+    (void)pool_run(pool, job->pieces, update_piece, job);
+    if (count) job->kernels->gather(&job->rows, slots, NULL, count, after);
+    for (size_t i = 0; i < count * dim; i++) after[i] -= before[i];
+    for (const float *change = after; change < after + count * dim; change += dim)
+        update_norm_add(norm, job->kernels->dot(change, change, dim));
+}
+
 static double sum_of_squares(const update_job *job)
 {
     if (!job->slots) return 0;
@@ -476,7 +496,7 @@ static void update_table(const backward_job *job, uint32_t table, worker_scratch
         job->squares[table] = sum_of_squares(&update);
         return;
     }
-    (void)pool_run(job->split.by_piece, update.pieces, update_piece, &update);
+    apply_update(&update, job->split.by_piece, &job->update_norms[table]);
     shard_apply_uses(parts->shard, table);
 }
 

@@ -14,6 +14,7 @@ typedef struct backward_job {
     double *squares;    /* by config index. If set, each table's sums are measured, not applied */
     float *routed_rows; /* under routing: the rows that the batches' cells number */
     size_t grain;       /* of those numbers */
+    update_norm *update_norms; /* by config index */
     work_split split;
     uint32_t *tables; /* config indexes of all that the batches use */
     uint32_t table_count;

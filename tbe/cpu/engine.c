@@ -70,6 +70,7 @@ static status backward(engine *base, const backward_call *call)
 {
     cpu_engine *self = (cpu_engine *)base;
     backward_job job = {.parts = &base->parts,
+                        .update_norms = base->update_norms,
                         .sources = call->sources,
                         .count = call->count,
                         .scale = call->scale * call->rank_share};

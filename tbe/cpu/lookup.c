@@ -1,6 +1,7 @@
 #include "tbe/cpu/lookup.h"
 
 #include "tbe/batch/resident.h"
+#include "tbe/batch/zero_reads.h"
 
 /* A piece's hashes and slots stay in the CPU's cache. */
 enum { MOST_PIECE_IDS = 32 * 1024, SMALL_CALL_IDS = 512 };
@@ -23,6 +24,7 @@ static status look_up_with_fetching(const forward_job *job, const feature_piece 
                    distinct->count, found));
     TRY(shard_fetch(found));
     shard_count_occurrences(found, distinct->counts, distinct->total);
+    count_zero_reads(found, distinct->counts);
     if (!found->fetched) {
         row_view rows = shard_view(found->shard, found->table);
         forward_write(job, ids, &rows, slots);

@@ -1,6 +1,7 @@
 #include "tbe/cpu/route.h"
 
 #include "tbe/batch/resident.h"
+#include "tbe/batch/zero_reads.h"
 
 typedef struct route_job {
     cpu_routes *state;
@@ -224,6 +225,7 @@ static status serve_others(void *context, size_t t, unsigned worker)
                                    .may_defer = true});
     else
         shard_count(&part->rows, false);
+    if (!call->training) count_zero_reads(&part->rows, NULL);
     gather_for(job, (uint32_t)t, worker, false);
     return STATUS_OK;
 }

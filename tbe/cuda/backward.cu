@@ -231,8 +231,9 @@ status square_gradients(const kernel_context *context, const grouping *groups,
                   groups->view(), squares, partial_sums);
 }
 
-static __device__ void update_quad(char *row, const row_shape *shape, const update_rule *rule,
-                                   float rate, uint64_t noise_key, uint32_t column, quad gradient)
+/* Returns the sum of the squares of the weights' changes. */
+static __device__ float update_quad(char *row, const row_shape *shape, const update_rule *rule,
+                                    float rate, uint64_t noise_key, uint32_t column, quad gradient)
 {
     uint32_t parts = record_state_parts(shape);
     char *first_at = row + record_state_offset(shape, 0) + column * sizeof(float);
@@ -240,16 +241,28 @@ static __device__ void update_quad(char *row, const row_shape *shape, const upda
     quad first = parts > 0 ? load_aligned(first_at) : quad{};
     quad second = parts > 1 ? load_aligned(second_at) : quad{};
     quad weights = load_weights(row, shape->type, column);
+    float squares = 0;
     FOR_QUAD(i)
     {
-        weights.at[i] = optimizer_step(rule->type, rule, rate, weights.at[i], gradient.at[i],
-                                       &first.at[i], &second.at[i]);
+        float old = weights.at[i];
+        weights.at[i] = optimizer_step(rule->type, rule, rate, old, gradient.at[i], &first.at[i],
+                                       &second.at[i]);
+        if (column + i < shape->dim)
+            squares = fmaf(weights.at[i] - old, weights.at[i] - old, squares);
     }
     if (parts > 0) store_aligned(first_at, first);
     if (parts > 1) store_aligned(second_at, second);
     store_weights(row, shape->type, column, weights, [&](float value, uint32_t element) {
         return round_stochastically(shape->type, value, random_words(noise_key, element));
     });
+    return squares;
+}
+
+static __device__ bool is_sampled(const group_view &groups, uint32_t table, uint64_t group,
+                                  uint64_t key)
+{
+    uint32_t first = groups.segment_starts[table];
+    return group == first + multiply_high(key, groups.segment_starts[table + 1] - first);
 }
 
 /* Left to itself, ptxas spills registers to fit a fourth block on each multiprocessor. */
@@ -285,12 +298,17 @@ __launch_bounds__(BLOCK_THREADS, 3) void update(kernel_context context, gradient
         rate = us.from_leader(rate);
     }
     uint64_t noise_key = row_key(rule->rounding_key, sums.groups.hashes[us.index]);
+    float change = 0;
     FOR_COLUMNS(column, us, shape.dim)
     {
         bool is_kept = is_rowwise && column == QUAD * us.lane;
-        update_quad(row, &shape, rule, rate, noise_key, column,
-                    is_kept ? kept : sum_of_group(sums, us.index, column, shape.dim));
+        change += update_quad(row, &shape, rule, rate, noise_key, column,
+                              is_kept ? kept : sum_of_group(sums, us.index, column, shape.dim));
     }
+    if (!context.sampled_changes || !is_sampled(sums.groups, table, us.index, rule->rounding_key))
+        return;
+    change = us.sum(change);
+    if (us.lane == 0) context.sampled_changes[table] = change;
 }
 
 status update_rows(const kernel_context *context, const grouping *groups,

@@ -60,6 +60,8 @@ struct gpu_engine {
     const host_calls *host;
     void *context; /* for the host's calls */
     host_array<uint64_t *> hit_counters;
+    update_norm *update_norms;
+    pinned_array<float> sampled_changes; /* see kernel_context */
 
     work_queue queue;
     cudaEvent_t last_call; /* calls may come on different streams, and follow each other */

@@ -8,10 +8,14 @@
 #include "kvstore/cuda/sets.cuh"
 #include "tbe/kernels/model.h"
 
+#define NO_CHANGE_SAMPLED (-1.0F)
+
 struct kernel_context {
     work_queue *queue;
     const cached_table *tables;
     uint32_t table_count, team_size, widest_dim;
+    /* Pinned, or null. For each table, an update writes the squared length of one row's change. */
+    float *sampled_changes;
 };
 
 /* One feature of a call, and where its output or gradient lies. */

@@ -49,11 +49,15 @@ static status describe_tables(gpu_engine *engine, const device_setup *setup)
     TRY(recipes.reserve(setup->table_count));
     TRY(cache->tables.reserve(setup->table_count));
     TRY(engine->hit_counters.reserve(setup->table_count));
+    TRY(engine->sampled_changes.reserve(setup->table_count));
+    engine->kernels.sampled_changes = engine->sampled_changes.data();
+    engine->update_norms = setup->update_norms;
     for (uint32_t i = 0; i < setup->table_count; i++) {
         const device_table *table = &setup->tables[i];
         cache->tables.data()[i] = {table->shape, table->decay, 0, 0, 0, nullptr};
         recipes.data()[i] = {table->init, table->init_key};
         engine->hit_counters.data()[i] = table->hits;
+        engine->sampled_changes.data()[i] = NO_CHANGE_SAMPLED;
         engine->kernels.widest_dim = MAX(engine->kernels.widest_dim, table->shape.dim);
     }
     cache->table_count = engine->kernels.table_count = setup->table_count;

@@ -124,6 +124,17 @@ static void add_up_hits(gpu_engine *engine)
                            __ATOMIC_RELAXED);
 }
 
+/* The call has waited for the GPU, so the last update has ended. */
+static void take_sampled_changes(gpu_engine *engine)
+{
+    float *changes = engine->sampled_changes.data();
+    for (uint32_t table = 0; table < engine->cache.table_count; table++) {
+        if (changes[table] != NO_CHANGE_SAMPLED)
+            update_norm_add(&engine->update_norms[table], changes[table]);
+        changes[table] = NO_CHANGE_SAMPLED;
+    }
+}
+
 static status commit(gpu_engine *engine, const device_input *input, gpu_batch *batch)
 {
     row_cache *cache = &engine->cache;
@@ -131,6 +142,7 @@ static status commit(gpu_engine *engine, const device_input *input, gpu_batch *b
                      batch->updatable.data()));
     if (input->purpose != FOR_PREFETCH) add_up_hits(engine);
     if (input->purpose != FOR_TRAINING) return STATUS_OK;
+    take_sampled_changes(engine);
     batch->stamp = cache->clock;
     batch->all_cached = cache->replies.uncached == 0;
     batch->all_updatable = cache->replies.absent == 0;

@@ -617,6 +617,12 @@ typedef struct ebb_table_stats {
     uint64_t expired;       /* in memory, and on disk once the collector has found them */
     uint64_t added_bytes;   /* of the rows that have come into memory, new or from disk */
     uint64_t rounds_caused; /* see ebb_round_stats.tables */
+
+    uint64_t rows_unadmitted; /* the part of rows_in_memory that has a count, but no vector yet */
+    uint64_t zero_reads;      /* ids that read as zeros, counted as the hits are */
+    double lr;
+    double
+        update_norm; /* the root mean square of the lengths of recent rows' changes, by a sample */
 } ebb_table_stats;
 
 enum {
@@ -657,6 +663,14 @@ typedef enum ebb_stats_format { EBB_STATS_JSON = 0, EBB_STATS_PROMETHEUS = 1 } e
 
 /* All of the above as text. Free it with ebb_free. */
 ebb_status ebb_stats_text(ebb_store *store, ebb_stats_format format, char **string);
+
+typedef struct ebb_prometheus_options {
+    size_t size;
+    const char *store; /* every series gets this as its label `store`. NULL: no such label */
+} ebb_prometheus_options;
+
+/* As ebb_stats_text with EBB_STATS_PROMETHEUS, for a process that has several stores. */
+ebb_status ebb_prometheus(ebb_store *store, const ebb_prometheus_options *options, char **string);
 
 #ifdef __cplusplus
 }

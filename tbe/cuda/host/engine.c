@@ -318,6 +318,7 @@ status device_engine_open(const row_parts *parts, engine **opened)
                           .table_count = config->table_count,
                           .ranks = parts->group->routed ? comm->ranks : 1,
                           .exchanges_device_memory = comm->all_to_all_device != NULL,
+                          .update_norms = self->base.update_norms,
                           .context = self};
     status result = self->library->open(&setup, &self->gpu);
     free(tables);

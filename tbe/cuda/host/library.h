@@ -6,6 +6,7 @@
 #include "kvstore/cuda/host_calls.h"
 #include "kvstore/row/ranking.h"
 #include "tbe/kernels/model.h"
+#include "tbe/kernels/update_norm.h"
 
 #include <ebbkv.h>
 
@@ -24,7 +25,8 @@ typedef struct device_setup {
     uint32_t table_count;
     uint32_t ranks; /* 1 unless calls are routed */
     bool exchanges_device_memory;
-    void *context; /* for host_calls */
+    update_norm *update_norms; /* by table. Each forward pass adds to them */
+    void *context;             /* for host_calls */
 } device_setup;
 
 /* ---- Calls. libebbkv has checked all that it can without reading device memory ---- */

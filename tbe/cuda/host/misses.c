@@ -4,6 +4,7 @@
 #include "kvstore/cuda/transfer.h"
 #include "tbe/batch/batch.h"
 #include "tbe/batch/resident.h"
+#include "tbe/batch/zero_reads.h"
 
 #include <stdlib.h>
 
@@ -128,7 +129,10 @@ static status answer_table(void *context, size_t table, unsigned worker)
     row_reply *replies = job->out.replies + first;
     for (size_t i = 0; i < rows->count; i++)
         replies[i].kind = has_vector(rows, i) ? REPLY_RECORD : REPLY_NEW;
-    if (self->requests.purpose == FOR_READING) shard_count(rows, false);
+    if (self->requests.purpose == FOR_READING) {
+        shard_count(rows, false);
+        count_zero_reads(rows, NULL);
+    }
     if (self->requests.purpose == FOR_TRAINING)
         resident_commit(self->parts, rows,
                         (row_uses){.counts = self->requests.counts + first,

@@ -24,7 +24,7 @@ RELEASE = "0.3"
 
 CHANNELS = 2
 COMM_FAILED, COMM_DONE, COMM_PENDING = range(3)
-STATS_JSON, STATS_PROMETHEUS = range(2)
+STATS_JSON = 0
 LOG_WARNING = 1
 DTYPES = ("fp32", "fp16", "bf16", "int8", "int4")
 POOLINGS = ("sum", "mean", "none")
@@ -190,6 +190,10 @@ class EraseOptions(Sized):
     _fields_ = (("no_purge", c_bool),)
 
 
+class PrometheusOptions(Sized):
+    _fields_ = (("store", c_char_p),)
+
+
 class RefreshOptions(Sized):
     _fields_ = (("step", POINTER(c_uint64)),)
 
@@ -262,6 +266,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "checksum": (ctypes.c_uint32, ctypes.c_uint32, c_char_p, c_size_t),
     "refresh_with": (c_int, _Handle, POINTER(RefreshOptions), POINTER(c_uint64)),
     "stats_text": (c_int, _Handle, c_int, _Text),
+    "prometheus": (c_int, _Handle, POINTER(PrometheusOptions), _Text),
 }
 
 

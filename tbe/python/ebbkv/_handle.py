@@ -16,7 +16,7 @@ from ._calls import call, interrupted, returned_text
 from ._errors import Error, StateError
 
 # The calls that read a table whole.
-_READS = frozenset({"ebb_items", "ebb_table_at", "ebb_stats_text"})
+_READS = frozenset({"ebb_items", "ebb_table_at", "ebb_stats_text", "ebb_prometheus"})
 
 
 class Handle:

@@ -500,9 +500,10 @@ class Store:
         stats: dict[str, Any] = json.loads(self._handle.text(lib.ebb_stats_text, _abi.STATS_JSON))
         return stats
 
-    def prometheus(self) -> str:
-        """The counters of `stats`, in Prometheus's text format."""
-        return self._handle.text(lib.ebb_stats_text, _abi.STATS_PROMETHEUS)
+    def prometheus(self, store: str | None = None) -> str:
+        """The counters of `stats`, in Prometheus's text format. `store` labels every series."""
+        label = None if store is None else _arguments.name(store, "store")
+        return self._handle.text(lib.ebb_prometheus, _abi.PrometheusOptions(store=label))
 
     def close(self, checkpoint: bool = True) -> None:
         """Takes a checkpoint if there is a path and anything changed, and frees the store.

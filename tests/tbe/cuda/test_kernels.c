@@ -170,6 +170,27 @@ static void quantized_rows_are_served_as_on_the_cpu(void **state)
         serve_quantized, (const char *[]){"1MiB", "12KiB", "1B", NULL});
 }
 
+/* With one row, both engines' samples are the same. */
+static void watch_one_row(trainer *self)
+{
+    batch_recipe recipe = {.samples = 8, .longest_bag = 2, .id_count = 1};
+    trainer_run(self, &recipe, 6);
+    drawn_batch batch;
+    trainer_forward(self, &recipe, &batch);
+    ebb_table_stats stats = trainer_table_stats(self, "t");
+    assert_true(stats.update_norm > 0.01 && stats.zero_reads > 0);
+    trainer_settle(self);
+    trace_add(&self->results, (float[]){(float)stats.update_norm, (float)stats.zero_reads}, 2);
+}
+
+static void the_statistics_of_learning_are_the_cpu_s(void **state)
+{
+    (void)state;
+    assert_matches_cpu("{optimizer: {type: sgd, lr: 0.1}, eviction: {admit_after: 20},"
+                       " tables: [{name: other, dim: 3}, {name: t, dim: 131}]}",
+                       watch_one_row, (const char *[]){"1MiB", "1B", NULL});
+}
+
 #ifdef CUDA_EMULATION
 /* In a child, since a kernel that runs too early may crash. */
 static void assert_fault_shows(int *fault)
@@ -205,6 +226,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(new_rows_have_the_bits_of_the_cpu),
         cmocka_unit_test(quantized_rows_are_served_as_on_the_cpu),
+        cmocka_unit_test(the_statistics_of_learning_are_the_cpu_s),
         cmocka_unit_test(empty_batches_and_bags),
         cmocka_unit_test(a_hot_id_is_summed_in_parts),
         cmocka_unit_test(tables_of_mixed_dims),

@@ -136,6 +136,80 @@ def test_a_reader_s_figures_add_up(tmp_path):
     assert after["eviction"]["history"][-1]["tables"] == ["t"]
 
 
+def test_a_store_label_is_on_every_series_and_stays_text(store):
+    families = text_string_to_metric_families(store.prometheus(store=NAME))
+    samples = [sample for family in families for sample in family.samples]
+    assert len(samples) == len(metrics(store))
+    assert {sample.labels["store"] for sample in samples} == {NAME}
+    with pytest.raises(ebbkv.Error, match="control characters"):
+        store.prometheus(store="a\nb")
+
+
+def test_zero_reads_are_the_ids_without_a_vector_in_any_tier(open_store):
+    eviction = {"admit_after": 2, "triggers": {"ID_COUNT": {"above": 100, "target": 0}}}
+    store = open_store({"name": "t", "dim": 4, "pooling": "none"}, eviction=eviction)
+    zeros = 0
+
+    def check(result, ids, distinct):
+        nonlocal zeros
+        absent = np.array(ids)[~result.rows["t"].any(axis=1)]
+        zeros += len(set(absent) if distinct else absent)
+        assert store.stats()["tables"]["t"]["zero_reads"] == zeros
+
+    check(store.lookup([7, 7], [0, 2]), [7, 7], distinct=False)
+    for ids, touch in ([1, 1, 2, 3, 4], True), ([1, 2, 2, 9], False), ([1, 2, 5], True):
+        batch = store.forward(ids, [0, len(ids)], touch=touch)
+        check(batch, ids, distinct=True)
+        batch.release()
+    assert store.stats()["tables"]["t"]["rows_unadmitted"] == 3
+    for _ in ("in memory", "on disk"):
+        check(store.lookup([1, 3, 3, 8], [0, 4]), [1, 3, 3, 8], distinct=False)
+        store.step()
+        store.evict()
+    assert (zeros, store.stats()["tables"]["t"]["disk_reads"]) == (14, 3)
+
+
+def test_update_norm_is_the_length_of_recent_changes(open_store):
+    store = open_store({"name": "t", "dim": 4}, optimizer={"type": "sgd", "lr": 0.5})
+    lengths = np.repeat([[1.0], [7.0]], 50, axis=0)  # their root mean square is 5
+    for lr in (0.5, 0.1):
+        store.set_lr(lr)
+        for _ in range(150):
+            store.forward(np.arange(100), np.arange(101)).backward(lengths * np.full(4, 0.5))
+        stats = store.stats()["tables"]["t"]
+        assert (stats["lr"], stats["update_norm"]) == (lr, pytest.approx(5 * lr, rel=0.05))
+
+
+def test_the_statistics_alone_tell_sick_runs_from_a_healthy_one(open_store):
+    def run(seed, lr=0.01, **eviction):
+        """Fits a click model of users and items. Gives what an operator would watch."""
+        tables = [{"name": name, "dim": 8} for name in ("user", "item")]
+        store = open_store(
+            *tables, optimizer={"type": "rowwise_adagrad", "lr": lr}, eviction=eviction
+        )
+        random = np.random.default_rng(seed)
+        for _ in range(60):
+            users, items = random.integers(2000, size=256), random.integers(100, size=256)
+            batch = store.forward(np.r_[users, items], np.arange(513))
+            user, item = np.hsplit(batch.output, 2)
+            error = (1 + np.tanh((user * item).sum(axis=1) / 2)) / 2 - (users + items) % 2
+            batch.backward(error[:, None] * np.hstack([item, user]))
+            store.step()
+        samples = metrics(store)
+        ids = sum(samples[f"ebbkv_{name}_total", "user"] for name in ("inserts", "unknown"))
+        ids += sum(samples["ebbkv_hits_total", "user", tier] for tier in ("memory", "disk"))
+        return samples["ebbkv_update_norm", "user"], samples["ebbkv_zero_reads_total", "user"] / ids
+
+    norm, zeros = run(1)
+    again, _ = run(2)
+    assert 0 < norm / 2 < again < norm * 2
+    assert zeros == 0
+    too_fast, zeros = run(3, lr=3)
+    assert (too_fast > 100 * norm, zeros) == (True, 0)
+    starved, zeros = run(4, admit_after=10)
+    assert (starved < 10 * norm, zeros > 0.8) == (True, True)
+
+
 def test_the_manual_lists_every_statistic_and_metric_and_no_other(store):
     listed = {}
     for table in (ROOT / "docs/statistics.md").read_text().split("\n\n"):

@@ -22,6 +22,8 @@ _STATE = {
     "rowwise_adagrad": (("momentum1", "sum"),),
     "adam": (_FIRST, _SECOND),
     "partial_rowwise_adam": (_FIRST, _SECOND),
+    "ftrl": (),  # neither has it, so its state starts anew
+    "none": (),
 }
 
 

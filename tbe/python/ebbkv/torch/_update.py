@@ -18,7 +18,7 @@ def check_unchanged(table: str, settings: Mapping[str, Any], wanted: Mapping[str
     """Refuses a hyperparameter that the table's optimizer uses, but with another value."""
     kind = settings["type"]
     wanted = {**wanted, **dict(zip(("beta1", "beta2"), wanted.get("betas", ()), strict=False))}
-    used = {"weight_decay": True, "eps": kind != "sgd"}
+    used = {"weight_decay": True, "eps": "ada" in kind}
     used |= dict.fromkeys(("beta1", "beta2"), "adam" in kind)
     for name, is_used in used.items():
         if is_used and name in wanted and wanted[name] != settings[name]:
