@@ -160,7 +160,7 @@ SHARED_INLINE floats optimizer_step(optimizer_type type, const update_rule *rule
         *first = floats_multiply_add(gradients, gradients, accumulator_of(rule, *first));
         direction = gradients / (floats_sqrt(*first) + rule->eps);
     }
-    if (type == OPTIMIZER_ADAM || type == OPTIMIZER_PARTIAL_ROWWISE_ADAM) {
+    if (optimizer_is_adam(type)) {
         *first =
             floats_multiply_add(*first, floats_all(rule->beta1), gradients * rule->one_minus_beta1);
         direction = *first;
