@@ -246,6 +246,14 @@ def test_a_table_of_ten_times_the_memory_limit_converts_under_it(tmp_path, dest)
 
     output = support.run(sys.executable, "-c", starter, *words, preexec_fn=limit_memory)
     assert f"wrote {count} rows" in output and int(output.split()[-1]) << 10 <= limit
+    print(f"{output.split()[-1]} KiB at the peak")
+
+    with subprocess.Popen([*words[:-2], "--dtype=fp16"]) as second:
+        while len(list(dest.glob("scratch/*/*/*.sst"))) < 3:
+            assert second.poll() is None
+        second.kill()
+    with reading(dest) as reader:
+        assert reader.tables["t"].dtype == "int8" and reader.read("t", [count - 1])[0].all()
 
 
 def test_export_since_gives_the_changed_rows_and_the_removed_ids(trainer, source, tmp_path):

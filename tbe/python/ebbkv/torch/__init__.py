@@ -10,7 +10,7 @@ from .._store import Store
 from ._collection import EmbeddingBagCollection, EmbeddingCollection
 from ._comm import Comm
 from ._embedding import Embedding, EmbeddingBag
-from ._load import load
+from ._load import Loaded, load
 from ._optimizer import Optimizer, clip_grad_norm_
 from ._save import PendingSave, save
 
@@ -20,6 +20,7 @@ __all__ = [
     "EmbeddingBag",
     "EmbeddingBagCollection",
     "EmbeddingCollection",
+    "Loaded",
     "Optimizer",
     "PendingSave",
     "clip_grad_norm_",

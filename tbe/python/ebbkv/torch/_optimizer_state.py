@@ -4,13 +4,13 @@ PyTorch's optimizers know a parameter by its position. The empty parameters that
 take positions too, but a save may lack them, or have a stock table's weight in their place.
 """
 
-import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from .._errors import IncompatibleError
+from ._groups import saved_places
 from ._parameter import StandIn
 from ._saved import Saved
 from ._torchrec_internals import wrapped_optimizer
@@ -63,6 +63,16 @@ def left_out_by_wrappers(state: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def stand_in_keys(state: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{name}.state.{at}"
+        for name, part in state.items()
+        if isinstance(part, torch.optim.Optimizer)
+        for _, at, parameter in _parameters(part)
+        if isinstance(parameter, StandIn)
+    ]
+
+
 def _zeros(entry: Any, parameter: torch.Tensor) -> torch.Tensor | None:
     if not hasattr(entry, "size"):
         return None
@@ -78,10 +88,16 @@ class OptimizerState:
     Attributes:
         of_rows: for a parameter that stands for rows, by its id(), the start of the keys of what
             was saved in its place.
+        groups: by each optimizer's key, where its groups were saved.
     """
 
     def __init__(
-        self, state: Mapping[str, Any], dicts: Mapping[str, Any], saved: Saved, rows: list[str]
+        self,
+        state: Mapping[str, Any],
+        dicts: Mapping[str, Any],
+        saved: Saved,
+        rows: list[str],
+        old_names: Mapping[str, str],
     ) -> None:
         """`rows` has the keys of the state's entries for rows."""
         self._state, self._saved, self._rows = state, saved, rows
@@ -96,7 +112,9 @@ class OptimizerState:
         }
         self.of_rows: dict[int, str] = {}
         self._moved: dict[str, str | None] = {}  # None: not to be loaded
+        self.groups: dict[str, list[int | None]] = {}
         for name, own in _optimizer_dicts(dicts):
+            self.groups[name] = saved_places(saved, name, own.get("param_groups", ()), old_names)
             self._match(name, own)
 
     def _stand_ins(self, name: str, own: Mapping[str, Any]) -> dict[str, int | None]:
@@ -117,9 +135,11 @@ class OptimizerState:
         stand_ins = self._stand_ins(name, own)
         places = {at: at for at in stand_ins}
         for index, group in enumerate(own.get("param_groups", ())):
-            key = f"{name}.param_groups.{index}.params"
-            if key in self._saved.entries:
-                self._moved[key] = None
+            start, found = f"{name}.param_groups.{index}", self.groups[name][index]
+            self._moved[start] = None if found is None else f"{name}.param_groups.{found}"
+            self._moved[f"{start}.table"] = None
+            if (key := f"{self._moved[start]}.params") in self._saved.entries:
+                self._moved[f"{start}.params"] = None
                 here, there = list(map(str, group["params"])), self._saved.read(key)
                 places = {at: to for at, to in places.items() if at not in here}
                 places |= self._positions(name, here, list(map(str, there)), stand_ins)
@@ -138,9 +158,10 @@ class OptimizerState:
         if not any(by_position):
             return {at: at for at in here}
         if all(by_position):
-            if len(here) != len(there):
-                here = [at for at in here if at not in stand_ins]
-                there = list(itertools.filterfalse(lambda at: self._is_empty(name, at), there))
+            dense_here = [at for at in here if at not in stand_ins]
+            dense_there = [at for at in there if not self._is_empty(name, at)]
+            if len(here) != len(there) or len(dense_here) == len(dense_there):
+                here, there = dense_here, dense_there
             if len(here) == len(there):
                 return dict(zip(here, there, strict=True))
         raise IncompatibleError(
@@ -151,7 +172,8 @@ class OptimizerState:
 
     def _is_empty(self, name: str, at: str) -> bool:
         fields = self._fields.get(f"{name}.state.{at}", {}).values()
-        return any(getattr(entry, "size", None) == (0,) for entry in fields)
+        is_recorded = f"{name}.state.{at}" in self._saved.stand_ins
+        return is_recorded or any(getattr(entry, "size", None) == (0,) for entry in fields)
 
     def saved_key(self, key: str) -> str | None:
         """Where a value of the flat state was saved, or None if it is not to be loaded."""

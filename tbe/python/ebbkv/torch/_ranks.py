@@ -3,7 +3,6 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -56,8 +55,8 @@ class Ranks:
     def first(self, work: Callable[[], Result]) -> Result:
         return self.each(work if self.leads else lambda: None)  # type: ignore[return-value]
 
-    def run_dcp(self, call: str, flat: dict[str, Any], folder: Path) -> None:
+    def run_dcp(self, call: str, flat: dict[str, Any], **where: Any) -> None:
         import torch.distributed.checkpoint as dcp
 
         with quietly():
-            getattr(dcp, call)(flat, checkpoint_id=folder, no_dist=self.alone)
+            getattr(dcp, call)(flat, no_dist=self.alone, **where)

@@ -4,7 +4,9 @@ A save writes beside the previous save, which it removes only after its own comm
 """
 
 import atexit
+import contextlib
 import dataclasses
+import fcntl
 import json
 import os
 import pickle
@@ -24,10 +26,20 @@ from .._checkpoint_files import sync
 from .._errors import DiskError, Error, InvalidArgumentError
 from .._store import Store
 from . import _state_dicts
-from ._entry import Entry, sources_by_store
-from ._optimizer_state import left_out_by_wrappers
+from ._entry import Entry, Source, sources_by_store
+from ._optimizer_state import left_out_by_wrappers, stand_in_keys
 from ._ranks import Ranks
-from ._saved import KEY_ORDERS, METADATA, ROWS, checkpoints, local_folder, serial
+from ._saved import (
+    ATTACHED_METADATA,
+    KEY_ORDERS,
+    METADATA,
+    MODEL,
+    ROWS,
+    checkpoints,
+    local_folder,
+    serial,
+    stock_key,
+)
 from ._tape import tape_of
 
 _STATE_PREFIX = "state-"
@@ -43,7 +55,6 @@ class _Staged:
 
     data: Path
     keys_by_rows: dict[str, list[str]] = dataclasses.field(default_factory=dict)
-    key_orders: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 def _write_synced(file: Path, data: bytes) -> None:
@@ -68,6 +79,21 @@ def _move_in(staged: Path, name: Path) -> None:
     sync(name.parents[1])
 
 
+def _move_out(checkpoint: Path, name: Path) -> bool:
+    """False if a reader, a push or a conversion has pinned it, as the library's do by flock."""
+    descriptor = os.open(checkpoint, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # The file system may have no such locks.
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return False
+        checkpoint.rename(name)
+        return True
+    finally:
+        os.close(descriptor)
+
+
 def _remove_earlier(old: Path, current: Collection[Path]) -> None:
     """Removes a save, with the checkpoints that it names. An import's or a trainer's stay."""
     try:
@@ -75,10 +101,39 @@ def _remove_earlier(old: Path, current: Collection[Path]) -> None:
     except (FileNotFoundError, ValueError):  # It was broken off before it moved any in.
         names = set()
     for checkpoint in sorted(old.parent.glob("ebbkv*/checkpoints/*")):
-        if str(checkpoint.relative_to(old.parent)) in names and checkpoint not in current:
-            # Moved out first, so that a reader never finds half a checkpoint.
-            checkpoint.rename(old / _new_state_name())
+        is_own = str(checkpoint.relative_to(old.parent)) in names and checkpoint not in current
+        # Moved out first, so that a reader never finds half a checkpoint.
+        if is_own and not _move_out(checkpoint, old / _new_state_name()):
+            return  # The next save removes it.
     shutil.rmtree(old, ignore_errors=True)
+
+
+def _describe(data: Path, state: Mapping[str, Any], stores: list[dict[str, Source]]) -> list[str]:
+    """Adds our files to those that DCP has written, and gives the names of all."""
+    sources = {key: source for own in stores for key, source in own.items()}
+    model = {
+        "entries": list(stores[0]) if stores else [],
+        "tables": {
+            stock_key(key, name): table
+            for key, source in sources.items()
+            for table, name in source.stock_keys.items()
+        },
+        "stand_ins": stand_in_keys(state),
+    }
+    _write_synced(data / MODEL, json.dumps(model).encode())
+    if orders := {key: order for key, s in sources.items() if (order := s.key_order())}:
+        _write_synced(data / KEY_ORDERS, json.dumps(orders).encode())
+    (data / METADATA).rename(data / ATTACHED_METADATA)
+    return [file.name for file in data.iterdir() if not file.name.startswith(".")]
+
+
+def _is_path_of(store: Store, rows: Path) -> bool:
+    """A store may have been opened on a save's folder, which stands for the path in it."""
+    own = Path(store._path or "")
+    return (
+        bool(store._path)
+        and rows.resolve() == (own if (own / "LOCK").exists() else own / "ebbkv").resolve()
+    )
 
 
 def _commit(staged: _Staged) -> None:
@@ -93,9 +148,7 @@ def _commit(staged: _Staged) -> None:
     _write_synced(data / ROWS, json.dumps(names).encode())
     for rows, name in moved.items():
         _move_in(data / rows, name)
-    if staged.key_orders:
-        _write_synced(data / KEY_ORDERS, json.dumps(staged.key_orders).encode())
-    metadata = pickle.loads((data / METADATA).read_bytes())
+    metadata = pickle.loads((data / ATTACHED_METADATA).read_bytes())
     metadata.storage_data = {
         index: dataclasses.replace(info, relative_path=f"{data.name}/{info.relative_path}")
         for index, info in metadata.storage_data.items()
@@ -209,7 +262,7 @@ def save(
     """As dcp.save, with the rows of every store that `state` has a module of. It is collective.
 
     `state` may hold the model and optimizers, or their state dicts. Until the save is complete,
-    the one that was in `folder` stays loadable. `folder/ebbkv` opens as a readonly store.
+    the one that was in `folder` stays loadable. The folder serves wherever a path does.
 
     With `wait=False` it writes only the dense state before it returns. The rows follow during later
     steps. The result's `wait`, the next save or load, closing the store and the end of the program
@@ -225,15 +278,17 @@ def save(
     is_behind = not wait and all(tape.has_optimizer or tape.fused for tape in map(tape_of, sources))
     for index, (store, own) in enumerate(sources.items()):
         rows = f"ebbkv-{index}" if index else "ebbkv"
-        if store._path and (root / rows).resolve() == Path(store._path).resolve():
+        if _is_path_of(store, root / rows):
             raise InvalidArgumentError(f"{root / rows} is the store's own path: save elsewhere")
-        store.checkpoint(staged.data / rows, link=True, wait=not is_behind)
         staged.keys_by_rows[rows] = list(own)
-        staged.key_orders |= {key: order for key, s in own.items() if (order := s.key_order())}
         # No weight has this shape, so a plain dcp.load of the folder is refused.
         flat |= {key: torch.empty(0, dtype=torch.uint8) for key in own}
     flat |= {key: copy.packed() for key, copy in flat.items() if isinstance(copy, Entry)}
-    ranks.run_dcp("save", flat, staged.data)
+    ranks.run_dcp("save", flat, checkpoint_id=staged.data)
+    names = ranks.first(lambda: _describe(staged.data, state, list(sources.values())))
+    for store, rows in zip(sources, staged.keys_by_rows, strict=True):
+        files = {name: staged.data / name for name in names if rows == "ebbkv"}
+        store._checkpoint(staged.data / rows, files, link=True, link_files=True, no_wait=is_behind)
     following = list(sources) if is_behind else []
     if not following:
         ranks.first(lambda: _commit(staged))

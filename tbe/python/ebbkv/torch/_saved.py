@@ -1,26 +1,34 @@
 """A folder that dcp.save or ebbkv.torch.save has written.
 
 FOLDER/.metadata        DCP's own. Renaming it into place commits the whole save
-FOLDER/state-ID/        DCP's data files, and two of ours, both by the entries' keys:
-    rows.json           the checkpoint that has each entry's rows
-    key_orders.json     the order of a collection's keys, where it is not the declared one
+FOLDER/state-ID/        DCP's data files, its metadata as dcp.metadata, and three of ours:
+    rows.json           by each entry's key, the checkpoint that has its rows
+    key_orders.json     by an entry's key, the order of its keys, where it is not the declared one
+    model.json          the first store's entries; the table for each key that a plain weight would
+                        have; and the keys of the optimizers' parameters that stand for rows
 FOLDER/ebbkv/           the first store's checkpoint; further stores are in ebbkv-1, ...
+
+All in state-ID but rows.json is also attached to the first store's checkpoint, by hard links. So
+that checkpoint is a whole save too, wherever it is pushed or converted to.
 """
 
+import contextlib
 import io
 import json
 import os
 import pickle
+import re
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from .. import _arguments
-from .._checkpoint_files import is_url
+from .._checkpoint_files import ATTACHED, LocalPath, is_url
 from .._errors import CorruptError, InvalidArgumentError, NotFoundError
 
-METADATA, ROWS, KEY_ORDERS = ".metadata", "rows.json", "key_orders.json"
+METADATA, ATTACHED_METADATA = ".metadata", "dcp.metadata"
+ROWS, KEY_ORDERS, MODEL = "rows.json", "key_orders.json", "model.json"
 
 
 def local_folder(folder: _arguments.Path) -> Path:
@@ -44,28 +52,57 @@ def checkpoints(rows: Path) -> list[Path]:
     return sorted(rows.glob("checkpoints/[0-9]*-step-*"), key=serial)
 
 
+def find_metadata(folder: Path, pins: contextlib.ExitStack) -> Path:
+    """That of a save's folder, or else of a path's newest checkpoint, which is then not pruned."""
+    if (folder / METADATA).exists():
+        return folder / METADATA
+    with contextlib.suppress(NotFoundError):
+        file = pins.enter_context(LocalPath(folder).pinned(None)) / ATTACHED / ATTACHED_METADATA
+        if file.exists():
+            return file
+    raise NotFoundError(f"{folder} has no complete save")
+
+
+def split_key(key: str) -> tuple[str, str | None]:
+    """The module that an entry or a weight belongs to and, in a TorchRec collection, its table."""
+    if match := re.fullmatch(r"(.*?)\.?\b(?:embedding_bags|embeddings)\.([^.]+)\.weight", key):
+        return match[1], match[2]
+    return key.rpartition(".")[0], None
+
+
+def stock_key(entry: str, name: str) -> str:
+    """The key that a plain model would have for one of the entry's tables."""
+    module, dot, _ = entry.rpartition(".")
+    return module + dot + name
+
+
 class Saved:
     """Checks that all the files are there.
 
     Attributes:
         entries: DCP's description of each value, by key.
         ranks: how many wrote it.
+        rows: by an entry's key, the folder of the checkpoint that has its rows.
+        tables: by the key that a plain weight would have. Release 0.2 did not record them.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, metadata: Path) -> None:
+        self.folder = folder = metadata.parent
         try:
-            self.metadata = pickle.loads((folder / METADATA).read_bytes())
-        except FileNotFoundError:
-            raise NotFoundError(f"{folder} has no complete save") from None
+            self.metadata = pickle.loads(metadata.read_bytes())
         except (pickle.UnpicklingError, EOFError) as error:
-            raise CorruptError(f"{folder / METADATA} is damaged: {error}") from error
+            raise CorruptError(f"{metadata} is damaged: {error}") from error
         self.entries: dict[str, Any] = self.metadata.state_dict_metadata
         self._files = {folder / info.relative_path for info in self.metadata.storage_data.values()}
         if missing := sorted(file for file in self._files if not file.exists()):
             raise CorruptError(f"{missing[0]} is missing")
         self.ranks = len({file.name.rpartition("_")[0] for file in self._files})  # __RANK_N.distcp
-        self.rows, self.key_orders = self._listing(ROWS), self._listing(KEY_ORDERS)
+        model, self.key_orders = self._listing(MODEL), self._listing(KEY_ORDERS)
+        self.tables: dict[str, str] = model.get("tables", {})
+        self.stand_ins: set[str] = set(model.get("stand_ins", ()))
+        self.rows = {key: folder / name for key, name in self._listing(ROWS).items()}
+        if metadata.name == ATTACHED_METADATA:
+            self.rows = dict.fromkeys(model["entries"], folder.parent)
 
     def _listing(self, name: str) -> dict[str, Any]:
         found: dict[str, Any] = {}
@@ -73,6 +110,14 @@ class Saved:
             if file.exists():
                 found |= json.loads(file.read_text())
         return found
+
+    def reader(self) -> Any:
+        """For dcp.load, which knows only one name for the metadata."""
+        from torch.distributed.checkpoint.filesystem import FileSystemReader
+
+        reader: Any = FileSystemReader(self.folder)
+        reader.read_metadata = lambda *_, **__: self.metadata
+        return reader
 
     def read(self, key: str) -> Any:
         """A value that was saved in one piece."""
