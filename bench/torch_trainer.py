@@ -1,6 +1,7 @@
 """One rank of one side of torch_pipeline.py: a TorchRec model that trains when it is asked to."""
 
 import collections
+import gc
 import logging
 import multiprocessing
 import os
@@ -247,6 +248,7 @@ def serve(side: Side, rank: int, meeting: Path, pipe: Connection) -> None:
     torch.set_num_threads(side.threads)
     dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=side.ranks)
     trainer = Trainer(side, rank)
+    gc.freeze()  # A pass over all of PyTorch's objects would spoil the turn that it fell in.
     parent: Any = multiprocessing.parent_process()
     while parent.sentinel not in wait([pipe, parent.sentinel]) and (request := pipe.recv()):
         pipe.send(trainer.take_turn(*request))

@@ -180,6 +180,15 @@ def test_a_step_pays_for_a_norm_only_if_it_clips(open_store, monkeypatch):
     assert calls == ["forward", "backward", "step", "forward", "grad_norm", "backward", "step"]
 
 
+def test_a_second_derivative_through_the_weights_is_refused(open_store):
+    bag = ebbkv.torch.EmbeddingBag(open_store(TABLE), "t").requires_grad_(False)
+    weights = torch.ones(1, 3, requires_grad=True)
+    loss = bag(torch.arange(3).view(1, 3), None, weights).square().sum()
+    (slope,) = torch.autograd.grad(loss, weights, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        slope.sum().backward()
+
+
 def test_a_batch_can_wait_for_a_later_step(open_store):
     store = open_store(TABLE, optimizer=SGD | {"weight_decay": 1})
     rows, optimizer = Embedding(store, "t"), Optimizer(store)

@@ -274,6 +274,23 @@ def torchrecs_controls_act_as_on_fused_tables(folder, _):
             control()
 
 
+def hooks_and_callbacks_run_and_nothing_else_costs_a_call(folder, _):
+    model, seen = moved(bags()), []
+    output = model(keyed(7))
+    output.callbacks.append(lambda pooled: seen.append("callback") or pooled)
+    output.values().sum().backward()
+    with model.module[0].fused_optimizer.register_step_post_hook(lambda *_: seen.append("hook")):
+        model.fused_optimizer.step()
+    assert seen == ["callback", "hook"]
+
+    handle = store_of(model)._handle
+    with mock.patch.object(handle, "call", wraps=handle.call) as spy:
+        model(keyed(7)).values().sum().backward()
+        model.fused_optimizer.step()
+    calls = [call.args[0].__name__.removeprefix("ebb_") for call in spy.call_args_list]
+    assert calls == ["forward", "all_reduce", "backward", "step"]
+
+
 def a_weighted_mean_that_was_sharded_by_rows_is_refused(folder, _):
     mesh = init_device_mesh("cpu", (2,))
     weight = distribute_tensor(torch.ones(10, 4), mesh, [Shard(0)])
@@ -458,6 +475,7 @@ CHECKS = {
         the_planner_never_sees_a_moved_table,
         moved_tables_follow_pytorchs_idioms,
         torchrecs_controls_act_as_on_fused_tables,
+        hooks_and_callbacks_run_and_nothing_else_costs_a_call,
         a_weighted_mean_that_was_sharded_by_rows_is_refused,
         a_store_whose_tables_are_frozen_still_steps,
         the_keys_keep_the_order_that_was_trained_or_it_is_refused,

@@ -1,7 +1,6 @@
 """Lookups as autograd functions. Backward passes only collect gradients on the tape."""
 
 import dataclasses
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -60,6 +59,17 @@ class _Call:
     touch: bool
 
 
+@dataclasses.dataclass
+class _GraphWatch:
+    """Lives as long as its batch's node in the graph."""
+
+    tape: Tape
+    batch: Pending
+
+    def __del__(self) -> None:
+        self.tape.graph_dropped(self.batch)
+
+
 class _Lookup(torch.autograd.Function):
     """In eval(), where a gradient is rare, the batch opens only if one comes."""
 
@@ -74,35 +84,39 @@ class _Lookup(torch.autograd.Function):
         def keep(batch: Pending) -> None:
             ctx.batch = batch
             (tape.frozen if stand_in is None else tape).add(batch)
-            weakref.finalize(ctx, tape.graph_dropped, batch)
+            ctx.watch = _GraphWatch(tape, batch)
 
         return tape.open(call.owner, bags, call.touch, keep) if call.training else read(tape, bags)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        call, batch, grad = ctx.call, ctx.batch, grad.contiguous()
-        tape, owner, bags = call.tape, call.owner, call.bags
-        trains = ctx.needs_input_grad[0] and owner.trains and reaches(ctx.next_functions[0][0])
-        needs_weights = ctx.needs_input_grad[1]
-        if not trains and not needs_weights:
-            return None, None, None
-        if trains:
-            tape.in_backward()
-        if batch is None or not batch.open:
-            with tape.handle.failing_together(lib.ebb_forward, None, None, None):
-                bags.check_versions(ctx.versions)
-                if trains:
-                    tape.check_training(owner)
-            batch = open_in_backward(tape, owner, bags, trains and call.touch and not call.training)
-        if trains:
-            collect(tape, batch, grad)
-        # DDP waits for every parameter's gradient. A fused table's weight gets none.
-        empty = grad.new_empty(0) if trains and not tape.fused else None
-        weight_grads = tape.weight_grads(batch, grad, bags.ids.numel()) if needs_weights else None
-        if batch is not ctx.batch and not trains:
-            tape.release([batch])
-        return empty, weight_grads, None
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        # The wrapper is slow, and does something only under create_graph=True.
+        return (once_differentiable(_backward) if torch.is_grad_enabled() else _backward)(ctx, grad)
+
+
+def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    call, batch, grad = ctx.call, ctx.batch, grad.contiguous()
+    tape, owner, bags = call.tape, call.owner, call.bags
+    trains = ctx.needs_input_grad[0] and owner.trains and reaches(ctx.next_functions[0][0])
+    needs_weights = ctx.needs_input_grad[1]
+    if not trains and not needs_weights:
+        return None, None, None
+    if trains:
+        tape.in_backward()
+    if batch is None or not batch.open:
+        with tape.handle.failing_together(lib.ebb_forward, None, None, None):
+            bags.check_versions(ctx.versions)
+            if trains:
+                tape.check_training(owner)
+        batch = open_in_backward(tape, owner, bags, trains and call.touch and not call.training)
+    if trains:
+        collect(tape, batch, grad)
+    # DDP waits for every parameter's gradient. A fused table's weight gets none.
+    empty = grad.new_empty(0) if trains and not tape.fused else None
+    weight_grads = tape.weight_grads(batch, grad, bags.ids.numel()) if needs_weights else None
+    if batch is not ctx.batch and not trains:
+        tape.release([batch])
+    return empty, weight_grads, None
 
 
 def _is_first_checkpointed_pass() -> bool:

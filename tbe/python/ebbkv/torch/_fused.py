@@ -109,7 +109,7 @@ class BackwardUpdate:
         # Autograd keeps the callback alive during the pass, and drops it if the pass fails.
         self._queued: weakref.ref[Callable[[], None]] | None = None
 
-    def before_training_pass(self, collection: object) -> None:
+    def before_frozen_pass(self, collection: object) -> None:
         """With every table frozen no backward pass comes, so a collection's next pass ends the
         step."""
         if any(p.requires_grad for group in self.groups.values() for p in group["params"]):

@@ -44,6 +44,8 @@ class JaggedLookup:
         self.device = tape_of(store).device
         self.selection = Selection(store.features, [source.feature for source in inputs])
         self.keys = [source.key for source in inputs]
+        self._distinct_keys = list(dict.fromkeys(self.keys))
+        self._positions_if_same = [self._distinct_keys.index(key) for key in self.keys]
         self.dims = [source.dim for source in inputs]
         self._singles = [Selection(store.features, [source.feature]) for source in inputs]
         tables = {source.table for source in inputs}
@@ -61,6 +63,8 @@ class JaggedLookup:
             raise InvalidArgumentError(
                 f"features must be a KeyedJaggedTensor, not {type(features).__name__}"
             )
+        if features.keys() == self._distinct_keys:
+            return self._positions_if_same
         position = {key: index for index, key in enumerate(features.keys())}
         if missing := [key for key in self.keys if key not in position]:
             raise InvalidArgumentError(f"the input lacks {missing}; its keys are {list(position)}")

@@ -69,6 +69,13 @@ class _Result(_torchrec_internals.ShowsExchanges, LazyGetItemMixin, LazyAwaitabl
     def _wait_impl(self) -> Any:
         return self._finish(None if self.kept is None else self.kept.wait())
 
+    def wait(self) -> Any:
+        """TorchRec's opens a profiler scope, which the wait for the kept tables already has."""
+        result = self._wait_impl()
+        for callback in self.callbacks:
+            result = callback(result)
+        return result
+
 
 @dataclass
 class _Request:
@@ -230,17 +237,31 @@ class _WithMovedTables(ShardedModule):  # type: ignore[misc]
             return start_kept()
         return self._merged(request, start_kept() if self._kept_names else None)
 
+    def _groups_in_force(self) -> tuple[list[_Group], bool]:
+        """The frozen tables and the others, and whether there are any others."""
+        with torch._C.DisableTorchFunctionSubclass():  # A stand-in's checks are slow.
+            trains = [weight.requires_grad for weight in self._moved_weights.values()]
+        if len(set(trains)) == 1:
+            return [self._all_moved], trains[0]
+        by_training: dict[bool, list[str]] = {}
+        for name, is_training in zip(self._moved_weights, trains, strict=True):
+            by_training.setdefault(is_training, []).append(name)
+        return [self._group(tuple(names)) for names in by_training.values()], True
+
     def _merged(self, request: _Request, kept: Any) -> Any:
         """`kept` is the awaitable output of the tables that stay, if there are any."""
-        if _autograd.is_training_pass(self.training) and not _autograd.is_in_backward():
-            self._update.before_training_pass(self)
-        by_training: dict[bool, list[str]] = {}
-        for name, weight in self._moved_weights.items():
-            by_training.setdefault(weight.requires_grad, []).append(name)
-        groups = [self._group(tuple(names)) for names in by_training.values()]
+        groups, trains = self._groups_in_force()
+        if (
+            not trains
+            and _autograd.is_training_pass(self.training)
+            and not _autograd.is_in_backward()
+        ):
+            self._update.before_frozen_pass(self)
         moved = [(group.lookup, self._embed(group, request)) for group in groups]
-        trained = max((output for _, output in moved), key=lambda output: output.requires_grad)
-        return _Result(kept, trained, lambda own: self._assemble(own, moved, request.features))
+        trained = moved[0][1] if moved[0][1].requires_grad else moved[-1][1]
+        finish = functools.partial(self._assemble, moved=moved, features=request.features)
+        # Past the metaclass, which is slow and serves only tracers. `embed` has refused those.
+        return type.__call__(_Result, kept, trained, finish)
 
     def _embed(self, group: _Group, request: _Request) -> Any:
         def prepare() -> Bags:

@@ -42,7 +42,8 @@ class Owner:
 
     @property
     def trains(self) -> bool:
-        return self.parameter.requires_grad
+        with torch._C.DisableTorchFunctionSubclass():  # A stand-in's checks are slow.
+            return self.parameter.requires_grad
 
 
 @dataclass(eq=False)
@@ -117,7 +118,7 @@ class Tape:
         self.fused: weakref.WeakMethod[Callable[[], None]] | None = None
         self.has_optimizer = False
         self.dense_has_stepped = False
-        self._since_step: collections.Counter[Owner] = collections.Counter()
+        self._since_step: dict[Owner, int] = collections.defaultdict(int)
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise UnsupportedError(
@@ -140,9 +141,9 @@ class Tape:
     def check_training(self, owner: Owner) -> None:
         """Call before opening a batch whose rows may train."""
         self.release_dropped()
-        if self._shuns_other_ranks and dist.is_initialized() and dist.get_world_size() > 1:
+        if self._shuns_other_ranks and (world := dist.group.WORLD) and world.size() > 1:
             raise StateError(
-                f"the job has {dist.get_world_size()} ranks, but this store has one, so each rank "
+                f"the job has {world.size()} ranks, but this store has one, so each rank "
                 "would train rows of its own. Open it with comm=ebbkv.torch.Comm(), after "
                 "init_process_group. If private rows are meant, set `routing: caller`"
             )
@@ -190,7 +191,7 @@ class Tape:
         self.release_dropped()
 
     def release_dropped(self) -> None:
-        if not self.routed:
+        if self.pending and not self.routed:
             self.release([b for b in self.pending if not b.graph_alive and b.grad is None])
 
     def release(self, batches: list[Pending]) -> None:
@@ -214,7 +215,9 @@ class Tape:
             self.handle.drop(batch.ticket)
 
     def step_ended(self) -> None:
-        self._since_step = collections.Counter(batch.owner for batch in self.pending)
+        self._since_step.clear()
+        for batch in self.pending:
+            self._since_step[batch.owner] += 1
 
     def weight_grads(self, batch: Pending, grad: torch.Tensor, count: int) -> torch.Tensor:
         result = grad.new_empty(count)

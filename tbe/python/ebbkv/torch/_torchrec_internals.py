@@ -1,11 +1,13 @@
 """Every private name of TorchRec's that this package reads or sets. Check these on an upgrade."""
 
 import copy
+import functools
 import types
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 # ---- Unsharded collections ----
 
@@ -31,11 +33,33 @@ def without_tables(module: Any, holder: str, tables: Sequence[Any], names: Colle
 # ---- Sharded collections ----
 
 
+@functools.cache
+def _combined_type() -> Any:
+    from torchrec.optim import keyed
+
+    class CombinedOptimizer(keyed.CombinedOptimizer):  # type: ignore[misc]
+        """PyTorch wraps `step` in a slow profiler scope, which the model's own optimizer already
+        has. This one takes the wrapper only for its hooks."""
+
+        def plain_step(self, closure: Any = None) -> None:
+            for _, optimizer in self.optimizers:
+                optimizer.step(closure=closure)
+
+        def step(self, closure: Any = None) -> None:
+            has_hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
+            if has_hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
+                self.profile_hook_step(type(self).plain_step)(self, closure)
+            else:
+                self.plain_step(closure)
+
+        step.hooked = True  # type: ignore[attr-defined]
+
+    return CombinedOptimizer
+
+
 def add_tables(sharded: Any, tables: Sequence[Any], optimizer: Any) -> None:
     """Has a sharded collection show further tables to its trackers, and their fused optimizer."""
-    from torchrec.optim.keyed import CombinedOptimizer
-
-    sharded._optim = CombinedOptimizer([*sharded.fused_optimizer.optimizers, ("", optimizer)])
+    sharded._optim = _combined_type()([*sharded.fused_optimizer.optimizers, ("", optimizer)])
     sharded._table_name_to_config.update({table.name: table for table in tables})
     for weight in optimizer.params.values():
         weight._in_backward_optimizers = [optimizer]

@@ -9,6 +9,9 @@ from .._store import Store
 from . import _gradients
 from ._tape import tape_of
 
+# The keys that check_unchanged looks at.
+_FIXED = frozenset(("weight_decay", "eps", "betas", "beta1", "beta2"))
+
 
 def optimizer_settings(store: Store) -> dict[str, dict[str, Any]]:
     return {table["name"]: table["optimizer"] for table in store.config["tables"]}
@@ -42,7 +45,8 @@ class Updater:
         if self._restores != self.store._restores:  # The store now has its checkpoint's rates.
             self._restores, self._lr_in_store = self.store._restores, {}
         for table, group in groups.items():
-            check_unchanged(table, self.settings[table], group)
+            if not _FIXED.isdisjoint(group):
+                check_unchanged(table, self.settings[table], group)
             lr = float(group["lr"])
             if lr != self._lr_in_store.get(table):
                 self.tape.handle.call(lib.ebb_set_lr, lr, table.encode())
