@@ -21,8 +21,9 @@ typedef struct job {
     char path[256];
     int64_t limit;
     uint64_t steps;
-    size_t scale; /* of the tables */
-    size_t count; /* of the ids in a call */
+    size_t scale;  /* of the tables */
+    size_t count;  /* of the ids in a call */
+    size_t erased; /* narrow rows, on each rank */
 
     /* The caller's arrays, which are resident before the limit is set. */
     uint64_t *ids;
@@ -131,7 +132,10 @@ static void read_rows(job *self)
     size_t count;
     BOUNDED(self, ebb_items(self->store, "narrow", &(ebb_cursor){0}, self->count, self->ids, &rows,
                             &count));
-    assert_int_equal(count, self->count);
+    int64_t listed = (int64_t)count;
+    MPI_Allreduce(MPI_IN_PLACE, &listed, 1, MPI_INT64_T, MPI_SUM, MPI_COMM_WORLD);
+    size_t rows_left = self->scale * NARROW_ROWS - self->erased;
+    assert_int_equal(listed, (size_t)ranks * MIN(self->count, rows_left));
     char *text;
     BOUNDED(self, ebb_stats_text(self->store, EBB_STATS_JSON, &text));
     ebb_free(text);
@@ -193,6 +197,7 @@ static void erase_and_compact(job *self)
     uint64_t next = 0;
     take_ids_of(self->store, rank, &next, self->ids, self->count);
     BOUNDED(self, ebb_erase(self->store, "narrow", self->ids, self->count));
+    self->erased = self->count;
     assert_int_equal(count_found(self->store, "narrow", next - 1000, 1000), 0);
     refill(self);
     BOUNDED(self, ebb_compact(self->store));
