@@ -175,3 +175,20 @@ decision decide(const check_context *context, const check_records *records, byte
     if (context->manual) made.spread = 1;
     return made;
 }
+
+bool memory_is_full(const eviction_policy *policy, const rank_record *rank, const pool_sums *pool)
+{
+    int64_t near = rank->evictable_bytes / FULL_DIVISOR;
+    int64_t limit_left = rank->limit_free - rank->peak_bytes, pool_left = pool->free - pool->peak;
+    return (policy->free_mem.on &&
+            (limit_left < free_mem_levels(policy, rank->total).target + near ||
+             pool_left < pool->target + pool->evictable / FULL_DIVISOR)) ||
+           (policy->mem_util.on &&
+            rank->store_bytes + near > mem_util_levels(policy, rank->share).target);
+}
+
+bool count_is_full(const table_policy *policy, const table_record *table)
+{
+    return policy->rows_above &&
+           (uint64_t)(table->rows + table->rows / FULL_DIVISOR) > policy->rows_target;
+}

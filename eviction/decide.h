@@ -45,3 +45,7 @@ typedef struct bytes_to_free {
  * stay. */
 decision decide(const check_context *context, const check_records *records, bytes_to_free *to_free,
                 double *keep_shares);
+
+/* Whether a rank, or a table, is so near a trigger's target that more rows will displace others. */
+bool memory_is_full(const eviction_policy *policy, const rank_record *rank, const pool_sums *pool);
+bool count_is_full(const table_policy *policy, const table_record *table);

@@ -110,11 +110,21 @@ static double share_owed(const evictor *self)
     return (1 - self->sweep.progress) * fmax(1 - taken / self->sweep.goal.bytes.leave, 0);
 }
 
+static uint64_t slices_due(const round_report *round, uint64_t step)
+{
+    return step - round->start_step + 1;
+}
+
+static uint64_t slices_in(const round_report *round)
+{
+    return slices_due(round, round->end_step);
+}
+
 static status advance_round(evictor *self, bool to_the_end)
 {
     const round_report *report = latest_report(self);
-    uint64_t slices = report->end_step - report->start_step + 1;
-    uint64_t done = to_the_end ? slices : steps_ended(self) - report->start_step + 1;
+    uint64_t slices = slices_in(report);
+    uint64_t done = to_the_end ? slices : slices_due(report, steps_ended(self));
     bool used_disk = shard_uses_disk(self->monitor->shard);
     failure swept;
     failure_capture(&swept, round_advance(&self->sweep, done, slices));
@@ -286,6 +296,18 @@ static void share_min_rows(evictor *self, const check_records *records)
     }
 }
 
+static void set_probations(evictor *self, const check_records *records, const pool_sums *pool)
+{
+    const memory_monitor *monitor = self->monitor;
+    bool is_full = memory_is_full(monitor->policy, &records->ranks[own_place(self)], pool);
+    for (uint32_t t = 0; t < records->table_count; t++) {
+        const table_policy *table = &monitor->tables[t];
+        shard_set_probation(monitor->shard, t,
+                            table->order_is_auto && table->action == ACTION_SPILL &&
+                                (is_full || count_is_full(table, &records->tables[t])));
+    }
+}
+
 static status conclude_check(evictor *self, bool manual, bool *round_started)
 {
     self->pending = false;
@@ -303,6 +325,7 @@ static status conclude_check(evictor *self, bool manual, bool *round_started)
     share_min_rows(self, &records);
     const pool_sums *pool = &self->to_free[self->to_free[own_place(self)].first_of_pool].pool;
     self->room->peak_of_others = pool->peak - records.ranks[own_place(self)].peak_bytes;
+    set_probations(self, &records, pool);
     self->failure_is_due = made.reports_failure;
     *round_started = made.triggers != 0;
     return made.triggers ? start_round(self, &made, &records) : STATUS_OK;
@@ -357,6 +380,23 @@ status evictor_step(evictor *self, bool *round_started)
     if (result == STATUS_OK && self->pending && step == self->posted_step + policy->check_lag)
         result = conclude_check(self, false, round_started);
     return hold_failure(self, go_on(self, result, false, started));
+}
+
+bool evictor_may_work_ahead(const evictor *self)
+{
+    const memory_monitor *monitor = self->monitor;
+    if (!shard_uses_disk(monitor->shard) || shard_has_upper_cache(monitor->shard)) return false;
+    for (uint32_t t = 0; t < shard_table_count(monitor->shard); t++)
+        if (monitor->tables[t].rows_above) return false;
+    return true;
+}
+
+void evictor_work_ahead(evictor *self)
+{
+    if (!self->active || !round_only_spills(&self->sweep)) return;
+    const round_report *report = latest_report(self);
+    (void)round_advance(&self->sweep, slices_due(report, steps_ended(self) + 1), slices_in(report));
+    update_report(self);
 }
 
 status evictor_finish(evictor *self)

@@ -59,6 +59,14 @@ void evictor_start(evictor *self);
  * that this rank stays with the others. */
 status evictor_step(evictor *self, bool *round_started);
 
+/* Whether there are rows on disk, and they may move between tiers at any moment. Under ID_COUNT
+ * they may not: the rows in memory decide when rounds come, and those must repeat. */
+bool evictor_may_work_ahead(const evictor *self);
+
+/* Sweeps the slice that the next step would, if the running round only spills. That step tries
+ * again after a failure, and reports it. */
+void evictor_work_ahead(evictor *self);
+
 /* Finishes a pending check and a running round. */
 status evictor_finish(evictor *self);
 

@@ -100,6 +100,13 @@ static status shed_all_but_rows(headroom *self)
     return STATUS_OK;
 }
 
+/* The trainer's and other programs', within the limit that binds. */
+static int64_t bytes_of_others(const memory_monitor *monitor)
+{
+    int64_t used = reading_total(&monitor->reading) - reading_free(&monitor->reading);
+    return MAX(used - (int64_t)monitor_store_bytes(monitor), 0);
+}
+
 static status refuse(const headroom *self, int64_t bytes, const outlook *ahead)
 {
     const memory_monitor *monitor = self->monitor;
@@ -114,7 +121,7 @@ static status refuse(const headroom *self, int64_t bytes, const outlook *ahead)
         {held.kept, "Tables with `action: keep` take the most"},
         {rows + ahead->over_floor < 0 ? 0 : rows, "The rows of open batches take the most"},
         {store - rows - held.kept, "The store's buffers, tables and open batches take the most"},
-        {total - free_bytes - store, "The trainer or other programs take the most"}};
+        {bytes_of_others(monitor), "The trainer or other programs take the most"}};
     /* A large call that would not fit in an empty store is at fault, whoever holds more. */
     bool never_fits = bytes > ahead->kept.floor && store + ahead->over_floor < 0;
     size_t most = 0;
@@ -127,7 +134,7 @@ static status refuse(const headroom *self, int64_t bytes, const outlook *ahead)
                 size_label(bytes).chars, size_label(free_bytes).chars, size_label(total).chars,
                 size_label(free_bytes - bytes - ahead->over_floor).chars, takers[most].cause,
                 size_label(store).chars, size_label(held.kept).chars, size_label(rows).chars,
-                size_label(MAX(total - free_bytes - store, 0)).chars);
+                size_label(bytes_of_others(monitor)).chars);
 }
 
 static void warn_of_emergency(const headroom *self, int64_t bytes, const outlook *ahead)
@@ -136,11 +143,13 @@ static void warn_of_emergency(const headroom *self, int64_t bytes, const outlook
     log_line(LOG_WARNING,
              "rank %u, step %u: emergency %" PRIu64
              ": a call needs %s with %s free, of which %s is "
-             "kept for the trainer's %s, so this rank spills alone. The store holds %s",
+             "kept for the trainer's %s, so this rank spills alone. The store holds %s. "
+             "Other memory use, outside the store, takes %s",
              self->rank, monitor->now->step, self->emergencies, size_label(bytes).chars,
              size_label(reading_free(&monitor->reading)).chars, size_label(ahead->kept.peak).chars,
              monitor->peak.steps ? "peak" : "first step",
-             size_label((int64_t)monitor_store_bytes(monitor)).chars);
+             size_label((int64_t)monitor_store_bytes(monitor)).chars,
+             size_label(bytes_of_others(monitor)).chars);
 }
 
 static status sweep_until_clear(headroom *self, int64_t bytes, outlook *ahead)
@@ -210,6 +219,12 @@ status headroom_take(headroom *self, size_t bytes)
     if (ahead.spare < 0) TRY(make_room(self, (int64_t)bytes, &ahead));
     self->allowance = CLAMP(ahead.spare / 2 / ahead.sharers, 0, UNREAD_BYTES);
     return STATUS_OK;
+}
+
+bool headroom_has(headroom *self, size_t bytes)
+{
+    self->allowance = 0;
+    return read_outlook(self, (int64_t)bytes).spare >= 0;
 }
 
 bool headroom_fits_prefetch(headroom *self, size_t ids)

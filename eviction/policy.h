@@ -66,6 +66,7 @@ typedef enum eviction_action { ACTION_SPILL, ACTION_DROP, ACTION_KEEP } eviction
 
 typedef struct table_policy {
     eviction_order order;
+    bool order_is_auto; /* which is LRU, with a probation if the table spills */
     eviction_action action;
     decay_rule decay;
     expiry expire;

@@ -43,6 +43,15 @@ uint64_t round_owed_rows(const eviction_round *sweep, uint32_t table)
     return MIN(owed, shard_table_usage(sweep->shard, table).rows);
 }
 
+bool round_only_spills(const eviction_round *sweep)
+{
+    for (uint32_t t = 0; t < shard_table_count(sweep->shard); t++)
+        if (sweep->policies[t].action == ACTION_DROP ||
+            expiry_is_set(&sweep->rankings[t].rule.limits))
+            return false;
+    return true;
+}
+
 /* ---- Cut-offs ---- */
 
 static table_group group_of(eviction_round *sweep, uint32_t first, uint32_t count, amounts goal,

@@ -79,5 +79,8 @@ status round_advance(eviction_round *sweep, uint64_t done, uint64_t slices);
 /* Applies the expiry rules to the rows on disk. */
 status round_end(eviction_round *sweep);
 
+/* Whether it forgets no row, so that it does not matter when it reaches one. */
+bool round_only_spills(const eviction_round *sweep);
+
 /* The rows that the table has yet to give up for ID_COUNT. */
 uint64_t round_owed_rows(const eviction_round *sweep, uint32_t table);

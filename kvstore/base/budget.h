@@ -163,7 +163,7 @@ enum {
     /* A step removes a row for every so many ids of its batch, which slows it by about a tenth. */
     IDS_PER_REMOVAL = 40,
     /* Fewer removals would not be worth the pass over the tables. */
-    LEAST_REMOVALS_PER_STEP = 4096,
+    LEAST_REMOVALS_PER_STEP = 512,
     /* Sweeping past this many rows costs as much as removing one. */
     ROWS_SWEPT_PER_REMOVAL = 12,
     /* A round frees this much faster than the store grows, so that free memory rises. */
@@ -184,6 +184,28 @@ enum {
     TURNS_DIVISOR = 4,
     /* Of the rows in memory: a round that frees more also waits for its buffers to be freed. */
     DEEP_ROUND_DIVISOR = 3,
+};
+
+/* ---- `order: auto`. The values are the best on Zipf, drifting ids, sessions and two logs ---- */
+
+enum {
+    /* Of a table's rows in memory: those on probation. */
+    PROBATION_DIVISOR = 32,
+    /* Of the time for which rows stay unused: a row that is back within this needs no probation. */
+    SOON_DIVISOR = 5,
+    /* Of the rows in memory: with less room than this below a trigger's target, memory is full. */
+    FULL_DIVISOR = 8,
+    /* A pair of miniatures, 24 KiB, tells the two orders apart to about 1%. A smaller table has
+       none. */
+    MINIATURE_SETS = 64,
+    MINIATURE_WAYS = 16,
+    MINIATURE_ROWS = MINIATURE_SETS * MINIATURE_WAYS,
+    /* The miniatures' reads are halved past this, so that the choice follows a change of traffic.
+     */
+    REMEMBERED_READS = 8 * MINIATURE_ROWS,
+    /* Probation must save this part of the reads, and this many more. */
+    WINNING_DIVISOR = 50,
+    CHANCE_READS = 8,
 };
 
 /* ---- The shares in bytes ---- */

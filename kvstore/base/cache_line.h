@@ -1,6 +1,8 @@
 /* Fetching memory into the CPU's caches before it is needed. */
 #pragma once
 
+#include <stddef.h>
+
 enum { CACHE_LINE = 64 };
 
 /* Into the second level only. That one can wait for more misses at once than the first: on Zen 4,
@@ -8,4 +10,11 @@ enum { CACHE_LINE = 64 };
 static inline __attribute__((always_inline)) void prefetch_line(const void *address)
 {
     __builtin_prefetch(address, 0, 2);
+}
+
+/* Past eight lines, the hardware has seen the pattern. */
+static inline void prefetch_bytes(const void *bytes, size_t count)
+{
+    for (size_t at = 0; at < count && at < 8 * CACHE_LINE; at += CACHE_LINE)
+        prefetch_line((const char *)bytes + at);
 }

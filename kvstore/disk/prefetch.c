@@ -5,8 +5,14 @@
 #include <stdlib.h>
 #include <sys/resource.h>
 
-/* A thread takes up to THREAD_BYTES: its stack in a direct read, or its heap in RocksDB's reads. */
-enum { MOST_THREADS = 32, THREAD_BYTES = 512 * 1024, URGENT_BYTES = 2 * 1024 * 1024 };
+/* A thread takes up to THREAD_BYTES: its stack or ring in direct reads, or its heap in RocksDB's.
+ */
+enum {
+    MOST_THREADS = 32,
+    MOST_RINGS = 4,
+    THREAD_BYTES = 512 * 1024,
+    URGENT_BYTES = 2 * 1024 * 1024
+};
 
 typedef enum piece_state { PIECE_WAITING, PIECE_READING, PIECE_READ, PIECE_FAILED } piece_state;
 
@@ -40,6 +46,9 @@ struct prefetcher {
     uint64_t takes;
     unsigned busy_threads;
     bool disk_is_slow; /* the last piece slept on it, so more threads would overlap their waits */
+    read_ring *idle_rings[MOST_RINGS];
+    unsigned idle_ring_count, ring_count;
+    bool lacks_rings; /* none can be made */
 };
 
 static size_t piece_count(const request *asked)
@@ -66,6 +75,23 @@ static bool waited_for_device(const struct rusage *before, const struct rusage *
     return sleeps > (after->ru_inblock > before->ru_inblock ? 2 : PIECE_ROWS / 4);
 }
 
+static unsigned most_threads(const prefetcher *self)
+{
+    return (unsigned)CLAMP(self->most_bytes / THREAD_BYTES, 1, MOST_THREADS);
+}
+
+/* NULL if a ring would gain nothing, or none is to be had. */
+static read_ring *borrow_ring(prefetcher *self)
+{
+    if (!self->disk_is_slow) return NULL;
+    if (self->idle_ring_count) return self->idle_rings[--self->idle_ring_count];
+    if (self->lacks_rings || self->ring_count >= MIN(MOST_RINGS, most_threads(self))) return NULL;
+    read_ring *ring = ring_create();
+    self->lacks_rings = !ring;
+    self->ring_count += ring != NULL;
+    return ring;
+}
+
 static void *read_ahead(void *argument);
 
 static status read_piece(prefetcher *self, request *asked, size_t piece)
@@ -74,22 +100,28 @@ static status read_piece(prefetcher *self, request *asked, size_t piece)
     asked->states[piece] = PIECE_READING;
     /* Each thread that starts a slow piece wakes another. */
     if (self->disk_is_slow) pthread_cond_signal(&self->thread.changed);
+    read_ring *ring = borrow_ring(self);
     pthread_mutex_unlock(&self->thread.lock);
 
     struct rusage before = {0}, after = {0};
     (void)getrusage(RUSAGE_THREAD, &before);
     failure outcome;
-    failure_capture(&outcome, self->source.read(
-                                  self->source.context, asked->table, asked->hashes + first, count,
-                                  asked->addresses + first, asked->rows + first * asked->stride));
+    failure_capture(&outcome,
+                    self->source.read(self->source.context, asked->table, asked->hashes + first,
+                                      count, asked->addresses + first,
+                                      asked->rows + first * asked->stride, ring));
     (void)getrusage(RUSAGE_THREAD, &after);
 
     pthread_mutex_lock(&self->thread.lock);
     asked->states[piece] = outcome.code == STATUS_OK ? PIECE_READ : PIECE_FAILED;
-    if (count > PIECE_ROWS / 4) self->disk_is_slow = waited_for_device(&before, &after);
-    unsigned most = (unsigned)CLAMP(self->most_bytes / THREAD_BYTES, 1, MOST_THREADS);
+    bool ring_waited = ring && ring_take_waited(ring), slept = waited_for_device(&before, &after);
+    if (ring) self->idle_rings[self->idle_ring_count++] = ring;
+    /* A ring sleeps once for all its reads. Those of the index and of RocksDB go one by one. */
+    bool one_by_one = ring ? after.ru_nvcsw - before.ru_nvcsw > PIECE_ROWS / 4 : self->lacks_rings;
+    unsigned threads = one_by_one ? MOST_THREADS : MOST_RINGS - 1;
+    if (count > PIECE_ROWS / 4) self->disk_is_slow = ring_waited || slept;
     if (self->disk_is_slow && !self->thread.stopping)
-        (void)background_start(&self->thread, most, read_ahead, self);
+        (void)background_start(&self->thread, MIN(threads, most_threads(self)), read_ahead, self);
     pthread_cond_broadcast(&self->piece_done);
     return failure_raise(&outcome);
 }
@@ -229,6 +261,30 @@ status prefetch_add(prefetcher *self, uint32_t table, const uint64_t *hashes, si
 
 /* ---- Taking ---- */
 
+static bool is_read(const request *asked)
+{
+    for (size_t piece = 0; piece < piece_count(asked); piece++)
+        if (asked->states[piece] < PIECE_READ) return false;
+    return true;
+}
+
+bool prefetch_list(prefetcher *self, uint32_t table, buffer *hashes, size_t *count)
+{
+    pthread_mutex_lock(&self->thread.lock);
+    request *asked = self->requests;
+    while (asked && (asked->table != table || asked->urgent || asked->ended ||
+                     is_abandoned(self, asked) || 2 * asked->taken > asked->count))
+        asked = asked->next;
+    bool is_ready = !asked || is_read(asked);
+    if (asked && is_ready && buffer_reserve(hashes, asked->count * sizeof(uint64_t)) == STATUS_OK) {
+        *count = asked->count;
+        memcpy(hashes->data, asked->hashes, asked->count * sizeof(uint64_t));
+        asked->taken = asked->count;
+    }
+    pthread_mutex_unlock(&self->thread.lock);
+    return is_ready;
+}
+
 /* Moves the rows that the request lacks to the front, and counts the others. */
 static status take_from(prefetcher *self, request *asked, wanted_rows *call, size_t *matched)
 {
@@ -327,11 +383,12 @@ void prefetch_destroy(prefetcher *self)
     if (!self) return;
     prefetch_release(self);
     background_destroy(&self->thread);
+    while (self->idle_ring_count) ring_destroy(self->idle_rings[--self->idle_ring_count]);
     pthread_cond_destroy(&self->piece_done);
     free(self);
 }
 
-size_t prefetch_bytes(prefetcher *self)
+size_t prefetch_held_bytes(prefetcher *self)
 {
     pthread_mutex_lock(&self->thread.lock);
     size_t bytes = self->bytes;

@@ -57,10 +57,10 @@ const row_section *row_file_section_at(const row_file *self, uint32_t place)
 /* ---- Reading ---- */
 
 static status read_rows(const row_file *self, const row_section *section, uint32_t place,
-                        uint32_t count, void *rows)
+                        uint32_t count, void *rows, read_ring *ring)
 {
     uint64_t offset = section->offset + (uint64_t)(place - section->first) * section->row_bytes;
-    return data_file_read(self->data, offset, (size_t)count * section->row_bytes, rows);
+    return data_file_queue_read(self->data, offset, (size_t)count * section->row_bytes, rows, ring);
 }
 
 static status check_row(const row_file *self, const row_section *section, const row_shape *shapes,
@@ -72,17 +72,26 @@ static status check_row(const row_file *self, const row_section *section, const 
     return data_file_damaged(self->data, "a row has a checksum mismatch");
 }
 
-status row_file_read(const row_file *self, const row_shape *shapes, uint64_t address,
-                     uint32_t table, uint64_t hash, stored_row *row)
+static status wrong_key(const row_file *self)
+{
+    return data_file_damaged(self->data, "the index leads to another key's row");
+}
+
+status row_file_read(const row_file *self, uint64_t address, uint32_t table, stored_row *row,
+                     read_ring *ring)
 {
     uint32_t place = (uint32_t)(address - self->first_address);
     const row_section *section = row_file_section_at(self, place);
-    if (section->table == table) {
-        TRY(read_rows(self, section, place, 1, row));
-        TRY(check_row(self, section, shapes, row));
-        if (row->hash == hash) return STATUS_OK;
-    }
-    return data_file_damaged(self->data, "the index leads to another key's row");
+    return section->table == table ? read_rows(self, section, place, 1, row, ring)
+                                   : wrong_key(self);
+}
+
+status row_file_check(const row_file *self, const row_shape *shapes, uint64_t address,
+                      uint64_t hash, const stored_row *row)
+{
+    uint32_t place = (uint32_t)(address - self->first_address);
+    TRY(check_row(self, row_file_section_at(self, place), shapes, row));
+    return row->hash == hash ? STATUS_OK : wrong_key(self);
 }
 
 /* The end of the span that is worth one read, from the chosen row at `first` on. */
@@ -108,12 +117,12 @@ status row_file_scan(const row_file *self, const row_section *only, const uint64
         if (!section || place >= end) {
             section = row_file_section_at(self, first = place);
             end = span_end(section, chosen, first);
-            span_result = read_rows(self, section, first, end - first, span.data);
+            span_result = read_rows(self, section, first, end - first, span.data, NULL);
         }
         stored_row *row = (stored_row *)((char *)span.data + (place - first) * section->row_bytes);
         /* Part of a span that is damaged or cut short may still be read. */
-        result =
-            span_result == STATUS_CORRUPT ? read_rows(self, section, place, 1, row) : span_result;
+        result = span_result == STATUS_CORRUPT ? read_rows(self, section, place, 1, row, NULL)
+                                               : span_result;
         if (result == STATUS_OK) result = check_row(self, section, shapes, row);
         if (result == STATUS_OK || result == STATUS_CORRUPT)
             result = visit(context, section, place, result == STATUS_OK ? row : NULL);

@@ -55,9 +55,13 @@ void row_file_add_section(row_file *self, uint32_t table, uint32_t row_bytes, ui
 uint64_t row_file_bytes(const row_file *self);
 const row_section *row_file_section_at(const row_file *self, uint32_t place);
 
-/* Reads the row at that address, and checks that it is whole and is that key's. */
-status row_file_read(const row_file *self, const row_shape *shapes, uint64_t address,
-                     uint32_t table, uint64_t hash, stored_row *row);
+/* Reads the table's row at that address, or leaves the read in `ring`, which may be NULL. */
+status row_file_read(const row_file *self, uint64_t address, uint32_t table, stored_row *row,
+                     read_ring *ring);
+
+/* Checks that the row from that address is whole, and is that key's. */
+status row_file_check(const row_file *self, const row_shape *shapes, uint64_t address,
+                      uint64_t hash, const stored_row *row);
 
 /* A damaged row comes as NULL, with the message set. Return STATUS_CORRUPT to stop at it. */
 typedef status (*scan_visitor)(void *context, const row_section *section, uint32_t place,

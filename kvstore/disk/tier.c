@@ -12,11 +12,11 @@ static const double SETTLE_SECONDS = 30;
 /* ---- Creating ---- */
 
 static status read_stored(void *state, uint32_t table, const uint64_t *hashes, size_t count,
-                          uint64_t *addresses, char *rows)
+                          uint64_t *addresses, char *rows, read_ring *ring)
 {
     version *files;
     TRY(state_find(state, table, hashes, count, addresses, &files));
-    status result = version_read(files, table, hashes, count, addresses, rows);
+    status result = version_read(files, table, hashes, count, addresses, rows, ring);
     version_release(files);
     return result;
 }
@@ -161,6 +161,11 @@ status tier_prefetch(disk_tier *tier, uint32_t table, const uint64_t *hashes, si
                                          : prefetch_add(tier->ahead, table, hashes, count);
 }
 
+bool tier_list_prefetched(disk_tier *tier, uint32_t table, buffer *hashes, size_t *count)
+{
+    return prefetch_list(tier->ahead, table, hashes, count);
+}
+
 void tier_release(disk_tier *tier, uint32_t table, const uint64_t *hashes,
                   const uint64_t *addresses, size_t count)
 {
@@ -179,7 +184,7 @@ disk_usage tier_measure(disk_tier *tier)
 {
     state_usage state = state_measure(tier->state);
     disk_usage usage = {.memory_bytes = state.index_memory_bytes + state.locator_bytes +
-                                        state.marks_bytes + prefetch_bytes(tier->ahead) +
+                                        state.marks_bytes + prefetch_held_bytes(tier->ahead) +
                                         (tier->has_erased ? tier->erasure_bytes : 0),
                         .wait_seconds = (double)tier->wait_nanoseconds * 1e-9,
                         .files = state.files,

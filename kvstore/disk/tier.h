@@ -25,6 +25,9 @@ status tier_fetch(disk_tier *tier, uint32_t table, const uint64_t *hashes, size_
                   row_visitor visit, void *context);
 status tier_prefetch(disk_tier *tier, uint32_t table, const uint64_t *hashes, size_t count);
 
+/* As prefetch_list. */
+bool tier_list_prefetched(disk_tier *tier, uint32_t table, buffer *hashes, size_t *count);
+
 /* Says that up to PIECE_ROWS fetched rows are now dirty in memory, so their copies are dead. */
 void tier_release(disk_tier *tier, uint32_t table, const uint64_t *hashes,
                   const uint64_t *addresses, size_t count);

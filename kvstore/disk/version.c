@@ -83,19 +83,37 @@ status version_find(const version *self, uint32_t table, const uint64_t *hashes,
     return STATUS_OK;
 }
 
+static status read_rows(const row_file *const *files, uint32_t table, const uint64_t *addresses,
+                        size_t count, char *rows, size_t stride, read_ring *ring)
+{
+    for (size_t i = 0; i < count; i++)
+        if (files[i])
+            TRY(row_file_read(files[i], addresses[i], table, (stored_row *)(rows + i * stride),
+                              ring));
+    return STATUS_OK;
+}
+
 status version_read(const version *self, uint32_t table, const uint64_t *hashes, size_t count,
-                    const uint64_t *addresses, char *rows)
+                    const uint64_t *addresses, char *rows, read_ring *ring)
 {
     const row_shape *shapes = self->tables->shapes;
     size_t stride = stored_size(&shapes[table], true);
+    const row_file *files[PIECE_ROWS] = {0};
     for (size_t i = 0; i < count; i++) {
         if (addresses[i] == NO_ADDRESS) continue;
         ptrdiff_t at = version_locate(self, addresses[i]);
         ASSERT(at != NO_FILE);
-        TRY(row_file_read(self->files[at].file, shapes, addresses[i], table, hashes[i],
-                          (stored_row *)(rows + i * stride)));
+        files[i] = self->files[at].file;
     }
-    return STATUS_OK;
+    status result = read_rows(files, table, addresses, count, rows, stride, ring);
+    /* Plain reads may yet succeed, and if not they say why. */
+    if (ring && !ring_finish(ring))
+        result = read_rows(files, table, addresses, count, rows, stride, NULL);
+    for (size_t i = 0; i < count && result == STATUS_OK; i++)
+        if (files[i])
+            result = row_file_check(files[i], shapes, addresses[i], hashes[i],
+                                    (stored_row *)(rows + i * stride));
+    return result;
 }
 
 status list_hash(buffer *items, size_t *count, uint64_t hash)

@@ -61,9 +61,9 @@ status version_find(const version *self, uint32_t table, const uint64_t *hashes,
                     uint64_t *addresses);
 
 /* Reads the row at each address but NO_ADDRESS into its place in `rows`. Places are as large as a
- * row with a vector. */
+ * row with a vector. `ring` may be NULL. */
 status version_read(const version *self, uint32_t table, const uint64_t *hashes, size_t count,
-                    const uint64_t *addresses, char *rows);
+                    const uint64_t *addresses, char *rows, read_ring *ring);
 
 /* Appends, as the keys of sort_items, the index's hashes in the range, some more than once. Lowers
  * range->last if there are more than about `limit`. */

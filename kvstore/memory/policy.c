@@ -8,6 +8,12 @@ void shard_set_usage_rules(row_shard *shard, uint32_t table, decay_rule decay, u
     shard->tables[table].admit_after = admit_after;
 }
 
+void shard_set_probation(row_shard *shard, uint32_t table, bool applies)
+{
+    /* Only the upper cache knows whether a row has been used again. */
+    shard->tables[table].has_probation = applies && !shard->upper;
+}
+
 void shard_resize_disk(row_shard *shard, size_t budget, uint64_t limit)
 {
     disk_settings settings = {.budget = budget, .limit = limit};

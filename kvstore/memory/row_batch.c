@@ -2,6 +2,7 @@
 #include "kvstore/base/budget.h"
 #include "kvstore/memory/capture.h"
 #include "kvstore/memory/fill.h"
+#include "kvstore/memory/probation.h"
 #include "kvstore/memory/uses.h"
 
 enum { AHEAD = 16, BURST = 512, STAGGERED_BATCHES = 16 };
@@ -10,10 +11,11 @@ enum { AHEAD = 16, BURST = 512, STAGGERED_BATCHES = 16 };
 
 /* A hash that has no vector in memory. Misses are listed in the order of their places. */
 typedef struct batch_miss {
-    uint32_t place;   /* among the batch's hashes */
-    uint32_t record;  /* among the fetched records, or NO_RECORD */
-    bool unadmitted;  /* the row is in memory, without a vector */
-    uint64_t address; /* of the fetched record */
+    uint32_t place;  /* among the batch's hashes */
+    uint32_t record; /* among the fetched records, or NO_RECORD */
+    bool unadmitted; /* the row is in memory, without a vector */
+    bool has_vector; /* this and the address are the fetched record's */
+    uint64_t address;
 } batch_miss;
 
 static row_table *table_of(const row_batch *batch)
@@ -72,6 +74,14 @@ void shard_expect_slots(const row_shard *shard, uint32_t table, const uint32_t *
 size_t shard_fetch_limit(const row_shard *shard, uint32_t table)
 {
     return shard->buffer_bytes / 2 / record_size(table_shape(&shard->tables[table]), true);
+}
+
+size_t shard_fetch_bytes(const row_shard *shard, uint32_t table, size_t count)
+{
+    if (!count || !shard_uses_disk(shard)) return 0;
+    /* A reader does not count its rows. */
+    if (!shard_is_cache(shard)) count = MIN(count, shard_disk_rows(shard, table).only_on_disk);
+    return count * (record_size(table_shape(&shard->tables[table]), true) + 2 * sizeof(sort_item));
 }
 
 static status list_misses(row_batch *batch, const row_set *unadmitted)
@@ -142,6 +152,7 @@ static status keep_record(void *context, uint64_t miss_index, const row_record *
     if (bytes > MAX(batch->records.capacity, LEAST_PIECE_BYTES)) bytes = batch->miss_count * stride;
     TRY(buffer_extend(&batch->records, bytes));
     miss->record = (uint32_t)batch->fetched++;
+    miss->has_vector = record_weights(record);
     miss->address = address;
     memcpy(record_of(batch, miss), record, record_size(shape, record_weights(record)));
     return STATUS_OK;
@@ -185,7 +196,10 @@ status shard_fetch_newest(row_shard *shard, uint32_t table, const uint64_t *hash
 void shard_count(const row_batch *batch, bool inserting)
 {
     table_counters *counters = &table_of(batch)->counters;
-    counter_add(&counters->memory_hits, batch->count - batch->miss_count + batch->unadmitted_count);
+    uint64_t hits = batch->count - batch->miss_count + batch->unadmitted_count;
+    uint64_t early = inserting ? MIN(table_of(batch)->early_rows, hits) : 0;
+    if (early) table_of(batch)->early_rows -= early;
+    counter_add(&counters->memory_hits, hits - early);
     counter_add(&counters->disk_reads, batch->fetched);
     counter_add(inserting ? &counters->inserts : &counters->unknown,
                 batch->miss_count - batch->unadmitted_count - batch->fetched);
@@ -239,10 +253,10 @@ static size_t rows_to_add(const row_batch *batch, int set, bool overrides_admiss
 
 size_t shard_growth(const row_batch *batch, bool overrides_admission)
 {
-    size_t bytes = 0;
+    const row_table *table = table_of(batch);
+    size_t bytes = table->has_probation ? probation_growth(table, batch->fetched) : 0;
     for (int set = 0; set < SETS && batch->miss_count; set++)
-        bytes += row_set_growth(&table_of(batch)->sets[set],
-                                rows_to_add(batch, set, overrides_admission));
+        bytes += row_set_growth(&table->sets[set], rows_to_add(batch, set, overrides_admission));
     return bytes;
 }
 
@@ -255,6 +269,21 @@ status shard_reserve(const row_batch *batch, bool overrides_admission)
 }
 
 /* ---- Committing ---- */
+
+/* Writes and lookups say nothing of which rows training will use again. */
+static bool has_probation(const row_batch *batch, const row_uses *uses)
+{
+    return table_of(batch)->has_probation && (uses->is_early || (uses->counts && !uses->no_touch));
+}
+
+static size_t fetched_vectors(const row_batch *batch)
+{
+    const batch_miss *misses = batch->misses.data;
+    size_t count = 0;
+    for (size_t i = 0; i < batch->miss_count; i++)
+        count += misses[i].record != NO_RECORD && misses[i].has_vector;
+    return count;
+}
 
 /* Fetched rows that are now dirty in memory, and so need no copy on disk. */
 typedef struct dead_copies {
@@ -281,11 +310,16 @@ static bool commit_miss(row_batch *batch, const row_uses *uses, const batch_miss
     add_use(&usage, &table->decay, uses, miss->place);
 
     bool had_vector = record && record_weights(record);
-    if (uses->no_touch && !had_vector) return false;
-    bool admitted = had_vector || (uses->admitted ? uses->admitted[miss->place]
-                                                  : usage.count >= (float)table->admit_after);
+    if (uses->no_touch && !(uses->is_early ? record != NULL : had_vector)) return false;
+    bool admitted = had_vector ||
+                    (uses->admitted ? uses->admitted[miss->place]
+                                    : !uses->no_touch && usage.count >= (float)table->admit_after);
     row_set *set = &table->sets[admitted ? SET_ADMITTED : SET_UNADMITTED];
-    if (admitted || slot == NO_SLOT) slot = table_add(table, set, batch->hashes[miss->place]);
+    if (had_vector && has_probation(batch, uses))
+        slot = probation_add(table, batch->hashes[miss->place], &record->usage,
+                             uses->now.step + uses->is_early);
+    else if (admitted || slot == NO_SLOT)
+        slot = table_add(table, set, batch->hashes[miss->place]);
     if (had_vector) row_set_load(set, slot, record);
     row_set_meta(set)[slot].usage = usage;
     row_set_meta(set)[slot].dirty = true;
@@ -308,12 +342,17 @@ static new_rows commit_misses(row_batch *batch, const row_uses *uses)
     if (batch->unadmitted_count)
         row_set_find(&sets[SET_UNADMITTED], hashes, batch->miss_count, old_slots);
 
-    size_t created = 0, promoted = 0;
+    if (has_probation(batch, uses))
+        probation_make_way(batch, fetched_vectors(batch), uses->now.step);
+    size_t created = 0, promoted = 0,
+           record_bytes = record_size(table_shape(table_of(batch)), true);
     dead_copies dead = {0};
     for (size_t i = 0; i < batch->miss_count; i++) {
         if (i % BURST == 0)
             index_prefetch(&sets[SET_ADMITTED].index, hashes + i,
                            MIN(batch->miss_count - i, BURST));
+        if (i + AHEAD < batch->miss_count && misses[i + AHEAD].record != NO_RECORD)
+            prefetch_bytes(record_of(batch, &misses[i + AHEAD]), record_bytes);
         uint32_t old_slot = misses[i].unadmitted ? old_slots[i] : NO_SLOT;
         ASSERT(!misses[i].unadmitted || old_slot != NO_SLOT);
         if (!commit_miss(batch, uses, &misses[i], old_slot, &dead)) continue;
@@ -333,9 +372,20 @@ new_rows shard_commit(row_batch *batch, const row_uses *uses)
     ASSERT(batch->pinned && !shard_is_cache(batch->shard));
     table_refresh_slots(table, batch);
     if (batch->shard->capture) capture_batch(batch);
+    uses_apply(table);
+    if (has_probation(batch, uses) && !uses->is_early) probation_observe(batch, uses->now.step);
     uses_commit(table, batch, uses);
     batch->saves = table->saves;
     return batch->miss_count ? commit_misses(batch, uses) : (new_rows){0};
+}
+
+void shard_commit_early(row_batch *batch, moment now)
+{
+    counter_add(&table_of(batch)->counters.disk_reads, batch->fetched);
+    table_of(batch)->early_rows += batch->fetched;
+    shard_pin(batch);
+    shard_commit(batch, &(row_uses){.now = now, .no_touch = true, .is_early = true});
+    shard_unpin(batch);
 }
 
 void shard_mark_written(row_batch *batch)

@@ -86,10 +86,12 @@ uint32_t row_set_add(row_set *set, uint64_t hash)
     return slot;
 }
 
-static void prefetch_bytes(const void *bytes, size_t count)
+void row_set_replace(row_set *set, uint32_t slot, uint64_t hash)
 {
-    for (size_t at = 0; at < MIN(count, 8 * CACHE_LINE); at += CACHE_LINE)
-        prefetch_line((const char *)bytes + at);
+    row_meta *meta = row_set_meta(set);
+    index_remove(&set->index, meta, slot);
+    meta[slot] = (row_meta){.hash = hash, .dirty = true};
+    index_add(&set->index, meta, slot);
 }
 
 void row_set_prefetch_weights(const row_set *set, uint32_t slot)

@@ -64,6 +64,9 @@ status row_set_reserve(row_set *set, size_t extra_rows);
 /* Adds an absent row with zeroed usage and state. Its weights are the caller's to write. */
 uint32_t row_set_add(row_set *set, uint64_t hash);
 
+/* Gives the slot of one row to an absent one, which the caller must then load. No row moves. */
+void row_set_replace(row_set *set, uint32_t slot, uint64_t hash);
+
 /* `slots` are distinct. */
 void row_set_remove(row_set *set, const uint32_t *slots, size_t count);
 

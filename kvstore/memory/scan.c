@@ -20,6 +20,17 @@ status shard_prefetch(row_shard *shard, uint32_t table, const uint64_t *hashes, 
     return result;
 }
 
+bool shard_list_prefetched(row_shard *shard, uint32_t table, moment now, buffer *hashes,
+                           size_t *count)
+{
+    row_table *rows = &shard->tables[table];
+    /* Rows for a later batch would leave again before it comes. */
+    if (rows->early_step == now.step) return true;
+    bool is_read = tier_list_prefetched(shard->tier, rows->number, hashes, count);
+    if (*count) rows->early_step = now.step;
+    return is_read;
+}
+
 /* ---- Erasing ---- */
 
 static status count_block(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count,
@@ -231,29 +242,29 @@ status shard_scan(const row_shard *shard, uint32_t table, const row_ranking *ran
 
 typedef struct leaving_rows {
     const row_table *table;
-    const row_scan *victims;
-    size_t prefetched;
+    const scanned_row *victims;
+    size_t count, prefetched;
 } leaving_rows;
 
 static void save_victim(void *context, size_t index, row_record *record)
 {
     leaving_rows *job = context;
-    const scanned_row *rows = job->victims->rows;
+    const scanned_row *rows = job->victims;
     /* In bursts, so that their misses of the TLB overlap. */
     if (index >= job->prefetched) {
-        job->prefetched = MIN(index + BURST, job->victims->count);
+        job->prefetched = MIN(index + BURST, job->count);
         for (const scanned_row *row = rows + index; row < rows + job->prefetched; row++)
             if (row->spills) row_set_prefetch(&job->table->sets[row->set], row->slot);
     }
     row_set_save(&job->table->sets[rows[index].set], rows[index].slot, record);
 }
 
-static status write_victims(row_table *table, disk_tier *tier, row_scan *victims)
+status table_write_victims(row_table *table, disk_tier *tier, const scanned_row *victims,
+                           size_t count, row_change *changes)
 {
-    row_change *changes = victims->scratch.data;
-    size_t count = victims->count, spills = 0, expired = 0;
+    size_t spills = 0, expired = 0;
     for (size_t i = 0; i < count; i++) {
-        const scanned_row *row = &victims->rows[i];
+        const scanned_row *row = &victims[i];
         const row_set *set = &table->sets[row->set];
         spills += row->spills;
         expired += row->key == KEY_EXPIRED;
@@ -264,7 +275,7 @@ static status write_victims(row_table *table, disk_tier *tier, row_scan *victims
     }
     if (spills || (count && !tier_is_empty(tier)))
         TRY(tier_write(tier, table->number, changes, count, save_victim,
-                       &(leaving_rows){table, victims, 0}));
+                       &(leaving_rows){table, victims, count, 0}));
     counter_add(&table->counters.spilled, spills);
     counter_add(&table->counters.dropped, count - spills);
     counter_add(&table->counters.expired, expired);
@@ -278,7 +289,9 @@ status shard_evict(row_shard *shard, uint32_t table, row_scan *victims, bool exa
     uint64_t *hashes = victims->scratch.data;
     for (size_t i = 0; i < victims->count; i++) hashes[i] = victims->rows[i].hash;
     if (shard->capture) capture_leaving(shard, table, hashes, victims->count);
-    if (!shard_is_cache(shard)) TRY(write_victims(rows, shard->tier, victims));
+    if (!shard_is_cache(shard))
+        TRY(table_write_victims(rows, shard->tier, victims->rows, victims->count,
+                                victims->scratch.data));
     for (int which = 0; which < SETS; which++) {
         row_set *set = &rows->sets[which];
         uint32_t *slots = victims->scratch.data;

@@ -25,7 +25,6 @@ typedef struct row_shard row_shard;
 status shard_create(uint32_t table_count, uint32_t ranks, hash_range owned, row_shard **created);
 status shard_define_table(row_shard *shard, uint32_t table, const row_shape *shape,
                           decay_rule decay, uint32_t admit_after);
-void shard_destroy(row_shard *shard);
 
 /* Copies of rows above the shard, in a GPU, which may be newer than the shard's own. */
 typedef struct upper_cache {
@@ -48,6 +47,7 @@ uint32_t shard_table_count(const row_shard *shard);
 uint32_t shard_table_number(const row_shard *shard, uint32_t table);
 uint64_t shard_hash_scale(const row_shard *shard);
 bool shard_is_cache(const row_shard *shard);
+bool shard_has_upper_cache(const row_shard *shard);
 bool shard_uses_disk(const row_shard *shard);
 
 /* Lookups run side by side, so they add to these atomically. */
@@ -90,10 +90,14 @@ void shard_set_usage_rules(row_shard *shard, uint32_t table, decay_rule decay,
                            uint32_t admit_after);
 void shard_resize_disk(row_shard *shard, size_t budget, uint64_t limit);
 
-/* ---- Starting over: reset.c ---- */
+/* While it applies, rows that training fetches may take the place of others: see probation.h. */
+void shard_set_probation(row_shard *shard, uint32_t table, bool applies);
+
+/* ---- Starting over, and ending: reset.c ---- */
 
 /* Forgets every row, and closes the disk tier. Only database_create or shard_destroy may follow. */
 void shard_reset(row_shard *shard);
+void shard_destroy(row_shard *shard);
 
 /* ---- Batches: row_batch.c ---- */
 
@@ -136,6 +140,9 @@ void shard_expect_slots(const row_shard *shard, uint32_t table, const uint32_t *
 /* How many rows may be fetched at once without making room for them first. */
 size_t shard_fetch_limit(const row_shard *shard, uint32_t table);
 
+/* The most that fetching that many of a table's rows can take. */
+size_t shard_fetch_bytes(const row_shard *shard, uint32_t table, size_t count);
+
 /* Finds distinct hashes in memory. They must outlive the batch's use. */
 status shard_find(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count,
                   row_batch *batch);
@@ -170,6 +177,7 @@ typedef struct row_uses {
     const float *scores;
     const uint8_t *admitted; /* decides in place of `admit_after` */
     bool no_touch;           /* only brings in the fetched vectors, and leaves all usage as it is */
+    bool is_early;           /* see shard_commit_early */
     bool may_defer;          /* the arrays last until the batch is unpinned: see shard_apply_uses */
 } row_uses;
 
@@ -181,6 +189,10 @@ typedef struct new_rows {
 } new_rows;
 
 new_rows shard_commit(row_batch *batch, const row_uses *uses);
+
+/* Moves prefetched rows into memory as they are, before the forward pass that will use them. The
+ * batch is not pinned, and is reserved with `overrides_admission`. */
+void shard_commit_early(row_batch *batch, moment now);
 
 /* Brings a pinned batch's slots up to date, and marks its rows dirty. An erased row has NO_SLOT. */
 void shard_mark_written(row_batch *batch);
@@ -216,6 +228,11 @@ void shard_demote(row_batch *batch, const uint8_t *admitted);
 
 /* Reads ahead those of the rows that are not in memory. */
 status shard_prefetch(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count);
+
+/* For a trainer. Returns false while the table's next prefetched rows are being read. Then it lists
+ * their distinct hashes, if it has listed none in this step. */
+bool shard_list_prefetched(row_shard *shard, uint32_t table, moment now, buffer *hashes,
+                           size_t *count);
 
 /* Adds to *found how many of the distinct hashes have a row in any tier, damaged or not. */
 status shard_count_rows(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count,

@@ -26,20 +26,6 @@ status shard_define_table(row_shard *shard, uint32_t table, const row_shape *sha
     return row_set_init(&rows->sets[SET_UNADMITTED], &(row_shape){0}, shard->ranks);
 }
 
-void shard_destroy(row_shard *shard)
-{
-    if (!shard) return;
-    for (row_table *table = shard->tables; table < shard->tables + shard->table_count; table++) {
-        ASSERT(!table->pinned);
-        for (int set = 0; set < SETS; set++) row_set_free(&table->sets[set]);
-    }
-    tier_destroy(shard->tier);
-    record_map_free(&shard->fill_queue);
-    pthread_mutex_destroy(&shard->fill_lock);
-    free(shard->tables);
-    free(shard);
-}
-
 /* ---- The upper cache. A reader's rows never change, so it has nothing to bring back ---- */
 
 void shard_attach_upper_cache(row_shard *shard, const upper_cache *calls, void *context)
@@ -95,6 +81,11 @@ bool shard_is_cache(const row_shard *shard)
     return shard->fill_limit != 0;
 }
 
+bool shard_has_upper_cache(const row_shard *shard)
+{
+    return shard->upper != NULL;
+}
+
 bool shard_uses_disk(const row_shard *shard)
 {
     return shard->reader || !tier_is_empty(shard->tier);
@@ -123,7 +114,10 @@ table_usage shard_table_usage(const row_shard *shard, uint32_t table)
 
 disk_usage shard_disk_usage(const row_shard *shard)
 {
-    return shard->reader ? reader_measure(shard->reader) : tier_measure(shard->tier);
+    if (shard->reader) return reader_measure(shard->reader);
+    disk_usage usage = tier_measure(shard->tier);
+    usage.memory_bytes += shard->probation_bytes;
+    return usage;
 }
 
 disk_rows shard_disk_rows(const row_shard *shard, uint32_t table)

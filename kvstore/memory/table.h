@@ -18,6 +18,8 @@ typedef struct deferred_uses {
     row_uses uses;
 } deferred_uses;
 
+typedef struct probation probation;
+
 typedef struct row_table {
     uint32_t number; /* in keys on disk; it stays the same when a config changes its order */
     row_shape shape; /* of its records. A cache's rows lack the state */
@@ -29,6 +31,10 @@ typedef struct row_table {
     bool sweeping;            /* only then are the rows' `pinned` bits set */
     uint64_t saves;           /* times that a checkpoint has marked its rows clean */
     expiry_rule pending_rule; /* of the round under way, which is yet to apply it on disk */
+    bool has_probation;
+    probation *probation; /* NULL until it is first needed */
+    uint32_t early_step;  /* in which prefetched rows were last listed */
+    uint64_t early_rows;  /* counted as read, and so not to be counted as hits */
     table_counters counters;
     uint64_t rows_added, bytes_added;
 } row_table;
@@ -45,6 +51,7 @@ struct row_shard {
     const upper_cache *upper; /* or NULL */
     void *upper_context;
     row_capture *capture; /* NULL unless a checkpoint still needs rows from memory */
+    uint64_t probation_bytes;
 
     /* A reader's. */
     size_t fill_limit;    /* 0 for a trainer */
@@ -88,6 +95,11 @@ static inline size_t rows_per_write(const row_shard *shard, size_t record_bytes)
 {
     return MAX(MIN(shard->buffer_bytes / 4, MIB) / record_bytes, 1);
 }
+
+/* Hands rows that are about to leave memory to the disk tier, all or none, and counts them.
+ * `changes` is scratch for as many. */
+status table_write_victims(row_table *table, disk_tier *tier, const scanned_row *victims,
+                           size_t count, row_change *changes);
 
 /* As tier_fetch, for a reader too. */
 status shard_read_disk(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count,

@@ -67,7 +67,7 @@ static status keep_format1_row(void *context, uint64_t place, const row_record *
 
 /* Reads the rows whose addresses are NO_ADDRESS, and sets those of the ones that exist. */
 static status read_shard(const reader_shard *shard, uint32_t table, const uint64_t *hashes,
-                         size_t count, piece into)
+                         size_t count, piece into, read_ring *ring)
 {
     uint64_t found[PIECE_ROWS];
     for (size_t i = 0; i < count; i++) found[i] = into.addresses[i] ? UNWRITTEN : NO_ADDRESS;
@@ -77,7 +77,7 @@ static status read_shard(const reader_shard *shard, uint32_t table, const uint64
     } else {
         TRY(version_find(shard->rows->version, table, hashes, count, found));
         snapshot_keep_live(shard->rows, found, count);
-        TRY(version_read(shard->rows->version, table, hashes, count, found, into.rows));
+        TRY(version_read(shard->rows->version, table, hashes, count, found, into.rows, ring));
     }
     for (size_t i = 0; i < count; i++)
         if (found[i] && !into.addresses[i] &&
@@ -87,7 +87,7 @@ static status read_shard(const reader_shard *shard, uint32_t table, const uint64
 }
 
 static status read_stored(void *context, uint32_t table, const uint64_t *hashes, size_t count,
-                          uint64_t *addresses, char *rows)
+                          uint64_t *addresses, char *rows, read_ring *ring)
 {
     const disk_reader *self = context;
     const row_shape *shape = &self->tables.shapes[table];
@@ -99,7 +99,7 @@ static status read_stored(void *context, uint32_t table, const uint64_t *hashes,
         if (end > first)
             TRY(read_shard(
                 shard, table, hashes + first, end - first,
-                (piece){shape, addresses + first, rows + first * stored_size(shape, true)}));
+                (piece){shape, addresses + first, rows + first * stored_size(shape, true)}, ring));
     }
     return STATUS_OK;
 }
@@ -156,7 +156,7 @@ status reader_list(disk_reader *self, uint32_t table, hash_range *range, size_t 
 
 disk_usage reader_measure(disk_reader *self)
 {
-    disk_usage usage = {.memory_bytes = prefetch_bytes(self->ahead),
+    disk_usage usage = {.memory_bytes = prefetch_held_bytes(self->ahead),
                         .write_buffer_bytes = write_buffer_share(&self->options.settings),
                         .wait_seconds = (double)self->wait_nanoseconds * 1e-9};
     for (const reader_shard *shard = self->shards; shard < self->shards + self->count; shard++) {
@@ -304,8 +304,9 @@ static status pass_if_first(void *context, const streamed_row *row, bool *reside
     _Alignas(stored_row) char bytes[sizeof(stored_row) + MAX_RECORD_BYTES];
     for (const reader_shard *each = self->shards;
          shards_overlap(self) && each < job->shard && !address; each++) {
-        status result = read_shard(each, row->table, &row->hash, 1,
-                                   (piece){&self->tables.shapes[row->table], &address, bytes});
+        status result =
+            read_shard(each, row->table, &row->hash, 1,
+                       (piece){&self->tables.shapes[row->table], &address, bytes}, NULL);
         /* The earlier shard's row is the one that counts, even if it is lost. */
         if (result == STATUS_CORRUPT && job->stream->damaged) return STATUS_OK;
         TRY(result);

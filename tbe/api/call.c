@@ -47,6 +47,7 @@ status api_enter(ebb_store *store, const char *call, access_mode mode)
     bool shares = mode == ACCESS_SHARED || mode == ACCESS_WATCHER;
     entered_at[nesting] = mode == ACCESS_WATCHER ? 0 : monotonic_seconds();
     entered[nesting++] = store;
+    if (!shares) housekeeper_interrupt(&store->keeper);
     (shares ? pthread_rwlock_rdlock : pthread_rwlock_wrlock)(&store->lock);
     if (mode != ACCESS_RECOVERY && store->trainer && store->trainer->emptied) {
         api_leave(store, STATUS_OK);
@@ -56,6 +57,7 @@ status api_enter(ebb_store *store, const char *call, access_mode mode)
             call);
     }
     if (shares) return STATUS_OK;
+    housekeeper_note_return(&store->keeper);
     store->comm.call = call;
     store->comm.step = store->progress.now.step;
     comm_progress(&store->comm);

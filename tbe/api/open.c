@@ -224,6 +224,7 @@ static status open_store(opening *job)
 static void destroy(ebb_store *store)
 {
     if (!store) return;
+    housekeeper_destroy(&store->keeper);
     saver_destroy(store->saver);
     comm_abandon(&store->comm);
     engine_close(store->engine);

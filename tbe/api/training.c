@@ -25,6 +25,7 @@ ebb_status ebb_forward(ebb_store *store, const ebb_input *input, const ebb_outpu
     if (result == STATUS_OK) {
         store->monitor.ids += in.num_ids;
         store->trainer->changed = true;
+        housekeeper_call(&store->keeper);
     }
     return api_leave(store, result);
 }
@@ -66,7 +67,9 @@ ebb_status ebb_prefetch(ebb_store *store, const ebb_input *input)
     ebb_input in;
     API_TRY(IMPORT(&in, input, "input"));
     API_TRY(api_enter(store, "prefetch", ACCESS_EXCLUSIVE));
-    return api_leave(store, store->engine->calls->prefetch(store->engine, &in));
+    status result = store->engine->calls->prefetch(store->engine, &in);
+    if (store->engine->open_count) housekeeper_call(&store->keeper);
+    return api_leave(store, result);
 }
 
 static status import_gradients(ebb_gradient **copies, const ebb_gradient *gradients, size_t count,

@@ -95,6 +95,18 @@ void id_set_add_ids(id_set *set, const uint64_t *ids, size_t count)
     }
 }
 
+bool id_set_has_ids(const id_set *set, size_t first, const uint64_t *ids, size_t count)
+{
+    uint64_t hashes[BLOCK], differences = 0;
+    for (size_t done = 0; done < count && !differences; done += BLOCK) {
+        size_t length = MIN(count - done, BLOCK);
+        const uint32_t *places = set->places + first + done;
+        hash_ids(ids + done, length, hashes);
+        for (size_t i = 0; i < length; i++) differences |= hashes[i] ^ set->hashes[places[i]];
+    }
+    return !differences;
+}
+
 status id_set_of_ids(id_set *set, const uint64_t *ids, size_t count)
 {
     buffer cells = {0};

@@ -4,6 +4,7 @@
 
 #include "kvstore/base/alloc.h"
 
+#include <stdbool.h>
 #include <stdint.h>
 
 /* Zero it to start. It keeps its memory from one use to the next. */
@@ -28,6 +29,9 @@ status id_set_begin(id_set *set, size_t total, buffer *cells);
 
 void id_set_add_ids(id_set *set, const uint64_t *ids, size_t count);
 void id_set_add_hashes(id_set *set, const uint64_t *hashes, size_t count);
+
+/* Whether the occurrences from `first` on are exactly these ids. */
+bool id_set_has_ids(const id_set *set, size_t first, const uint64_t *ids, size_t count);
 
 /* Both at once, with scratch of its own. */
 status id_set_of_ids(id_set *set, const uint64_t *ids, size_t count);

@@ -1,22 +1,11 @@
 #include "tbe/batch/resident.h"
 
-#include "kvstore/base/sort.h"
 #include "tbe/batch/zero_reads.h"
 #include "tbe/store/clock.h"
 
 static row_batch *batch_at(row_batch *batches, size_t stride, size_t index)
 {
     return (row_batch *)((char *)batches + index * stride);
-}
-
-size_t resident_fetch_bytes(const row_parts *parts, uint32_t table, size_t count)
-{
-    if (!count || !shard_uses_disk(parts->shard)) return 0;
-    const row_shape *shape = &parts->catalog->config.tables[table].shape;
-    /* A reader does not count its rows. */
-    if (!shard_is_cache(parts->shard))
-        count = MIN(count, shard_disk_rows(parts->shard, table).only_on_disk);
-    return count * (record_size(shape, true) + 2 * sizeof(sort_item));
 }
 
 status resident_take(headroom *room, open_batch *batch, size_t bytes)
@@ -40,7 +29,7 @@ status resident_fetch(const row_parts *parts, open_batch *batch, thread_pool *po
     if (!shard_uses_disk(parts->shard)) return STATUS_OK;
     for (size_t t = 0; t < tables; t++) {
         const row_batch *rows = &batch->tables[t].rows;
-        size_t most = resident_fetch_bytes(parts, rows->table, rows->miss_count);
+        size_t most = shard_fetch_bytes(parts->shard, rows->table, rows->miss_count);
         bytes += most - MIN(rows->records.capacity, most);
     }
     TRY(resident_take(parts->room, batch, bytes));

@@ -4,9 +4,6 @@
 #include "tbe/batch/batch.h"
 #include "tbe/store/parts.h"
 
-/* The most that fetching that many of a table's rows can take. */
-size_t resident_fetch_bytes(const row_parts *parts, uint32_t table, size_t count);
-
 /* As headroom_take, but the rows that a batch has found stay in memory. */
 status resident_take(headroom *room, open_batch *batch, size_t bytes);
 

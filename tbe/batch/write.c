@@ -133,7 +133,7 @@ status write_rows(const row_parts *parts, training_progress *progress, uint32_t 
     for (size_t i = 0; in->last_times && i < count; i++) newest = fmax(newest, in->last_times[i]);
     TRY(check_times(parts, newest));
     TRY(headroom_take(parts->room,
-                      count * CALL_BYTES_PER_ID + resident_fetch_bytes(parts, table, count)));
+                      count * CALL_BYTES_PER_ID + shard_fetch_bytes(parts->shard, table, count)));
     id_set distinct = {0};
     row_batch batch = {0};
     status result = id_set_of_ids(&distinct, ids, count);

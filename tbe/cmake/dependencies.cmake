@@ -29,6 +29,17 @@ require_library(YAML yaml.h yaml libyaml-dev yaml)
 find_package(Threads REQUIRED)
 target_link_libraries(ebbkv_dependencies INTERFACE Threads::Threads m ${CMAKE_DL_LIBS})
 
+# Without it, threads do the reads from a device.
+find_path(URING_INCLUDE_DIR liburing.h)
+find_library(URING_LIBRARY uring)
+set(optional_libraries)
+if(URING_INCLUDE_DIR AND URING_LIBRARY)
+  set(optional_libraries ${URING_LIBRARY})
+  target_include_directories(ebbkv_dependencies SYSTEM INTERFACE ${URING_INCLUDE_DIR})
+  target_link_libraries(ebbkv_dependencies INTERFACE ${URING_LIBRARY})
+  target_compile_definitions(ebbkv_dependencies INTERFACE EBBKV_HAS_LIBURING)
+endif()
+
 if(EBBKV_MPI)
   find_package(MPI COMPONENTS C)
 endif()

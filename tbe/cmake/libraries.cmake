@@ -22,6 +22,6 @@ add_custom_command(
   VERBATIM)
 add_library(ebbkv_static STATIC ${merged})
 target_include_directories(ebbkv_static INTERFACE ${public_headers})
-target_link_libraries(ebbkv_static INTERFACE ${ROCKSDB_LIBRARY} ${YAML_LIBRARY} pthread m
-                                             ${CMAKE_DL_LIBS})
+target_link_libraries(ebbkv_static INTERFACE ${ROCKSDB_LIBRARY} ${YAML_LIBRARY}
+                                             ${optional_libraries} pthread m ${CMAKE_DL_LIBS})
 set_target_properties(ebbkv_static PROPERTIES OUTPUT_NAME ebbkv LINKER_LANGUAGE C)

@@ -109,7 +109,7 @@ static void put_eviction(json_writer *json, const eviction_policy *shared,
         put_choice(json, KEY_SYNC, shared->local);
     }
     put_triggers(json, shared, policy);
-    put_choice(json, KEY_ORDER, policy->order);
+    put_choice(json, KEY_ORDER, policy->order_is_auto ? CHOICE_AUTO_ORDER : (int)policy->order);
     put_choice(json, KEY_ACTION, policy->action);
     put_duration(json, KEY_HALF_LIFE, policy->decay.half_life, policy->decay.unit);
     const expiry *expire = &policy->expire;

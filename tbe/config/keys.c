@@ -107,7 +107,7 @@ const key_rule key_rules[KEY_COUNT] = {
     [KEY_ITERATION_EVERY] = {KEY_ITERATION, "every", KIND_COUNT, .places = AT_TOP,
                              "a count of steps above 0, such as 10000", RANGE(1, 1e18)},
     [KEY_ORDER] = {KEY_EVICTION, "order", KIND_CHOICE, .places = SHARED,
-                   CHOICES("lru", "lfu", "score")},
+                   CHOICES("lru", "lfu", "score", "auto")},
     [KEY_ACTION] = {KEY_EVICTION, "action", KIND_CHOICE, .places = SHARED,
                     CHOICES("spill", "drop", "keep")},
     [KEY_HALF_LIFE] = {KEY_EVICTION, "half_life", KIND_DURATION, .places = SHARED, DURATION,

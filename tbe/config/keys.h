@@ -96,6 +96,9 @@ typedef enum key_kind {
     KIND_DURATION /* a time, or steps */
 } key_kind;
 
+/* The choice of `order` that follows those of eviction_order. */
+enum { CHOICE_AUTO_ORDER = 3 };
+
 enum { AT_TOP = 1, IN_TABLE = 2, IN_FEATURE = 4 };
 
 typedef struct key_rule {

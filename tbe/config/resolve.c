@@ -110,8 +110,10 @@ static status resolve_policy(const view *keys, table_policy *policy)
                           "expected a table's durations all in steps or all in time, but "
                           "half_life is %s and ttl is %s",
                           print_duration(half_life).chars, print_duration(ttl).chars);
+    int order = VALUE_OR(keys, KEY_ORDER, choice, CHOICE_AUTO_ORDER);
     *policy = (table_policy){
-        .order = VALUE_OR(keys, KEY_ORDER, choice, ORDER_LRU),
+        .order = order == CHOICE_AUTO_ORDER ? ORDER_LRU : (eviction_order)order,
+        .order_is_auto = order == CHOICE_AUTO_ORDER,
         .action = VALUE_OR(keys, KEY_ACTION, choice, ACTION_SPILL),
         .decay = {ttl.length > 0 ? ttl.unit : half_life.unit, half_life.length},
         .expire = {ttl.length, find(keys, KEY_MIN_COUNT)->number, find(keys, KEY_MIN_L2)->number},

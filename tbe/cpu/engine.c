@@ -8,6 +8,7 @@
 typedef struct cpu_engine {
     engine base;
     batch_pool spare;
+    prefetched_ids prefetched;
     cpu_routes routes;
 } cpu_engine;
 
@@ -15,7 +16,11 @@ static status forward(engine *base, const ebb_input *input, const ebb_output *ou
                       open_batch **opened)
 {
     cpu_engine *self = (cpu_engine *)base;
-    forward_job job = {.parts = &base->parts, .input = input, .output = output, .training = opened};
+    forward_job job = {.parts = &base->parts,
+                       .prefetched = &self->prefetched,
+                       .input = input,
+                       .output = output,
+                       .training = opened};
     status result = batch_take(&self->spare, &job.batch);
     if (result == STATUS_OK) result = workspace_take(&self->spare, &job.work);
     if (result == STATUS_OK) result = forward_prepare(&job);
@@ -33,23 +38,37 @@ static status forward(engine *base, const ebb_input *input, const ebb_output *ou
     return result;
 }
 
-static status prefetch_tables(engine *base, call_plan *plan, worker_scratch *scratch,
+static status prefetch_piece(cpu_engine *self, const call_plan *plan, worker_scratch *scratch,
+                             const uint64_t *ids, bool keeps_ids)
+{
+    uint32_t table_count = self->base.parts.catalog->config.table_count;
+    for (uint32_t t = 0; t < plan->table_count; t++) {
+        if (!plan->tables[t].id_count) continue;
+        uint32_t table = plan->tables[t].index;
+        id_set *distinct = &scratch->merged;
+        if (keeps_ids) TRY(prefetched_ids_next(&self->prefetched, table_count, table, &distinct));
+        TRY(id_set_of_table(distinct, plan, t, ids, &scratch->cells));
+        TRY(router_prefetch(&self->base.routes, table, distinct->hashes, distinct->count));
+    }
+    return STATUS_OK;
+}
+
+static status prefetch_tables(cpu_engine *self, call_plan *plan, worker_scratch *scratch,
                               const ebb_input *input)
 {
+    engine *base = &self->base;
     TRY(plan_features(plan, base->parts.catalog, input));
     TRY(plan_offsets(plan, input->offsets));
     if (!router_may_prefetch(&base->routes)) return STATUS_OK;
     if (!headroom_fits_prefetch(base->parts.room, plan->id_count)) return STATUS_OK;
     size_t piece_bytes = headroom_piece_bytes(base->parts.room);
-    id_set *distinct = &scratch->merged;
+    /* Only a trainer has a forward pass, and headroom_fits_prefetch has found that much room. */
+    if (!shard_is_cache(base->parts.shard) &&
+        plan->id_count * CALL_BYTES_PER_ID <= PREFETCH_PIECES * piece_bytes)
+        return prefetch_piece(self, plan, scratch, input->ids, true);
     for (plan_cursor cursor = {0}; !cursor.is_done;) {
         plan_next_piece(plan, input->offsets, piece_bytes, CALL_BYTES_PER_ID, 0, &cursor);
-        for (uint32_t t = 0; t < plan->table_count; t++) {
-            if (!plan->tables[t].id_count) continue;
-            TRY(id_set_of_table(distinct, plan, t, input->ids, &scratch->cells));
-            TRY(router_prefetch(&base->routes, plan->tables[t].index, distinct->hashes,
-                                distinct->count));
-        }
+        TRY(prefetch_piece(self, plan, scratch, input->ids, false));
     }
     return STATUS_OK;
 }
@@ -60,7 +79,7 @@ static status prefetch(engine *base, const ebb_input *input)
     workspace *work;
     TRY(workspace_take(&self->spare, &work));
     call_plan plan = {0};
-    status result = prefetch_tables(base, &plan, &work->workers[0], input);
+    status result = prefetch_tables(self, &plan, &work->workers[0], input);
     buffer_free(&plan.memory);
     workspace_return(&self->spare, work);
     return result;
@@ -110,13 +129,16 @@ static size_t buffer_bytes(engine *base, bool freeing)
 {
     cpu_engine *self = (cpu_engine *)base;
     return batch_pool_bytes(&self->spare, freeing) +
+           prefetched_ids_bytes(&self->prefetched, freeing) +
            route_buffer_bytes(&self->routes.buffer, freeing && !base->routing);
 }
 
 static void destroy(engine *base)
 {
-    batch_pool_destroy(&((cpu_engine *)base)->spare);
-    route_buffer_free(&((cpu_engine *)base)->routes.buffer);
+    cpu_engine *self = (cpu_engine *)base;
+    batch_pool_destroy(&self->spare);
+    prefetched_ids_bytes(&self->prefetched, true);
+    route_buffer_free(&self->routes.buffer);
 }
 
 status cpu_engine_open(const row_parts *parts, engine **opened)

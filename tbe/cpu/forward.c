@@ -78,7 +78,8 @@ status forward_deduplicate(const forward_job *job, uint32_t t, worker_scratch *w
 {
     const call_plan *plan = &job->batch->plan;
     batch_table *part = &job->batch->tables[t];
-    TRY(id_set_of_table(&part->asked, plan, t, job->input->ids, &worker->cells));
+    if (!prefetched_ids_take(job->prefetched, plan, t, job->input->ids, &part->asked))
+        TRY(id_set_of_table(&part->asked, plan, t, job->input->ids, &worker->cells));
     return job->training && job->input->scores ? sum_scores(job, t) : STATUS_OK;
 }
 

@@ -1,6 +1,7 @@
 /* The forward pass on the CPU: from a batch's ids to its output. */
 #pragma once
 
+#include "tbe/cpu/prefetched_ids.h"
 #include "tbe/cpu/workspace.h"
 #include "tbe/store/parts.h"
 
@@ -8,6 +9,7 @@ typedef struct forward_job {
     const row_parts *parts;
     open_batch *batch;
     workspace *work;
+    prefetched_ids *prefetched;
     const ebb_input *input;
     const ebb_output *output;
     bool training; /* a forward, not a lookup */

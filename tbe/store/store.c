@@ -16,7 +16,9 @@ status store_create(bool readonly, ebb_store **created)
                                .room = &store->room,
                                .group = &store->group};
     shared_lock_init(&store->lock);
-    if (!readonly) return ALLOC(store->trainer, 1);
+    if (!readonly) TRY(ALLOC(store->trainer, 1));
+    housekeeper_init(&store->keeper, readonly ? NULL : &store->trainer->eviction, &store->lock);
+    if (!readonly) return STATUS_OK;
     TRY(ALLOC(store->reader, 1));
     pthread_mutex_init(&store->reader->refreshing, NULL);
     return STATUS_OK;

@@ -2,6 +2,7 @@
  * it whole. */
 #pragma once
 
+#include "tbe/store/housekeeper.h"
 #include "tbe/store/parts.h"
 #include "tbe/store/reader.h"
 #include "tbe/store/trainer.h"
@@ -20,6 +21,7 @@ struct ebb_store {
     store_trainer *trainer; /* exactly one of these two is set */
     store_reader *reader;
     struct checkpoint_saver *saver; /* a trainer's */
+    housekeeper keeper;             /* idle in a reader */
 
     /* Guards what follows, the shard, the engine, the trainer and the saver. Lookups that are not
      * routed share it. */

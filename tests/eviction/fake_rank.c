@@ -222,9 +222,11 @@ uint64_t shard_scan_span(const row_shard *shard, uint32_t table)
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 // clang-format off
 uint64_t shard_hash_scale(const row_shard *shard) { return 1; }
+bool shard_has_upper_cache(const row_shard *shard) { return false; }
 bool shard_is_cache(const row_shard *shard) { return false; }
 disk_rows shard_disk_rows(const row_shard *shard, uint32_t table) { return (disk_rows){0}; }
 status shard_flush(row_shard *shard, const sweep_range *ranges, bool usage_only) { return STATUS_OK; }
+void shard_set_probation(row_shard *shard, uint32_t table, bool applies) {}
 void shard_settle(row_shard *shard) {}
 void shard_sweep_begin(row_shard *shard, uint32_t table) {}
 void shard_sweep_end(row_shard *shard, uint32_t table) {}

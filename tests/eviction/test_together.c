@@ -30,12 +30,14 @@ static void train_own_ids(ebb_store *store, uint64_t *next)
     for (size_t t = 0; t < COUNT_OF(TABLES); t++) train_ids(store, TABLES[t], ids, count);
 }
 
-static void step_together(ebb_store *store)
+/* A step's slice of a round may be swept while its batch is open. */
+static void step_together(ebb_store *store, uint64_t *next)
 {
     uint64_t spilled[COUNT_OF(TABLES)];
     for (size_t t = 0; t < COUNT_OF(TABLES); t++)
         spilled[t] = stats_of_table(store, TABLES[t]).spilled;
     bool was_active = stats_of(store).round_active;
+    train_own_ids(store, next);
     /* Nor may the ranks' clocks have a say. */
     bool started = step_at(store, (double)stats_of(store).step * (rank + 1));
     assert_true(same_on_all_ranks(started + 2 * stats_of(store).round_active));
@@ -53,8 +55,7 @@ static void check_together(const char *triggers, uint32_t trigger)
         ebb_store *store = open_pressed(by_caller ? "caller" : "auto", triggers);
         uint64_t next = 0;
         for (int step = 0; step < STEPS; step++) {
-            train_own_ids(store, &next);
-            step_together(store);
+            step_together(store, &next);
         }
         ebb_store_stats stats = stats_of(store);
         assert_true(stats.rounds >= 2);

@@ -203,17 +203,24 @@ static status return_descriptor(data_file *self, int descriptor, bool succeeded)
     return result;
 }
 
-static status read_fast(data_file *self, uint64_t page, size_t offset, size_t count, void *out)
+static status read_fast(data_file *self, uint64_t at, size_t count, void *out, read_ring *ring)
 {
-    int file = borrow_descriptor(self);
     bool direct = self->store->api_options.direct_reads;
-    return return_descriptor(
-        self, file,
-        file >= 0 &&
-            table_file_read(file, direct, page, page_bytes(self, page), offset, count, out));
+    if (ring && self->descriptor != NO_DESCRIPTOR &&
+        ring_queue(ring, self->descriptor, direct, out, count, at))
+        return STATUS_OK;
+    int file = borrow_descriptor(self);
+    return return_descriptor(self, file,
+                             file >= 0 && table_file_read(file, direct, out, count, at));
 }
 
 status data_file_read(data_file *self, uint64_t offset, size_t count, void *out)
+{
+    return data_file_queue_read(self, offset, count, out, NULL);
+}
+
+status data_file_queue_read(data_file *self, uint64_t offset, size_t count, void *out,
+                            read_ring *ring)
 {
     ASSERT(self->references);
     if (offset > self->bytes || count > self->bytes - offset)
@@ -221,7 +228,9 @@ status data_file_read(data_file *self, uint64_t offset, size_t count, void *out)
     for (size_t done = 0; done < count;) {
         uint64_t page = (offset + done) / PAGE_BYTES;
         size_t start = (offset + done) % PAGE_BYTES, part = MIN(count - done, PAGE_BYTES - start);
-        TRY((is_fast(self) ? read_fast : read_slowly)(self, page, start, part, (char *)out + done));
+        uint64_t at = table_file_place(page, page_bytes(self, page), start);
+        TRY(is_fast(self) ? read_fast(self, at, part, (char *)out + done, ring)
+                          : read_slowly(self, page, start, part, (char *)out + done));
         done += part;
     }
     return STATUS_OK;

@@ -3,6 +3,7 @@
  * might, it goes through RocksDB's API instead. Everything here is thread-safe. */
 #pragma once
 
+#include "kvstore/base/read_ring.h"
 #include "kvstore/disk/rocksdb/listing.h"
 
 #include <stdatomic.h>
@@ -53,6 +54,10 @@ void files_measure(file_store *store, disk_usage *usage);
 data_file *data_file_retain(data_file *self);
 void data_file_release(data_file *self);
 status data_file_read(data_file *self, uint64_t offset, size_t count, void *out);
+
+/* The same, but it may leave the read in `ring`, unless that is NULL. */
+status data_file_queue_read(data_file *self, uint64_t offset, size_t count, void *out,
+                            read_ring *ring);
 
 /* Marks the file, and fails with STATUS_CORRUPT: "FILE is damaged: WHAT". */
 status data_file_damaged(data_file *self, const char *what);

@@ -2,6 +2,7 @@
 
 #include "kvstore/base/arith.h"
 #include "kvstore/base/descriptors.h"
+#include "kvstore/base/read_ring.h"
 #include "kvstore/disk/rocksdb/instance.h"
 #include "kvstore/disk/rocksdb/key.h"
 
@@ -11,7 +12,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { COPY_BYTES = 256 * 1024, WRITE_OUT_BYTES = 8 * COPY_BYTES, SECTOR = 4096 };
+enum { COPY_BYTES = 256 * 1024, WRITE_OUT_BYTES = 8 * COPY_BYTES };
 
 /* RocksDB's writer evicts its file from the page cache, though new spills are read the most. So it
  * writes to a file in memory, which is checksummed and moved to the real one as it grows. */
@@ -160,7 +161,7 @@ static bool read_sectors(int file, void *out, size_t count, uint64_t at)
     return true;
 }
 
-static bool read_at(int file, bool direct, void *out, size_t count, uint64_t at)
+bool table_file_read(int file, bool direct, void *out, size_t count, uint64_t at)
 {
     return direct ? read_sectors(file, out, count, at) : read_at_least(file, out, count, count, at);
 }
@@ -170,17 +171,17 @@ static uint64_t page_start(uint64_t page)
     return page * (header_bytes(PAGE_BYTES) + PAGE_BYTES + TRAILER_BYTES);
 }
 
-bool table_file_read(int file, bool direct, uint64_t page, size_t page_bytes, size_t offset,
-                     size_t count, void *out)
+uint64_t table_file_place(uint64_t page, size_t page_bytes, size_t offset)
 {
-    return read_at(file, direct, out, count, page_start(page) + header_bytes(page_bytes) + offset);
+    return page_start(page) + header_bytes(page_bytes) + offset;
 }
 
 bool table_file_find_page(int file, bool direct, uint32_t number, uint64_t page, size_t *page_bytes)
 {
     uint8_t header[2 + 3 + KEY_BYTES];
     *page_bytes = 0;
-    if (!read_at(file, direct, header, sizeof header, page_start(page))) return errno == ENODATA;
+    if (!table_file_read(file, direct, header, sizeof header, page_start(page)))
+        return errno == ENODATA;
     size_t size = 0, at = 2;
     do size |= (size_t)(header[at] & 127) << 7 * (at - 2);
     while (header[at++] & 128 && at < 5);

@@ -23,11 +23,13 @@ status table_writer_finish(table_writer *self, const char *path, file_digest *di
 /* Removes a draft that was not finished. */
 void table_writer_free(table_writer *self);
 
+/* Where a byte of a page lies in the file. The page has `page_bytes` in all. */
+uint64_t table_file_place(uint64_t page, size_t page_bytes, size_t offset);
+
 /* ---- Both set errno if they fail. A `direct` file was opened with O_DIRECT ---- */
 
-/* Reads part of one page, which has `page_bytes` in all. */
-bool table_file_read(int file, bool direct, uint64_t page, size_t page_bytes, size_t offset,
-                     size_t count, void *out);
+/* Reads a part of one page. */
+bool table_file_read(int file, bool direct, void *out, size_t count, uint64_t at);
 
 /* Gives the page's size, or 0 if the page is not where the plain layout has it. */
 bool table_file_find_page(int file, bool direct, uint32_t number, uint64_t page,

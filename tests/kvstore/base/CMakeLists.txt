@@ -1,1 +1,2 @@
 add_c_test(test_base)
+add_c_test(test_read_ring)
