@@ -75,9 +75,14 @@ static status prepare(restore_job *job)
     TRY(ALLOC(job->progress.step_offsets, config->table_count));
     for (uint32_t t = 0; t < config->table_count; t++)
         job->progress.learning_rates[t] = config->tables[t].optimizer.lr;
-    job->keeps_tables = job->options.no_strict && !store->trainer->emptied;
-    return job->keeps_tables ? kept_tables_save(&store->parts, store->path, &job->plan, &job->kept)
-                             : STATUS_OK;
+    for (uint32_t t = 0; t < config->table_count; t++)
+        job->keeps_tables |= job->options.no_strict && job->plan.sources[t] == NO_TABLE;
+    if (!job->keeps_tables) return STATUS_OK;
+    if (store->trainer->emptied)
+        return FAIL(STATUS_BAD_STATE,
+                    "a restore has failed, so no table can stay as it was: restore with `strict`, "
+                    "which starts the tables that the checkpoint lacks empty");
+    return kept_tables_save(&store->parts, store->path, &job->plan, &job->kept);
 }
 
 static status replace_rows(restore_job *job)

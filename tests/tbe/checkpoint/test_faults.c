@@ -177,6 +177,62 @@ static table_contents run_conversion(const char *folder)
     return seen;
 }
 
+static void add_changes(const char *path, uint64_t since, table_contents *seen)
+{
+    ebb_store *reader = open_store_with(AT(.path = path, .readonly = true), "threads: 1");
+    ebb_changes_options options = {sizeof options, "item", since};
+    uint64_t ids[64], sum = 0;
+    float values[64 * 5];
+    for (bool is_broken = true, removed = false; is_broken;) {
+        ebb_change_list *list;
+        RETRY(ebb_changes(reader, &options, &list));
+        size_t count = 0;
+        sum = 0;
+        while (!(is_broken = ATTEMPT(ebb_changes_next(list, 64, ids, values, &count, &removed))) &&
+               count)
+            while (removed && count) sum += hash_of_id(ids[--count]);
+        ebb_changes_close(list);
+    }
+    seen->digest = hash_combine(seen->digest, sum);
+    add_contents(reader, seen);
+    close_store(reader);
+}
+
+/* Attaches a file, converts twice, lists the changes, and restores beside a table that stays. */
+static table_contents run_publishing(const char *folder)
+{
+    file_path path = path_of("%s/store", folder), copy = path_of("%s/copy", folder);
+    table_contents seen = {0};
+    ebb_checkpoint_options attaching = {
+        .size = sizeof attaching, .files = &(ebb_pair){"dense", FIXTURES "/job.h"}, .num_files = 1};
+    ebb_convert_options narrowing = {
+        .size = sizeof narrowing, .dtype = "int8", .optimizer = "none"};
+    ebb_store *store =
+        open_store_with(AT(.path = path.chars), "threads: 1\ntables: [" ITEM_TABLE "]");
+    for (uint64_t step = 1; step <= 2; step++) {
+        train_range(store, "item", 50 * step, 100);
+        erase_own(store, "item", &(uint64_t){58 + step}, 1);
+        step_at(store, 1000);
+        RETRY(ebb_checkpoint_with(store, &attaching, NULL));
+        RETRY(ebb_convert(path.chars, copy.chars, &narrowing, NULL));
+    }
+    close_store(store);
+    add_changes(copy.chars, 1, &seen);
+
+    store = open_store(CONFIG "\nscratch: %s", path.chars);
+    ebb_restore_options loading = {.size = sizeof loading, .dir = copy.chars, .no_strict = true};
+    fill_rows(store, "tag", 8, 0, 10, 1);
+    bool is_lost = ATTEMPT(ebb_restore_with(store, &loading, NULL)) &&
+                   ebb_restore_with(store, &loading, NULL) == EBB_BAD_STATE;
+    if (is_lost) assert_ok(ebb_restore(store, NULL, copy.chars, NULL));
+    assert_int_equal(count_found(store, "tag", 0, 10), is_lost ? 0 : 10);
+    seen.digest = hash_combine(seen.digest, contents_of(store, "item").digest);
+    close_store(store);
+    assert_ok(folder_remove(path.chars));
+    assert_ok(folder_remove(copy.chars));
+    return seen;
+}
+
 static void write_start(const ebb_comm *comm, void *path)
 {
     ebb_store *store = open_store_with(AT(.comm = comm), CONFIG);
@@ -251,6 +307,12 @@ static void a_conversion_meets_each_kind(void **state)
     fail_each(run_conversion, *state, true, true, SANITIZED ? 97 : 41);
 }
 
+static void publishing_meets_each_kind(void **state)
+{
+    fail_each(run_publishing, *state, false, true, SANITIZED ? 467 : 199);
+    fail_each(run_publishing, *state, true, true, SANITIZED ? 401 : 151);
+}
+
 static int fail_reads(const io_call *call)
 {
     return call->kind == IO_READ_AT && strikes() ? EIO : 0;
@@ -312,6 +374,7 @@ int main(int argc, char **argv)
         FOLDER_TEST(one_io_fails),
         FOLDER_TEST(ios_keep_failing),
         FOLDER_TEST(a_conversion_meets_each_kind),
+        FOLDER_TEST(publishing_meets_each_kind),
         FOLDER_TEST(a_failed_read_does_not_end_a_listing_quietly),
         cmocka_unit_test(an_empty_array_that_cannot_grow_holds_nothing),
     };
