@@ -56,12 +56,12 @@ static status summarize(const char *path, checkpoint_id id, summary *facts)
     return STATUS_OK;
 }
 
-/* Older formats record neither the time nor the lineage. */
+/* Older formats, and their conversions, record neither the time nor the lineage. */
 static void report_origin(const manifest *stored, report *out)
 {
     char when[64];
     struct tm parts;
-    if (stored->version < 3) return;
+    if (!lineage_is_known(&stored->lineage)) return;
     time_t seconds = (time_t)fmin(stored->time, UINT32_MAX);
     (void)strftime(when, sizeof when, "%FT%TZ", gmtime_r(&seconds, &parts));
     lineage_text hex = lineage_print(&stored->lineage);
@@ -70,9 +70,11 @@ static void report_origin(const manifest *stored, report *out)
     json_string(&out->json, "lineage", hex.chars);
 }
 
-static void report_rule(const prune_record *record, report *out)
+static void report_rule(const summary *facts, report *out)
 {
+    const prune_record *record = &facts->record;
     const char *kind = record->is_pulled                     ? "pulled"
+                       : facts->stored.conversion            ? "converted"
                        : record->pruning == PRUNE_NEVER      ? "copy"
                        : record->pruning == PRUNE_UNRECORDED ? "older format"
                                                              : "trained";
@@ -101,7 +103,7 @@ static void report_checkpoint(const survey *job, checkpoint_id id, const summary
         json_count(&out->json, "bytes", facts->bytes);
         if (!job->verifies) {
             report_origin(&facts->stored, out);
-            report_rule(&facts->record, out);
+            report_rule(facts, out);
             text_append(&out->plain, "\n  in %s", folder.chars);
         }
         text_append(&out->plain, "\n");

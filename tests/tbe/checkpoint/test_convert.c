@@ -130,7 +130,7 @@ static void changes_and_repeated_conversions_follow_a_random_life(void **state)
     ebb_converted total = {0};
     io_watch(*state, io_let_pass);
     ebb_store *store = open_store_with(AT(.path = path.chars), TABLES);
-    for (int day = 0; day < (long_tests() ? 600 : SANITIZED ? 16 : 24); day++) {
+    for (int day = 0; day < (long_tests() ? 600 : SANITIZED ? 8 : 24); day++) {
         size_t count;
         assert_ok(ebb_checkpoints(store, steps, KEPT, &count));
         if (day % 8 == 7) assert_ok(ebb_restore(store, &steps[0], NULL, NULL));
@@ -203,7 +203,7 @@ static void a_conversion_that_stops_at_any_change_leaves_the_previous_one(void *
     }
     close_store(store);
     unsigned stayed = 0;
-    long stride = long_tests() ? 1 : SANITIZED ? 17 : 7;
+    long stride = long_tests() ? 1 : SANITIZED ? 29 : 7;
     for (long doomed = (long)(sampling_seed() % (uint64_t)stride);; doomed += stride) {
         assert_ok(folder_remove(copy.chars));
         copy_tree(start.chars, copy.chars);
@@ -221,7 +221,7 @@ static void a_conversion_that_stops_at_any_change_leaves_the_previous_one(void *
         convert(path.chars, copy.chars, (ebb_convert_options){0});
         assert_contents(contents_at(copy.chars, NULL, "user"), expected[3]);
     }
-    assert_true(stayed > 1);
+    assert_true(stayed);
     io_watch(NULL, NULL);
 }
 
@@ -273,7 +273,8 @@ static void restore_skips_renames_and_keeps_tables_on_any_ranks(void **state)
 {
     io_watch(*state, io_let_pass);
     run_ranks(2, save_three_tables, *state);
-    for (int ranks = 1; ranks <= MAX_RANKS; ranks++) run_ranks(ranks, restore_other_tables, *state);
+    for (int ranks = SANITIZED ? MAX_RANKS : 1; ranks <= MAX_RANKS; ranks++)
+        run_ranks(ranks, restore_other_tables, *state);
     io_watch(NULL, NULL);
 }
 

@@ -81,6 +81,7 @@ def test_a_dtype_an_optimizer_and_a_name_change_and_nothing_else(trainer, source
     elif way == "command":
         words = "--rename", "a=c", "--dtype", "a=fp16", "--optimizer", "b=adagrad"
         assert "step 3" in support.run(COMMAND, "convert", source, dest, *words)
+        assert "converted with keep 2" in support.run(COMMAND, "info", dest)
     with ebbkv.Store(path=dest, tables=tables) as store:
         if way == "restore":
             assert store.restore(dir=source, rename={"a": "c"}) == 3
@@ -295,6 +296,27 @@ def test_changes_needs_a_reader_and_a_kept_step_and_outlives_a_refresh(trainer, 
     ((ids, rows, removed),) = changes
     assert not len(removed) and not list(changes)
     np.testing.assert_array_equal(rows[np.argsort(ids)], expected["rows"])
+
+
+def test_a_row_that_only_a_rule_hides_counts_as_removed(tmp_path, dest):
+    """One expired row among thousands is not worth the collector's while, so its bit stays live."""
+    path, ids = tmp_path / "path", np.arange(5000)
+    eviction = {"triggers": {"ID_COUNT": {"above": 10**6, "target": 0}}}
+    table = {"name": "t", "dim": 1, "eviction": {"expire": {"ttl": "3 steps"}}}
+    with ebbkv.Store({"eviction": eviction}, path=path, tables=[table]) as store:
+        for step in range(5):
+            if step == 2:
+                store.write("t", ids, np.ones((len(ids), 1)), last_steps=np.where(ids == 7, 1, 3))
+            store.step()
+            if step in (2, 4):
+                store.evict()
+                store.checkpoint()
+                done = ebbkv.convert(path, dest)
+    assert (done["written"], done["removed"]) == (0, 1)
+    for since, step, expected in ((3, 5, [[], [], [7]]), (5, 3, [[7], [[1]], []])):
+        with reading(path, step=step) as reader:
+            (chunk,) = reader.changes("t", since=since)
+        assert [part.tolist() for part in chunk] == expected
 
 
 @pytest.mark.parametrize("version", [1, 2])
