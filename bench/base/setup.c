@@ -180,6 +180,7 @@ status bench_store_totals(const bench_store *opened, ebb_table_stats *totals)
         ebb_table_stats stats;
         TRY(table_stats_at(opened->store, index, &name, &stats));
         totals->rows_in_memory += stats.rows_in_memory;
+        totals->rows_on_disk += stats.rows_on_disk;
         totals->row_bytes += stats.row_bytes;
         totals->disk_reads += stats.disk_reads;
         totals->spilled += stats.spilled;

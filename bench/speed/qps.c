@@ -205,6 +205,16 @@ static status report_row_bytes(qps_run *run, report *results)
     return STATUS_OK;
 }
 
+static status report_share_in_memory(const qps_run *run, report *results)
+{
+    ebb_table_stats totals;
+    TRY(bench_store_totals(&run->store.opened, &totals));
+    double in_memory = ranks_sum((double)totals.rows_in_memory);
+    double on_disk = ranks_sum((double)totals.rows_on_disk);
+    report_real(results, "share_in_memory", in_memory / fmax(in_memory + on_disk, 1));
+    return STATUS_OK;
+}
+
 /* Sets `evicted`, and `needed_bytes`: the memory that all rows would take. */
 static status measure_needed_memory(qps_run *run)
 {
@@ -268,6 +278,7 @@ static status measure(qps_run *run, const common_options *common, report *result
     TRY_EBB(ebb_stats(run->store.opened.store, &after));
     TRY(row_traffic_since(&run->store, &traffic));
     report_real(results, "hit_rate", row_traffic_hit_rate(&traffic));
+    TRY(report_share_in_memory(run, results));
     if (load->log) TRY(report_row_bytes(run, results)); /* its tables were empty at first */
     TRY(measure_needed_memory(run));
     TRY(report_output_crc(run, results));

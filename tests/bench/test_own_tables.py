@@ -60,6 +60,7 @@ class Tables(OwnCase):
             tight = self.report(f"qps {TINY} {TIGHT} --prefetch --config", config, ranks=ranks)
             self.assertEqual((tight["output_crc"], tight["prefetch"]), (whole["output_crc"], True))
             self.assertLess(tight["hit_rate"], 0.9)
+            self.assertTrue(0 < tight["share_in_memory"] < whole["share_in_memory"] == 1)
             enough = tight["with_enough_memory"]
             ratio = enough["qps"] / tight["training"]["ebbkv"]["qps"]
             self.assertAlmostEqual(enough["times_faster"] / ratio, 1, places=5)
