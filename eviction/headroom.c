@@ -224,7 +224,7 @@ status headroom_take(headroom *self, size_t bytes)
 bool headroom_has(headroom *self, size_t bytes)
 {
     self->allowance = 0;
-    return read_outlook(self, (int64_t)bytes).spare >= 0;
+    return monitor_try_read(self->monitor) && outlook_after(self, (int64_t)bytes).spare >= 0;
 }
 
 bool headroom_fits_prefetch(headroom *self, size_t ids)

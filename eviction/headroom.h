@@ -46,7 +46,7 @@ void headroom_begin_batch(headroom *self);
  * that are not pinned. It fails if the bytes would still pass the floor. */
 status headroom_take(headroom *self, size_t bytes);
 
-/* Whether `bytes` can be taken as things are, with no emergency. */
+/* Whether `bytes` can be taken as things are, with no emergency. It never logs. */
 bool headroom_has(headroom *self, size_t bytes);
 
 /* Whether a prefetch of that many ids fits as things are. Being only advice, it is worth no spill.

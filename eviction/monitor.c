@@ -32,12 +32,17 @@ void monitor_set_policy(memory_monitor *monitor, amount limit, uint32_t ranks)
 
 /* ---- Memory ---- */
 
-const memory_reading *monitor_read(memory_monitor *monitor)
+bool monitor_try_read(memory_monitor *monitor)
 {
     memory_reading fresh;
-    if (meminfo_read(monitor->source, monitor->limit, &fresh) == STATUS_OK)
-        monitor->reading = fresh;
-    else if (log_is_due(&monitor->failed_readings))
+    if (meminfo_read(monitor->source, monitor->limit, &fresh) != STATUS_OK) return false;
+    monitor->reading = fresh;
+    return true;
+}
+
+const memory_reading *monitor_read(memory_monitor *monitor)
+{
+    if (!monitor_try_read(monitor) && log_is_due(&monitor->failed_readings))
         log_line(LOG_WARNING, "using an old reading of free memory: %s", status_message());
     return &monitor->reading;
 }

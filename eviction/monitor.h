@@ -54,6 +54,9 @@ void monitor_set_policy(memory_monitor *monitor, amount limit, uint32_t ranks);
 /* Falls back on the last reading, with a warning: a check must go on whatever happens. */
 const memory_reading *monitor_read(memory_monitor *monitor);
 
+/* The same, but it returns false in place of a warning. */
+bool monitor_try_read(memory_monitor *monitor);
+
 /* The most that the store can come to hold. */
 int64_t monitor_budget(const memory_monitor *monitor);
 

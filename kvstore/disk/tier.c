@@ -139,19 +139,26 @@ static status fetch_wanted(disk_tier *tier, fetch *job)
     return prefetch_read(tier->ahead, &stored);
 }
 
-status tier_fetch(disk_tier *tier, uint32_t table, const uint64_t *hashes, size_t count,
-                  row_visitor visit, void *context)
+status tier_fetch_early(disk_tier *tier, uint32_t table, const uint64_t *hashes, size_t count,
+                        row_visitor visit, void *context)
 {
-    if (!count || tier_is_empty(tier)) return STATUS_OK;
     fetch job = {.asked = {table, .visit = visit, .context = context}};
     TRY(wanted_list(&job.asked, hashes, count));
-    double started = monotonic_seconds();
     version *files = state_version(tier->state);
     job.files = files;
     status result = fetch_wanted(tier, &job);
     version_release(files);
-    tier->wait_nanoseconds += (uint64_t)((monotonic_seconds() - started) * 1e9);
     free(job.asked.items);
+    return result;
+}
+
+status tier_fetch(disk_tier *tier, uint32_t table, const uint64_t *hashes, size_t count,
+                  row_visitor visit, void *context)
+{
+    if (!count || tier_is_empty(tier)) return STATUS_OK;
+    double started = monotonic_seconds();
+    status result = tier_fetch_early(tier, table, hashes, count, visit, context);
+    tier->wait_nanoseconds += (uint64_t)((monotonic_seconds() - started) * 1e9);
     return result;
 }
 

@@ -25,8 +25,10 @@ status tier_fetch(disk_tier *tier, uint32_t table, const uint64_t *hashes, size_
                   row_visitor visit, void *context);
 status tier_prefetch(disk_tier *tier, uint32_t table, const uint64_t *hashes, size_t count);
 
-/* As prefetch_list. */
+/* As prefetch_list; and as tier_fetch, but no call waits, so its time is not counted. */
 bool tier_list_prefetched(disk_tier *tier, uint32_t table, buffer *hashes, size_t *count);
+status tier_fetch_early(disk_tier *tier, uint32_t table, const uint64_t *hashes, size_t count,
+                        row_visitor visit, void *context);
 
 /* Says that up to PIECE_ROWS fetched rows are now dirty in memory, so their copies are dead. */
 void tier_release(disk_tier *tier, uint32_t table, const uint64_t *hashes,

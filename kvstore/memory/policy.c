@@ -6,6 +6,7 @@ void shard_set_usage_rules(row_shard *shard, uint32_t table, decay_rule decay, u
     shard_apply_uses(shard, table);
     shard->tables[table].decay = decay;
     shard->tables[table].admit_after = admit_after;
+    shard->tables[table].has_probation = false; /* until the next check */
 }
 
 void shard_set_probation(row_shard *shard, uint32_t table, bool applies)

@@ -9,6 +9,8 @@ void shard_reset(row_shard *shard)
     for (row_table *table = shard->tables; table < shard->tables + shard->table_count; table++) {
         ASSERT(!table->pinned);
         probation_free(shard, table);
+        table->has_probation = false;
+        table->early_rows = table->early_step = 0;
         table->pending_rule = (expiry_rule){0};
         for (int set = 0; set < SETS; set++) row_set_clear(&table->sets[set]);
     }

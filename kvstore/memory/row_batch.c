@@ -178,6 +178,13 @@ status shard_fetch(row_batch *batch)
     return STATUS_OK;
 }
 
+status shard_fetch_early(row_batch *batch)
+{
+    if (batch->miss_count == batch->unadmitted_count) return STATUS_OK;
+    return tier_fetch_early(batch->shard->tier, table_of(batch)->number, batch->miss_hashes.data,
+                            batch->miss_count, keep_record, batch);
+}
+
 status shard_fetch_newest(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count,
                           bool to_change, row_batch *batch)
 {
@@ -196,10 +203,7 @@ status shard_fetch_newest(row_shard *shard, uint32_t table, const uint64_t *hash
 void shard_count(const row_batch *batch, bool inserting)
 {
     table_counters *counters = &table_of(batch)->counters;
-    uint64_t hits = batch->count - batch->miss_count + batch->unadmitted_count;
-    uint64_t early = inserting ? MIN(table_of(batch)->early_rows, hits) : 0;
-    if (early) table_of(batch)->early_rows -= early;
-    counter_add(&counters->memory_hits, hits - early);
+    counter_add(&counters->memory_hits, batch->count - batch->miss_count + batch->unadmitted_count);
     counter_add(&counters->disk_reads, batch->fetched);
     counter_add(inserting ? &counters->inserts : &counters->unknown,
                 batch->miss_count - batch->unadmitted_count - batch->fetched);
@@ -366,12 +370,24 @@ static new_rows commit_misses(row_batch *batch, const row_uses *uses)
     return (new_rows){new_slots, hashes, created};
 }
 
+/* The batch that rows came in early for has found them in memory, but they count as read. */
+static void discount_early_rows(const row_batch *batch, moment now)
+{
+    row_table *table = table_of(batch);
+    if (!table->early_rows || now.step - table->early_step > 1) return;
+    uint64_t early =
+        MIN(table->early_rows, batch->count - batch->miss_count + batch->unadmitted_count);
+    table->early_rows -= early;
+    counter_add(&table->counters.memory_hits, -early);
+}
+
 new_rows shard_commit(row_batch *batch, const row_uses *uses)
 {
     row_table *table = table_of(batch);
     ASSERT(batch->pinned && !shard_is_cache(batch->shard));
     table_refresh_slots(table, batch);
     if (batch->shard->capture) capture_batch(batch);
+    if (uses->counts) discount_early_rows(batch, uses->now);
     uses_apply(table);
     if (has_probation(batch, uses) && !uses->is_early) probation_observe(batch, uses->now.step);
     uses_commit(table, batch, uses);
@@ -382,7 +398,7 @@ new_rows shard_commit(row_batch *batch, const row_uses *uses)
 void shard_commit_early(row_batch *batch, moment now)
 {
     counter_add(&table_of(batch)->counters.disk_reads, batch->fetched);
-    table_of(batch)->early_rows += batch->fetched;
+    table_of(batch)->early_rows = batch->fetched;
     shard_pin(batch);
     shard_commit(batch, &(row_uses){.now = now, .no_touch = true, .is_early = true});
     shard_unpin(batch);

@@ -27,7 +27,10 @@ bool shard_list_prefetched(row_shard *shard, uint32_t table, moment now, buffer 
     /* Rows for a later batch would leave again before it comes. */
     if (rows->early_step == now.step) return true;
     bool is_read = tier_list_prefetched(shard->tier, rows->number, hashes, count);
-    if (*count) rows->early_step = now.step;
+    if (*count) {
+        rows->early_step = now.step;
+        rows->early_rows = 0;
+    }
     return is_read;
 }
 

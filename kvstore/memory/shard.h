@@ -150,6 +150,9 @@ status shard_find(row_shard *shard, uint32_t table, const uint64_t *hashes, size
 /* Reads the rows that are not in memory from disk, into the batch. */
 status shard_fetch(row_batch *batch);
 
+/* The same for a trainer's prefetched rows, for which no call waits. */
+status shard_fetch_early(row_batch *batch);
+
 /* Finds and fetches the newest version of each row, for shard_get. `to_change` also takes the rows
  * out of the upper cache; without it, hashes may repeat. */
 status shard_fetch_newest(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count,

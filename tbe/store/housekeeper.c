@@ -21,7 +21,7 @@ static status bring_in(headroom *room, uint32_t table, size_t count, early_rows 
     if (!headroom_has(room, count * CALL_BYTES_PER_ID + shard_fetch_bytes(shard, table, count)))
         return STATUS_OK;
     TRY(shard_find(shard, table, rows->hashes.data, count, batch));
-    TRY(shard_fetch(batch));
+    TRY(shard_fetch_early(batch));
     if (!headroom_has(room, shard_growth(batch, true))) return STATUS_OK;
     TRY(shard_reserve(batch, true));
     shard_commit_early(batch, *room->monitor->now);
@@ -32,7 +32,9 @@ static status bring_in(headroom *room, uint32_t table, size_t count, early_rows 
 static bool tend_table(housekeeper *self, uint32_t table, early_rows *rows)
 {
     const memory_monitor *monitor = self->eviction->monitor;
-    if (monitor->tables[table].action != ACTION_SPILL) return true;
+    const table_policy *policy = &monitor->tables[table];
+    /* A round expires a row in memory as it sweeps past, but one on disk only as it ends. */
+    if (policy->action != ACTION_SPILL || expiry_is_set(&policy->expire)) return true;
     size_t count = 0;
     if (!shard_list_prefetched(monitor->shard, table, *monitor->now, &rows->hashes, &count))
         return false;

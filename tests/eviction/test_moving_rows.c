@@ -2,6 +2,7 @@
 #include "kvstore/base/clock.h"
 #include "tests/eviction/policy_text.h"
 #include "tests/eviction/skewed.h"
+#include "tests/support/process.h"
 
 enum { STEPS = 300, OPEN_BATCHES = 3 };
 
@@ -116,7 +117,9 @@ static void compare_twins(const char *policy, const char *trigger, bool pauses)
 static void no_call_can_tell_a_row_on_probation(void **state)
 {
     (void)state;
-    compare_twins("spread: 1, expire: {ttl: 200 steps, triggers: [ITERATION]}", SEVENTH, false);
+    compare_twins("spread: 3", SEVENTH, false);
+    compare_twins("spread: 1, expire: {ttl: 200 steps, triggers: [ITERATION]}",
+                  "MEM_UTIL: {above: 1500KiB}", false);
 }
 
 static void no_call_can_tell_what_the_housekeeper_has_moved(void **state)
@@ -163,6 +166,7 @@ static void a_round_spills_while_a_batch_is_open(void **state)
     (void)state;
     ebb_store *store =
         open_store("{eviction: {spread: 4, triggers: {MEM_UTIL: {above: 2MiB}}}, " TABLES "}");
+    logs_capture(); /* so large a batch leaves MEM_UTIL short of its target */
     train_range(store, "t", 0, IDS);
     step_until_a_round_starts(store);
     simple_call call = call_of_range(store, "t", 0, BATCH);
@@ -178,12 +182,12 @@ static void a_round_spills_while_a_batch_is_open(void **state)
     close_store(store);
 }
 
-static void it_leaves_alone_a_store_with_id_count(void **state)
+static void assert_rows_wait_for_their_batch(const char *policy)
 {
-    (void)state;
     ebb_store *store = open_store("{eviction: {triggers: {" SEVENTH "}}, " TABLES "}");
     fill(store);
     assert_ok(ebb_evict(store));
+    assert_ok(set_policy(store, "eviction: {%s}", policy));
     simple_call now = call_of_range(store, "t", IDS, 10),
                 next = call_of_range(store, "t", 0, BATCH);
     assert_ok(ebb_prefetch(store, &next.input));
@@ -196,6 +200,13 @@ static void it_leaves_alone_a_store_with_id_count(void **state)
     close_store(store);
 }
 
+static void it_moves_no_row_whose_tier_could_decide_a_result(void **state)
+{
+    (void)state;
+    assert_rows_wait_for_their_batch("order: lru");
+    assert_rows_wait_for_their_batch("expire: {ttl: 1000 steps}, triggers: {ID_COUNT: off}");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -203,6 +214,6 @@ int main(void)
         cmocka_unit_test(no_call_can_tell_what_the_housekeeper_has_moved),
         cmocka_unit_test(prefetched_rows_come_in_while_a_batch_is_open),
         cmocka_unit_test(a_round_spills_while_a_batch_is_open),
-        cmocka_unit_test(it_leaves_alone_a_store_with_id_count)};
+        cmocka_unit_test(it_moves_no_row_whose_tier_could_decide_a_result)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -100,6 +100,9 @@ static int on_file(io_kind kind, int file, size_t bytes)
 /* NOLINTBEGIN(bugprone-macro-parentheses) */
 HOOK(int, open, (const char *path, int flags, mode_t mode), (path, flags, mode),
      on_path((flags & O_CREAT) ? IO_CREATE : IO_READ, path), -1)
+/* A ring's reads could not be watched. */
+HOOK(int, io_uring_queue_init, (unsigned entries, void *ring, unsigned flags),
+     (entries, ring, flags), current ? ENOSYS : GO_AHEAD, -ENOSYS)
 HOOK(DIR *, opendir, (const char *path), (path), on_path(IO_READ, path), NULL)
 HOOK(int, stat, (const char *path, struct stat *info), (path, info), on_path(IO_READ, path), -1)
 HOOK(ssize_t, read, (int file, void *bytes, size_t count), (file, bytes, count),
