@@ -1,38 +1,10 @@
 #include "tbe/cpu/backward.h"
 
+#include "tbe/cpu/grouping.h"
+
 #include <stdlib.h>
 
 enum { FINITE_PIECE = 64 * 1024, SAMPLED_ROWS = 4 };
-
-/* NULL if the batch does not use the table. */
-static batch_table *part_of(const backward_source *source, uint32_t table)
-{
-    uint32_t t = source->batch->plan.place_of_table[table];
-    return t == NOT_IN_PLAN ? NULL : &source->batch->tables[t];
-}
-
-static uint32_t place_of(const backward_source *source, uint32_t table)
-{
-    return source->batch->plan.place_of_table[table];
-}
-
-static const int64_t *offsets_of(const open_batch *batch, const plan_feature *feature)
-{
-    return (const int64_t *)batch->offsets.data +
-           (size_t)(feature - batch->plan.features) * batch->plan.samples;
-}
-
-static const float *gradient_of(const open_batch *batch, const ebb_gradient *gradient,
-                                const plan_feature *feature)
-{
-    return feature->pool == POOLING_NONE ? gradient->rows[feature - batch->plan.features]
-                                         : gradient->pooled + feature->column;
-}
-
-static size_t gradient_rows(const call_plan *plan, const plan_feature *feature)
-{
-    return feature->pool == POOLING_NONE || !feature->id_count ? feature->id_count : plan->samples;
-}
 
 /* ---- Preparing ---- */
 
@@ -106,7 +78,7 @@ static status measure_table(const backward_job *job, uint32_t table, scratch_siz
         const batch_table *part = part_of(source, table);
         if (!part) continue;
         users++;
-        terms += part->asked.total + (job->parts->group->routed ? part->served.total : 0);
+        terms += MAX(part->asked.total, job->parts->group->routed ? part->served.total : 0);
         groups += MAX(part->asked.count, part->rows.count);
         FOR_FEATURES_OF (feature, &source->batch->plan, place_of(source, table))
             rows += gradient_rows(&source->batch->plan, feature);
@@ -130,7 +102,7 @@ static status reserve_scratch(const backward_job *job, scratch_sizes most)
     TRY(headroom_grow(job->parts->room, &work->most_for_backward,
                       each * MIN(work->worker_count, job->table_count)));
     TRY(RESERVE_WORKERS(work, rows, most.row_bytes));
-    TRY(RESERVE_WORKERS(work, starts, (most.groups + 3) * sizeof(uint32_t)));
+    TRY(RESERVE_WORKERS(work, starts, (most.groups + 2) * sizeof(uint32_t)));
     TRY(RESERVE_WORKERS(work, terms, most.terms * sizeof(uint32_t)));
     TRY(RESERVE_WORKERS(work, weights, most.terms * sizeof(float)));
     if (job->count < 2) return STATUS_OK;
@@ -152,191 +124,6 @@ status backward_prepare(backward_job *job)
         TRY(measure_table(job, job->tables[i], &most, &ids));
     job->split = split_work(job->parts->pool, job->table_count, ids);
     return reserve_scratch(job, most);
-}
-
-/* ---- Grouping: a counting sort of the occurrences by row ---- */
-
-typedef struct grouping {
-    uint32_t *starts; /* while terms are added, entry g + 1 is group g's next free place */
-    uint32_t *terms;
-    float *weights; /* or NULL */
-    size_t count;
-    const uint32_t *merged; /* the group of each of the current source's hashes, or NULL */
-} grouping;
-
-static grouping grouping_begin(worker_scratch *worker, size_t count, bool weighted)
-{
-    memset(worker->starts.data, 0, (count + 2) * sizeof(uint32_t));
-    return (grouping){worker->starts.data, worker->terms.data,
-                      weighted ? worker->weights.data : NULL, count, NULL};
-}
-
-static void grouping_count(grouping *groups, const id_set *ids)
-{
-    for (size_t i = 0; i < ids->count; i++)
-        groups->starts[(groups->merged ? groups->merged[i] : i) + 2] += ids->counts[i];
-}
-
-static void grouping_seal_counts(grouping *groups)
-{
-    for (size_t g = 2; g < groups->count + 2; g++) groups->starts[g] += groups->starts[g - 1];
-}
-
-static inline void grouping_add(const grouping *groups, uint32_t place, uint32_t row, float weight)
-{
-    uint32_t at = groups->starts[(groups->merged ? groups->merged[place] : place) + 1]++;
-    groups->terms[at] = row;
-    if (groups->weights) groups->weights[at] = weight;
-}
-
-static gradient_groups grouping_result(const grouping *groups, const float *gradients, size_t grain)
-{
-    return (gradient_groups){gradients,      groups->terms, groups->weights,
-                             groups->starts, groups->count, grain};
-}
-
-/* The feature's gradients have the numbers first_row, first_row + step, and so on. */
-static void group_feature(grouping groups, const open_batch *batch, const plan_feature *feature,
-                          uint32_t first_row, uint32_t step)
-{
-    const uint32_t *places = batch->tables[feature->table].asked.places + feature->table_start;
-    const float *weights =
-        batch->weighted ? (const float *)batch->weights.data + feature->first_id : NULL;
-    if (feature->pool == POOLING_NONE) {
-        for (uint32_t i = 0; i < feature->id_count; i++)
-            grouping_add(&groups, places[i], first_row + i * step, weights ? weights[i] : 1);
-        return;
-    }
-    const int64_t *offsets = offsets_of(batch, feature);
-    size_t i = 0;
-    for (uint32_t bag = 0; bag < batch->plan.samples; bag++) {
-        size_t end = (size_t)offsets[bag + 1] - feature->first_id;
-        float share = feature->pool == POOLING_MEAN && end > i ? 1.0F / (float)(end - i) : 1;
-        for (; i < end; i++)
-            grouping_add(&groups, places[i], first_row + bag * step,
-                         weights ? weights[i] * share : share);
-    }
-}
-
-/* Also copies the table's gradients end to end, scaled: in the caller's array they lie a whole
- * output row apart, and would crowd into a few sets of the cache. Returns the next free row. */
-static uint32_t group_output(const backward_job *job, const backward_source *source, uint32_t table,
-                             const grouping *groups, float *packed, uint32_t row)
-{
-    const open_batch *batch = source->batch;
-    uint32_t dim = job->parts->catalog->config.tables[table].shape.dim;
-    FOR_FEATURES_OF (feature, &batch->plan, place_of(source, table)) {
-        size_t rows = gradient_rows(&batch->plan, feature);
-        if (!rows) continue;
-        job->parts->kernels->pack(gradient_of(batch, source->gradient, feature),
-                                  feature->pool == POOLING_NONE ? dim : batch->plan.pooled_width,
-                                  rows, dim, job->scale, packed + (size_t)row * dim);
-        group_feature(*groups, batch, feature, row, 1);
-        row += (uint32_t)rows;
-    }
-    return row;
-}
-
-static bool needs_weights(const backward_source *source, uint32_t table)
-{
-    FOR_FEATURES_OF (feature, &source->batch->plan, place_of(source, table))
-        if (feature->pool == POOLING_MEAN) return true;
-    return source->batch->weighted;
-}
-
-/* ---- Under routing. A row's gradient is the sum, in rank order, of each rank's own sum ---- */
-
-static const traffic_cell *cell_of(const backward_source *source, uint32_t rank, uint32_t table)
-{
-    return traffic_at(&source->batch->traffic, rank, place_of(source, table));
-}
-
-/* Whether this rank's gradients for its own rows go straight into their update. They then come
- * first in a row's sum. That keeps the bits on ranks 0 and 1, as a + b is b + a. The table's
- * gradients wait where the sums would have, so they must fit there. */
-static bool own_gradients_stay(const backward_job *job, uint32_t table)
-{
-    uint32_t rank = job->parts->group->comm->rank;
-    if (job->count > 1 || rank > 1) return false;
-    const call_plan *plan = &job->sources->batch->plan;
-    size_t rows = 0;
-    FOR_FEATURES_OF (feature, plan, place_of(job->sources, table))
-        rows += gradient_rows(plan, feature);
-    return rows <= cell_of(job->sources, rank, table)->asked;
-}
-
-void backward_reduce(const backward_job *job, const backward_source *source, uint32_t table,
-                     worker_scratch *worker)
-{
-    const batch_table *part = part_of(source, table);
-    if (!part || !part->asked.count) return;
-    const communicator *comm = job->parts->group->comm;
-    bool own_stay = own_gradients_stay(job, table);
-    float *packed =
-        own_stay ? job->routed_rows + cell_of(source, comm->rank, table)->asked_row * job->grain
-                 : worker->rows.data;
-    grouping groups = grouping_begin(worker, part->asked.count, needs_weights(source, table));
-    grouping_count(&groups, &part->asked);
-    grouping_seal_counts(&groups);
-    group_output(job, source, table, &groups, packed, 0);
-
-    uint32_t *in_order = part->asked_rows.data;
-    for (uint32_t i = 0; i < part->asked.count; i++) in_order[i] = i;
-    uint32_t dim = job->parts->catalog->config.tables[table].shape.dim;
-    gradient_groups sums = grouping_result(&groups, packed, 0);
-    for (uint32_t r = 0; r < comm->ranks; r++, sums.starts += sums.count) {
-        const traffic_cell *cell = cell_of(source, r, table);
-        row_view out = float_view(job->routed_rows + cell->asked_row * job->grain, dim, 0);
-        sums.count = cell->asked;
-        if (r != comm->rank || !own_stay) job->parts->kernels->reduce(&sums, &out, in_order);
-    }
-}
-
-/* Adds a term for each sum that a rank has sent, but for those of the rank `skipped`. */
-static void group_sums(const backward_job *job, const backward_source *source, uint32_t table,
-                       grouping groups, uint32_t skipped)
-{
-    uint32_t step = (uint32_t)(job->parts->catalog->config.tables[table].shape.dim / job->grain);
-    const uint32_t *places = part_of(source, table)->served.places;
-    for (uint32_t r = 0; r < job->parts->group->comm->ranks; r++) {
-        traffic_cell cell = *cell_of(source, r, table);
-        for (uint32_t i = 0; r != skipped && i < cell.served; i++)
-            grouping_add(&groups, places[i], cell.served_row + i * step, 1);
-        places += cell.served;
-    }
-}
-
-/* Groups by served row: this rank's own gradients, and then the other ranks' sums. The gradients
- * for other ranks' rows fall into one more group, which is left out. */
-static gradient_groups group_own_and_sums(const backward_job *job, uint32_t table,
-                                          worker_scratch *worker)
-{
-    const backward_source *source = job->sources;
-    const batch_table *part = part_of(source, table);
-    uint32_t rank = job->parts->group->comm->rank, left_out = (uint32_t)part->served.count;
-    const traffic_cell *own = cell_of(source, rank, table), *first = cell_of(source, 0, table);
-    uint32_t *group_of_asked = part->asked_rows.data;
-    for (size_t i = 0; i < part->asked.count; i++) group_of_asked[i] = left_out;
-    const uint32_t *own_groups = part->served.places + (rank ? first->served : 0);
-    memcpy(group_of_asked + (rank ? first->asked : 0), own_groups, own->asked * sizeof(uint32_t));
-
-    grouping groups = grouping_begin(worker, left_out + 1, needs_weights(source, table));
-    grouping_count(&groups, &part->served);
-    for (size_t i = 0; i < own->served; i++) groups.starts[own_groups[i] + 2]--;
-    groups.merged = group_of_asked;
-    grouping_count(&groups, &part->asked);
-    grouping_seal_counts(&groups);
-
-    uint32_t step = (uint32_t)(job->parts->catalog->config.tables[table].shape.dim / job->grain);
-    uint32_t row = own->asked_row;
-    FOR_FEATURES_OF (feature, &source->batch->plan, place_of(source, table)) {
-        group_feature(groups, source->batch, feature, row, step);
-        row += (uint32_t)gradient_rows(&source->batch->plan, feature) * step;
-    }
-    groups.merged = NULL;
-    group_sums(job, source, table, groups, rank);
-    groups.count = left_out;
-    return grouping_result(&groups, job->routed_rows, job->grain);
 }
 
 /* ---- Updating ---- */
@@ -445,41 +232,6 @@ static bool gather_rows(const backward_job *job, uint32_t table, worker_scratch 
     return true;
 }
 
-/* From the rows that ranks sent or, without routing, from the batches' own gradients. */
-static gradient_groups group_batches(const backward_job *job, uint32_t table, size_t count,
-                                     const uint32_t *merged, worker_scratch *worker)
-{
-    const float *received = job->routed_rows;
-    const backward_source *end = job->sources + job->count;
-    bool weighted = false;
-    for (const backward_source *source = job->sources; !received && source < end; source++)
-        weighted |= part_of(source, table) && needs_weights(source, table);
-
-    grouping groups = grouping_begin(worker, count, weighted);
-    groups.merged = merged;
-    for (const backward_source *source = job->sources; source < end; source++) {
-        const batch_table *part = part_of(source, table);
-        if (!part) continue;
-        grouping_count(&groups, received ? &part->served : &part->asked);
-        if (merged) groups.merged += part->rows.count;
-    }
-    grouping_seal_counts(&groups);
-
-    groups.merged = merged;
-    uint32_t row = 0;
-    for (const backward_source *source = job->sources; source < end; source++) {
-        const batch_table *part = part_of(source, table);
-        if (!part) continue;
-        if (received)
-            group_sums(job, source, table, groups, UINT32_MAX);
-        else
-            row = group_output(job, source, table, &groups, worker->rows.data, row);
-        if (merged) groups.merged += part->rows.count;
-    }
-    return received ? grouping_result(&groups, received, job->grain)
-                    : grouping_result(&groups, worker->rows.data, 0);
-}
-
 static void update_table(const backward_job *job, uint32_t table, worker_scratch *worker)
 {
     const row_parts *parts = job->parts;
@@ -489,9 +241,7 @@ static void update_table(const backward_job *job, uint32_t table, worker_scratch
                          .pieces = job->split.pieces};
     const uint32_t *merged =
         gather_rows(job, table, worker, &update) ? worker->merged.places : NULL;
-    update.groups = job->routed_rows && own_gradients_stay(job, table)
-                        ? group_own_and_sums(job, table, worker)
-                        : group_batches(job, table, update.groups.count, merged, worker);
+    update.groups = group_gradients(job, table, update.groups.count, merged, worker);
     if (job->squares) {
         job->squares[table] = sum_of_squares(&update);
         return;

@@ -2,6 +2,7 @@
 
 #include "tbe/batch/resident.h"
 #include "tbe/batch/zero_reads.h"
+#include "tbe/cpu/grouping.h"
 
 typedef struct route_job {
     cpu_routes *state;
@@ -360,7 +361,8 @@ static status reduce_table(void *context, size_t index, unsigned worker)
 {
     const backward_job *call = context;
     for (size_t s = 0; s < call->count; s++)
-        backward_reduce(call, &call->sources[s], call->tables[index], &call->work->workers[worker]);
+        reduce_gradients(call, &call->sources[s], call->tables[index],
+                         &call->work->workers[worker]);
     return STATUS_OK;
 }
 

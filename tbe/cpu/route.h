@@ -1,6 +1,8 @@
 /* The CPU's side of the routing protocol, which batch/router.h describes. Rows of all dims travel
  * as fp32, through the one array of comm/route_buffer.h. A step is four exchanges: ids, agreement,
- * rows and gradients. A rank's own rows take no part in them, and are mostly not even copied. */
+ * rows and gradients. A rank's own rows take no part in them, and fp32 ones are pooled where they
+ * lie. Its gradients for them are summed into the array like the others': to put them straight into
+ * the update gains nothing. */
 #pragma once
 
 #include "tbe/comm/route_buffer.h"

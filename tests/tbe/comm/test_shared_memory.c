@@ -92,21 +92,25 @@ typedef struct rank_batch {
     uint64_t ids[BATCH];
     int64_t offsets[BATCH + 1];
     size_t bags;
+    float weights[BATCH]; /* powers of two, so that a fused multiply-add rounds as two steps do */
     float gradient[BATCH][DIM];
 } rank_batch;
 
-static void draw(rank_batch *batch, uint64_t seed, size_t count, size_t bags)
+static void draw(rank_batch *batch, uint64_t seed, size_t count, size_t bags, bool weighted)
 {
     batch->bags = bags;
-    for (size_t i = 0; i < count; i++) batch->ids[i] = random_below(&seed, IDS);
+    for (size_t i = 0; i < count; i++) {
+        batch->ids[i] = random_below(&seed, IDS);
+        batch->weights[i] = weighted ? (float)(1U << random_below(&seed, 3)) : 1;
+    }
     for (size_t bag = 0; bag <= bags; bag++) batch->offsets[bag] = (int64_t)(count * bag / bags);
     for (size_t bag = 0; bag < bags; bag++)
         for (size_t d = 0; d < DIM; d++) batch->gradient[bag][d] = random_float(&seed);
 }
 
-static void add_row(float *to, const float *row, float sign)
+static void add_row(float *to, const float *row, float factor)
 {
-    for (size_t d = 0; d < DIM; d++) to[d] += sign * row[d];
+    for (size_t d = 0; d < DIM; d++) to[d] += factor * row[d];
 }
 
 static float model[IDS][DIM];
@@ -120,7 +124,7 @@ static void update_model(const rank_batch *batches)
         memset(sums, 0, sizeof sums);
         for (size_t bag = 0; bag < batch->bags; bag++)
             for (int64_t i = batch->offsets[bag]; i < batch->offsets[bag + 1]; i++)
-                add_row(sums[batch->ids[i]], batch->gradient[bag], 1);
+                add_row(sums[batch->ids[i]], batch->gradient[bag], batch->weights[i]);
         for (size_t id = 0; id < IDS; id++) add_row(total[id], sums[id], 1);
     }
     for (size_t id = 0; id < IDS; id++) add_row(model[id], total[id], -1);
@@ -131,19 +135,20 @@ static void assert_pooled(const rank_batch *batch, float (*pooled)[DIM])
     for (size_t bag = 0; bag < batch->bags; bag++) {
         float expected[DIM] = {0};
         for (int64_t i = batch->offsets[bag]; i < batch->offsets[bag + 1]; i++)
-            add_row(expected, model[batch->ids[i]], 1);
+            add_row(expected, model[batch->ids[i]], batch->weights[i]);
         assert_memory_equal(pooled[bag], expected, sizeof expected);
     }
 }
 
-/* The batches grow, which replaces the shared files. Bags are few in some, and many in others. */
+/* The batches grow, which replaces the shared files. */
 static void train_beside_model(ebb_store *store, int step)
 {
     static rank_batch batches[RANKS];
     static float pooled[BATCH][DIM];
     for (int r = 0; r < RANKS; r++) {
         size_t count = (size_t)MIN(300 * (1 + step + r), BATCH);
-        draw(&batches[r], (uint64_t)step * RANKS + (uint64_t)r, count, step % 3 == 2 ? count : 8);
+        draw(&batches[r], (uint64_t)step * RANKS + (uint64_t)r, count, step % 3 == 2 ? count : 8,
+             step % 2);
     }
     const rank_batch *own = &batches[comm.rank];
     ebb_input input = {sizeof input,
@@ -153,6 +158,7 @@ static void train_beside_model(ebb_store *store, int step)
                        .num_offsets = own->bags + 1,
                        .features = (const char *[]){"t"},
                        .num_features = 1};
+    if (step % 2) input.weights = own->weights;
     ebb_output output = {sizeof output, pooled[0], .pooled_len = own->bags * DIM};
     ebb_gradient gradient = {sizeof gradient, .pooled = own->gradient[0],
                              .pooled_len = own->bags * DIM};
