@@ -155,6 +155,7 @@ static status update_piece(void *context, size_t piece, unsigned worker)
 /* Runs the update, and measures how it changes a few rows, spread evenly over the groups. */
 static void apply_update(update_job *job, thread_pool *pool, update_norm *norm)
 {
+    if (!job->slots) return;
     size_t groups = job->groups.count, dim = job->rows.shape.dim, count = 0;
     size_t wanted = MIN(groups, MIN(SAMPLED_ROWS, ROW_MAX_DIM / dim));
     uint32_t slots[SAMPLED_ROWS];
