@@ -76,6 +76,14 @@ static uint64_t take_step(twin *self, uint64_t seed)
     return digest;
 }
 
+static void close_batches(twin *one, twin *other)
+{
+    for (size_t i = 0; i < OPEN_BATCHES; i++) {
+        close_batch(one, &one->calls[i]);
+        close_batch(other, &other->calls[i]);
+    }
+}
+
 static void assert_same_rows(ebb_store *one, ebb_store *other)
 {
     table_contents expected = contents_of(other, "t"), found = contents_of(one, "t");
@@ -92,7 +100,9 @@ static void compare_twins(const char *policy, const char *trigger, bool pauses)
     for (uint64_t step = 1; step <= STEPS; step++) {
         assert_int_equal(take_step(&small, step), take_step(&whole, step));
         if (step % 100 == 50) {
-            /* The next steps dismiss rows that this checkpoint has yet to capture. */
+            /* The next step dismisses rows that the checkpoint has yet to capture, unless they are
+             * in an open batch. */
+            if (step != 150) close_batches(&small, &whole);
             ebb_checkpoint_options in_background = {sizeof in_background, .no_wait = true};
             assert_ok(ebb_checkpoint_with(small.store, &in_background, NULL));
             saved = contents_of(whole.store, "t");
@@ -107,8 +117,8 @@ static void compare_twins(const char *policy, const char *trigger, bool pauses)
     }
     assert_true(small.dismissed > 10 * STEPS);
     assert_int_equal(whole.dismissed, 0);
+    close_batches(&small, &whole);
     for (twin *each = &small; each; each = each == &small ? &whole : NULL) {
-        for (size_t i = 0; i < OPEN_BATCHES; i++) close_batch(each, &each->calls[i]);
         close_store(each->store);
         temp_folder_remove(each->path);
     }
