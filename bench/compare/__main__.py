@@ -17,7 +17,8 @@ from .data import Data
 
 # The baselines are pooling tables of a fixed size, all in memory.
 WORKLOAD_NAMES = [name for name, each in WORKLOADS.items() if each.pooled and not each.evicts]
-BASELINE_NAMES = ["fbgemm", "fbgemm-zch", "fbgemm-inference", "fbgemm-inference-fp16", "pytorch"]
+INFERENCE_NAMES = ["fbgemm-inference", "fbgemm-inference-fp16", "fbgemm-inference-int8"]
+BASELINE_NAMES = ["fbgemm", "fbgemm-zch", *INFERENCE_NAMES, "pytorch"]
 HEADING = (
     "workload  threads  call    peer                   ebbkv M ids/s  peer M ids/s  "
     "ebbkv/peer (least-most)  output difference"

@@ -50,8 +50,9 @@ class Ebbkv(Trainer):
     def __init__(self, data: Data, threads: int, dtype: str) -> None:
         self._data = data
         names = [f"t{table}" for table in range(data.workload.tables)]
+        optimizer = "none" if dtype == "int8" else {"lr": LEARNING_RATE, "eps": EPS}
         self.store = ebbkv.Store(
-            {"threads": threads, "optimizer": {"lr": LEARNING_RATE, "eps": EPS}},
+            {"threads": threads, "optimizer": optimizer},
             tables=[{"name": name, "dim": data.workload.dim, "dtype": dtype} for name in names],
         )
         for table, name in enumerate(names):
@@ -185,10 +186,13 @@ class FbgemmInference(Engine):
                 [spec] * len(tables), device="cpu", output_dtype=SparseType.FP32
             )
             bags.initialize_weights()
-            for table, (weights, _) in zip(tables, bags.split_embedding_weights(), strict=True):
-                rows = data.first_rows(table).astype(self.dtype.replace("fp", "float"))
-                weights.copy_(torch.from_numpy(rows.view(np.uint8)))
+            stored = bags.split_embedding_weights(split_scale_shifts=False)
+            for table, (weights, _) in zip(tables, stored, strict=True):
+                weights.copy_(self._bytes_of(data.first_rows(table)))
             self._bags.append(bags)
+
+    def _bytes_of(self, rows: Floats) -> torch.Tensor:
+        return torch.from_numpy(rows.astype(self.dtype.replace("fp", "float")).view(np.uint8))
 
     def _pool(self, batch: Batch, share: int) -> Floats:
         rows = self._shares.part(batch.short_rows, share).ravel()
@@ -201,6 +205,15 @@ class FbgemmInference(Engine):
 
 class FbgemmInferenceFp16(FbgemmInference):
     dtype = "fp16"
+
+
+class FbgemmInferenceInt8(FbgemmInference):
+    dtype = "int8"
+
+    def _bytes_of(self, rows: Floats) -> torch.Tensor:
+        packed = torch.ops.fbgemm.FloatToFusedNBitRowwiseQuantizedSBHalf(torch.from_numpy(rows), 8)
+        # The quantizer puts the scale and the bias last, and the operator reads them first.
+        return torch.roll(packed, 4, dims=1)
 
 
 class PyTorch(Trainer):

@@ -15,6 +15,7 @@ from .engines import (
     Fbgemm,
     FbgemmInference,
     FbgemmInferenceFp16,
+    FbgemmInferenceInt8,
     FbgemmZch,
     PyTorch,
     Trainer,
@@ -25,6 +26,7 @@ BASELINES: dict[str, Callable[[Data, int], Engine]] = {
     "fbgemm-zch": FbgemmZch,
     "fbgemm-inference": FbgemmInference,
     "fbgemm-inference-fp16": FbgemmInferenceFp16,
+    "fbgemm-inference-int8": FbgemmInferenceInt8,
     "pytorch": PyTorch,
 }
 TOLERANCE = 1e-5

@@ -1,6 +1,7 @@
 /* Fetching memory into the CPU's caches before it is needed. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 
 enum { CACHE_LINE = 64 };
@@ -17,4 +18,14 @@ static inline void prefetch_bytes(const void *bytes, size_t count)
 {
     for (size_t at = 0; at < count && at < 8 * CACHE_LINE; at += CACHE_LINE)
         prefetch_line((const char *)bytes + at);
+}
+
+/* For loops that a prefetch_tuner times. On Zen 5 the first level is often the faster. */
+static inline __attribute__((always_inline)) void prefetch_line_to(bool first_level,
+                                                                   const void *address)
+{
+    if (first_level)
+        __builtin_prefetch(address, 0, 3);
+    else
+        prefetch_line(address);
 }

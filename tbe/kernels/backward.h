@@ -15,12 +15,12 @@ static uint32_t last_term(const gradient_groups *groups)
     return last;
 }
 
-INLINE row_walk walk_terms(gradient_groups groups, uint32_t dim)
+INLINE row_walk walk_terms(gradient_groups groups, uint32_t dim, prefetch_scheme scheme)
 {
     row_array rows = float_rows(groups.gradients, groups.grain ? groups.grain : dim, dim);
     bool are_cached = last_term(&groups) * rows.stride < CACHED_GRADIENT_BYTES;
     return walk_of(rows, groups.terms, groups.starts[0],
-                   are_cached ? 0 : groups.starts[groups.count]);
+                   are_cached ? 0 : groups.starts[groups.count], scheme);
 }
 
 INLINE row_sum group_sum(const gradient_groups *groups, row_walk *terms, size_t group, float *out)
@@ -74,10 +74,23 @@ INLINE float sum_of_squares(const floats *gradient, uint32_t dim)
     return floats_sum(total);
 }
 
-INLINE void update_as(row_view rows, const uint32_t *slots, const uint64_t *hashes,
-                      gradient_groups groups, update_rule rule, optimizer_type method, dtype type,
-                      uint32_t dim)
+typedef struct update_call {
+    const row_view *rows;
+    const uint32_t *slots;
+    const uint64_t *hashes;
+    gradient_groups groups;
+    const update_rule *rule;
+} update_call;
+
+INLINE void update_as(const update_call *call, prefetch_scheme scheme, optimizer_type method,
+                      dtype type, uint32_t dim)
 {
+    /* Copies, so that the compiler knows that no store changes them. */
+    row_view rows = *call->rows;
+    const uint32_t *slots = call->slots;
+    const uint64_t *hashes = call->hashes;
+    gradient_groups groups = call->groups;
+    update_rule rule = *call->rule;
     uint32_t state_floats = optimizer_state_floats(method, dim);
     bool is_rowwise = optimizer_is_rowwise(method);
     row_array weights = weight_rows(&rows, type, dim);
@@ -85,17 +98,21 @@ INLINE void update_as(row_view rows, const uint32_t *slots, const uint64_t *hash
     row_array rowwise = {(char *)rows.rowwise, rows.rowwise_stride * sizeof(float), sizeof(float),
                          false};
     size_t bytes = weights.bytes + states.bytes + (is_rowwise ? CACHE_LINE : 0);
-    row_walk rowwise_walk = walk_among(rowwise, slots, 0, is_rowwise ? groups.count : 0, bytes);
-    row_walk weight_walk = walk_among(weights, slots, 0, groups.count, bytes);
-    row_walk state_walk = walk_among(states, slots, 0, state_floats ? groups.count : 0, bytes);
-    row_walk terms = walk_terms(groups, dim);
+    row_walk rowwise_walk =
+        walk_among(rowwise, slots, 0, is_rowwise ? groups.count : 0, bytes, scheme);
+    row_walk weight_walk = walk_among(weights, slots, 0, groups.count, bytes, scheme);
+    row_walk state_walk =
+        walk_among(states, slots, 0, state_floats ? groups.count : 0, bytes, scheme);
+    row_walk terms = walk_terms(groups, dim, scheme);
     floats gradient[ROW_MAX_DIM / LANES];
     row_update row = {method, type, dim, &rule, gradient, NULL, NULL, 0, 0};
 
     for (size_t group = 0; group < groups.count; group++) {
-        walk_prefetch(&rowwise_walk, group);
-        walk_prefetch(&weight_walk, group);
-        walk_prefetch(&state_walk, group);
+        if (walk_is_due(&weight_walk, group)) { /* the walks keep one pace */
+            if (is_rowwise) walk_prefetch(&rowwise_walk, group);
+            walk_prefetch(&weight_walk, group);
+            if (state_floats) walk_prefetch(&state_walk, group);
+        }
         size_t slot = slots[group];
         if (slot == NO_SLOT) continue;
 
@@ -114,33 +131,42 @@ INLINE void update_as(row_view rows, const uint32_t *slots, const uint64_t *hash
 
 /* The default optimizer has code of its own. The other optimizers share one function, to keep the
  * build short. */
-static __attribute__((noinline)) void
-update_rowwise_adagrad(const row_view *rows, const uint32_t *slots, const uint64_t *hashes,
-                       const gradient_groups *groups, const update_rule *rule)
+static __attribute__((noinline)) void update_rowwise_adagrad(const update_call *call,
+                                                             prefetch_scheme scheme)
 {
-    WITH_CONSTANT_SHAPE(rows->shape, update_as, *rows, slots, hashes, *groups, *rule,
-                        OPTIMIZER_ROWWISE_ADAGRAD);
+    WITH_CONSTANT_SHAPE(call->rows->shape, update_as, call, scheme, OPTIMIZER_ROWWISE_ADAGRAD);
+}
+
+static void update_part(void *context, size_t first, size_t count, prefetch_scheme scheme)
+{
+    update_call part = *(const update_call *)context;
+    part.slots += first;
+    part.hashes += first;
+    part.groups.starts += first;
+    part.groups.count = count;
+    row_shape shape = part.rows->shape;
+    optimizer_type method = part.rule->type;
+    if (method == OPTIMIZER_ROWWISE_ADAGRAD)
+        update_rowwise_adagrad(&part, scheme);
+    else if (shape.type == DTYPE_FP32)
+        WITH_CONSTANT_DIM(shape.dim, update_as, &part, scheme, method, DTYPE_FP32);
+    else
+        update_as(&part, scheme, method, shape.type, shape.dim);
 }
 
 static void update(const row_view *rows, const uint32_t *slots, const uint64_t *hashes,
                    const gradient_groups *groups, const update_rule *rule)
 {
-    if (groups->count == 0) return;
-    row_shape shape = rows->shape;
-    if (rule->type == OPTIMIZER_ROWWISE_ADAGRAD)
-        update_rowwise_adagrad(rows, slots, hashes, groups, rule);
-    else if (shape.type == DTYPE_FP32)
-        WITH_CONSTANT_DIM(shape.dim, update_as, *rows, slots, hashes, *groups, *rule, rule->type,
-                          DTYPE_FP32);
-    else
-        update_as(*rows, slots, hashes, *groups, *rule, rule->type, shape.type, shape.dim);
+    tuner_run(&update_tuner, groups->count, groups->count, update_part,
+              &(update_call){rows, slots, hashes, *groups, rule});
 }
 
 INLINE void reduce_as(gradient_groups groups, const row_view *out, const uint32_t *slots,
                       uint32_t dim)
 {
-    row_walk terms = walk_terms(groups, dim);
-    row_walk outputs = walk_of(weight_rows(out, DTYPE_FP32, dim), slots, 0, groups.count);
+    prefetch_scheme scheme = tuner_best(&update_tuner);
+    row_walk terms = walk_terms(groups, dim, scheme);
+    row_walk outputs = walk_of(weight_rows(out, DTYPE_FP32, dim), slots, 0, groups.count, scheme);
     for (size_t group = 0; group < groups.count; group++) {
         walk_prefetch(&outputs, group);
         row_sum sum = group_sum(&groups, &terms, group, walk_row(&outputs, group));
@@ -158,8 +184,9 @@ INLINE void pack_as(const float *in, size_t in_stride, size_t count, float scale
 {
     row_array inputs = float_rows(in, in_stride, dim);
     size_t ahead = items_in(LEAD_LINES, inputs.bytes);
+    bool to_l1 = tuner_best(&update_tuner) & PREFETCH_TO_L1;
     for (size_t i = 0; i < count; i++) {
-        if (i + ahead < count) prefetch_row(&inputs, i + ahead);
+        if (i + ahead < count) prefetch_row(&inputs, i + ahead, to_l1);
         FOR_EACH_VECTOR(dim, copy_scaled, in + i * in_stride, DTYPE_FP32, scale, out + i * dim);
     }
 }

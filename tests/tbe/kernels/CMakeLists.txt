@@ -1,5 +1,5 @@
 add_library(kernel_fixture OBJECT fixture.c)
-foreach(name test_dispatch test_sums test_update test_initialize test_rounding)
+foreach(name test_dispatch test_sums test_update test_initialize test_rounding test_tuner)
   add_c_test(${name} $<TARGET_OBJECTS:kernel_fixture>)
 endforeach()
 

@@ -1,4 +1,5 @@
 /* The kernels that only read rows or gradients, against float64. */
+#include "kvstore/base/prefetch_tuner.h"
 #include "tests/tbe/kernels/fixture.h"
 
 #include <float.h>
@@ -137,6 +138,40 @@ static void pooling_agrees_with_float64_however_it_is_split(void **state)
     for_each_quantized_trial(check_pool);
 }
 
+/* Long lists are timed in parts, each under another prefetch scheme. Short ones are not. */
+static void check_long_lists(trial *run)
+{
+    enum { LONG = 1100, SHORT = 100 };
+    size_t dim = run->dim, bytes = LONG * dim * sizeof(float);
+    if (dim != 13 && dim != 64) return;
+    row_view rows = random_table(run);
+    int64_t *offsets = guarded(run, (LONG + 1) * sizeof *offsets);
+    for (int64_t i = 0; i <= LONG; i++) offsets[i] = i - i % 2;
+    bag_list bags = {random_indices(run, LONG, TABLE_ROWS), random_floats(run, LONG), offsets,
+                     .count = LONG};
+    float *pooled = guarded(run, bytes), *gathered = guarded(run, bytes),
+          *out = guarded(run, bytes);
+    for (size_t first = 0; first < LONG; first += SHORT) {
+        bag_list piece = {bags.slots, bags.weights, offsets + first, .count = SHORT};
+        run->kernels->pool(&rows, &piece, pooled + first * dim, dim);
+        run->kernels->gather(&rows, bags.slots + first, bags.weights + first, SHORT,
+                             gathered + first * dim);
+    }
+    for (int list = 0; list < LISTS_PER_TRIAL; list++) {
+        run->kernels->pool(&rows, &bags, out, dim);
+        assert_same_bytes(out, pooled, bytes);
+        run->kernels->gather(&rows, bags.slots, bags.weights, LONG, out);
+        assert_same_bytes(out, gathered, bytes);
+    }
+}
+
+static void no_prefetch_scheme_changes_a_bit(void **state)
+{
+    (void)state;
+    for_each_trial(check_long_lists);
+    for_each_quantized_trial(check_long_lists);
+}
+
 static void gathering_is_exact(void **state)
 {
     (void)state;
@@ -161,6 +196,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(pooling_agrees_with_float64_however_it_is_split),
+        cmocka_unit_test(no_prefetch_scheme_changes_a_bit),
         cmocka_unit_test(gathering_is_exact),
         cmocka_unit_test(gradients_agree_with_float64),
         cmocka_unit_test(a_value_that_is_not_finite_is_found_anywhere),

@@ -1,4 +1,5 @@
 /* The optimizers, against their definitions in float64. */
+#include "kvstore/base/prefetch_tuner.h"
 #include "tests/tbe/kernels/fixture.h"
 
 enum { ROWWISE_STRIDE = 3, ROWWISE_FLOATS = (TABLE_ROWS - 1) * ROWWISE_STRIDE + 1, STEP = 3 };
@@ -168,6 +169,35 @@ static void each_optimizer_agrees_with_float64_however_it_is_split(void **state)
     for_each_trial(check_optimizers);
 }
 
+/* Long lists are timed in parts, each under another prefetch scheme. Short ones are not. */
+static void check_long_list(trial *run)
+{
+    enum { LONG = 1100, SHORT = 100 };
+    if (run->dim != 13) return;
+    optimizer_settings settings = base_settings;
+    settings.type = OPTIMIZER_PARTIAL_ROWWISE_ADAM;
+    update_rule rule = update_rule_at(&settings, STEP, 1);
+    row_view whole = trained_table(run, settings.type), pieces = copy_of(run, whole);
+    const uint32_t *slots = random_indices(run, LONG, TABLE_ROWS);
+    const uint64_t *hashes = random_hashes(run, LONG);
+    gradient_groups groups = random_groups(run, LONG, true);
+    for (int list = 0; list < LISTS_PER_TRIAL; list++) {
+        run->kernels->update(&whole, slots, hashes, &groups, &rule);
+        for (size_t first = 0; first < LONG; first += SHORT) {
+            gradient_groups piece = groups_from(groups, first, SHORT);
+            run->kernels->update(&pieces, slots + first, hashes + first, &piece, &rule);
+        }
+        for (size_t slot = 0; slot < TABLE_ROWS; slot++)
+            assert_same_row(&whole, slot, &pieces, slot);
+    }
+}
+
+static void no_prefetch_scheme_changes_a_bit(void **state)
+{
+    (void)state;
+    for_each_trial(check_long_list);
+}
+
 /* The same row lives in slot 1, and in one that is more than 2^32 elements into a sparse mapping.
  */
 static void check_far_row(trial *run)
@@ -217,6 +247,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_optimizer_agrees_with_float64_however_it_is_split),
+        cmocka_unit_test(no_prefetch_scheme_changes_a_bit),
         cmocka_unit_test(no_result_depends_on_the_slot_even_past_32_bits),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -19,7 +19,8 @@ def test_every_peer_agrees_and_is_timed():
         check=True,
     )
     rows = json.loads(done.stdout)
-    lookups = ["fbgemm", "fbgemm-zch", "fbgemm-inference", "fbgemm-inference-fp16", "pytorch"]
+    inference = ["fbgemm-inference", "fbgemm-inference-fp16", "fbgemm-inference-int8"]
+    lookups = ["fbgemm", "fbgemm-zch", *inference, "pytorch"]
     for threads in (1, 2):
         for call, peers in ("train", ["fbgemm", "fbgemm-zch", "pytorch"]), ("lookup", lookups):
             assert [

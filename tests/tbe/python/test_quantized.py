@@ -55,6 +55,16 @@ def test_rows_have_the_values_of_fbgemms_quantizer_in_every_tier(bits, dim, tmp_
         check(reader)  # from its cache
 
 
+def test_a_served_int8_row_of_dim_64_takes_at_most_120_bytes(tmp_path):
+    ids = np.arange(20_000)
+    with ebbkv.Store(path=tmp_path, tables=[table("int8", 64)]) as store:
+        store.write("t", ids, np.ones((len(ids), 64)))
+    with ebbkv.Store(path=tmp_path, readonly=True) as reader:
+        reader.lookup(ids, [0, len(ids)])
+        stats = reader.stats()["tables"]["t"]
+    assert 68 * len(ids) < stats["row_bytes"] <= 120 * stats["rows_in_memory"]
+
+
 def test_a_value_beyond_fp16_is_refused_and_changes_nothing():
     with ebbkv.Store(tables=[table("int8", 2)]) as store:
         with pytest.raises(ebbkv.Error, match=r"values\[3\] is -65505, but int8 rows hold only"):
