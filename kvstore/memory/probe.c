@@ -127,6 +127,7 @@ LOOP_BODY void find_as(find_call *call, size_t first, size_t count, match_fn *ma
             if (spreads && at + i + lead < end)
                 fetch_buckets(&index, slots + at + i + lead, 1, to_l1);
             const bucket *home = bucket_at(&index, slots[at + i]);
+            // NOLINTNEXTLINE(*CallAndMessage): the loop above has placed the whole group
             read_bucket(home, match(home, group_tags[i], slot_mask), &reads, i);
         }
         for (uint64_t bits = decode_reads(&reads, length, (uint32_t)slot_mask, slots + at); bits;
