@@ -148,7 +148,8 @@ static double unhurried_spread(const check_records *records, const bytes_to_free
         double share = rank->evictable_bytes ? fmin(bytes / (double)rank->evictable_bytes, 1) : 0;
         double removals = fmax(share * (double)rank->rows, counted_rows / records->rank_count);
         double pace = fmax((double)rank->ids_per_step / IDS_PER_REMOVAL, LEAST_REMOVALS_PER_STEP);
-        steps = fmax(steps, ceil((removals + (double)rank->rows / ROWS_SWEPT_PER_REMOVAL) / pace));
+        double work = removals + (double)rank->rows / ROWS_SWEPT_PER_REMOVAL;
+        if (work > UNSPREAD_REMOVALS) steps = fmax(steps, ceil(work / pace));
     }
     return steps;
 }

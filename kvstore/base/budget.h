@@ -164,6 +164,8 @@ enum {
     IDS_PER_REMOVAL = 40,
     /* Fewer removals would not be worth the pass over the tables. */
     LEAST_REMOVALS_PER_STEP = 512,
+    /* A round of up to this many takes about a millisecond, and so is not spread. */
+    UNSPREAD_REMOVALS = 4096,
     /* Sweeping past this many rows costs as much as removing one. */
     ROWS_SWEPT_PER_REMOVAL = 12,
     /* A round frees this much faster than the store grows, so that free memory rises. */
