@@ -1,5 +1,7 @@
 #include "tests/support/testing.h"
 
+#include <ebbkv.h>
+
 #include <ftw.h>
 #include <stdio.h>
 #include <string.h>
@@ -7,9 +9,9 @@
 void check_status(int result, int expected, const char *message_part, const char *call,
                   const char *file, int line)
 {
-    if (result == expected && strstr(status_message(), message_part)) return;
+    if (result == expected && strstr(ebb_last_error(), message_part)) return;
     print_error("%s gave status %d, \"%s\"; expected status %d, \"%s\"\n", call, result,
-                result ? status_message() : "", expected, message_part);
+                result ? ebb_last_error() : "", expected, message_part);
     _fail(file, line);
 }
 
