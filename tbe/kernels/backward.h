@@ -15,12 +15,21 @@ static uint32_t last_term(const gradient_groups *groups)
     return last;
 }
 
-INLINE row_walk walk_terms(gradient_groups groups, uint32_t dim, prefetch_scheme scheme)
+INLINE row_array gradient_array(const gradient_groups *groups, uint32_t dim)
 {
-    row_array rows = float_rows(groups.gradients, groups.grain ? groups.grain : dim, dim);
-    bool are_cached = last_term(&groups) * rows.stride < CACHED_GRADIENT_BYTES;
-    return walk_of(rows, groups.terms, groups.starts[0],
-                   are_cached ? 0 : groups.starts[groups.count], scheme);
+    return float_rows(groups->gradients, groups->grain ? groups->grain : dim, dim);
+}
+
+static bool are_cached(const gradient_groups *groups, uint32_t dim)
+{
+    return last_term(groups) * gradient_array(groups, dim).stride < CACHED_GRADIENT_BYTES;
+}
+
+INLINE row_walk walk_terms(gradient_groups groups, uint32_t dim, prefetch_scheme scheme,
+                           bool is_cached)
+{
+    return walk_of(gradient_array(&groups, dim), groups.terms, groups.starts[0],
+                   is_cached ? 0 : groups.starts[groups.count], scheme);
 }
 
 INLINE row_sum group_sum(const gradient_groups *groups, row_walk *terms, size_t group, float *out)
@@ -82,8 +91,9 @@ typedef struct update_call {
     const update_rule *rule;
 } update_call;
 
-INLINE void update_as(const update_call *call, prefetch_scheme scheme, optimizer_type method,
-                      dtype type, uint32_t dim)
+/* `is_plain` says that the gradients are cached, dense and unweighted. */
+INLINE void update_as(const update_call *call, prefetch_scheme scheme, bool is_plain,
+                      optimizer_type method, dtype type, uint32_t dim)
 {
     /* Copies, so that the compiler knows that no store changes them. */
     row_view rows = *call->rows;
@@ -91,6 +101,10 @@ INLINE void update_as(const update_call *call, prefetch_scheme scheme, optimizer
     const uint64_t *hashes = call->hashes;
     gradient_groups groups = call->groups;
     update_rule rule = *call->rule;
+    if (is_plain) {
+        groups.weights = NULL;
+        groups.grain = rows.grain = 0;
+    }
     uint32_t state_floats = optimizer_state_floats(method, dim);
     bool is_rowwise = optimizer_is_rowwise(method);
     row_array weights = weight_rows(&rows, type, dim);
@@ -103,7 +117,7 @@ INLINE void update_as(const update_call *call, prefetch_scheme scheme, optimizer
     row_walk weight_walk = walk_among(weights, slots, 0, groups.count, bytes, scheme);
     row_walk state_walk =
         walk_among(states, slots, 0, state_floats ? groups.count : 0, bytes, scheme);
-    row_walk terms = walk_terms(groups, dim, scheme);
+    row_walk terms = walk_terms(groups, dim, scheme, is_plain || are_cached(&groups, dim));
     floats gradient[ROW_MAX_DIM / LANES];
     row_update row = {method, type, dim, &rule, gradient, NULL, NULL, 0, 0};
 
@@ -118,6 +132,7 @@ INLINE void update_as(const update_call *call, prefetch_scheme scheme, optimizer
 
         row_sum sum = group_sum(&groups, &terms, group, (float *)gradient);
         sum.out_is_padded = true;
+        sum.is_cached = is_plain;
         sum_rows(&sum, dim);
         row.weights = row_at(&weights, slot);
         if (state_floats) row.state = row_at(&states, slot);
@@ -134,7 +149,16 @@ INLINE void update_as(const update_call *call, prefetch_scheme scheme, optimizer
 static __attribute__((noinline)) void update_rowwise_adagrad(const update_call *call,
                                                              prefetch_scheme scheme)
 {
-    WITH_CONSTANT_SHAPE(call->rows->shape, update_as, call, scheme, OPTIMIZER_ROWWISE_ADAGRAD);
+    WITH_CONSTANT_SHAPE(call->rows->shape, update_as, call, scheme, false,
+                        OPTIMIZER_ROWWISE_ADAGRAD);
+}
+
+/* So has its most common case, whose loop then fits in the registers. */
+static __attribute__((noinline)) void update_plainly(const update_call *call,
+                                                     prefetch_scheme scheme)
+{
+    WITH_CONSTANT_DIM(call->rows->shape.dim, update_as, call, scheme, true,
+                      OPTIMIZER_ROWWISE_ADAGRAD, DTYPE_FP32);
 }
 
 static void update_part(void *context, size_t first, size_t count, prefetch_scheme scheme)
@@ -146,12 +170,15 @@ static void update_part(void *context, size_t first, size_t count, prefetch_sche
     part.groups.count = count;
     row_shape shape = part.rows->shape;
     optimizer_type method = part.rule->type;
-    if (method == OPTIMIZER_ROWWISE_ADAGRAD)
+    if (method == OPTIMIZER_ROWWISE_ADAGRAD && shape.type == DTYPE_FP32 && !part.groups.weights &&
+        !part.groups.grain && !part.rows->grain && are_cached(&part.groups, shape.dim))
+        update_plainly(&part, scheme);
+    else if (method == OPTIMIZER_ROWWISE_ADAGRAD)
         update_rowwise_adagrad(&part, scheme);
     else if (shape.type == DTYPE_FP32)
-        WITH_CONSTANT_DIM(shape.dim, update_as, &part, scheme, method, DTYPE_FP32);
+        WITH_CONSTANT_DIM(shape.dim, update_as, &part, scheme, false, method, DTYPE_FP32);
     else
-        update_as(&part, scheme, method, shape.type, shape.dim);
+        update_as(&part, scheme, false, method, shape.type, shape.dim);
 }
 
 static void update(const row_view *rows, const uint32_t *slots, const uint64_t *hashes,
@@ -165,7 +192,7 @@ INLINE void reduce_as(gradient_groups groups, const row_view *out, const uint32_
                       uint32_t dim)
 {
     prefetch_scheme scheme = tuner_best(&update_tuner);
-    row_walk terms = walk_terms(groups, dim, scheme);
+    row_walk terms = walk_terms(groups, dim, scheme, are_cached(&groups, dim));
     row_walk outputs = walk_of(weight_rows(out, DTYPE_FP32, dim), slots, 0, groups.count, scheme);
     for (size_t group = 0; group < groups.count; group++) {
         walk_prefetch(&outputs, group);

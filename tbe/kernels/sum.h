@@ -12,6 +12,7 @@ typedef struct row_sum {
     dtype type;
     size_t begin, end; /* positions in the walk */
     bool mean, adds;
+    bool is_cached; /* so the walk is only for the rows' places */
     float *out;
     bool out_is_padded; /* `out` has room for whole vectors, and the last is filled with zeros */
 } row_sum;
@@ -23,7 +24,7 @@ INLINE void sum_block(const row_sum *sum, size_t column, int vectors, uint32_t l
     for (int v = 0; sum->adds && v < vectors; v++)
         totals[v] = load_floats(sum->out + column + v * LANES, lanes);
     for (size_t i = sum->begin; i < sum->end; i++) {
-        if (column == 0) walk_prefetch(sum->walk, i);
+        if (column == 0 && !sum->is_cached) walk_prefetch(sum->walk, i);
         const char *row = walk_row(sum->walk, i);
         floats weight = floats_all(1);
         if (sum->weights) weight = floats_all(sum->weights[i]);
