@@ -28,6 +28,13 @@ status __wrap_data_file_read(data_file *self, uint64_t offset, size_t count, voi
     return STATUS_OK;
 }
 
+status __wrap_data_file_queue_read(data_file *self, uint64_t offset, size_t count, void *out,
+                                   read_ring *ring)
+{
+    (void)ring;
+    return __wrap_data_file_read(self, offset, count, out);
+}
+
 static void check_entries(const index_file *opened)
 {
     static index_cursor cursor;
