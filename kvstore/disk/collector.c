@@ -138,6 +138,8 @@ static const row_file *oldest_past_limit(const survey *all, const state_usage *u
 
 static status collect_one(collector *self, bool *worked)
 {
+    /* It would copy rows that are about to die. The writer wakes it afterwards. */
+    if (state_is_deleting(self->state)) return STATUS_OK;
     survey all;
     status result = take_survey(self, &all);
     state_usage usage = state_measure(self->state);

@@ -74,16 +74,19 @@ status spill_buffer(disk_state *state, file_store *files, const record_map *map,
                     spill_progress *progress)
 {
     spill job = {state, files, map, .progress = progress};
-    size_t captured = 0;
+    size_t captured = 0, deleted = 0;
     TRY(ALLOC(job.order, 2 * map->count));
     for (size_t i = 0; i < map->count; i++) {
         const map_entry *entry = record_map_entry(map, i);
         job.order[i] = (sort_item){section_key(entry->table, entry->size), i};
         captured += entry->kind == CHANGE_CAPTURE;
+        deleted += entry->kind == CHANGE_DELETE || entry->kind == CHANGE_ERASE;
     }
     sort_items(job.order, map->count);
+    state_set_deleting(state, 2 * deleted > map->count);
     status result = spill_part(&job, captured, true);
     if (result == STATUS_OK) result = spill_part(&job, map->count, false);
+    state_set_deleting(state, false);
     free(job.order);
     return result;
 }

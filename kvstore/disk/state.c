@@ -10,7 +10,7 @@ extern lock_role state_mutex;
 /* The guarded parts are behind pointers, since the analysis does not check taking an address. */
 struct disk_state {
     const disk_tables *tables;
-    atomic_bool interrupted;
+    atomic_bool interrupted, deleting;
 
     pthread_mutex_t mutex;
     pthread_cond_t flush_ended;
@@ -86,6 +86,16 @@ void state_destroy(disk_state *self)
 void state_interrupt(disk_state *self)
 {
     self->interrupted = true;
+}
+
+void state_set_deleting(disk_state *self, bool is_deleting)
+{
+    self->deleting = is_deleting;
+}
+
+bool state_is_deleting(const disk_state *self)
+{
+    return self->deleting;
 }
 
 status state_check_open(const disk_state *self)

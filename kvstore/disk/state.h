@@ -23,6 +23,10 @@ void state_destroy(disk_state *self);
 void state_interrupt(disk_state *self);
 status state_check_open(const disk_state *self);
 
+/* Whether the writer is in the middle of a buffer that is mostly deletions. */
+void state_set_deleting(disk_state *self, bool is_deleting);
+bool state_is_deleting(const disk_state *self);
+
 /* The current version, retained. */
 version *state_version(disk_state *self);
 

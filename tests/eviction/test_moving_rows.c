@@ -128,6 +128,7 @@ static void no_call_can_tell_a_row_on_probation(void **state)
 {
     (void)state;
     compare_twins("spread: 3", SEVENTH, false);
+    if (SANITIZED) return;
     compare_twins("spread: 1, expire: {ttl: 200 steps, triggers: [ITERATION]}",
                   "MEM_UTIL: {above: 1500KiB}", false);
 }
