@@ -231,7 +231,9 @@ bool headroom_fits_prefetch(headroom *self, size_t ids)
 {
     size_t budget = (size_t)monitor_budget(self->monitor);
     size_t bytes = MIN(ids * CALL_BYTES_PER_ID, PREFETCH_PIECES * piece_share(budget));
-    return read_outlook(self, (int64_t)(bytes + prefetch_share(budget))).over_floor >= 0;
+    /* The floor holds the piece of a lookup that follows, but not its reads and their threads. */
+    bytes += prefetch_share(budget) + prefetch_share(budget) / 2;
+    return read_outlook(self, (int64_t)bytes).over_floor >= 0;
 }
 
 status headroom_grow(headroom *self, size_t *most, size_t bytes)

@@ -10,9 +10,9 @@
 #include <stdio.h>
 #include <string.h>
 
-/* For each rank, at the usual size. The rows take twice the room. */
+/* For each rank, at the usual size. The rows take about twice the room. */
 enum { NARROW_ROWS = 400000, WIDE_ROWS = 40000, WIDE_DIM = 256, CALL_IDS = 100000, BAGS = 100 };
-static const int64_t ROOM = 40 * MIB;
+static const int64_t ROOM = 44 * MIB;
 
 #define TABLES "tables: [{name: narrow, dim: 8}, {name: wide, dim: 256}]"
 
