@@ -1,5 +1,6 @@
 #include "eviction/evictor.h"
 
+#include "eviction/min_free.h"
 #include "kvstore/base/clock.h"
 #include "kvstore/base/log.h"
 
@@ -221,6 +222,8 @@ static status start_round(evictor *self, const decision *made, const check_recor
                        .spread = made->spread,
                        .most_rows = self->most_rows,
                        .min_rows = monitor->min_rows};
+    min_free kept = min_free_bytes(monitor, false);
+    goal.free_bytes = MAX(reading_free(&monitor->reading) - kept.code - kept.disk, 1);
     set_memory_goal(self, &records->ranks[own_place(self)], &goal);
 
     bool takes_over = self->active;

@@ -148,6 +148,10 @@ status round_begin(eviction_round *sweep, const round_goal *goal, bool takes_ove
     for (uint32_t t = 0; t < tables; t++) begin_table(sweep, goal, t, takes_over);
 
     table_group all = group_of(sweep, 0, tables, goal->bytes, sweep->for_memory);
+    if (goal->free_bytes)
+        all.most_sample_rows =
+            MIN(all.most_sample_rows,
+                MAX(goal->free_bytes / SAMPLE_BYTES_PER_ROW, EMERGENCY_SAMPLE_ROWS));
     clear_ranges(sweep);
     group_pick_sample(&all);
     status result = flush_samples(sweep);

@@ -20,6 +20,7 @@ typedef struct round_goal {
     moment at;
     uint32_t spread;     /* the steps that a paced round takes */
     amounts bytes;       /* for memory, from all tables that are not kept */
+    int64_t free_bytes;  /* which bound the sample for those, unless this is 0 */
     bool drop_is_enough; /* so that nothing spills from a `drop` table */
 
     /* By table. Either may be NULL. */

@@ -176,6 +176,8 @@ enum {
     DEEP_SAMPLE_FACTOR = 4,
     /* An emergency has no room for more, and no need of them. */
     EMERGENCY_SAMPLE_ROWS = 2048,
+    /* What a drawn row takes, in the scan and in the sort, with their buffers' slack. */
+    SAMPLE_BYTES_PER_ROW = 192,
     /* Slabs are this much larger than their rows, on average, and that part is freed with them. */
     SLAB_SLACK_DIVISOR = 100,
     /* A sweep stops this far past its goal, which bounds the harm of a sample that misleads. */
