@@ -73,7 +73,9 @@ void shard_expect_slots(const row_shard *shard, uint32_t table, const uint32_t *
 
 size_t shard_fetch_limit(const row_shard *shard, uint32_t table)
 {
-    return shard->buffer_bytes / 2 / record_size(table_shape(&shard->tables[table]), true);
+    /* For a narrow row, the lists of the call and of the read take more than the record. */
+    size_t record_bytes = record_size(table_shape(&shard->tables[table]), true);
+    return shard->buffer_bytes / 2 / (record_bytes + 2 * CALL_BYTES_PER_ID);
 }
 
 size_t shard_fetch_bytes(const row_shard *shard, uint32_t table, size_t count)
