@@ -339,6 +339,31 @@ def the_keys_keep_the_order_that_was_trained_or_it_is_refused(folder, _):
         moved(bags(names="abc"), key_order=["b", "a"])
 
 
+def torchrecs_own_collection_gives_the_trained_order_or_is_refused(folder, _):
+    """It takes the saves of the check before."""
+    features, stock = keyed(1, 2, keys="abc"), table_wise(bags(names="abc"))
+    dcp.load({"model": stock}, checkpoint_id=folder / "ordered")
+    expected = stock(features).wait()
+    declared, trained = (bags(names=n).to_empty(device="cpu") for n in ("abc", expected.keys()))
+    for model, source, cause in [
+        (declared, "given", "declare its tables"),
+        (declared, "unknown", "key_order="),
+        (trained.state_dict(), "given", "the model itself"),
+    ]:
+        with pytest.raises(ebbkv.IncompatibleError, match=cause):
+            load({"model": model}, folder / source)
+    load({"model": trained}, folder / "given")
+    assert_close(trained(features).values(), expected.values())
+    save({"model": moved(bags(names="abc"))}, folder / "declared")
+    for source in ("unknown", "declared"):
+        load({"model": stock}, folder / source)
+        assert stock(features)["a"].shape == expected["a"].shape
+        with pytest.raises(ebbkv.StateError, match="by key"):
+            stock(features).values()
+    load({"model": stock}, folder / "given")
+    assert_close(stock(features).values(), expected.values())
+
+
 class Piped(torch.nn.Sequential):
     def forward(self, features):
         output = self[0](features).values()
@@ -479,6 +504,7 @@ CHECKS = {
         a_weighted_mean_that_was_sharded_by_rows_is_refused,
         a_store_whose_tables_are_frozen_still_steps,
         the_keys_keep_the_order_that_was_trained_or_it_is_refused,
+        torchrecs_own_collection_gives_the_trained_order_or_is_refused,
         pipelines_take_variable_batches_and_step_inside_the_backward_pass,
         a_correct_run_adds_no_warning_to_torchrecs_own,
         what_cannot_move_is_refused,

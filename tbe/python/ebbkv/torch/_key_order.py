@@ -17,6 +17,11 @@ Given = Sequence[str] | Mapping[str, Sequence[str]] | None
 UNKNOWN = "unknown"
 # These read .values() together with the keys.
 _GO_BY_KEYS = ("torchrec.sparse", "torchrec.modules.regroup", "torchrec.distributed.train_pipeline")
+_NOT_KNOWN = (
+    "this model was loaded from stock TorchRec's checkpoint, which does not say in what order its "
+    "plan put the keys of .values(). Print the stock model's output.keys(), and pass that list as "
+    "key_order="
+)
 
 
 class KeyOrder:
@@ -54,7 +59,7 @@ class KeyOrder:
 
         order = self.in_force
         if order == UNKNOWN:
-            return _unordered_type()(self._declared, dims, values)
+            return unordered(self._declared, dims, values, _NOT_KNOWN)
         if order is None or order == self._declared:
             return KeyedTensor(self._declared, dims, values)
         parts = dict(zip(self._declared, values.split(dims, dim=1), strict=True))
@@ -86,10 +91,13 @@ def _unordered_type() -> Any:
         def values(self) -> Any:
             if called_from(*_GO_BY_KEYS):
                 return super().values()
-            raise StateError(
-                "this model was loaded from stock TorchRec's checkpoint, which does not say in "
-                "what order its plan put the keys of .values(). Print the stock model's "
-                f"output.keys(), and pass that list as key_order=. The keys are {self.keys()}"
-            )
+            raise StateError(f"{self.refusal}. The keys are {self.keys()}")
 
     return UnorderedKeyedTensor
+
+
+def unordered(keys: list[str], dims: list[int], values: Any, refusal: str) -> Any:
+    """A KeyedTensor that can be read only by key."""
+    output = _unordered_type()(keys, dims, values)
+    output.refusal = refusal
+    return output

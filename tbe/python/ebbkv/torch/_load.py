@@ -9,14 +9,14 @@ import torch
 from .. import _arguments
 from .._errors import IncompatibleError, InvalidArgumentError, StateError, UnsupportedError
 from .._store import Store
-from . import _state_dicts
+from . import _state_dicts, _stock_order
 from ._entry import Entry, sources_by_store
 from ._groups import follow_groups
 from ._matching import Matching, StorePlan
 from ._optimizer_state import OptimizerState
 from ._ranks import Ranks, quietly
 from ._save import finish_earlier_saves
-from ._saved import Saved, find_metadata, local_folder
+from ._saved import Saved, find_metadata, local_folder, split_key
 from ._tape import tape_of
 
 
@@ -57,6 +57,13 @@ class _Load:
             for key, value in flat.items()
             if not isinstance(value, Entry) and (weight := matching.plain_weight(key, value))
         }
+        moved = {split_key(key)[0] for key in entries}
+        pooled = {split_key(key)[0]: key for key in self._plain if ".embedding_bags." in key}
+        self._order_steps = [
+            _stock_order.check(state, path, matching.key_order(key))
+            for path, key in pooled.items()
+            if path not in moved
+        ]
         if unapplied := matching.unapplied_renames():
             raise IncompatibleError(
                 f"rename has {unapplied[0]!r}, but {saved.folder} has no such table, or the state "
@@ -144,6 +151,8 @@ class _Load:
                 ranks.each(work)
         for weight in self._plain.values():
             ranks.each(weight.fill)
+        for work in filter(None, self._order_steps):
+            work()
         used = self._load_dense(ranks) | self._matching.used | self._saved.rows.keys()
         models = tuple(f"{name}." for name in self._state if name not in self._optimizers.groups)
         skipped += [

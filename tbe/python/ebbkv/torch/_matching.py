@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .._calls import logger
 from .._checkpoint_files import LocalPath, Summary, summarize
 from .._errors import CorruptError, IncompatibleError, NotFoundError, StateError
 from .._store import Store
@@ -170,12 +169,14 @@ class Matching:
             table = None
         if not table:
             return None
-        if isinstance(order := self._saved.key_orders.get(entry), list):
-            logger.warning("%s was trained with the keys of .values() in the order %s", key, order)
         if checkpoint not in self._readers:
             reader = Store({"threads": 1}, path=checkpoint, readonly=True)
             self._readers[checkpoint] = self._opened.enter_context(reader)
         return PlainWeight(key, value, self._readers[checkpoint], table)
+
+    def key_order(self, key: str) -> list[str] | str | None:
+        """What the save says of the collection that a weight of the state is in."""
+        return self._saved.key_orders.get(self._entry_for(key) or "")
 
     def unapplied_renames(self) -> list[str]:
         return [old for old in self._rename if old not in self._applied]

@@ -18,6 +18,11 @@ def backward_optimizers(weight: Any) -> list[tuple[type, dict[str, Any]]]:
     return list(zip(classes, getattr(weight, "_optimizer_kwargs", []), strict=True))
 
 
+def bag_configs(module: Any) -> list[Any]:
+    """Those of TorchRec's own pooled collection, sharded or not. Other modules have none."""
+    return list(vars(module).get("_embedding_bag_configs", ()))
+
+
 def without_tables(module: Any, holder: str, tables: Sequence[Any], names: Collection[str]) -> Any:
     """A shallow copy of a collection with `tables`, which lacks those in `names`."""
     kept = {index: table.name for index, table in enumerate(tables) if table.name not in names}
