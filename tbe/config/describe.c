@@ -143,7 +143,7 @@ static void put_init(json_writer *json, const initializer *init)
     json_close(json);
 }
 
-static void put_tables(json_writer *json, const settings *resolved, bool with_policies)
+static void put_tables(json_writer *json, const settings *resolved, describe_scope scope)
 {
     json_open(json, NAME(KEY_TABLES), JSON_ARRAY | (resolved->table_count ? JSON_LINES : 0));
     for (uint32_t i = 0, f = 0; i < resolved->table_count; i++) {
@@ -151,6 +151,8 @@ static void put_tables(json_writer *json, const settings *resolved, bool with_po
         json_open(json, NULL, JSON_OBJECT);
         json_string(json, NAME(KEY_NAME), table->name);
         if (table->shape.dim) put_count(json, KEY_DIM, table->shape.dim);
+        if (scope == DESCRIBE_ALL && table->expected_rows)
+            put_count(json, KEY_ROWS, table->expected_rows);
         put_choice(json, KEY_DTYPE, table->shape.type);
         json_open(json, NAME(KEY_FEATURES), JSON_ARRAY);
         for (; f < resolved->feature_count && resolved->features[f].table == i; f++) {
@@ -162,7 +164,7 @@ static void put_tables(json_writer *json, const settings *resolved, bool with_po
         json_close(json);
         put_init(json, &table->init);
         put_optimizer(json, &table->optimizer);
-        if (with_policies) put_eviction(json, NULL, &table->policy);
+        if (scope != DESCRIBE_TABLES) put_eviction(json, NULL, &table->policy);
         json_close(json);
     }
     json_close(json);
@@ -204,7 +206,7 @@ status settings_describe(const settings *resolved, describe_scope scope, char **
     json_open(&to, NULL, JSON_OBJECT | JSON_LINES);
     if (scope == DESCRIBE_ALL) put_local(&to, resolved);
     if (scope != DESCRIBE_TABLES) put_shared(&to, resolved);
-    put_tables(&to, resolved, scope != DESCRIBE_TABLES);
+    put_tables(&to, resolved, scope);
     json_close(&to);
     text_append(&to.out, "\n");
     return text_finish(&to.out, json);

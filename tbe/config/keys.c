@@ -46,6 +46,8 @@ const key_rule key_rules[KEY_COUNT] = {
     [KEY_NAME] = {KEY_ROOT, "name", KIND_NAME, .places = IN_TABLE | IN_FEATURE,
                   "a name of 1 to 255 bytes of UTF-8, with no control characters"},
     [KEY_DIM] = {KEY_ROOT, "dim", KIND_COUNT, .places = IN_TABLE, RANGE(1, ROW_MAX_DIM)},
+    [KEY_ROWS] = {KEY_ROOT, "rows", KIND_COUNT, .places = IN_TABLE,
+                  "a count above 0, such as 10M, 1e7 or 10_000_000", RANGE(1, 0x1p64), "auto"},
     [KEY_DTYPE] = {KEY_ROOT, "dtype", KIND_CHOICE, .places = IN_TABLE,
                    CHOICES("fp32", "fp16", "bf16", "int8", "int4")},
     [KEY_POOLING] = {KEY_ROOT, "pooling", KIND_CHOICE, .places = IN_TABLE | IN_FEATURE,

@@ -25,6 +25,7 @@ typedef enum config_key {
     KEY_DIRECT_READS,
     KEY_NAME,
     KEY_DIM,
+    KEY_ROWS,
     KEY_DTYPE,
     KEY_POOLING,
     KEY_FEATURES,

@@ -129,6 +129,7 @@ static status resolve_table(const view *keys, table_settings *table)
 {
     table->optimizer = resolve_optimizer(keys);
     table->shape.dim = (uint32_t)find(keys, KEY_DIM)->count;
+    table->expected_rows = find(keys, KEY_ROWS)->count;
     table->shape.type = VALUE_OR(keys, KEY_DTYPE, choice, DTYPE_FP32);
     table->shape.state_floats = optimizer_state_floats(table->optimizer.type, table->shape.dim);
     TRY(resolve_init(keys, &table->init));

@@ -12,6 +12,7 @@ enum { MAX_TABLES = 4096, MAX_FEATURES = 65536, MAX_NAME_BYTES = 255, MAX_THREAD
 typedef struct table_settings {
     char *name;
     row_shape shape;
+    uint64_t expected_rows; /* on all ranks. A hint for a GPU's cache, or 0 */
     initializer init;
     optimizer_settings optimizer;
     table_policy policy;
@@ -62,8 +63,8 @@ void settings_free(settings *resolved);
 
 typedef enum describe_scope {
     DESCRIBE_ALL,
-    DESCRIBE_SHARED, /* what all ranks must agree on: no path, scratch, threads, device, memory or
-                        disk */
+    DESCRIBE_SHARED, /* what all ranks must agree on: no path, scratch, threads, device, memory,
+                        disk or rows */
     DESCRIBE_TABLES  /* the `tables` key alone, with what they inherit, but no `eviction` */
 } describe_scope;
 

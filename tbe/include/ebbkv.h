@@ -260,6 +260,9 @@ typedef struct ebb_input {
     /* For ebb_forward: rows that exist are read and trained, but none is created, counted,
      * scored or made recent. An unknown id reads as zeros. The same on all ranks. */
     bool no_touch;
+    /* These very arrays went to ebb_prefetch, and have not changed since. On a GPU, ebb_forward
+     * and ebb_lookup then need not wait to compare the ids. */
+    bool prefetched;
 } ebb_input;
 
 typedef struct ebb_output {

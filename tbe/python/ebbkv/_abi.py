@@ -105,6 +105,7 @@ class Input(Sized):
         ("num_features", c_size_t),
         ("stream", c_void_p),
         ("no_touch", c_bool),
+        ("prefetched", c_bool),
     )
 
 

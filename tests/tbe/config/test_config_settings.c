@@ -73,6 +73,7 @@ static const char every_key[] =
     "  - {name: user, dim: 64, dtype: bf16, init: {low: -1, high: 2}}\n"
     "  - name: item\n"
     "    dim: 128\n"
+    "    rows: 25M\n"
     "    dtype: fp16\n"
     "    pooling: mean\n"
     "    features: [cart, {name: history, pooling: none}]\n"
@@ -119,6 +120,7 @@ static void check_inheriting_table(const table_settings *user)
 static void check_overriding_table(const table_settings *item)
 {
     assert_true(item->shape.dim == 128 && item->shape.type == DTYPE_FP16);
+    assert_int_equal(item->expected_rows, 25000000);
     assert_true(item->init.type == INIT_NORMAL && item->init.mean == 1 && item->init.std == 0.5F);
     const optimizer_settings *optimizer = &item->optimizer;
     assert_true(optimizer->type == OPTIMIZER_ADAM && optimizer->lr == 0.05 &&
