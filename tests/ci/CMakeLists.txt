@@ -1,4 +1,6 @@
 if(Python3_FOUND AND NOT EBBKV_SANITIZE)
-  add_test(NAME test_layers COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/test_layers.py)
-  set_tests_properties(test_layers PROPERTIES LABELS ci TIMEOUT 600)
+  foreach(name test_layers test_links)
+    add_test(NAME ${name} COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/${name}.py)
+    set_tests_properties(${name} PROPERTIES LABELS ci TIMEOUT 600)
+  endforeach()
 endif()

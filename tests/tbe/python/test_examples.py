@@ -1,4 +1,4 @@
-"""Runs the examples, and every Python block of the README and the Python and PyTorch pages."""
+"""Runs the examples."""
 
 import json
 import re
@@ -12,19 +12,13 @@ import pytest
 
 import ebbkv
 import sequence_model
-from support import DATA, EXAMPLES, ROOT, python_blocks, run, run_python
+from support import DATA, EXAMPLES, ROOT, run
 
 
 def test_quickstart_is_short_and_learns():
     assert len((EXAMPLES / "quickstart.py").read_text().splitlines()) < 20
     output = run(sys.executable, EXAMPLES / "quickstart.py")
     assert output.split() == "[[ 1.  1.  1.  1.]  [-1. -1. -1. -1.]]".split()  # noqa: SIM905
-
-
-@pytest.mark.parametrize("pages", ["README.md", "docs/python.md", "docs/*torch*.md"])
-def test_the_blocks_of_a_page_run_in_order(pages, tmp_path):
-    blocks = [block for page in sorted(ROOT.glob(pages)) for block in python_blocks(page)]
-    assert run_python("\n".join(blocks), cwd=tmp_path)
 
 
 @pytest.mark.ci_only
