@@ -1,5 +1,7 @@
 #include "kvstore/cuda/queue.cuh"
 
+#include <atomic>
+#include <mutex>
 #include <sched.h>
 
 /* Enough for a step on thousands of features. */
@@ -141,29 +143,107 @@ status device_block::reserve_bytes(cudaStream_t stream, size_t bytes)
     return STATUS_OK;
 }
 
+static std::atomic<bool> frees_may_wait{true};
+
+void never_wait_to_free()
+{
+    frees_may_wait = false;
+}
+
 device_block::~device_block()
 {
-    if (start) (void)cudaFree(start);
+    if (start) (void)(frees_may_wait ? cudaFree(start) : cudaFreeAsync(start, cudaStreamPerThread));
+}
+
+struct pinned_allocation {
+    void *start;
+    size_t bytes;
+    pinned_allocation *next;
+};
+
+static std::mutex spares_lock;
+static pinned_allocation *spares; /* in order of size */
+
+static pinned_allocation *take_first(pinned_allocation **list)
+{
+    pinned_allocation *first = *list;
+    if (first) *list = first->next;
+    return first;
+}
+
+static pinned_allocation **first_spare_to_hold(size_t bytes)
+{
+    pinned_allocation **link = &spares;
+    while (*link && (*link)->bytes < bytes) link = &(*link)->next;
+    return link;
+}
+
+static void free_all(pinned_allocation **list)
+{
+    while (pinned_allocation *allocation = take_first(list)) {
+        (void)cudaFreeHost(allocation->start);
+        free(allocation);
+    }
+}
+
+void free_spare_pinned_memory()
+{
+    std::unique_lock<std::mutex> locked(spares_lock);
+    pinned_allocation *taken = spares;
+    spares = nullptr;
+    locked.unlock();
+    free_all(&taken);
+}
+
+static status allocate_pinned(size_t bytes, pinned_allocation **allocation)
+{
+    {
+        std::lock_guard<std::mutex> locked(spares_lock);
+        if ((*allocation = take_first(first_spare_to_hold(bytes)))) return STATUS_OK;
+    }
+    TRY(ALLOC(*allocation, 1));
+    (*allocation)->bytes = bytes;
+    cudaError_t result = cudaMallocHost(&(*allocation)->start, bytes);
+    if (result != cudaSuccess) free(*allocation);
+    return allocation_status(result, "pinned", bytes);
 }
 
 status pinned_block::reserve_bytes(size_t bytes)
 {
     if (start && bytes <= capacity) return STATUS_OK;
     release();
-    capacity = with_room_to_grow(bytes);
-    void *memory;
-    TRY(allocation_status(cudaMallocHost(&memory, capacity), "pinned", capacity));
-    start = memory;
+    /* Doubling keeps the outgrown allocations, together, smaller than the one in use. */
+    pinned_allocation *larger;
+    TRY(allocate_pinned(MAX(with_room_to_grow(bytes), 2 * capacity), &larger));
+    larger->next = allocations;
+    allocations = larger;
+    start = larger->start;
+    capacity = larger->bytes;
     return STATUS_OK;
 }
 
 void pinned_block::release()
 {
-    if (start) (void)cudaFreeHost(start);
+    if (!frees_may_wait) return;
+    free_all(&allocations);
     start = nullptr;
+    capacity = 0;
+}
+
+size_t pinned_block::held_bytes() const
+{
+    size_t bytes = 0;
+    for (const pinned_allocation *each = allocations; each; each = each->next) bytes += each->bytes;
+    return bytes;
 }
 
 pinned_block::~pinned_block()
 {
     release();
+    std::lock_guard<std::mutex> locked(spares_lock);
+    while (pinned_allocation *allocation = take_first(&allocations)) {
+        pinned_allocation **link = first_spare_to_hold(allocation->bytes);
+        allocation->next = *link;
+        *link = allocation;
+    }
 }

@@ -30,11 +30,24 @@ struct device_scope {
     ~device_scope();
 };
 
+/* cudaFree and cudaFreeHost wait for the whole device, and so for ever if an NCCL kernel is waiting
+ * for a dead rank. After this call, the process's blocks use neither: GPU memory is freed in stream
+ * order, and pinned memory is kept for later blocks. So destroy a block only once no work on any
+ * stream uses it. */
+void never_wait_to_free();
+
+/* Frees the pinned memory that no block has. Waits for the whole device. */
+void free_spare_pinned_memory();
+
+struct pinned_allocation;
+
 struct pinned_block {
     void *start = nullptr;
     size_t capacity = 0;
+    pinned_allocation *allocations = nullptr; /* that of `start`, and then outgrown ones */
     status reserve_bytes(size_t bytes);
-    void release(); /* waits for the whole device */
+    void release(); /* does nothing after never_wait_to_free */
+    size_t held_bytes() const;
     pinned_block() = default;
     pinned_block(const pinned_block &) = delete;
     ~pinned_block();

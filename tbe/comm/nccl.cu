@@ -20,21 +20,14 @@ struct nccl_channel {
     cudaStream_t own_stream;
     cudaEvent_t marker;
 
-    /* Staging for host buffers. Freeing pinned memory would wait for the whole device, and so
-     * perhaps for a dead rank: an outgrown block is kept, and the next is twice its size. */
+    /* For operations on host buffers. */
     device_array<char> device_staging;
-    pinned_array<char> generations[40];
-    int generation;
+    pinned_array<char> host_staging;
 
     phase state;
     cudaStream_t stream;
     void *result; /* in host memory */
     size_t result_at, result_bytes;
-
-    char *host_staging() const
-    {
-        return generations[generation].data();
-    }
 };
 
 struct nccl_comm {
@@ -66,6 +59,13 @@ static status await_nccl(ncclComm_t comm, double seconds, bool *ready)
     }
 }
 
+/* cudaStreamPerThread differs by thread, and NCCL launches from a thread of its own. The legacy
+ * stream is in order with every thread's. */
+static cudaStream_t stream_for_any_thread(void *stream)
+{
+    return stream == cudaStreamPerThread ? cudaStreamLegacy : static_cast<cudaStream_t>(stream);
+}
+
 /* ---- Operations ---- */
 
 /* Puts `sent` at the start of the device's staging. The result is to appear at `result_at`. */
@@ -73,18 +73,15 @@ static status stage(nccl_channel *channel, const void *sent, size_t sent_bytes, 
                     size_t result_at, size_t result_bytes)
 {
     size_t bytes = MAX(sent_bytes, result_at + result_bytes);
-    pinned_array<char> *pinned = &channel->generations[channel->generation];
-    if (pinned->start && bytes > pinned->capacity)
-        pinned = &channel->generations[++channel->generation];
-    if (!pinned->start) TRY(pinned->reserve(2 * bytes));
+    TRY(channel->host_staging.reserve(bytes));
     TRY(channel->device_staging.reserve_bytes(channel->stream, bytes));
     channel->result = result;
     channel->result_at = result_at;
     channel->result_bytes = result_bytes;
     if (sent_bytes == 0) return STATUS_OK;
-    memcpy(pinned->data(), sent, sent_bytes);
-    CUDA_TRY(cudaMemcpyAsync(channel->device_staging.data(), pinned->data(), sent_bytes,
-                             cudaMemcpyHostToDevice, channel->stream));
+    memcpy(channel->host_staging.data(), sent, sent_bytes);
+    CUDA_TRY(cudaMemcpyAsync(channel->device_staging.data(), channel->host_staging.data(),
+                             sent_bytes, cudaMemcpyHostToDevice, channel->stream));
     return STATUS_OK;
 }
 
@@ -92,7 +89,7 @@ static status stage(nccl_channel *channel, const void *sent, size_t sent_bytes, 
 static status finish_launch(nccl_comm *self, nccl_channel *channel)
 {
     if (channel->result_bytes > 0)
-        CUDA_TRY(cudaMemcpyAsync(channel->host_staging() + channel->result_at,
+        CUDA_TRY(cudaMemcpyAsync(channel->host_staging.data() + channel->result_at,
                                  channel->device_staging.data() + channel->result_at,
                                  channel->result_bytes, cudaMemcpyDeviceToHost, channel->stream));
     CUDA_TRY(cudaEventRecord(channel->marker, channel->stream));
@@ -114,7 +111,7 @@ static status advance(nccl_comm *self, nccl_channel *channel, double patience)
     }
     TRY(cuda_status(result, "work on NCCL's stream"));
     if (channel->result_bytes > 0)
-        memcpy(channel->result, channel->host_staging() + channel->result_at,
+        memcpy(channel->result, channel->host_staging.data() + channel->result_at,
                channel->result_bytes);
     channel->state = IDLE;
     return STATUS_OK;
@@ -242,7 +239,7 @@ static int all_to_all_device(void *context, const void *send, const uint64_t *se
     nccl_comm *self = static_cast<nccl_comm *>(context);
     nccl_channel *channel = &self->channels[EBB_CHANNEL_CALLS];
     return run_callback(self, channel, [&] {
-        TRY(begin(self, channel, static_cast<cudaStream_t>(stream)));
+        TRY(begin(self, channel, stream_for_any_thread(stream)));
         return send_and_receive(self, channel, static_cast<const char *>(send), send_bytes,
                                 static_cast<char *>(receive), receive_bytes);
     });
@@ -342,6 +339,18 @@ static status join(nccl_comm *self, int index, const ncclUniqueId *id)
     return ready ? STATUS_OK : not_joined(self);
 }
 
+/* abort_nccl could hang with two communicators, were their aborts not grouped. */
+static status require_group_abort()
+{
+    int version;
+    TRY(nccl_status(nccl.GetVersion(&version), "ncclGetVersion"));
+    if (version >= NCCL_VERSION(2, 22, 0)) return STATUS_OK;
+    return FAIL(STATUS_DEVICE_ERROR,
+                "without `host`, an NCCL communicator needs NCCL 2.22 or newer to get past a dead "
+                "rank, but this is %d.%d. Upgrade NCCL, or pass a host communicator",
+                version / 10000, version / 100 % 100);
+}
+
 static status connect_ranks(nccl_comm *self, const void *given_id)
 {
     device_scope scope;
@@ -354,6 +363,7 @@ static status connect_ranks(nccl_comm *self, const void *given_id)
         return join(self, EBB_CHANNEL_CALLS, ids);
     }
     TRY(entered);
+    TRY(require_group_abort());
     memcpy(ids, given_id, sizeof ids);
     for (int i = 0; i < CHANNELS; i++) TRY(join(self, i, &ids[i]));
     /* NCCL connects at first use, which the first check should not have to wait for. */
@@ -378,12 +388,14 @@ static void free_comm(nccl_comm *self)
         if (channel.marker) (void)cudaEventDestroy(channel.marker);
     }
     destroy(self);
+    free_spare_pinned_memory(); /* ending an NCCL communicator waits for the device anyway */
 }
 
 status nccl_create(const ebb_nccl_options *options, ebb_comm **comm)
 {
     nccl_comm *self;
     TRY(create(&self));
+    never_wait_to_free();
     if (options->host) self->host = *options->host;
     self->table.size = sizeof(ebb_comm);
     self->table.context = self;
@@ -396,9 +408,7 @@ status nccl_create(const ebb_nccl_options *options, ebb_comm **comm)
     self->table.error = last_error;
     self->table.all_to_all_device = all_to_all_device;
     self->device = options->device;
-    self->trainer = static_cast<cudaStream_t>(options->stream);
-    /* cudaStreamPerThread differs by thread. The legacy stream is in order with all of those. */
-    if (self->trainer == cudaStreamPerThread) self->trainer = cudaStreamLegacy;
+    self->trainer = stream_for_any_thread(options->stream);
     self->timeout_seconds = options->timeout_seconds;
     status result = connect_ranks(self, options->id);
     if (result == STATUS_OK) {

@@ -9,7 +9,7 @@
 #define FOR_NCCL_CALLS(EACH)                                                                       \
     EACH(GetErrorString) EACH(GetUniqueId) EACH(CommInitRankConfig) EACH(CommGetAsyncError)        \
     EACH(CommFinalize) EACH(CommDestroy) EACH(CommAbort) EACH(GroupStart) EACH(GroupEnd)           \
-    EACH(Send) EACH(Recv) EACH(AllReduce)
+    EACH(Send) EACH(Recv) EACH(AllReduce) EACH(GetVersion)
 // clang-format on
 
 struct nccl_library {

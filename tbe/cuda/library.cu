@@ -111,6 +111,7 @@ static void free_engine(gpu_engine *engine)
 static status open_engine(const device_setup *setup, gpu_engine **opened)
 {
     TRY(device_exists(setup->device));
+    if (setup->has_peers) never_wait_to_free();
     device_scope scope;
     TRY(scope.enter(setup->device));
     gpu_engine *engine;
@@ -129,7 +130,8 @@ static bool close_engine(gpu_engine *engine)
     (void)scope.enter(engine->device);
     status result = on_side_stream(engine, [&] { return queue_wait(&engine->queue); });
     bool skipped = result == STATUS_OK && engine->verdict.data()->skipped_update;
-    free_engine(engine);
+    /* Work that is stuck behind another rank may yet run, so its engine can never be freed. */
+    if (result == STATUS_OK || result == STATUS_DEVICE_ERROR) free_engine(engine);
     profile_report();
     return skipped;
 }
@@ -151,7 +153,7 @@ static size_t pinned_bytes(gpu_engine *engine, bool freeing)
     size_t bytes = 0;
     for (pinned_block *block : blocks) {
         if (freeing) block->release();
-        if (block->start) bytes += block->capacity;
+        bytes += block->held_bytes();
     }
     return bytes;
 }

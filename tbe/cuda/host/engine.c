@@ -317,6 +317,7 @@ status device_engine_open(const row_parts *parts, engine **opened)
                           .tables = tables,
                           .table_count = config->table_count,
                           .ranks = parts->group->routed ? comm->ranks : 1,
+                          .has_peers = comm->ranks > 1,
                           .exchanges_device_memory = comm->all_to_all_device != NULL,
                           .update_norms = self->base.update_norms,
                           .context = self};

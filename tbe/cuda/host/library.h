@@ -24,6 +24,7 @@ typedef struct device_setup {
     const device_table *tables;
     uint32_t table_count;
     uint32_t ranks; /* 1 unless calls are routed */
+    bool has_peers; /* the job has several ranks, routed or not */
     bool exchanges_device_memory;
     update_norm *update_norms; /* by table. Each forward pass adds to them */
     void *context;             /* for host_calls */

@@ -193,12 +193,30 @@ static void sums_and_uneven_exchanges(void **state)
     if (gpus >= 3) run_ranks(3, use_both_channels);
 }
 
+/* Each rank sends each rank one byte: its own number, plus 1. */
+static void assert_exchange_follows(ebb_comm *comm, cudaStream_t stream)
+{
+    const uint64_t sizes[] = {1, 1};
+    char *device, *host;
+    assert_cuda(cudaMalloc((void **)&device, 4));
+    assert_cuda(cudaMallocHost((void **)&host, 2));
+    assert_cuda(cudaMemsetAsync(device, rank + 1, 4, stream));
+    await(comm, EBB_CHANNEL_CALLS,
+          comm->all_to_all_device(comm->context, device, sizes, device + 2, sizes, stream));
+    assert_cuda(cudaMemcpyAsync(host, device + 2, 2, cudaMemcpyDeviceToHost, stream));
+    assert_cuda(cudaStreamSynchronize(stream));
+    assert_memory_equal(host, "\1\2", 2);
+    assert_cuda(cudaFree(device));
+    assert_cuda(cudaFreeHost(host));
+}
+
 static void train_on_a_threads_own_stream(void)
 {
     ebb_nccl_options options = meet();
     options.stream = cudaStreamPerThread;
     ebb_comm *comm = create_comm(options);
     assert_check_follows(comm, cudaStreamPerThread);
+    assert_exchange_follows(comm, cudaStreamPerThread);
     ebb_nccl_comm_destroy(comm);
 }
 
@@ -440,6 +458,67 @@ static void a_stuck_rank_gives_the_others_a_timeout(void **state)
     run_ranks(3, outlast_a_stuck_rank);
 }
 
+/* Leaves a kernel of NCCL's waiting on the default stream, as one of the trainer's own would. */
+static void start_a_lone_collective(ebb_comm *comm)
+{
+    static int64_t value;
+    assert_int_equal(comm->all_reduce(comm->context, EBB_CHANNEL_CHECK, &value, 1),
+                     EBB_COMM_PENDING);
+}
+
+/* Calls that have to allocate and free, on a stream that nothing holds up. */
+static void outgrow_every_array(trainer *self, drawn_batch *large, drawn_batch *faulty)
+{
+    assert_ok(ebb_prefetch(self->store, &large->input));
+    assert_ok(ebb_forward(self->store, &large->input, &large->output, &large->gradient.batch));
+    assert_ok(ebb_backward(self->store, &large->gradient, 1, 1));
+    faulty->input.num_ids--;
+    assert_refused(ebb_lookup(self->store, &faulty->input, &faulty->output), EBB_INVALID_ARGUMENT,
+                   "offsets");
+    trainer_note_rows(self, 0, 5000);
+}
+
+static bool closes_behind_it; /* the store's last work follows the stuck kernel */
+
+/* The store cannot abort the trainer's kernel, so it must never wait for the whole device. */
+static void work_beside_a_stuck_kernel(void)
+{
+    ebb_comm *trainers = create_comm(meet()), comm = *create_comm(meet());
+    comm.abort = NULL; /* as with PyTorch's process groups */
+    char config[128];
+    (void)snprintf(config, sizeof config,
+                   "{timeout: %ds, routing: caller, tables: [{name: a, dim: 64}]}",
+                   TIMEOUT_SECONDS);
+    trainer self;
+    wait_for_all();
+    open_rank(&self, config, "16MiB", &comm);
+    trainer_run(&self, &USUAL, 1);
+    drawn_batch large, faulty, last;
+    trainer_forward(&self, &USUAL, &last);
+    trainer_draw(&self, &(batch_recipe){1000, 4, .id_count = 5000}, 0, &large);
+    trainer_draw_gradient(&self, 0, &large);
+    trainer_draw(&self, &USUAL, 0, &faulty);
+    assert_cuda(cudaDeviceSynchronize());
+    wait_for_all();
+    if (rank == 0) {
+        alarm(30 * TIMEOUT_SECONDS); /* a hang ends the rank */
+        start_a_lone_collective(trainers);
+        outgrow_every_array(&self, &large, &faulty);
+        last.gradient.stream = NULL;
+        if (closes_behind_it) assert_ok(ebb_backward(self.store, &last.gradient, 1, 1));
+        assert_ok(ebb_close(self.store, false));
+    }
+    wait_for_all();
+}
+
+static void no_call_waits_for_a_stuck_kernel_to_free_memory(void **state)
+{
+    (void)state;
+    run_ranks(2, work_beside_a_stuck_kernel);
+    closes_behind_it = true;
+    run_ranks(2, work_beside_a_stuck_kernel);
+}
+
 static void wait_for_an_absent_rank(void)
 {
     ebb_nccl_options options = meet();
@@ -508,6 +587,25 @@ static void launch_slowly(void)
     ebb_nccl_comm_destroy(comm);
 }
 
+static void use_an_old_nccl(void)
+{
+    ebb_nccl_options options = meet();
+    ebb_comm *host = create_comm(options), *comm;
+    nccl_planted_version = NCCL_VERSION(2, 21, 5);
+    assert_refused(ebb_nccl_comm_create(&options, &comm), EBB_DEVICE_ERROR, "this is 2.21.");
+    options.host = host;
+    comm = create_comm(options);
+    assert_exchange_follows(comm, NULL);
+    ebb_nccl_comm_destroy(comm);
+    ebb_nccl_comm_destroy(host);
+}
+
+static void an_nccl_that_cannot_abort_in_a_group_needs_a_host(void **state)
+{
+    (void)state;
+    run_ranks(2, use_an_old_nccl);
+}
+
 static void nothing_overtakes_a_slow_launch(void **state)
 {
     (void)state;
@@ -547,7 +645,9 @@ int main(void)
         cmocka_unit_test(prefetched_ids_reach_their_owners),
         cmocka_unit_test(one_ranks_fault_is_an_error_on_all),
         cmocka_unit_test(a_stuck_rank_gives_the_others_a_timeout),
+        cmocka_unit_test(no_call_waits_for_a_stuck_kernel_to_free_memory),
 #ifdef CUDA_EMULATION
+        cmocka_unit_test(an_nccl_that_cannot_abort_in_a_group_needs_a_host),
         cmocka_unit_test(nothing_overtakes_a_slow_launch),
         cmocka_unit_test(what_nccl_carries_and_its_errors),
 #endif

@@ -20,6 +20,7 @@
 
 nccl_counters nccl_seen;
 ncclResult_t nccl_planted_error;
+int nccl_planted_version = NCCL_VERSION(2, 22, 0);
 double nccl_planted_launch_seconds;
 
 namespace
@@ -112,6 +113,8 @@ static ncclResult_t join_group(ncclComm_t comm, cudaStream_t stream, const void 
 {
     if (!grouping || comm->busy()) return ncclInvalidUsage;
     if (!emulation::is_device_memory(data, bytes)) return ncclInvalidArgument;
+    if (stream == cudaStreamPerThread)
+        emulation::die("NCCL would launch on its own thread's stream");
     group.comm = comm;
     group.stream = stream;
     return ncclSuccess;
@@ -139,6 +142,12 @@ static void launch(ncclComm_t comm)
                            emulation::nccl_kernels -= done;
                            return done;
                        });
+}
+
+ncclResult_t ncclGetVersion(int *version)
+{
+    *version = nccl_planted_version;
+    return ncclSuccess;
 }
 
 const char *ncclGetErrorString(ncclResult_t result)

@@ -33,6 +33,9 @@ typedef struct ncclConfig_t {
         1, 1, 32                                                                                   \
     }
 
+#define NCCL_VERSION(major, minor, patch) ((major)*10000 + (minor)*100 + (patch))
+
+ncclResult_t ncclGetVersion(int *version);
 const char *ncclGetErrorString(ncclResult_t result);
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id);
 ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int ranks, ncclUniqueId id, int rank,
@@ -62,6 +65,8 @@ extern nccl_counters nccl_seen;
 
 /* If set, every communicator reports it as its asynchronous error. */
 extern ncclResult_t nccl_planted_error;
+
+extern int nccl_planted_version;
 
 /* How long an operation takes to reach its stream, as when NCCL first has to connect. */
 extern double nccl_planted_launch_seconds;
