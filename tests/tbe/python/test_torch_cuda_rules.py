@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from ebbkv.torch import Embedding, Optimizer, _comm, _tape, _tensors
+from ebbkv.torch import Embedding, Optimizer, _comm, _planner, _tape, _tensors, sharders
 from support import run_python
 
 CUDA_LIBRARY = Path(os.environ["EBBKV_LIBRARY"]).with_name("libebbkv_cuda.so")
@@ -35,6 +35,33 @@ def test_a_gradient_is_recorded_on_the_stream_that_uses_it(open_store, monkeypat
     expected = [(gradient.data_ptr(), second)] * changes_stream
     assert [(tensor.data_ptr(), stream) for tensor, stream in recorded] == expected
     assert second.wait_stream.call_args_list == [mock.call(first)] * changes_stream
+
+
+def test_no_operator_is_captured_in_a_cuda_graph():
+    for operator in (torch.ops.ebbkv.lookup, torch.ops.ebbkv.collect):
+        assert torch.Tag.cudagraph_unsafe in operator.default.tags
+
+
+@pytest.mark.filterwarnings("ignore:HeuristicalStorageReservation")
+@pytest.mark.parametrize(
+    ("cache", "card", "taken"),
+    [(None, 0, 20), ("34.5GB", 0, 32.1), ("50%", 80, 40), (None, 96, 8), ("16GiB", 160, 0)],
+)
+def test_torchrecs_planner_leaves_room_for_the_cache(monkeypatch, cache, card, taken):
+    """The topology has 80 GiB, and the planner fills 85% of what it has. 0 is no card."""
+    import torchrec
+    from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
+
+    monkeypatch.setattr(_planner, "_card_bytes", lambda: card << 30)
+    rows = {f"t{index}": 2**23 for index in range(20)} | {"moved": 10**9}  # of 4 GiB each
+    tables = [torchrec.EmbeddingBagConfig(count, 128, name) for name, count in rows.items()]
+    model = torch.nn.Sequential(torchrec.EmbeddingBagCollection(tables, device="meta"))
+    moving = sharders(model, ["moved"], config=cache and {"memory": {"device": cache}})
+    planner = EmbeddingShardingPlanner(Topology(1, "cuda", hbm_cap=80 << 30, ddr_cap=512 << 30))
+    for _ in range(2):
+        planner.plan(model, moving)
+        planned = sum(shard.storage.hbm for option in planner._best_plan for shard in option.shards)
+        assert 0 <= 0.85 * (80 - taken) - planned / 2**30 < 4
 
 
 @pytest.mark.parametrize("backend", ["gloo", "nccl", "cpu:gloo,cuda:nccl"])

@@ -212,7 +212,9 @@ def the_planner_never_sees_a_moved_table(folder, _):
     assert [table["optimizer"][key] for key in ("type", "lr", "eps")] == ["adagrad", 0.25, 1e-3]
     assert table["eviction"]["expire"] == {"ttl": "1d", "triggers": ["MEM_UTIL", "MANUAL"]}
     assert settings["eviction"]["triggers"]["MEM_UTIL"]["above"] == "3GiB"
-    assert [p.numel() for p in model.parameters()] == [0]
+    assert [p.numel() for p in model.parameters()] == [0] and table["rows"] == 2**50
+    hinted = moved(bags(names="ab"), {"tables": [{"name": "b", "rows": 500}]})
+    assert [table["rows"] for table in store_of(hinted).config["tables"]] == [10, 500]
 
 
 def bags(rows=10, names=("t",), **options):

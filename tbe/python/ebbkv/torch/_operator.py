@@ -12,6 +12,8 @@ from ._tape import Tape, open_tapes
 from ._tensors import Bags, with_padding
 
 _SEPARATOR = "\n"  # no feature's name has a control character
+# A call waits for the GPU and reads counts back, which a CUDA graph cannot capture.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
 def _find(token: str, path: str) -> Tape:
@@ -33,7 +35,7 @@ def _bags(tape: Tape, features: str, padding: int | None, *tensors: Any) -> Bags
     return Bags(selection, ids, offsets, weights, padding=padding)
 
 
-@torch.library.custom_op("ebbkv::lookup", mutates_args=())
+@torch.library.custom_op("ebbkv::lookup", mutates_args=(), tags=_TAGS)
 def _lookup(
     ids: torch.Tensor,
     offsets: torch.Tensor,
@@ -78,7 +80,7 @@ def _node_of(parameter: torch.Tensor) -> Any:
         return torch.autograd.graph.get_gradient_edge(parameter).node
 
 
-@torch.library.custom_op("ebbkv::collect", mutates_args=())
+@torch.library.custom_op("ebbkv::collect", mutates_args=(), tags=_TAGS)
 def _collect(
     grad: torch.Tensor,
     ids: torch.Tensor,

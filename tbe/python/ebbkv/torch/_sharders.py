@@ -15,9 +15,9 @@ from torchrec.distributed.types import ModuleSharder, ShardingEnv2D, ShardingTyp
 
 from .. import _config
 from .._calls import logger
-from .._errors import ConfigError, StateError
+from .._errors import ConfigError, Error, StateError
 from .._store import Store
-from . import _fused, _key_order, _loading, _policies, _torchrec, _torchrec_internals
+from . import _fused, _key_order, _loading, _planner, _policies, _torchrec, _torchrec_internals
 from ._collection import device_layer
 from ._comm import Comm
 from ._sharded import MovedTable, PooledWithMovedTables, SequencesWithMovedTables, extend
@@ -98,6 +98,13 @@ class _Moves:
         self._taken.update(names)
         return self._update
 
+    def cache_size(self, world_size: int) -> str:
+        """On a GPU. A bad config is refused later, when all ranks open the store."""
+        try:
+            return str(_config.describe(self._layers(world_size, "cuda:0")[0])["memory"]["device"])
+        except Error:
+            return "0B"
+
     def _layers(self, world_size: int, device: Any) -> tuple[list[_config.Layer], list[str]]:
         """The store's config, and the tables for which nothing names an optimizer."""
         entries, named = [], set()
@@ -160,7 +167,8 @@ class _MovingSharder(ModuleSharder):  # type: ignore[misc]
     _plans_placeholder = False
 
     def shardable_parameters(self, module: Any) -> dict[str, Any]:
-        moved = self.moves.of(module)
+        if moved := self.moves.of(module):
+            _planner.leave_room(self.moves.cache_size)
         stock = super().shardable_parameters(module)
         kept = {name: weight for name, weight in stock.items() if name not in moved}
         # With nothing to plan, TorchRec would not call `shard`, and would allocate every table.

@@ -149,6 +149,7 @@ def table_entry(table: Any, name: str, inputs: Sequence[Input]) -> dict[str, Any
     return {
         "name": name,
         "dim": table.embedding_dim,
+        "rows": min(int(table.num_embeddings), 2**63) or "auto",
         "dtype": _choice(table, "data_type", ("FP32", "FP16", "BF16")),
         "pooling": _choice(table, "pooling", ("SUM", "MEAN")) if pooled else "none",
         "features": [source.feature for source in inputs if source.table == name],

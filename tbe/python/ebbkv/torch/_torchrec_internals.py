@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import sys
+import traceback
 import types
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -33,6 +35,29 @@ def without_tables(module: Any, holder: str, tables: Sequence[Any], names: Colle
         if hasattr(module, name):
             setattr(rest, name, [getattr(module, name)[index] for index in kept])
     return rest
+
+
+# ---- The planner ----
+
+
+def new_budget_of_planner() -> tuple[Any, Any] | None:
+    """The topology of the planner that is calling, and the copy that it may fill with tables.
+
+    A planner passes neither to a sharder. Each copy is given once.
+    """
+    budget = None
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if not frame.f_globals.get("__name__", "").startswith("torchrec.distributed.planner"):
+            continue
+        names = frame.f_locals
+        budget = budget or names.get("reserved_topology") or names.get("storage_constraint")
+        planner: Any = names.get("self")
+        if budget and hasattr(planner, "_storage_reservation"):
+            if budget is planner._topology or getattr(budget, "_ebbkv_given", False):
+                return None
+            budget._ebbkv_given = True
+            return planner._topology, budget
+    return None
 
 
 # ---- Sharded collections ----
