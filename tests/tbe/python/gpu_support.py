@@ -35,6 +35,27 @@ if EMULATED:
     _comm._on_stream = lambda handle, device: contextlib.nullcontext()
 
 
+def record_inputs(store):
+    """Gives a list that gets each batch's call: its name, its arrays' addresses and its flag."""
+    calls, call = [], store._handle.call
+
+    def spy(function, *arguments, **options):
+        if function.__name__ in ("ebb_prefetch", "ebb_forward", "ebb_lookup") and arguments[0]:
+            given = arguments[0]
+            arrays = given.ids, given.offsets, given.weights, given.scores
+            calls.append((function.__name__, arrays, given.prefetched))
+        call(function, *arguments, **options)
+
+    store._handle.call = spy
+    return calls
+
+
+def assert_passes_reuse_their_prefetches(calls, count):
+    ahead = [arrays for name, arrays, _ in calls if name == "ebb_prefetch"]
+    assert len(ahead) == count
+    assert [call[1:] for call in calls if call[0] != "ebb_prefetch"] == [(a, True) for a in ahead]
+
+
 def on_new_stream():
     if EMULATED:
         return contextlib.nullcontext()

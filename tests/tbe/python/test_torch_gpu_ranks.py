@@ -10,7 +10,14 @@ import torch.distributed as dist
 
 import ebbkv
 from ebbkv.torch import Comm, Optimizer, clip_grad_norm_
-from gpu_support import EMULATED, join_nccl_group, needs_gpu, on_new_stream
+from gpu_support import (
+    EMULATED,
+    assert_passes_reuse_their_prefetches,
+    join_nccl_group,
+    needs_gpu,
+    on_new_stream,
+    record_inputs,
+)
 from support import SGD, SPILLING, on_ranks
 from torch_support import (
     ROWS,
@@ -98,7 +105,52 @@ def train_sharded(rank):
             reference.step()
     assert [call.args[-1] for call in exchanges.call_args_list] == [group] * 3 * 4
     assert_rows_match(store, "t", theirs.weight)
+    in_a_pipelines_order(model.module[0], store, theirs, reference, rank, device)
     store.close()
+    serve_a_collection(table, theirs, Comm(group), gpu, device)
+
+
+def serve_a_collection(table, theirs, comm, gpu, device):
+    collection = ebbkv.torch.EmbeddingBagCollection(
+        [table], is_weighted=True, config=SMALL | {"device": gpu}, comm=comm
+    )
+    with collection.store, torch.no_grad():
+        copy_rows(collection.store, "t", theirs.weight)
+        calls = record_inputs(collection.store)
+        features = with_another_key(bags := random_bags(12), device)
+        collection.prefetch(features)
+        expected = theirs(*bags, features["f"].weights().cpu())
+        assert_close(collection(features).values().cpu(), expected)
+        assert_passes_reuse_their_prefetches(calls, 1)
+
+
+def with_another_key(bags, device):
+    """The collection must pick its own key out, and so make arrays of its own."""
+    import torchrec
+
+    ids, lengths = scattered(bags[0]).repeat(2), bags[1].diff().repeat(2)
+    return torchrec.KeyedJaggedTensor(["e", "f"], ids, torch.linspace(0, 1, len(ids)), lengths).to(
+        device
+    )
+
+
+def in_a_pipelines_order(sharded, store, theirs, reference, rank, device):
+    calls = record_inputs(store)
+
+    def distributed():
+        batches, context = [random_bags(12) for _ in range(2)], sharded.create_context()
+        waiting = sharded.input_dist(context, with_another_key(batches[rank], device))
+        return batches, context, waiting.wait().wait()
+
+    coming = distributed()
+    for step in range(4):
+        (batches, *arguments), coming = coming, step < 3 and distributed()
+        sharded.compute_and_output_dist(*arguments).values().square().sum().backward()
+        reference.zero_grad()
+        sum(theirs(*each).square().sum() / 2 for each in batches).backward()
+        reference.step()
+    assert_passes_reuse_their_prefetches(calls, 4)
+    assert_rows_match(store, "t", theirs.weight)
 
 
 def test_the_sharders_use_the_trainers_group():

@@ -73,9 +73,20 @@ class _Collection(StoreModule):
         means = self._lookup.weighted_means
         return Source(self.store, keys, self._owner.parameter, self._order, means)
 
-    def prefetch(self, features: Any) -> None:
+    def _embed_together(self, features: Any, scores: Any, touch: bool) -> torch.Tensor:
+        lookup = self._lookup
+        return self._embed(
+            lambda: lookup.bags(features, scores), touch, lambda: lookup.given(features, scores)
+        )
+
+    def prefetch(self, features: Any, *, scores: torch.Tensor | None = None) -> None:
         """Starts the disk reads of a future batch. Call it before the previous batch's forward."""
-        self._prefetch(self._lookup.ids_only(keyed_jagged(features)))
+        lookup, features = self._lookup, keyed_jagged(features)
+        # A feature processor may have yet to add the weights.
+        if self._tape.on_gpu and not lookup.lacks_weights(features):
+            self._prefetch(lookup.bags(features, scores), lookup.given(features, scores))
+        else:
+            self._prefetch(lookup.ids_only(features), None)
 
 
 class EmbeddingBagCollection(_Collection):
@@ -135,8 +146,7 @@ class EmbeddingBagCollection(_Collection):
         if self._uses_operator() and not lookup.is_laid_out(features):
             pooled = lookup.joined(self._embed_by_feature(features, touch), features)
         else:
-            pooled = self._embed(lambda: lookup.bags(features, scores), touch)
-            pooled = lookup.whole_batch(pooled, features)
+            pooled = lookup.whole_batch(self._embed_together(features, scores, touch), features)
         return self._order.output(lookup.dims, pooled)
 
 
@@ -191,8 +201,6 @@ class EmbeddingCollection(_Collection):
         if self._uses_operator():
             parts = self._embed_by_feature(features, touch)
         else:
-            parts = lookup.split(
-                self._embed(lambda: lookup.bags(features, scores), touch), features
-            )
+            parts = lookup.split(self._embed_together(features, scores, touch), features)
         results = lookup.sequences(parts, features, self._need_indices)
         return dict(zip(self._selection.names, results, strict=True))

@@ -85,15 +85,15 @@ class Embedding(_OneFeature):
         self, input: Any, *, scores: torch.Tensor | None = None, touch: bool = True
     ) -> torch.Tensor:
         """With `touch=False`, no row is created, counted or made recent."""
-        rows = self._embed(lambda: self._bags(input, scores), touch)
+        rows = self._embed(lambda: self._bags(input, scores), touch, lambda: (input, scores))
         if not _is_jagged(input):
             return rows.view(*input.shape, self.embedding_dim)
         rows = rows.view(*input.values().shape, self.embedding_dim)
         return torch.nested.nested_tensor_from_jagged(rows, input.offsets(), input.lengths())
 
-    def prefetch(self, input: torch.Tensor) -> None:
+    def prefetch(self, input: torch.Tensor, *, scores: torch.Tensor | None = None) -> None:
         """Starts the disk reads of a future batch. Call it before the previous batch's forward."""
-        self._prefetch(self._bags(input, None))
+        self._prefetch(self._bags(input, scores), (input, scores))
 
 
 class EmbeddingBag(_OneFeature):
@@ -164,8 +164,17 @@ class EmbeddingBag(_OneFeature):
         touch: bool = True,
     ) -> torch.Tensor:
         """With `touch=False`, no row is created, counted or made recent."""
-        return self._embed(lambda: self._bags(input, offsets, per_sample_weights, scores), touch)
+        given = input, offsets, per_sample_weights, scores
+        return self._embed(lambda: self._bags(*given), touch, lambda: given)
 
-    def prefetch(self, input: torch.Tensor, offsets: torch.Tensor | None = None) -> None:
+    def prefetch(
+        self,
+        input: torch.Tensor,
+        offsets: torch.Tensor | None = None,
+        per_sample_weights: torch.Tensor | None = None,
+        *,
+        scores: torch.Tensor | None = None,
+    ) -> None:
         """Starts the disk reads of a future batch. Call it before the previous batch's forward."""
-        self._prefetch(self._bags(input, offsets))
+        given = input, offsets, per_sample_weights, scores
+        self._prefetch(self._bags(*given), given)

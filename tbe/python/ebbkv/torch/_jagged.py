@@ -78,6 +78,15 @@ class JaggedLookup:
         in_order = self.positions(features) == list(range(len(features.keys())))
         return in_order and not features.variable_stride_per_key()
 
+    def given(self, features: Any, scores: Any) -> tuple[Any, ...]:
+        """All that `bags` reads."""
+        layout = tuple(self.positions(features)), tuple(features.stride_per_key())
+        return *layout, features.values(), features.offsets(), features.weights_or_none(), scores
+
+    def lacks_weights(self, features: Any) -> bool:
+        self.positions(features)
+        return self.needs_weights and features.weights_or_none() is None
+
     def _weights_and_scores(self, weights: Any) -> tuple[Any, Any]:
         if self.needs_weights and weights is None:
             raise InvalidArgumentError("the collection is weighted, but the input has no weights")

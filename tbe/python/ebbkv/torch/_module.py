@@ -5,7 +5,6 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
-from .._abi import lib
 from .._batch import Selection
 from .._errors import InvalidArgumentError, UnsupportedError
 from .._store import Store
@@ -14,6 +13,7 @@ from ._entry import Source
 from ._gradients import Gradient
 from ._holder import RowsHolder
 from ._parameter import RowsParameter
+from ._prefetched import Given, Prefetched
 from ._tape import Owner, tape_of
 from ._tensors import Bags
 
@@ -53,7 +53,7 @@ class StoreModule(RowsHolder):
     def __init__(self, store: Store, features: Sequence[str], expose_parameter: bool) -> None:
         super().__init__()
         self.store = store
-        self._tape = tape_of(store)
+        self._tape, self._prefetched = tape_of(store), Prefetched()
         for name in features:
             if name not in store.features:
                 known = ", ".join(store.features)
@@ -79,7 +79,10 @@ class StoreModule(RowsHolder):
         """Whether a compiler is at work, on a call that creates and counts no rows."""
         return torch.compiler.is_compiling() and not (self.training and torch.is_grad_enabled())
 
-    def _embed(self, prepare: Callable[[], Bags], touch: bool) -> torch.Tensor:
+    def _embed(
+        self, prepare: Callable[[], Bags], touch: bool, given: Callable[[], Given] = tuple
+    ) -> torch.Tensor:
+        """A prefetch that was `given` the same has already prepared the call."""
         if self._uses_operator():
             bags = prepare()
             # PyTorch 2.9's compiler takes is_exporting() for True.
@@ -88,12 +91,19 @@ class StoreModule(RowsHolder):
             if bags.weights is None or not bags.weights.requires_grad:
                 return _operator.lookup(self._tape, bags, self._owner_index, touch)
         output: torch.Tensor = _autograd.embed(
-            self._tape, self._owner, prepare, self.training, touch
+            self._tape,
+            self._owner,
+            lambda: self._prefetched.take(given) or prepare(),
+            self.training,
+            touch,
         )
         return output
 
-    def _prefetch(self, bags: Bags) -> None:
-        self._tape.handle.call(lib.ebb_prefetch, bags.struct())
+    def _prefetch(self, bags: Bags, given: Given | None) -> None:
+        if self._tape.on_gpu:
+            self._prefetched.keep(given, self._tape.prefetch(bags.without_padding()[0]))
+        else:
+            self._tape.prefetch(bags)
 
     # ---- nn.Module's controls ----
 

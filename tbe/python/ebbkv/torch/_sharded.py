@@ -15,7 +15,6 @@ from torchrec import JaggedTensor, KeyedJaggedTensor
 from torchrec.distributed.embedding_sharding import KJTListSplitsAwaitable
 from torchrec.distributed.types import LazyAwaitable, LazyGetItemMixin, ShardedModule
 
-from .._abi import lib
 from .._errors import Error, UnsupportedError
 from .._store import Store
 from . import _autograd, _loading, _torchrec, _torchrec_internals
@@ -219,8 +218,7 @@ class _WithMovedTables(ShardedModule):  # type: ignore[misc]
             request.features = _copy_of(request.features)
         # Bad input is refused in the forward pass, where it is an error on all ranks.
         with contextlib.suppress(Error):
-            request.bags = self._all_moved.lookup.bags(request.features)
-            self._tape.handle.call(lib.ebb_prefetch, request.bags.struct())
+            request.bags = self._tape.prefetch(self._all_moved.lookup.bags(request.features))
         return awaitable
 
     def compute_and_output_dist(self, ctx: Any, input: Any) -> Any:
@@ -270,9 +268,8 @@ class _WithMovedTables(ShardedModule):  # type: ignore[misc]
             if bags.ids.is_cuda:  # A pipeline made them on another stream.
                 stream = torch.cuda.current_stream(bags.ids.device)
                 request.features.record_stream(stream)
-                for tensor in (bags.ids, bags.offsets, bags.weights, bags.scores):
-                    if tensor is not None:
-                        tensor.record_stream(stream)
+                for tensor in bags.tensors():
+                    tensor.record_stream(stream)
             return bags
 
         return _autograd.embed(self._tape, group.owner, prepare, self.training, request.touch)

@@ -104,6 +104,7 @@ class Tape:
         self.store: Store = weakref.proxy(store)
         self.handle = store._handle
         self.device = _device_of(store)
+        self.on_gpu: bool = store.config["device"] != "cpu"
         self.features = store.features
         # A compiled or exported program finds its store by the token and the path.
         self.token = uuid.uuid4().hex
@@ -157,6 +158,11 @@ class Tape:
                 f"ebbkv.torch.Optimizer.step(). {_MAKE_AN_OPTIMIZER} To evaluate, use "
                 "torch.no_grad(). To accumulate more, raise the Optimizer's max_pending."
             )
+
+    def prefetch(self, bags: Bags) -> Bags:
+        """Gives what the forward pass should use. On a GPU, keep it alive until then."""
+        self.handle.call(lib.ebb_prefetch, bags.struct())
+        return bags.as_prefetched() if self.on_gpu else bags
 
     def open(
         self, owner: Owner, bags: Bags, touch: bool, keep: Callable[[Pending], None]

@@ -79,6 +79,8 @@ class Bags:
     scores: torch.Tensor | None = None
     padding: int | None = None  # an id that is still to be left out
     starts: tuple[int, ...] = (0,)  # of each unpooled feature, among the ids
+    kept: torch.Tensor | None = None  # the mask that `without_padding` has given
+    prefetched_at: list[int] | None = None  # the tensors' versions at their prefetch
 
     def struct(self, touch: bool = True) -> _abi.Input:
         return self.selection.input(
@@ -90,18 +92,29 @@ class Bags:
             scores=address(self.scores),
             stream=stream(self.ids),
             no_touch=not touch,
+            prefetched=self.prefetched_at is not None and self.prefetched_at == self.versions(),
         )
+
+    def as_prefetched(self) -> "Bags":
+        """A tensor from inference mode has no version, so a change of it would not show."""
+        if any(tensor.is_inference() for tensor in self.tensors()):
+            return self
+        return replace(self, prefetched_at=self.versions())
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [t for t in (self.ids, self.offsets, self.weights, self.scores) if t is not None]
 
     def copy(self) -> "Bags":
         weights, scores = (
             v if v is None else v.detach().clone() for v in (self.weights, self.scores)
         )
         ids, offsets = self.ids.clone(), self.offsets.clone()
-        return replace(self, ids=ids, offsets=offsets, weights=weights, scores=scores)
+        return replace(
+            self, ids=ids, offsets=offsets, weights=weights, scores=scores, prefetched_at=None
+        )
 
     def versions(self) -> list[int]:
-        tensors = self.ids, self.offsets, self.weights, self.scores
-        return [t._version for t in tensors if t is not None and not t.is_inference()]
+        return [tensor._version for tensor in self.tensors() if not tensor.is_inference()]
 
     def check_versions(self, versions: list[int]) -> None:
         """Refuses tensors that were changed in place, or whose storage a pipeline has freed."""
@@ -115,7 +128,7 @@ class Bags:
     def without_padding(self) -> tuple["Bags", torch.Tensor | None]:
         """Also gives the mask of the ids that stay, if `with_padding` needs it."""
         if self.padding is None:
-            return self, None
+            return self, self.kept
         kept = self.ids != self.padding
         count = len(kept)
         ends = torch.cat((self.offsets[:1], self.offsets[-1:])).tolist()
@@ -123,11 +136,11 @@ class Bags:
             raise InvalidArgumentError(f"offsets must rise from 0 to the number of ids, {count}")
         kept_before = torch.cat((self.offsets.new_zeros(1), kept.cumsum(0)))
         weights, scores = (v if v is None else v[kept] for v in (self.weights, self.scores))
-        offsets = kept_before[self.offsets]
-        bags = replace(
-            self, ids=self.ids[kept], offsets=offsets, weights=weights, scores=scores, padding=None
+        offsets, mask = kept_before[self.offsets], kept if self.selection.unpooled else None
+        bags = Bags(
+            self.selection, self.ids[kept], offsets, weights, scores, None, self.starts, mask
         )
-        return bags, kept if self.selection.unpooled else None
+        return bags, mask
 
     def empty_output(self) -> torch.Tensor:
         if self.selection.unpooled:
