@@ -85,17 +85,27 @@ static status read_ahead(click_log *clicks, bool guess)
     return STATUS_OK;
 }
 
+static status refuse_no_label(const click_log *clicks)
+{
+    if (clicks->options.columns)
+        return FAIL(STATUS_INVALID_ARGUMENT, "--columns must name a `label` or a `rating`");
+    status refusal = FAIL(STATUS_INVALID_ARGUMENT,
+                          "the header has no rating column and no label; --columns names them");
+    return log_locate(&clicks->reader, refusal);
+}
+
 status clicks_open(click_log *clicks, const char *const *paths, size_t count,
                    const click_options *options)
 {
     clicks->options = *options;
-    TRY(log_open(&clicks->reader, paths, count, options->columns, options->notes));
+    bool graded = options->ids_only || !isnan(options->liked);
+    TRY(log_open(&clicks->reader, paths, count, options->columns, graded, options->notes));
     const log_layout *layout = &clicks->reader.layout;
-    if (layout->label_column == NO_COLUMN && !options->ids_only)
-        return FAIL(STATUS_INVALID_ARGUMENT, "--columns must name a `label` or a `rating`");
+    bool needs_label = !options->ids_only || !isnan(options->liked);
+    if (layout->label_column == NO_COLUMN && needs_label) return refuse_no_label(clicks);
     if (options->sort && !layout->schema.has_times)
         return FAIL(STATUS_INVALID_ARGUMENT, "--sort needs a timestamp column");
-    if (!layout->has_ratings && !isnan(options->liked))
+    if (!layout_may_be_graded(layout) && !isnan(options->liked))
         return FAIL(STATUS_INVALID_ARGUMENT, "--liked is for ratings, and this is a log of clicks");
     bool guess = layout->has_ratings && isnan(options->liked) && !options->ids_only;
     return guess || options->sort ? read_ahead(clicks, guess) : STATUS_OK;
@@ -118,7 +128,7 @@ status clicks_next(click_log *clicks, example *read, bool *found)
         TRY(next_rating(clicks, read, found));
     }
     if (!*found) return STATUS_OK;
-    if (clicks->reader.layout.has_ratings) read->label = read->label >= clicks->options.liked;
+    if (!isnan(clicks->options.liked)) read->label = read->label >= clicks->options.liked;
     if (read->time < clicks->latest && !clicks->noted_disorder) {
         log_note(&clicks->reader, "the rows are not in order of time; --sort puts them so");
         clicks->noted_disorder = true;

@@ -9,7 +9,7 @@ typedef struct click_options {
     bool sort;
     FILE *notes;         /* may be NULL */
     const char *columns; /* or NULL */
-    bool ids_only;       /* labels are not needed, and so ratings may have any scale */
+    bool ids_only;       /* labels are not needed, and stay as they are unless `liked` is given */
 } click_options;
 
 typedef struct click_log {

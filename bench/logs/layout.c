@@ -96,6 +96,21 @@ static void add_field(log_layout *layout, const char *name, size_t column, field
 #define TIMES "|timestamp|time|ts|date|datetime|ratingtimestamp|"
 #define CLICKS "|label|click|clicked|clk|isclick|isclicked|target|"
 
+size_t schema_find_role(const log_schema *schema, field_role role)
+{
+    for (size_t field = 0; field < schema->field_count; field++) {
+        char name[MAX_FIELD_NAME];
+        plain_name(schema->names[field], name);
+        if (is_one_of(role == ROLE_USER ? USERS : ITEMS, name)) return field;
+    }
+    return MAX_FIELDS;
+}
+
+static bool has_column(const header *columns, const char *spellings)
+{
+    return find_column(columns, spellings, 0) != NO_COLUMN;
+}
+
 static status map_movielens(const header *columns, log_layout *layout)
 {
     size_t user, item;
@@ -103,9 +118,6 @@ static status map_movielens(const header *columns, log_layout *layout)
     TRY(find_only_column(columns, ITEMS, &item));
     TRY(find_only_column(columns, RATINGS, &layout->label_column));
     TRY(find_only_column(columns, TIMES, &layout->time_column));
-    if (item == NO_COLUMN || layout->label_column == NO_COLUMN)
-        return FAIL(STATUS_INVALID_ARGUMENT, "the header has no %s column; --columns names them",
-                    item == NO_COLUMN ? "movieId" : "rating");
     layout->has_ratings = true;
     add_field(layout, "user", user, FIELD_REQUIRED_ID);
     add_field(layout, "item", item, FIELD_REQUIRED_ID);
@@ -161,12 +173,13 @@ static status check_field_count(size_t count)
     return FAIL(STATUS_INVALID_ARGUMENT, "more fields than the limit of %d", MAX_FIELDS);
 }
 
-/* The fields are the named columns, but for the click, the time and the impression's own id.
+/* The fields are the named columns, but for the label, the time and the impression's own id.
  * Avazu's hour is both the time and a field. */
 static status map_categories(const header *columns, log_layout *layout)
 {
     bool is_avazu = layout->format == LOG_AVAZU;
-    TRY(find_only_column(columns, CLICKS, &layout->label_column));
+    layout->has_ratings = !has_column(columns, CLICKS) && has_column(columns, RATINGS);
+    TRY(find_only_column(columns, layout->has_ratings ? RATINGS : CLICKS, &layout->label_column));
     TRY(find_only_column(columns, is_avazu ? "|hour|" : TIMES, &layout->time_column));
     const char *names[MAX_CELLS];
     size_t count = 0;
@@ -191,22 +204,7 @@ static status map_categories(const header *columns, log_layout *layout)
     return STATUS_OK;
 }
 
-static bool has_column(const header *columns, const char *spellings)
-{
-    return find_column(columns, spellings, 0) != NO_COLUMN;
-}
-
-/* A title or a row may have the word "click" too. */
-static bool may_name_categories(const cells *row, const char *separator)
-{
-    double unused;
-    for (size_t column = 0; column < row->filled; column++)
-        if (cell_number(row->at[column], &unused) == STATUS_OK) return false;
-    return row->filled > 1 && *separator != ' ';
-}
-
-static status map_header(const cells *row, const char *separator, log_layout *layout,
-                         bool *is_header)
+static status map_header(const cells *row, log_format format, log_layout *layout)
 {
     static const struct {
         const char *name;
@@ -217,26 +215,28 @@ static status map_header(const cells *row, const char *separator, log_layout *la
                    [LOG_CATEGORIES] = {"categories", map_categories}};
     header columns;
     header_of(row, &columns);
-    bool has_clicks = has_column(&columns, CLICKS);
-    bool has_user = has_column(&columns, USERS), has_item = has_column(&columns, ITEMS);
-    bool has_rating = has_column(&columns, RATINGS),
-         is_ratings = has_user && has_item && has_rating;
-    *layout = (log_layout){.columns = row->filled, .time_column = NO_COLUMN};
-    *is_header = true;
-    if (has_clicks && has_column(&columns, "|hour|"))
-        layout->format = LOG_AVAZU;
-    else if (has_clicks && has_column(&columns, "|i1|int1|integerfeature1|"))
-        layout->format = LOG_CRITEO;
-    else if (has_clicks && !is_ratings && may_name_categories(row, separator))
-        layout->format = LOG_CATEGORIES;
-    else if (is_ratings || (has_user && (has_item || has_rating) && *separator != ' '))
-        layout->format = LOG_MOVIELENS;
-    else
-        *is_header = false;
-    if (*is_header) TRY(formats[layout->format].map(&columns, layout));
-    layout->schema.format_name = formats[layout->format].name;
+    *layout = (log_layout){.format = format, .columns = row->filled, .time_column = NO_COLUMN};
+    TRY(formats[format].map(&columns, layout));
+    layout->schema.format_name = formats[format].name;
     layout->schema.has_times = layout->time_column != NO_COLUMN;
     return STATUS_OK;
+}
+
+/* A header is known by some of its names. Spaces also separate the words of a title. */
+static status map_known_header(const cells *row, const char *separator, log_layout *layout,
+                               bool *is_header)
+{
+    header columns;
+    header_of(row, &columns);
+    bool has_clicks = has_column(&columns, CLICKS), has_rating = has_column(&columns, RATINGS);
+    bool has_pairs = has_column(&columns, USERS) && has_column(&columns, ITEMS);
+    *is_header = true;
+    if (has_clicks && has_column(&columns, "|hour|")) return map_header(row, LOG_AVAZU, layout);
+    if (has_clicks && has_column(&columns, "|i1|int1|integerfeature1|"))
+        return map_header(row, LOG_CRITEO, layout);
+    if (has_pairs && has_rating) return map_header(row, LOG_MOVIELENS, layout);
+    *is_header = (has_clicks || has_rating || has_pairs) && row->filled > 1 && *separator != ' ';
+    return *is_header ? map_header(row, LOG_CATEGORIES, layout) : STATUS_OK;
 }
 
 /* A spreadsheet may add an empty column, and a row's last ones may be empty anyway. */
@@ -262,7 +262,7 @@ static status map_row(const cells *row, log_layout *layout, bool *is_row)
         (void)snprintf(line, sizeof line, "%s", published[i]);
         cells names;
         TRY(cells_split(line, ",", &names));
-        if (has_width(row, names.count)) TRY(map_header(&names, ",", layout, is_row));
+        if (has_width(row, names.count)) TRY(map_known_header(&names, ",", layout, is_row));
     }
     return STATUS_OK;
 }
@@ -335,7 +335,7 @@ static status guess_with(char *line, const char *separator, const log_layout *na
         is_row = has_width(&row, named->columns);
         is_header = row.filled == named->columns && is_header_of(named, &row);
     } else {
-        TRY(map_header(&row, separator, layout, &is_header));
+        TRY(map_known_header(&row, separator, layout, &is_header));
         if (!is_header) TRY(map_row(&row, layout, &is_row));
     }
     if (is_header || is_row) *kind = is_header ? LINE_HEADER : LINE_ROW;
@@ -343,10 +343,11 @@ static status guess_with(char *line, const char *separator, const log_layout *na
     return STATUS_OK;
 }
 
+/* A line with other separators may have decimal commas, and any line may have spaces. */
+static const char *const separators[] = {"\t", "::", ";", "|", ",", " "};
+
 status layout_guess(const char *line, const log_layout *named, log_layout *layout, line_kind *kind)
 {
-    /* A line with other separators may have decimal commas, and any line may have spaces. */
-    static const char *const separators[] = {"\t", "::", ";", "|", ",", " "};
     *kind = LINE_UNKNOWN;
     for (size_t i = 0; i < COUNT_OF(separators) && *kind == LINE_UNKNOWN; i++) {
         char *copy;
@@ -355,8 +356,37 @@ status layout_guess(const char *line, const log_layout *named, log_layout *layou
         free(copy);
         TRY(result);
     }
-    layout->header_hash = hash_of_string(0, line);
+    layout->header_hash = *kind == LINE_HEADER ? hash_of_string(0, line) : 0;
     return STATUS_OK;
+}
+
+static bool has_number(const cells *row)
+{
+    double unused;
+    for (size_t column = 0; column < row->filled; column++)
+        if (cell_number(row->at[column], &unused) == STATUS_OK) return true;
+    return false;
+}
+
+bool layout_of_words(const char *line, char *spare, log_layout *layout)
+{
+    for (const char *const *separator = separators; **separator != ' '; separator++) {
+        cells row;
+        memcpy(spare, line, strlen(line) + 1);
+        if (cells_split(spare, *separator, &row) != STATUS_OK || row.filled < 2) continue;
+        if (has_number(&row) || map_header(&row, LOG_CATEGORIES, layout) != STATUS_OK) break;
+        layout->separator = *separator;
+        layout->header_hash = hash_of_string(0, line);
+        return true;
+    }
+    return false;
+}
+
+bool layout_has_width(const log_layout *layout, char *line)
+{
+    cells row;
+    return cells_split(line, layout->separator, &row) == STATUS_OK &&
+           has_width(&row, layout->columns);
 }
 
 static status in_column(status result, size_t column, const char *name)
@@ -375,19 +405,29 @@ static status read_field(field_kind kind, const char *cell, double time, uint64_
     return STATUS_OK;
 }
 
-status layout_read_row(const log_layout *layout, const cells *row, example *read)
+static status read_label(const log_layout *layout, const char *cell, bool graded, double *value)
+{
+    if (layout->has_ratings) return cell_number(cell, value);
+    status result = cell_click(cell, value);
+    if (result == STATUS_OK || !layout_may_be_graded(layout)) return result;
+    if (graded) return cell_number(cell, value);
+    return FAIL(result, "%s; for ratings, say with --liked which count as a click",
+                status_message());
+}
+
+status layout_read_row(const log_layout *layout, const cells *row, bool graded, example *read)
 {
     if (row->count < layout->columns || row->filled > layout->columns) {
         bool commas = row->filled > layout->columns && strcmp(layout->separator, ",") == 0;
         return FAIL(STATUS_INVALID_ARGUMENT, "expected %zu columns, not %zu%s", layout->columns,
                     row->count, commas ? "; a value with a comma in it needs quotes" : "");
     }
-    bool is_rating = layout->has_ratings, is_hour = layout->format == LOG_AVAZU;
+    bool is_hour = layout->format == LOG_AVAZU;
     size_t column = layout->label_column;
-    read->label = read->time = 0;
+    read->label = 1, read->time = 0;
     if (column != NO_COLUMN)
-        TRY(in_column((is_rating ? cell_number : cell_click)(row->at[column], &read->label), column,
-                      is_rating ? "rating" : "click"));
+        TRY(in_column(read_label(layout, row->at[column], graded, &read->label), column,
+                      layout->has_ratings ? "rating" : "click"));
     column = layout->time_column;
     if (column != NO_COLUMN)
         TRY(in_column((is_hour ? cell_hour : cell_time)(row->at[column], &read->time), column,

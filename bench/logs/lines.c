@@ -71,6 +71,15 @@ void lines_close(line_reader *reader)
     *reader = (line_reader){0};
 }
 
+status lines_preview(const line_reader *reader, line_reader *ahead)
+{
+    *ahead = (line_reader){
+        .end = reader->end - reader->start, .exhausted = true, .after_cr = reader->after_cr};
+    TRY(ALLOC(ahead->bytes, ahead->end + 1));
+    memcpy(ahead->bytes, reader->bytes + reader->start, ahead->end);
+    return STATUS_OK;
+}
+
 status lines_next(line_reader *reader, char **line)
 {
     *line = NULL;

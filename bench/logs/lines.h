@@ -22,5 +22,9 @@ typedef struct line_reader {
 status lines_open(line_reader *reader, const char *path);
 void lines_close(line_reader *reader);
 
+/* Gives `ahead` the next lines, as far as `reader` has buffered them, so the last may be cut short.
+ * Close `ahead` even if this fails. */
+status lines_preview(const line_reader *reader, line_reader *ahead);
+
 /* *line is NULL at the end. It may be changed, and is valid until the next call. */
 status lines_next(line_reader *reader, char **line);

@@ -1,6 +1,7 @@
 #include "bench/logs/reader.h"
 
 #include "kvstore/base/alloc.h"
+#include "kvstore/row/hash.h"
 
 #include <inttypes.h>
 #include <stdarg.h>
@@ -47,8 +48,11 @@ static void note_layout(const log_reader *reader)
     } else if (layout->format == LOG_CATEGORIES) {
         char names[MAX_FIELDS * (MAX_FIELD_NAME + 2)];
         schema_list(&layout->schema, names, sizeof names);
-        log_note(reader, "took column %zu as the label, and %s as ids; --columns names others",
-                 layout->label_column + 1, names);
+        if (layout->label_column == NO_COLUMN)
+            log_note(reader, "took the header's %s as ids; --columns names others", names);
+        else
+            log_note(reader, "took column %zu as the label, and %s as ids; --columns names others",
+                     layout->label_column + 1, names);
     } else if (reader->first_row) {
         log_note(reader, "there is no header, so took the columns as %s%s; --columns names others",
                  layout->format == LOG_MOVIELENS ? "user,item,rating"
@@ -71,7 +75,7 @@ static status read_line(log_reader *reader, const char *line, example *read, boo
     TRY(cells_split(reader->spare, reader->layout.separator, &row));
     *is_blank = row.filled == 0;
     if (*is_blank) return STATUS_OK;
-    TRY(layout_read_row(&reader->layout, &row, read));
+    TRY(layout_read_row(&reader->layout, &row, reader->graded, read));
     size_t time = reader->layout.time_column;
     if (time != NO_COLUMN && !reader->noted_milliseconds && cell_is_milliseconds(row.at[time])) {
         log_note(reader, "took times such as %s as milliseconds since 1970", row.at[time]);
@@ -93,12 +97,41 @@ static status unknown_line(const log_reader *reader, line_kind kind)
                     reader->named.columns);
     return FAIL(STATUS_INVALID_ARGUMENT,
                 "expected the header or a row of a MovieLens (4 columns), Avazu (24) or Criteo "
-                "(40) log, or a header with a label; --columns names the columns of any other log");
+                "(40) log, or a header of names; --columns names the columns of any other log");
+}
+
+/* Whether the next line has as many columns as `words`, and no known header comes soon. */
+static bool heads_rows(const log_layout *words, line_reader *ahead)
+{
+    char *line;
+    for (int left = MAX_TITLE_LINES; left && lines_next(ahead, &line) == STATUS_OK && line;) {
+        log_layout layout;
+        line_kind kind;
+        if (layout_guess(line, NULL, &layout, &kind) != STATUS_OK) return false;
+        if (kind == LINE_HEADER) return false;
+        if (kind == LINE_BLANK) continue;
+        if (left-- == MAX_TITLE_LINES && !layout_has_width(words, line)) return false;
+    }
+    return true;
+}
+
+/* A line of unknown words is a header or a title. The lines after it tell which. */
+static status take_unknown_header(log_reader *reader, const char *line, line_kind *kind)
+{
+    log_layout words;
+    if (named_layout(reader) || !layout_of_words(line, reader->spare, &words)) return STATUS_OK;
+    line_reader ahead;
+    status result = lines_preview(&reader->lines, &ahead);
+    if (result == STATUS_OK && heads_rows(&words, &ahead)) {
+        reader->layout = words;
+        *kind = LINE_HEADER;
+    }
+    lines_close(&ahead);
+    return result;
 }
 
 /* Reads up to the header, or the first row. An unknown line is skipped as a title only if a header
- * follows. If a row follows, the line is refused, since it may be a bad row or an unknown header.
- */
+ * follows. If a row follows, the line is refused, since it may be a bad row. */
 static status find_layout(log_reader *reader)
 {
     uint64_t titles[MAX_TITLE_LINES];
@@ -111,6 +144,7 @@ static status find_layout(log_reader *reader)
         if (!line) break;
         TRY(layout_guess(line, named_layout(reader), &reader->layout, &kind));
         if (kind == LINE_BLANK) continue;
+        if (kind != LINE_HEADER) TRY(take_unknown_header(reader, line, &kind));
         if (kind == LINE_HEADER) {
             for (size_t i = 0; i < title_count; i++) note_skipped(reader, titles[i], "a title");
             return STATUS_OK;
@@ -142,9 +176,9 @@ static status open_next_file(log_reader *reader)
 }
 
 status log_open(log_reader *reader, const char *const *paths, size_t count, const char *columns,
-                FILE *notes)
+                bool graded, FILE *notes)
 {
-    *reader = (log_reader){.paths = paths, .path_count = count, .notes = notes};
+    *reader = (log_reader){.paths = paths, .path_count = count, .graded = graded, .notes = notes};
     if (columns) TRY(layout_of_names(columns, &reader->named));
     TRY(ALLOC(reader->spare, MAX_LINE_BYTES + 1));
     return log_locate(reader, open_next_file(reader));
@@ -172,6 +206,14 @@ static bool take_repeated_header(log_reader *reader, const char *line)
     return true;
 }
 
+/* Any word is an id, so a header with no label would pass for a row. */
+static bool repeats_header_of_ids(const log_reader *reader, const char *line)
+{
+    const log_layout *layout = &reader->layout;
+    return layout->label_column == NO_COLUMN && layout->header_hash &&
+           hash_of_string(0, line) == layout->header_hash;
+}
+
 static status next_example(log_reader *reader, example *read, bool *found)
 {
     for (*found = false; !*found;) {
@@ -181,6 +223,10 @@ static status next_example(log_reader *reader, example *read, bool *found)
         if (!line && reader->opened == reader->path_count) break;
         if (!line) {
             TRY(open_next_file(reader));
+            continue;
+        }
+        if (repeats_header_of_ids(reader, line)) {
+            note_skipped(reader, reader->lines.number, "a second header");
             continue;
         }
         bool is_blank = false;

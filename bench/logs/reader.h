@@ -10,6 +10,7 @@ typedef struct log_reader {
     const char *const *paths;
     size_t path_count, opened;
     FILE *notes; /* for each guess, and each line that is skipped but not blank. May be NULL */
+    bool graded; /* a label may be any number */
     bool noted_milliseconds;
     log_layout named; /* by --columns, if it has any columns */
     line_reader lines;
@@ -21,7 +22,7 @@ typedef struct log_reader {
 /* Opens the first file, and finds its layout. Close `reader` even if this fails. `columns` is
  * for layout_of_names, or NULL. */
 status log_open(log_reader *reader, const char *const *paths, size_t count, const char *columns,
-                FILE *notes);
+                bool graded, FILE *notes);
 
 /* Writes a line to the notes, after the name of the file that is being read. */
 void log_note(const log_reader *reader, const char *format, ...) PRINTF_LIKE(2);

@@ -94,6 +94,7 @@ static void every_way_to_save_ratings_reads_alike(void **state)
         "   7  \"5000000000\"  4,5  1000000000 \n   8  12  3,5  1000000060\n",
         HEADER "7.000E+00,5.000000000e+09,4.500E+00,1.000000000E+09\n8,1.200E+01,3.5,1000000060\n",
         "\n  \n" HEADER "\n7,5000000000,4.5,1000000000\n,,,\n\t\n8,12,3.5,1000000060\n\n",
+        "Report,Ratings\nRows,2\n" HEADER ROWS,
         "Ratings, spring\nExported,on,a,Monday\n\n" HEADER ROWS,
         " 7 , 5000000000 ,4.5\xc2\xa0, 1000000000,\n008,12.0,3.50,1000000060,\n",
         ",title,user,movie,rating,time\n0,\"Up, \"\"again\"\"\",7,5000000000,4.5,1000000000000\n"
@@ -170,6 +171,54 @@ static void any_label_with_categories_is_read(void **state)
     }
 }
 
+static void public_logs_are_read_as_published(void **state)
+{
+    (void)state;
+    static const struct {
+        const char *log;
+        double liked;
+    } cases[] = {
+        {"click,101,109_14\n1,3,4\n0,6,7\n", NAN},       /* Ali-CCP */
+        {"item,user,label\n3,4,5\n6,7,2\n", 4},          /* LibRecommender */
+        {"label,a,b\n+1,3,4\n-1,6,7\n", 1},              /* libsvm's labels */
+        {"user_id,book_id,rating\n4,3,5\n7,6,2\n", NAN}, /* goodbooks */
+    };
+    const example expected[] = {{1, 0, {3, 4}}, {0, 0, {6, 7}}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        reading got;
+        save(first_path, "wT", cases[i].log, strlen(cases[i].log));
+        assert_ok(read_files(1, (click_options){.liked = cases[i].liked}, &got));
+        assert_true(got.count == 2 && got.schema.field_count == 2);
+        assert_memory_equal(got.examples, expected, sizeof expected);
+    }
+}
+
+static void ids_need_no_label(void **state)
+{
+    (void)state;
+    static const char *const logs[] = {
+        "cart,item,user\n3,4,5\n6,7,8\n",
+        "cart,history,shop\n3,4,5\n6,7,8\n",
+        "Orders, May;;\n\nShop;Cart;History\n\n5;3;4\n8;6;7\n",
+        "Exported,today\ncart\thistory\tshop\n3\t4\t5\ncart\thistory\tshop\n6\t7\t8\n",
+    };
+    const example expected[] = {{1, 0, {3, 4, 5}}, {1, 0, {6, 7, 8}}};
+    for (size_t i = 0; i < COUNT_OF(logs); i++) {
+        reading got;
+        save(first_path, "wT", logs[i], strlen(logs[i]));
+        assert_ok(read_files(1, (click_options){.liked = NAN, .ids_only = true}, &got));
+        assert_true(got.count == 2 && schema_find(&got.schema, "cart") == 0);
+        assert_memory_equal(got.examples, expected, sizeof expected);
+        assert_non_null(strstr(got.notes, "took the header's cart, "));
+        assert_refused(read_files(1, usual, &got), STATUS_INVALID_ARGUMENT, "and no label");
+    }
+    reading got;
+    static const char bad_date[] = "cart,shop,time\n1,2,01/02/2024\n";
+    save(first_path, "wT", bad_date, strlen(bad_date));
+    assert_refused(read_files(1, (click_options){.liked = NAN, .ids_only = true}, &got),
+                   STATUS_INVALID_ARGUMENT, "line 2: column 3 (timestamp)");
+}
+
 static void columns_that_do_not_fit_are_refused(void **state)
 {
     (void)state;
@@ -210,6 +259,9 @@ static void bad_lines_are_refused_with_their_number(void **state)
         {"\nsome words\n" ROWS, "line 2: expected the header or a row"},
         {"userId,movieId,stars,timestamp\n" ROWS, "line 1: the header has no rating column"},
         {"user,movie,item,rating\n", "line 1: columns 2 (movie) and 3 (item) mean the same"},
+        {"user,item,label\n1,2,5\n",
+         "line 2: column 3 (click): expected 0 or 1, not '5'; for ratings, say with --liked"},
+        {"Report,Ratings\nuser,movie,item,rating\n", "line 2: columns 2 (movie) and 3"},
         {"label,I1,I2\n", "line 1: the header has no I3 column"},
         {"id,click,hour,site\n1,2,14102100,a\n", "line 2: column 2 (click): expected 0 or 1"},
         {"id,click,hour,site\n1,1,14102125,a\n", "line 2: column 3 (hour)"},
@@ -387,6 +439,8 @@ int main(void)
         cmocka_unit_test(skipped_lines_are_named),
         cmocka_unit_test(each_guess_is_named),
         cmocka_unit_test(any_label_with_categories_is_read),
+        cmocka_unit_test(public_logs_are_read_as_published),
+        cmocka_unit_test(ids_need_no_label),
         cmocka_unit_test(columns_that_do_not_fit_are_refused),
         cmocka_unit_test(bad_lines_are_refused_with_their_number),
         cmocka_unit_test(ids_may_be_text_or_wide),

@@ -109,6 +109,11 @@ class Logs(OwnCase):
             self.assertEqual((got["workload"], got["warmup"], got["steps"]), ("log", 2, 18))
             self.assertEqual(sum(rank["rows_in_memory"] for rank in got["ranks"]), distinct)
 
+    def test_a_header_names_the_fields_and_needs_no_label(self):
+        log = self.file("log", "user,cart,history\n" + "ann,1,2\nbob,3,4\n" * 20)
+        got = self.report("qps --batch 4 --log", log, "--config", self.file("config", TABLES))
+        self.assertEqual(got["ranks"][0]["rows_in_memory"], 6)
+
     def test_the_hit_rate_is_that_of_the_log(self):
         rows, log = self.log(400)
         got = self.report("qps --batch 20 --warmup 0 --dim 4 --columns=-,user,-,- --log", log)
