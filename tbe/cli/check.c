@@ -3,6 +3,7 @@
 #include "kvstore/memory/shard.h"
 #include "tbe/cli/commands.h"
 #include "tbe/config/review.h"
+#include "tbe/config/source.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -236,6 +237,20 @@ static status report_settings(const request *asked, const settings *in_force, re
     return STATUS_OK;
 }
 
+/* A file that sets nothing is valid YAML, but most often the remains of a failed write. */
+static status add_file(ebb_config *config, const char *file)
+{
+    ebb_config *alone;
+    TRY((status)ebb_config_create(&alone));
+    status result = (status)ebb_config_load(alone, file);
+    if (result == STATUS_OK && config_is_empty(alone))
+        result =
+            FAIL(STATUS_BAD_CONFIG, "%s sets nothing: it is empty, or has only comments", file);
+    if (result == STATUS_OK) result = config_add_layers(config, alone);
+    ebb_config_destroy(alone);
+    return result;
+}
+
 status run_check(const request *asked, report *out)
 {
     ebb_config *config;
@@ -243,7 +258,7 @@ status run_check(const request *asked, report *out)
     TRY((status)ebb_config_create(&config));
     status result = STATUS_OK;
     for (char *const *file = asked->subjects; *file && result == STATUS_OK; file++)
-        result = (status)ebb_config_load(config, *file);
+        result = add_file(config, *file);
     if (result == STATUS_OK) result = settings_resolve_policy(config, &in_force);
     ebb_config_destroy(config);
     TRY(result);

@@ -108,7 +108,8 @@ static status copy_rows(table_import *job)
         TRY((status)ebb_write(job->store, job->asked->tables[0], job->ids, count,
                               &(ebb_rows){.size = sizeof(ebb_rows), .values = job->values}));
     }
-    return STATUS_OK;
+    if (job->asked->ids) TRY(npy_check_end(&job->id_file));
+    return npy_check_end(&job->row_file);
 }
 
 /* The new checkpoint has the attached files of the one that it started from. */

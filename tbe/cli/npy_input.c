@@ -25,6 +25,8 @@ static status read_dict(const npy_input *file, char *dict)
     uint32_t length = 0;
     status result = read_bytes(file, start, sizeof start);
     if (result == STATUS_IO_ERROR) return result;
+    if (memcmp(start, "PK\3\4", 4) == 0)
+        return REFUSE(file, "is an archive, as from np.savez or torch.save; np.save the one array");
     if (memcmp(start, "\x93NUMPY", 6) != 0) return REFUSE(file, "is not a NumPy .npy file");
     TRY(read_bytes(file, &length, start[6] == 1 ? 2 : 4));
     if (length >= MAX_DICT_BYTES) return REFUSE(file, "is not a plain array");
@@ -64,6 +66,18 @@ static status check_size(const npy_input *file)
                   items / file->columns, file->rows);
 }
 
+static status refuse_type(const npy_input *file, const char *descr, const char *wanted)
+{
+    if (*descr == '[') return REFUSE(file, "has named fields, but must have plain %s", wanted);
+    int kind = *descr ? descr[1] : 0;
+    const char *meaning = kind == 'O'                  ? " (Python objects)"
+                          : kind == 'U' || kind == 'S' ? " (text)"
+                          : *descr == '>'              ? " (big-endian)"
+                                                       : "";
+    return REFUSE(file, "has the type %.*s%s, but must have %s", (int)strcspn(descr, "'\","), descr,
+                  meaning, wanted);
+}
+
 static status open_array(npy_input *file, const char *path, int dimensions, const char *types,
                          const char *wanted)
 {
@@ -74,10 +88,9 @@ static status open_array(npy_input *file, const char *path, int dimensions, cons
     char dict[MAX_DICT_BYTES], type[4];
     TRY(read_dict(file, dict));
     const char *descr = value_of(dict, "descr");
-    int length = (int)strcspn(descr, "'\",");
     (void)snprintf(type, sizeof type, "%s", descr);
-    if (length != 3 || type[0] != '<' || !strstr(types, type))
-        return REFUSE(file, "has the type %.*s, but must have %s", length, descr, wanted);
+    if (strcspn(descr, "'\",") != 3 || !strchr("<|", type[0]) || !strstr(types, type))
+        return refuse_type(file, descr, wanted);
     file->kind = type[1];
     file->item_bytes = (size_t)(type[2] - '0');
 
@@ -104,7 +117,7 @@ static status open_array(npy_input *file, const char *path, int dimensions, cons
 
 status npy_open_ids(npy_input *file, const char *path)
 {
-    return open_array(file, path, 1, "<u8<i8<u4<i4", "integers of 32 or 64 bits");
+    return open_array(file, path, 1, "<u8<i8<u4<i4<u2<i2|u1|i1", "integers");
 }
 
 status npy_open_rows(npy_input *file, const char *path)
@@ -126,11 +139,14 @@ static status read_raw(npy_input *file, size_t items)
 
 status npy_read_ids(npy_input *file, size_t count, uint64_t *ids)
 {
-    if (file->item_bytes == sizeof *ids) return read_bytes(file, ids, count * sizeof *ids);
     TRY(read_raw(file, count));
-    const uint32_t *narrow = file->raw.data;
-    for (size_t i = 0; i < count; i++)
-        ids[i] = file->kind == 'i' ? (uint64_t)(int32_t)narrow[i] : narrow[i];
+    size_t width = file->item_bytes;
+    uint64_t sign = file->kind == 'i' ? UINT64_C(1) << (8 * width - 1) : 0;
+    for (size_t i = 0; i < count; i++) {
+        uint64_t bits = 0;
+        memcpy(&bits, (const char *)file->raw.data + i * width, width);
+        ids[i] = (bits ^ sign) - sign;
+    }
     return STATUS_OK;
 }
 
@@ -157,4 +173,13 @@ status npy_read_rows(npy_input *file, size_t count, float *values)
     }
     file->rows_read += count;
     return STATUS_OK;
+}
+
+status npy_check_end(const npy_input *file)
+{
+    if (fgetc(file->stream) == EOF) return STATUS_OK;
+    return REFUSE(file,
+                  "goes on after its %" PRIu64
+                  " rows, as when np.save is called on it more than once; save one array",
+                  file->rows);
 }

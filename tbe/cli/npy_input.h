@@ -26,3 +26,6 @@ void npy_input_close(npy_input *file);
 /* Negative ids keep their bits as int64. */
 status npy_read_ids(npy_input *file, size_t count, uint64_t *ids);
 status npy_read_rows(npy_input *file, size_t count, float *values);
+
+/* Call it after the last read. Refuses a file that holds more than the one array. */
+status npy_check_end(const npy_input *file);

@@ -83,6 +83,13 @@ status config_add_layers(ebb_config *config, const ebb_config *added)
     return STATUS_OK;
 }
 
+bool config_is_empty(const ebb_config *config)
+{
+    for (config_key key = KEY_ROOT + 1; key < KEY_COUNT; key++)
+        if (config->merged.top.values[key].is_set) return false;
+    return !layer_table_count(&config->merged);
+}
+
 /* By where the names lead now, as an editor or a mounted volume replaces the file itself. */
 static bool is_same_file(const char *a, const char *b)
 {

@@ -22,3 +22,6 @@ status config_add_layers(ebb_config *config, const ebb_config *added);
  * its own earlier layers, so the keys that it no longer has are gone. Free the result even after a
  * failure. */
 status config_lay_over(const ebb_config *base, const ebb_config *added, ebb_config **laid);
+
+/* Whether no layer has set any key. */
+bool config_is_empty(const ebb_config *config);

@@ -107,6 +107,15 @@ def test_check_says_when_each_trigger_fires(tmp_path):
     assert f"{config}:2: unknown key" in run("check", config, status=1).stderr
 
 
+@pytest.mark.parametrize("nothing", ["", "\ufeff \r\n", "# seed: 1\n", "---\n"])
+def test_check_refuses_a_file_that_sets_nothing(nothing, tmp_path):
+    good, empty = tmp_path / "good.yaml", tmp_path / "empty.yaml"
+    good.write_text("tables: [{name: item}]")
+    empty.write_text(nothing)
+    assert f"{empty} sets nothing" in run("check", empty, status=1).stderr
+    assert f"{empty} sets nothing" in run("check", good, empty, status=1).stderr
+
+
 def test_the_documented_configs_pass_and_what_check_prints_is_the_same_config(tmp_path):
     examples = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/config.md").read_text(), re.DOTALL)
     assert examples
@@ -250,6 +259,14 @@ def test_import_takes_arrays_as_people_save_them(tmp_path):
             np.testing.assert_array_equal(store.read("t", range(len(expected)))[0], expected)
 
 
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u2"])
+def test_import_takes_narrow_ids_such_as_the_codes_of_categories(dtype, tmp_path):
+    ids = [np.iinfo(dtype).min, 1, np.iinfo(dtype).max]
+    import_arrays(tmp_path / "store", "t", np.array(ids, dtype), [[1.0], [2.0], [3.0]])
+    with ebbkv.Store(path=tmp_path / "store", readonly=True) as store:
+        assert store.read("t", ids)[0].ravel().tolist() == [1, 2, 3]
+
+
 def test_import_keeps_all_else_of_a_store(path):
     with ebbkv.Store({"keep_checkpoints": 5}, path=path, tables=TABLES) as store:
         store.set_lr(0.25, "item")
@@ -269,13 +286,18 @@ def test_import_keeps_all_else_of_a_store(path):
 def test_import_names_what_is_wrong_and_changes_nothing(path):
     ids, rows = IDS[:9000], rows_at(3)[:9000]
     np.save(path.with_name("whole.npy"), rows)
+    np.savez(path.with_name("whole.npz"), rows)
     before = sorted(path.glob("checkpoints/*"))
     for arguments, cause in [
         (("iten", ids, rows), "no table"),
         (("item", ids, rows[:, :4]), "has dim 5"),
         (("item", ids[1:], rows), "8999 ids"),
         (("item", rows, ids), "integers"),
-        (("item", ids, rows.astype(">f4")), "type >f4"),
+        (("item", ids, rows.astype(">f4")), "type >f4 (big-endian)"),
+        (("item", ids.astype(str), rows), "(text)"),
+        (("item", np.rec.fromarrays([ids]), rows), "named fields"),
+        (("item", ids, path.with_name("whole.npz").read_bytes()), "np.savez"),
+        (("item", ids, path.with_name("whole.npy").read_bytes() * 2), "after its 9000 rows"),
         (("item", ids, rows.ravel()), "two dimensions"),
         (("item", ids.reshape(-1, 2), rows), "one dimension"),
         (("item", ids, np.where(ids[:, None] == 8500, np.nan, rows)), "row 8500"),
