@@ -12,6 +12,9 @@
 status from_library(ebb_status result);
 #define TRY_EBB(call) TRY(from_library(call))
 
+/* The choices of a --dtype flag, in the order of ebb_dtype. */
+#define DTYPES "fp32|fp16|bf16"
+
 typedef struct common_options {
     bool json;
     const char *config_file;

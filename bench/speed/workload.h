@@ -3,13 +3,12 @@
 
 #include "bench/base/flags.h"
 #include "bench/base/layer.h"
-#include "bench/base/report.h"
+#include "bench/base/setup.h"
 #include "bench/workloads.h"
 #include "kvstore/row/hash.h"
 #include "tbe/kernels/model.h"
 
 #define OPTIMIZERS "sgd|adagrad|rowwise_adagrad|adam|partial_rowwise_adam"
-#define DTYPES "fp32|fp16|bf16"
 #define POOLINGS "sum|mean|none"
 
 enum { MAX_BATCH_IDS = 1 << 28, MAX_TABLE_ROWS = 2000000000 };

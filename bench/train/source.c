@@ -55,7 +55,7 @@ static status open_on_rank_0(example_source *source)
     }
     TRY(clicks_open(&source->clicks, options->files.words, options->files.count, &options->clicks));
     source->schema = source->clicks.reader.layout.schema;
-    return STATUS_OK;
+    return options->retrieval ? histories_open(&source->seen, &source->schema) : STATUS_OK;
 }
 
 status source_open(example_source *source, const source_options *options, uint64_t seed)
@@ -72,6 +72,7 @@ status source_open(example_source *source, const source_options *options, uint64
 void source_close(example_source *source)
 {
     clicks_close(&source->clicks);
+    histories_close(&source->seen);
     zipf_free(&source->popularity);
 }
 
@@ -87,12 +88,16 @@ static status read_batch(example_source *source, example_batch *batch)
         else
             generate(source, &next);
         if (!found) break;
+        if (options->retrieval && next.label <= 0) continue;
+        if (options->retrieval) TRY(histories_add(&source->seen, &next));
         batch->time = batch->count ? fmax(batch->time, next.time) : next.time;
         batch->labels[batch->count] = next.label != 0;
         memcpy(batch->ids + batch->count++ * fields, next.ids, fields * sizeof *next.ids);
         source->given++;
     }
-    return source->given ? STATUS_OK : FAIL(STATUS_INVALID_ARGUMENT, "the log has no rows");
+    if (source->given) return STATUS_OK;
+    return FAIL(STATUS_INVALID_ARGUMENT, "the log has no %s",
+                options->retrieval ? "clicks" : "rows");
 }
 
 status source_next(example_source *source, example_batch *batch)

@@ -5,12 +5,14 @@
 #include "bench/base/flags.h"
 #include "bench/base/zipf.h"
 #include "bench/logs/clicks.h"
+#include "bench/train/histories.h"
 
 typedef struct source_options {
     word_list files; /* none: generate */
     click_options clicks;
     uint64_t samples; /* the most to give */
     uint64_t batch;
+    bool retrieval; /* gives only the clicks, with the fields of retrieval.h */
 } source_options;
 
 /* The values of these flags go in a click_options. */
@@ -27,6 +29,7 @@ typedef struct example_source {
     const source_options *options;
     log_schema schema; /* format_name is valid on rank 0 only */
     click_log clicks;
+    histories seen;
     zipf popularity;
     uint64_t seed, random, given;
     bool failed; /* on every rank */

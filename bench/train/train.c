@@ -1,10 +1,11 @@
-/* The train mode: a click model that predicts each batch, and then learns from it. */
+/* The train mode: a model that predicts each batch, and then learns from it. */
 #include "bench/base/layer.h"
 #include "bench/base/measure.h"
 #include "bench/base/ranks.h"
 #include "bench/modes.h"
 #include "bench/train/model.h"
 #include "bench/train/quality.h"
+#include "bench/train/retrieval.h"
 #include "bench/train/rounds.h"
 #include "bench/train/source.h"
 #include "kvstore/base/clock.h"
@@ -19,8 +20,12 @@ enum { GENERATED_SAMPLES = 2000000 };
 /* For `order: score`: rows that were clicked are worth more than rows that were only shown. */
 static const float SHOWN_SCORE = 1, CLICKED_SCORE = 2;
 
+#define TASKS "click|retrieval"
+enum { TASK_CLICK, TASK_RETRIEVAL };
+
 typedef struct train_options {
     source_options source;
+    unsigned task, dtype;
     uint64_t dim, hash_rows;
     const char *predictions;
     bool progress;
@@ -29,8 +34,9 @@ typedef struct train_options {
 #define AT(field) offsetof(train_options, field)
 
 static const flag train_flags[] = {
-    {"dim", FLAG_COUNT, AT(dim), "N", "floats in a row: a weight and N - 1 factors (16)", 1,
-     ROW_MAX_DIM},
+    {"task", FLAG_CHOICE, AT(task), TASKS, "whether a user clicks, or which item (click)", 0, 0},
+    {"dim", FLAG_COUNT, AT(dim), "N", "numbers in a row (16)", 1, ROW_MAX_DIM},
+    {"dtype", FLAG_CHOICE, AT(dtype), DTYPES, "of those numbers (fp32)", 0, 0},
     {"batch", FLAG_COUNT, AT(source.batch), "N", "examples in a step, over all ranks (256)", 1,
      1e6},
     {"samples", FLAG_COUNT, AT(source.samples), "N", "stop after N (a whole log; 2M generated)", 1,
@@ -62,11 +68,23 @@ typedef struct trainer {
     size_t share;     /* the most examples of a batch that one rank takes */
     int64_t *offsets; /* 0, 1, 2, ...: every bag has one id */
     float *rows, *sums, *own_logits, *logits;
+    retrieval_model towers;
     quality tally;
     round_log rounds;
-    uint64_t steps;
+    uint64_t steps, examples;
     double start, last_shown;
 } trainer;
+
+static size_t logits_of_example(const trainer *run)
+{
+    return run->options.task == TASK_RETRIEVAL ? RETRIEVAL_LOGITS : 1;
+}
+
+/* The field that names the table of `field`. */
+static size_t table_field(const trainer *run, size_t field)
+{
+    return run->options.task == TASK_RETRIEVAL && field == PREVIOUS_FIELD ? ITEM_FIELD : field;
+}
 
 static status allocate(trainer *run)
 {
@@ -82,8 +100,10 @@ static status allocate(trainer *run)
     for (size_t bag = 0; bag <= share * fields; bag++) run->offsets[bag] = (int64_t)bag;
     TRY(ALLOC(run->rows, share * fields * run->model.dim));
     TRY(ALLOC(run->sums, run->model.dim));
-    TRY(ALLOC(run->own_logits, share));
-    return ALLOC(run->logits, share * ranks_count());
+    if (run->options.task == TASK_RETRIEVAL)
+        TRY(retrieval_open(&run->towers, run->model.dim, share));
+    TRY(ALLOC(run->own_logits, share * logits_of_example(run)));
+    return ALLOC(run->logits, share * logits_of_example(run) * ranks_count());
 }
 
 static void trainer_free(trainer *run)
@@ -99,6 +119,7 @@ static void trainer_free(trainer *run)
     free(run->sums);
     free(run->own_logits);
     free(run->logits);
+    retrieval_close(&run->towers);
     quality_close(&run->tally);
     source_close(&run->source);
 }
@@ -108,25 +129,27 @@ static status open_store(trainer *run, const common_options *common)
 {
     const log_schema *schema = &run->source.schema;
     size_t dim = run->model.dim;
-    bool hashed = run->options.hash_rows > 0;
+    bool hashed = run->options.hash_rows > 0, retrieves = run->options.task == TASK_RETRIEVAL;
     json_writer layer = layer_begin();
     json_open(&layer, "optimizer", JSON_OBJECT);
-    json_string(&layer, "type", "adagrad");
+    json_string(&layer, "type", retrieves ? "rowwise_adagrad" : "adagrad");
     label lr;
-    (void)snprintf(lr.chars, sizeof lr.chars, "%.6f", model_learning_rate(&run->model));
+    (void)snprintf(lr.chars, sizeof lr.chars, "%.6f",
+                   retrieves ? RETRIEVAL_RATE : model_learning_rate(&run->model));
     json_literal(&layer, "lr", lr.chars);
     json_close(&layer);
     json_open(&layer, "tables", JSON_ARRAY);
     for (size_t table = 0; table < (hashed ? 1 : schema->field_count); table++) {
+        if (table_field(run, table) != table) continue;
         json_open(&layer, NULL, JSON_OBJECT);
         json_string(&layer, "name", hashed ? "hashed" : schema->names[table]);
         json_count(&layer, "dim", dim);
-        if (hashed) {
-            json_open(&layer, "features", JSON_ARRAY);
-            for (size_t field = 0; field < schema->field_count; field++)
+        json_string(&layer, "dtype", choice_at(DTYPES, run->options.dtype).chars);
+        json_open(&layer, "features", JSON_ARRAY);
+        for (size_t field = 0; field < schema->field_count; field++)
+            if (hashed || table_field(run, field) == table)
                 json_string(&layer, NULL, schema->names[field]);
-            json_close(&layer);
-        }
+        json_close(&layer);
         json_close(&layer);
     }
     text defaults = layer_end(&layer);
@@ -148,7 +171,7 @@ static status read_batch(trainer *run, shared_batch *batch)
     for (size_t field = 0, at = 0; field < fields; field++) {
         for (size_t i = batch->first; i < batch->first + batch->count; i++, at++) {
             uint64_t id = batch->examples.ids[i * fields + field], rows = run->options.hash_rows;
-            batch->ids[at] = rows ? hash_combine(field, id) % rows : id;
+            batch->ids[at] = rows ? hash_combine(table_field(run, field), id) % rows : id;
             batch->scores[at] = batch->examples.labels[i] ? CLICKED_SCORE : SHOWN_SCORE;
         }
     }
@@ -161,26 +184,49 @@ static status read_batch(trainer *run, shared_batch *batch)
     return STATUS_OK;
 }
 
+/* Fills own_logits, and replaces the rows with their gradient. */
+static void predict(trainer *run, const shared_batch *batch)
+{
+    /* The store averages gradients over the ranks. This weight turns that into the batch's sum. */
+    float weight = (float)ranks_count();
+    size_t fields = run->model.fields, width = fields * run->model.dim;
+    if (run->options.task == TASK_RETRIEVAL) {
+        retrieval_predict(&run->towers, batch->examples.ids + batch->first * fields, batch->count,
+                          run->rows, weight, run->own_logits);
+        return;
+    }
+    for (size_t i = 0; i < batch->count; i++)
+        run->own_logits[i] = model_predict(&run->model, run->rows + i * width, run->sums,
+                                           batch->examples.labels[batch->first + i], weight);
+}
+
+static status tally_retrieval(trainer *run, size_t count)
+{
+    static const uint8_t labels[RETRIEVAL_LOGITS] = {1, 0};
+    for (const float *pair = run->logits; count--; pair += RETRIEVAL_LOGITS)
+        if (!isnan(pair[1])) TRY(quality_add(&run->tally, pair, labels, RETRIEVAL_LOGITS));
+    return STATUS_OK;
+}
+
 static status learn(trainer *run, const shared_batch *batch)
 {
     ebb_store *store = run->opened.store;
     const example_batch *examples = &batch->examples;
-    size_t width = run->model.fields * run->model.dim, floats = batch->count * width;
+    size_t floats = batch->count * run->model.fields * run->model.dim;
     ebb_output output = {.size = sizeof output, .pooled = run->rows, .pooled_len = floats};
     ebb_gradient gradient = {.size = sizeof gradient, .pooled = run->rows, .pooled_len = floats};
     TRY_EBB(ebb_forward(store, &batch->input, &output, &gradient.batch));
-    /* The store averages gradients over the ranks. This weight turns that into the batch's sum. */
-    float weight = (float)ranks_count();
-    for (size_t i = 0; i < batch->count; i++)
-        run->own_logits[i] = model_predict(&run->model, run->rows + i * width, run->sums,
-                                           examples->labels[batch->first + i], weight);
+    predict(run, batch);
     TRY_EBB(ebb_backward(store, &gradient, 1, 1));
     bool round_started;
     TRY_EBB(ebb_step(store, run->source.schema.has_times ? &examples->time : NULL, &round_started));
     run->steps++;
+    run->examples += examples->count;
     TRY(round_log_observe(&run->rounds, store, round_started));
 
-    ranks_gather(run->own_logits, run->share * sizeof(float), run->logits);
+    ranks_gather(run->own_logits, run->share * logits_of_example(run) * sizeof(float), run->logits);
+    if (run->options.task == TASK_RETRIEVAL)
+        return ranks_self() == 0 ? tally_retrieval(run, examples->count) : STATUS_OK;
     model_learn_bias(&run->model, run->logits, examples->labels, examples->count);
     if (ranks_self() != 0) return STATUS_OK;
     return quality_add(&run->tally, run->logits, examples->labels, examples->count);
@@ -191,11 +237,11 @@ static void show_progress(trainer *run)
     double now = monotonic_seconds();
     if (!run->options.progress || now < run->last_shown + 0.2) return;
     run->last_shown = now;
-    (void)fprintf(
-        stderr,
-        "\r%" PRIu64 " examples, %.0f a second, log loss %.4f, %s, %" PRIu64 " rounds\033[K",
-        run->tally.count, (double)run->tally.count / (now - run->start), run->tally.recent_loss,
-        size_label((int64_t)resident_bytes()).chars, run->rounds.count);
+    (void)fprintf(stderr,
+                  "\r%" PRIu64 " examples, %.0f a second, log loss %.4f, %s, %" PRIu64
+                  " rounds\033[K",
+                  run->examples, (double)run->examples / (now - run->start), run->tally.recent_loss,
+                  size_label((int64_t)resident_bytes()).chars, run->rounds.count);
 }
 
 static status learn_all(trainer *run)
@@ -214,19 +260,35 @@ static status learn_all(trainer *run)
     return STATUS_OK;
 }
 
+/* Of the first table: as the store holds a row, and as a plain array would, with no metadata or
+ * index. */
+static status report_row_bytes(const trainer *run, report *results)
+{
+    ebb_table_info table = {.size = sizeof table};
+    TRY_EBB(ebb_table_at(run->opened.store, 0, &table));
+    ebb_table_stats stats = {.size = sizeof stats};
+    TRY_EBB(ebb_stats_table(run->opened.store, table.name, &stats));
+    report_real(results, "bytes_per_row", (double)stats.row_bytes / (double)stats.rows_in_memory);
+    report_count(results, "plain_bytes_per_row",
+                 table.dim * (table.dtype == EBB_FP32 ? sizeof(float) : sizeof(uint16_t)) +
+                     table.state_dim * sizeof(float));
+    return STATUS_OK;
+}
+
 static status report_run(trainer *run, double seconds, report *results)
 {
     const log_schema *schema = &run->source.schema;
     report_string(results, "format", schema->format_name);
-    if (run->source.clicks.reader.layout.has_ratings)
+    if (run->options.source.files.count && !isnan(run->source.clicks.options.liked))
         report_real(results, "liked", run->source.clicks.options.liked);
-    report_count(results, "examples", run->tally.count);
+    report_count(results, "examples", run->examples);
     report_count(results, "steps", run->steps);
     report_count(results, "world_size", ranks_count());
     if (ranks_self() == 0) TRY(quality_report(&run->tally, results));
     report_real(results, "seconds", seconds);
-    report_real(results, "qps", (double)run->tally.count / seconds);
+    report_real(results, "qps", (double)run->examples / seconds);
     report_bytes(results, "peak_resident", (uint64_t)ranks_max((double)peak_resident_bytes()));
+    TRY(report_row_bytes(run, results));
     TRY(bench_store_report_ranks(&run->opened, results));
     return round_log_report(&run->rounds, run->opened.store, results);
 }
@@ -254,7 +316,7 @@ status train_mode(invocation *call)
     flag_group groups[] = {
         {train_flags, &run.options}, {log_flags, &source->clicks}, {common_flags, &call->options}};
     command line = {"Usage: ebbkv-bench train [FLAG...] [FILE...]\n\n"
-                    "Trains a factorization machine on logs of clicks or ratings, which may "
+                    "Trains a model on logs of clicks or ratings, which may "
                     "be gzipped.\nThe file - is standard input. Without a file it generates a "
                     "stream whose ids drift.",
                     groups, COUNT_OF(groups), &source->files};
@@ -264,6 +326,9 @@ status train_mode(invocation *call)
         return FAIL(STATUS_INVALID_ARGUMENT, "--sort and --liked need a file of ratings");
     if (!source->files.count && source->clicks.columns)
         return FAIL(STATUS_INVALID_ARGUMENT, "--columns needs a file; - is standard input");
+    source->retrieval = source->clicks.ids_only = run.options.task == TASK_RETRIEVAL;
+    if (!source->files.count && source->retrieval)
+        return FAIL(STATUS_INVALID_ARGUMENT, "--task retrieval needs a file of users and items");
     if (!source->samples) source->samples = source->files.count ? UINT64_MAX : GENERATED_SAMPLES;
     run.options.progress = ranks_self() == 0 && (run.options.progress || isatty(STDERR_FILENO));
     call->running = true;

@@ -19,9 +19,9 @@ function(add_bench_test case)
                        ENVIRONMENT "${mpi_test_environment};EBBKV_BUILD=${PROJECT_BINARY_DIR}")
 endfunction()
 
-foreach(case test_train.MadeUpLogs test_modes.Qps test_modes.Grow test_modes.CommandLine
-             test_own_tables.Tables test_own_tables.Logs test_own_tables.Sweep
-             test_plots.Plots)
+foreach(case test_train.MadeUpLogs test_train.Retrieval test_modes.Qps test_modes.Grow
+             test_modes.CommandLine test_own_tables.Tables test_own_tables.Logs
+             test_own_tables.Sweep test_plots.Plots)
   add_bench_test(${case})
 endforeach()
 # A sanitizer's own memory would count against the limits that these set.
