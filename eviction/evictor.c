@@ -299,20 +299,14 @@ static void share_min_rows(evictor *self, const check_records *records)
     }
 }
 
-static bool any_table_forgets(const memory_monitor *monitor)
-{
-    for (uint32_t t = 0; t < shard_table_count(monitor->shard); t++)
-        if (monitor->tables[t].action == ACTION_DROP || expiry_is_set(&monitor->tables[t].expire))
-            return true;
-    return false;
-}
-
 /* A probation changes when the table's ID_COUNT fires, and so what all tables forget. */
 static void set_probations(evictor *self, const check_records *records, const pool_sums *pool)
 {
     const memory_monitor *monitor = self->monitor;
     bool is_full = memory_is_full(monitor->policy, &records->ranks[own_place(self)], pool);
-    bool forgets = any_table_forgets(monitor);
+    bool forgets = false;
+    for (uint32_t t = 0; t < records->table_count; t++)
+        forgets |= policy_forgets(&monitor->tables[t], &monitor->tables[t].expire);
     for (uint32_t t = 0; t < records->table_count; t++) {
         const table_policy *table = &monitor->tables[t];
         bool may = table->order_is_auto && table->action == ACTION_SPILL &&

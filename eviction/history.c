@@ -26,7 +26,7 @@ round_report *history_add(round_history *self, uint32_t triggers, int cause_rank
                                            .cause_rank = cause_rank,
                                            .start_step = step,
                                            .end_step = step,
-                                           .time = seconds_on(CLOCK_REALTIME),
+                                           .time = wall_seconds(),
                                            .started = monotonic_seconds()};
     return history_latest(self);
 }

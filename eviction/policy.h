@@ -83,6 +83,12 @@ typedef struct table_policy {
     bool drops_for_memory;
 } table_policy;
 
+/* `expire` is the policy's own, or what one round applies of it. */
+static inline bool policy_forgets(const table_policy *policy, const expiry *expire)
+{
+    return policy->action == ACTION_DROP || expiry_is_set(expire);
+}
+
 typedef struct eviction_policy {
     uint32_t check_interval;
     uint32_t check_lag;

@@ -46,9 +46,7 @@ uint64_t round_owed_rows(const eviction_round *sweep, uint32_t table)
 bool round_only_spills(const eviction_round *sweep)
 {
     for (uint32_t t = 0; t < shard_table_count(sweep->shard); t++)
-        if (sweep->policies[t].action == ACTION_DROP ||
-            expiry_is_set(&sweep->rankings[t].rule.limits))
-            return false;
+        if (policy_forgets(&sweep->policies[t], &sweep->rankings[t].rule.limits)) return false;
     return true;
 }
 

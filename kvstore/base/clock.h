@@ -14,6 +14,13 @@ static inline double monotonic_seconds(void)
     return seconds_on(CLOCK_MONOTONIC);
 }
 
+/* Since 1970. It is never negative, since a manifest with such a time would be refused. */
+static inline double wall_seconds(void)
+{
+    double seconds = seconds_on(CLOCK_REALTIME);
+    return seconds > 0 ? seconds : 0;
+}
+
 static inline struct timespec timespec_of(double seconds)
 {
     time_t whole = (time_t)seconds;

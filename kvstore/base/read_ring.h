@@ -1,4 +1,4 @@
-/* Many small reads in flight at once, through io_uring. From a device, each then takes under half
+/* Many small reads in flight at once, through io_uring. From a device, each then takes about half
  * of the CPU that a thread's own read does. On files in the page cache it gains nothing. One thread
  * uses a ring at a time. */
 #pragma once

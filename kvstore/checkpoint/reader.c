@@ -57,6 +57,15 @@ status checkpoint_reader_open(const chosen_checkpoint *chosen, uint32_t first_ra
     return self->is_pinned ? checkpoint_pin(chosen->path, chosen->id, &self->pin) : STATUS_OK;
 }
 
+status checkpoint_reader_open_unverified(const chosen_checkpoint *chosen, uint32_t first_rank,
+                                         uint32_t last_rank, const disk_settings *settings,
+                                         bool with_index, checkpoint_reader *self)
+{
+    checkpoint_reader_close(self);
+    *self = (checkpoint_reader){.only_streamed = !with_index, .unverified = true};
+    return checkpoint_reader_open(chosen, first_rank, last_rank, settings, NULL, self);
+}
+
 void checkpoint_reader_close(checkpoint_reader *self)
 {
     reader_close(self->rows);

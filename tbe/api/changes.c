@@ -10,7 +10,7 @@
 enum { CHANGES_DIVISOR = 8 };
 
 /* It has readers of its own, so it needs no lock on the store, and a refresh does not disturb it.
- * They verify no file in advance, since each row and index block has a checksum. */
+ */
 struct ebb_change_list {
     pid_t process;
     checkpoint_reader older, newer;
@@ -20,14 +20,14 @@ struct ebb_change_list {
     failure broken;
 };
 
-static status open_reader(const ebb_store *store, const chosen_checkpoint *chosen,
+static status open_reader(const ebb_store *store, const chosen_checkpoint *chosen, bool with_index,
                           checkpoint_reader *reader)
 {
     rank_span ranks = checkpoint_served_ranks(&store->group, &chosen->stored);
     disk_settings disk = {store->reader->budget / CHANGES_DIVISOR,
                           .direct_reads = store->catalog.config.direct_reads};
-    reader->unverified = true;
-    return checkpoint_reader_open(chosen, ranks.first, ranks.last, &disk, NULL, reader);
+    return checkpoint_reader_open_unverified(chosen, ranks.first, ranks.last, &disk, with_index,
+                                             reader);
 }
 
 static status choose_served(ebb_store *store, const char *table, chosen_checkpoint *chosen)
@@ -51,9 +51,8 @@ static status open_list(ebb_store *store, const ebb_changes_options *options,
 {
     TRY(choose_served(store, options->table, newer));
     TRY(checkpoint_choose(NULL, STATUS_OK, &options->since, true, older));
-    list->older.only_streamed = true;
-    TRY(open_reader(store, older, &list->older));
-    TRY(open_reader(store, newer, &list->newer));
+    TRY(open_reader(store, older, false, &list->older));
+    TRY(open_reader(store, newer, true, &list->newer));
     uint32_t number = manifest_find_table(&newer->stored, options->table);
     list->shape = newer->stored.tables[number].shape;
     list->removals = (removal_search){

@@ -139,7 +139,7 @@ ebb_status ebb_compact(ebb_store *store)
 {
     API_TRY(api_enter(store, "compact", ACCESS_WRITER));
     store->trainer->changed = true;
-    store->progress.purged_at = fmax(seconds_on(CLOCK_REALTIME), 0);
+    store->progress.purged_at = wall_seconds();
     saver_write_shard(store->saver);
     /* Rows are copied a file at a time, and their new addresses go into the locator. */
     size_t budget = (size_t)monitor_budget(&store->monitor);

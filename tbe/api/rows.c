@@ -45,7 +45,7 @@ ebb_status ebb_erase_with(ebb_store *store, const char *table, const uint64_t *i
     if (result == STATUS_OK) result = IMPORT(&wanted, options, "options");
     if (result == STATUS_OK) result = require_ids(ids, count);
     if (result == STATUS_OK && count && !wanted.no_purge)
-        store->progress.purged_at = fmax(seconds_on(CLOCK_REALTIME), 0);
+        store->progress.purged_at = wall_seconds();
     if (result == STATUS_OK)
         result = erase_rows(&store->parts, index, ids, count, !wanted.no_purge, found);
     store->trainer->changed |= result == STATUS_OK && count;

@@ -15,6 +15,17 @@ static size_t state_dim(const table_settings *table)
     return table->shape.state_floats + optimizer_is_rowwise(table->optimizer.type);
 }
 
+status check_storable(dtype type, const float *values, size_t count)
+{
+    /* A quantized row's bias is an fp16. */
+    const float most = 65504;
+    for (size_t i = 0; dtype_is_quantized(type) && i < count; i++)
+        if (!(fabsf(values[i]) <= most))
+            return REFUSE("values[%zu] is %g, but %s rows hold only values from -%g to %g", i,
+                          (double)values[i], dtype_name(type), (double)most, (double)most);
+    return STATUS_OK;
+}
+
 static status check_values(const cpu_kernels *kernels, const table_settings *table,
                            const ebb_rows *in, size_t count)
 {
@@ -25,11 +36,7 @@ static status check_values(const cpu_kernels *kernels, const table_settings *tab
     TRY(check_finite(kernels, code, "counts", in->counts, count));
     TRY(check_finite(kernels, code, "scores", in->scores, count));
     TRY(check_finite(kernels, code, "state", in->state, count * width));
-    size_t at = first_unstorable(table->shape.type, in->values, count * table->shape.dim);
-    if (at < count * table->shape.dim)
-        return REFUSE("values[%zu] is %g, but %s rows hold only values from -%g to %g", at,
-                      (double)in->values[at], dtype_name(table->shape.type), (double)FP16_MAX,
-                      (double)FP16_MAX);
+    TRY(check_storable(table->shape.type, in->values, count * table->shape.dim));
     /* A negative sum of squares would make the weights NaN. */
     for (size_t i = 0; in->state && i < count * width; i++)
         if (in->state[i] < 0 &&

@@ -3,6 +3,9 @@
 
 #include "tbe/store/parts.h"
 
+/* Refuses the first value that rows of this dtype cannot hold. */
+status check_storable(dtype type, const float *values, size_t count);
+
 status write_rows(const row_parts *parts, training_progress *progress, uint32_t table,
                   const uint64_t *ids, size_t count, const ebb_rows *in);
 

@@ -1,5 +1,6 @@
 #include "tbe/checkpoint/conversion.h"
 
+#include "tbe/batch/write.h"
 #include "tbe/config/words.h"
 #include "tbe/kernels/kernels.h"
 
@@ -177,13 +178,9 @@ static status convert_weights(const streamed_row *row, const row_shape *from,
     }
     float values[ROW_MAX_DIM];
     widen_weights(record_weights(row->record), from, values);
-    size_t at = first_unstorable(table->shape.type, values, from->dim);
-    if (at < from->dim)
-        return FAIL(STATUS_INCOMPATIBLE,
-                    "id %" PRIu64 " of table \"%s\" has the weight %g, but %s rows hold only "
-                    "values from -%g to %g",
-                    id_of_hash(row->hash), table->name, (double)values[at],
-                    dtype_name(table->shape.type), (double)FP16_MAX, (double)FP16_MAX);
+    if (check_storable(table->shape.type, values, from->dim) != STATUS_OK)
+        return FAIL(STATUS_INCOMPATIBLE, "id %" PRIu64 " of table \"%s\": %s",
+                    id_of_hash(row->hash), table->name, status_message());
     store_weights(weights, &table->shape, values);
     return STATUS_OK;
 }

@@ -101,10 +101,8 @@ static status queue_row(void *context, const streamed_row *stored, bool *residen
 static status open_reader(shard_job *job, const chosen_checkpoint *chosen, bool with_index,
                           checkpoint_reader *reader)
 {
-    checkpoint_reader_close(reader);
-    /* Each row and index block has a checksum, so only what is read is checked. */
-    *reader = (checkpoint_reader){.only_streamed = !with_index, .unverified = true};
-    return checkpoint_reader_open(chosen, job->rank, job->rank, &job->disk, NULL, reader);
+    return checkpoint_reader_open_unverified(chosen, job->rank, job->rank, &job->disk, with_index,
+                                             reader);
 }
 
 static status write_rows(shard_job *job)

@@ -225,7 +225,7 @@ static status create_folder(checkpoint_saver *self, const save_request *request,
                              .ranks = ranks,
                              .by_owner = self->parts->group->routed || ranks == 1,
                              .lineage = self->rule.lineage,
-                             .time = fmax(seconds_on(CLOCK_REALTIME), 0),
+                             .time = wall_seconds(),
                              .pruning = job->rule,
                              .keep = job->rule == PRUNE_NEVER ? 0 : self->rule.keep};
     TRY(describe_tables(self->parts, &job->stored));

@@ -188,14 +188,12 @@ static status export_tables(row_source *source, const request *asked, report *ou
     return STATUS_OK;
 }
 
-/* No file is verified in advance, as each row and index block has a checksum. */
 static status open_files(const chosen_checkpoint *chosen, bool with_index, checkpoint_reader *files)
 {
-    *files = (checkpoint_reader){.only_streamed = !with_index, .unverified = true};
-    return checkpoint_advise(chosen->path, chosen->id,
-                             checkpoint_reader_open(chosen, 0, chosen->stored.ranks - 1,
-                                                    &(disk_settings){.budget = STREAM_BUDGET}, NULL,
-                                                    files));
+    disk_settings disk = {.budget = STREAM_BUDGET};
+    status result = checkpoint_reader_open_unverified(chosen, 0, chosen->stored.ranks - 1, &disk,
+                                                      with_index, files);
+    return checkpoint_advise(chosen->path, chosen->id, result);
 }
 
 static status open_source(const request *asked, row_source *source)

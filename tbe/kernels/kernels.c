@@ -60,13 +60,6 @@ static void quantize(void *weights, const row_shape *shape, const float *values)
     }
 }
 
-size_t first_unstorable(dtype type, const float *values, size_t count)
-{
-    for (size_t i = 0; dtype_is_quantized(type) && i < count; i++)
-        if (!(fabsf(values[i]) <= FP16_MAX)) return i;
-    return count;
-}
-
 void store_weights(void *weights, const row_shape *shape, const float *values)
 {
     if (shape->type == DTYPE_FP32) {

@@ -68,11 +68,6 @@ const cpu_kernels *cpu_kernels_choose(void);
  * kvstore/row/half.h, reads them. */
 void store_weights(void *weights, const row_shape *shape, const float *values);
 
-/* The place of the first value that rows of this dtype must refuse, or else `count`. A quantized
- * row's bias is an fp16, so it holds nothing beyond FP16_MAX. */
-size_t first_unstorable(dtype type, const float *values, size_t count);
-#define FP16_MAX 65504.0F
-
 /* fp32 rows that lie end to end or, with a grain, start at its multiples. */
 static inline row_view float_view(float *rows, uint32_t dim, size_t grain)
 {

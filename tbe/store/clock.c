@@ -33,7 +33,7 @@ void clock_start(clock_guard *self)
 {
     clock_release(self, false);
     self->resumes = self->progress->clock_started;
-    self->opened_at = seconds_on(CLOCK_REALTIME);
+    self->opened_at = wall_seconds();
 }
 
 double clock_time_of_step(clock_guard *self, const double *given)
@@ -42,7 +42,7 @@ double clock_time_of_step(clock_guard *self, const double *given)
     /* The origin moves over the time between jobs, so the rows' ages stay as they were saved. */
     if (!given && self->resumes) progress->clock_origin = self->opened_at - progress->now.second;
     self->resumes = false;
-    return given ? *given : seconds_on(CLOCK_REALTIME);
+    return given ? *given : wall_seconds();
 }
 
 status clock_check_unit(const settings *config, const char *what, double seconds)
