@@ -214,7 +214,7 @@ def test_the_manual_lists_every_statistic_and_metric_and_no_other(store):
     listed = {}
     for table in (ROOT / "docs/statistics.md").read_text().split("\n\n"):
         heading, *rows = [line.split("|")[1:3] for line in table.splitlines()] or [[]]
-        if heading[1:] == [" Prometheus "] and heading[0] != " Question ":
+        if heading[1:] == [" Prometheus "]:
             listed[heading[0].strip()] = {n for row in rows for n in re.findall("`(.*?)`", row[0])}
             metrics = [re.findall("`(.*?)`", row[1].split(", by ")[0]) for row in rows]
             listed.setdefault("metrics", set()).update(*metrics)
