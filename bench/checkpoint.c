@@ -198,8 +198,12 @@ status checkpoint_mode(invocation *call)
     flag_group groups[] = {{checkpoint_flags, &run}, {common_flags, &call->options}};
     command line = {
         "Usage: ebbkv-bench checkpoint [FLAG...]\n\n"
-        "Fills a table, and times its first checkpoint, those after a share of the rows "
-        "changed, one in the background after all did, and a resume.",
+        "Fills a table (by default 2.3 GiB, in memory and on disk), and times its first\n"
+        "checkpoint, and those after a random share of the rows changed. Then it overwrites all\n"
+        "rows and trains: first alone, and then beside a background checkpoint until that is\n"
+        "listed. A pause is the call itself, or what a step takes beyond the usual mean. Last,\n"
+        "it resumes from the page cache. Bytes are all that the process wrote, which counts a\n"
+        "new row twice: its file is drafted in memory, and then copied.",
         groups, COUNT_OF(groups), NULL};
     TRY(invocation_parse(call, &line));
     if (call->wants_help) return STATUS_OK;

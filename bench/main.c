@@ -16,7 +16,7 @@ static const struct {
     {"qps", qps_mode, "throughput and step times on a workload, beside a peer"},
     {"sweep", sweep_mode, "QPS, hit rate and disk traffic against the memory limit, or any key"},
     {"evict", evict_mode, "step times through eviction rounds: all_reduce against local"},
-    {"train", train_mode, "a click model on a log, or on a generated stream"},
+    {"train", train_mode, "a click or retrieval model on a log, or on a generated stream"},
     {"grow", grow_mode, "step times and bytes per row while a table grows from empty"},
     {"cache", cache_mode, "a GPU's step times with all rows cached, and with fewer"},
     {"checkpoint", checkpoint_mode, "time and bytes of a full checkpoint, and of the next ones"},

@@ -190,8 +190,10 @@ status overfill_mode(invocation *call)
     flag_group groups[] = {{overfill_flags, &run}, {common_flags, &call->options}};
     command line = {
         "Usage: ebbkv-bench overfill [FLAG...]\n\n"
-        "Writes many times the memory limit (160MiB) into one table, and times the "
-        "inserts as the disk\nfills. A reader with the same limit then checks every row.",
+        "Writes many times the memory limit (160MiB) into one table, with a write and a step\n"
+        "for each 1,024 rows. Gives the time of a row in each tenth of the way from the first\n"
+        "spill. A reader with the same limit then checks every row by items, and a million\n"
+        "random ones by lookup. The default needs 18 GiB of disk.",
         groups, COUNT_OF(groups), NULL};
     TRY(invocation_parse(call, &line));
     if (call->wants_help) return STATUS_OK;

@@ -151,10 +151,13 @@ status serve_mode(invocation *call)
     serve_run run = {
         8000000, 64, 5, 1000, 0.01, 1.05, 1, .parent = temporary_folder(), .reader.readonly = true};
     flag_group groups[] = {{serve_flags, &run}, {common_flags, &call->options}};
-    command line = {"Usage: ebbkv-bench serve [FLAG...]\n\n"
-                    "Times a reader's first open, and its refreshes after a share of the rows "
-                    "changed, while a thread looks rows up.",
-                    groups, COUNT_OF(groups), NULL};
+    command line = {
+        "Usage: ebbkv-bench serve [FLAG...]\n\n"
+        "Times a reader's first open, and its refreshes after a trainer in the same process has\n"
+        "changed a share of the rows. A thread looks rows up without a rest, and its 99th\n"
+        "percentile is taken before and after each refresh. The flags for memory and threads\n"
+        "are the reader's.",
+        groups, COUNT_OF(groups), NULL};
     TRY(invocation_parse(call, &line));
     if (call->wants_help) return STATUS_OK;
     if (ranks_count() > 1) return FAIL(STATUS_INVALID_ARGUMENT, "serve runs on one rank");

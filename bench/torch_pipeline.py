@@ -3,6 +3,11 @@
 `spilling` sets the `tiered` workload beside the same rows in memory, with a dense part.
 `stock` sets the sharders beside stock TorchRec's table-wise plan, on `hot` and several Gloo ranks.
 Each side is a job with processes of its own. The sides take turns on the same batches.
+
+Of the dense parts, `sleep` waits for 30 ms, as a host does for its GPU. `dlrm` trains the layers of
+the DLRM for Criteo's Kaggle data: 13-512-256-64 below the interaction, and 512-256-1 above. Ranks
+do not average them. `rows_in_memory` is a share of all rows, at the ends of the turns, and
+`output_difference` the largest between two sides' last outputs of the first table.
 """
 
 import argparse
@@ -133,7 +138,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--rows", type=int, help="in each table")
     parser.add_argument("--threads", type=int, default=1, help="of the store and of PyTorch")
     parser.add_argument("--config", type=Path, help="more settings for the stores")
-    parser.add_argument("--against", type=Path, help="the source tree of another release, built")
+    parser.add_argument("--against", type=Path, help="another release's tree, built in its build/")
     parser.add_argument("--warmup", type=int, help="steps; by default the workload's")
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--steps", type=int, default=12, help="in a turn")
