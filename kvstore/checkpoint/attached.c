@@ -1,6 +1,7 @@
 #include "kvstore/checkpoint/attached.h"
 
 #include "kvstore/base/json.h"
+#include "kvstore/checkpoint/contents.h"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -28,6 +29,15 @@ status attached_add(const char *path, checkpoint_id id, const char *name, const 
     stored->attached[stored->attached_count++] = added;
     stored_files_sort(stored->attached, stored->attached_count);
     return STATUS_OK;
+}
+
+status attached_carry(const char *from_path, checkpoint_id from_id, const stored_file *listed,
+                      const char *path, checkpoint_id id, manifest *stored)
+{
+    file_path from;
+    TRY(attached_path(from_path, from_id, listed->name, &from));
+    TRY(checkpoint_verify_file(from.chars, listed->digest));
+    return attached_add(path, id, listed->name, from.chars, true, stored);
 }
 
 status attached_describe(const chosen_checkpoint *chosen, char **json)

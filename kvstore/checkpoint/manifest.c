@@ -94,6 +94,7 @@ static void code_manifest(codec *io, uint32_t version, void *value)
     CODE(io, stored->keep);
     code_expect(io, (stored->pruning >= PRUNE_BY_COUNT) == (stored->keep > 0));
     CODE(io, stored->conversion);
+    CODE(io, stored->steps_used);
     code_files(io, &stored->attached, &stored->attached_count, false);
 }
 

@@ -63,6 +63,7 @@ typedef struct manifest {
     prune_rule pruning;
     uint32_t keep;
     uint64_t conversion; /* 0, or else a hash of what `convert` made it from, and how */
+    uint64_t steps_used; /* one more than the highest step that its path had before it, or 0 */
     uint32_t attached_count;
     stored_file *attached; /* the user's files, sorted by name */
 } manifest;

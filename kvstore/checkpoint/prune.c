@@ -35,7 +35,9 @@ static status read_mark(const char *folder, prune_record *record)
     unsigned long long keep = strtoull(line, &end, 10);
     if (!keep || keep > UINT32_MAX || strcmp(end, "\n") != 0)
         return FAIL(STATUS_CORRUPT, "%s is damaged", mark.chars);
-    *record = (prune_record){PRUNE_BY_COUNT, (uint32_t)keep, record->lineage, .is_pulled = true};
+    record->pruning = PRUNE_BY_COUNT;
+    record->keep = (uint32_t)keep;
+    record->is_pulled = true;
     return STATUS_OK;
 }
 
@@ -49,7 +51,8 @@ status checkpoint_read_record(const char *path, checkpoint_id id, prune_record *
     if (lstat(folder.chars, &info) == 0 && S_ISLNK(info.st_mode)) return STATUS_OK;
     manifest stored;
     status result = checkpoint_read_manifest(path, id, &stored);
-    prune_record found = {stored.pruning, stored.keep, stored.lineage, false};
+    prune_record found = {stored.pruning, stored.keep, stored.lineage,
+                          .steps_used = stored.steps_used};
     manifest_free(&stored);
     if (result == STATUS_OK) result = read_mark(folder.chars, &found);
     if (result == STATUS_OK) *record = found;
@@ -91,6 +94,23 @@ status path_rule_complete(const char *path, path_rule *rule)
     free(ids);
     TRY(result);
     return lineage_is_known(&rule->lineage) ? STATUS_OK : lineage_draw(&rule->lineage);
+}
+
+/* ---- Steps that come again ---- */
+
+status path_note_steps(const char *path, manifest *written)
+{
+    checkpoint_id *ids;
+    size_t count;
+    TRY(checkpoint_list(path, &ids, &count));
+    status result = STATUS_OK;
+    for (size_t i = 0; i < count && result == STATUS_OK; i++) {
+        prune_record record;
+        result = checkpoint_read_record(path, ids[i], &record);
+        written->steps_used = MAX(written->steps_used, MAX(ids[i].step + 1, record.steps_used));
+    }
+    free(ids);
+    return result;
 }
 
 /* ---- Pruning ---- */

@@ -25,9 +25,13 @@ typedef struct prune_record {
     uint32_t keep;
     lineage lineage;
     bool is_pulled;
+    uint64_t steps_used;
 } prune_record;
 
 status checkpoint_read_record(const char *path, checkpoint_id id, prune_record *record);
+
+/* Raises written->steps_used above every step that the path has, or has had. */
+status path_note_steps(const char *path, manifest *written);
 
 /* Records that the checkpoint in `folder` was pulled, under `keep`. */
 status checkpoint_mark_pulled(const char *folder, uint32_t keep);

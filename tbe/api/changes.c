@@ -50,7 +50,7 @@ static status open_list(ebb_store *store, const ebb_changes_options *options,
                         chosen_checkpoint *older, chosen_checkpoint *newer, ebb_change_list *list)
 {
     TRY(choose_served(store, options->table, newer));
-    TRY(checkpoint_choose(NULL, STATUS_OK, &options->since, true, older));
+    TRY(checkpoint_choose_since(options->since, older));
     TRY(open_reader(store, older, false, &list->older));
     TRY(open_reader(store, newer, true, &list->newer));
     uint32_t number = manifest_find_table(&newer->stored, options->table);

@@ -137,6 +137,7 @@ static status start_trainer(ebb_store *store, const chosen_checkpoint *chosen,
     store_trainer *trainer = store->trainer;
     TRY(trainer_init(trainer, &store->catalog, &store->progress, &store->room, &store->comm));
     TRY(saver_create(&store->parts, &trainer->database, trainer->lock, rule, &store->saver));
+    saver_set_origin(store->saver, chosen->id);
     TRY(restore_at_open(&store->parts, chosen, &trainer->database, &store->progress));
     TRY(attached_describe(chosen, &store->attached));
     trainer_start(trainer);

@@ -4,6 +4,7 @@
 #include "kvstore/checkpoint/attached.h"
 #include "tbe/api/checkpoints.h"
 #include "tbe/checkpoint/choose.h"
+#include "tbe/checkpoint/save.h"
 
 #include <stdlib.h>
 
@@ -107,6 +108,8 @@ static status replace_rows(restore_job *job)
     free(store->attached);
     store->attached = job->attached;
     job->attached = NULL;
+    bool is_own = writer_lock_covers(trainer->lock, job->chosen.path);
+    saver_set_origin(store->saver, is_own ? job->chosen.id : (checkpoint_id){0});
     trainer->emptied = false;
     trainer_start(trainer);
     return STATUS_OK;

@@ -3,6 +3,7 @@
 #include "kvstore/checkpoint/reader.h"
 
 #include <errno.h>
+#include <inttypes.h>
 #include <unistd.h>
 
 static status share_choice(collective *group, status own, checkpoint_id *id)
@@ -52,6 +53,17 @@ status checkpoint_choose(collective *group, status own, const uint64_t *step, bo
         own = checkpoint_advise(path, chosen->id,
                                 checkpoint_read_manifest(path, chosen->id, &chosen->stored));
     return group ? compare_choices(group, own, chosen) : own;
+}
+
+status checkpoint_choose_since(uint64_t step, chosen_checkpoint *chosen)
+{
+    TRY(checkpoint_choose(NULL, STATUS_OK, &step, true, chosen));
+    if (step >= chosen->stored.steps_used) return STATUS_OK;
+    return FAIL(STATUS_NOT_FOUND,
+                "%s has reached step %" PRIu64 " more than once, as after an erase or an import "
+                "between two steps, or after going back. Your rows may be those of an earlier "
+                "checkpoint of that step, so apply all rows again",
+                chosen->path, step);
 }
 
 void checkpoint_release(chosen_checkpoint *chosen)

@@ -13,6 +13,9 @@ status checkpoint_choose(collective *group, status own, const uint64_t *step, bo
                          chosen_checkpoint *chosen);
 void checkpoint_release(chosen_checkpoint *chosen);
 
+/* The checkpoint from which changes are listed. It refuses a step that may have named another. */
+status checkpoint_choose_since(uint64_t step, chosen_checkpoint *chosen);
+
 /* Fails unless this rank sees a checkpoint, complete or not, that rank 0 has. */
 status checkpoint_check_shared(const communicator *comm, const char *path, checkpoint_id id);
 

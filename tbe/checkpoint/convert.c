@@ -52,7 +52,8 @@ static status describe_result(convert_job *job)
                           .table_count = config->table_count,
                           .lineage = source->lineage,
                           .time = source->time,
-                          .pruning = PRUNE_BY_COUNT_BESIDE};
+                          .pruning = PRUNE_BY_COUNT_BESIDE,
+                          .steps_used = source->steps_used};
     TRY(ALLOC(written->shards, written->ranks));
     TRY(ALLOC(written->attached, source->attached_count));
     TRY(ALLOC(written->tables, written->table_count));
@@ -136,13 +137,8 @@ static status attach_files(convert_job *job)
 {
     const chosen_checkpoint *source = &job->source;
     for (uint32_t i = 0; i < source->stored.attached_count; i++) {
-        const stored_file *listed = &source->stored.attached[i];
-        file_path from;
-        TRY(attached_path(source->path, source->id, listed->name, &from));
-        status result = checkpoint_verify_file(from.chars, listed->digest);
-        if (result == STATUS_OK)
-            result = attached_add(job->dest_path.chars, job->shards.id, listed->name, from.chars,
-                                  true, &job->written);
+        status result = attached_carry(source->path, source->id, &source->stored.attached[i],
+                                       job->dest_path.chars, job->shards.id, &job->written);
         if (result != STATUS_CORRUPT || !job->options->skip_damaged) TRY(result);
         if (result != STATUS_OK) log_line(LOG_WARNING, "%s, and is left out", status_message());
     }
@@ -168,6 +164,7 @@ static status begin(convert_job *job)
     TRY(path_rule_complete(dest, &job->rule));
     job->rule.lineage = job->written.lineage;
     job->written.keep = job->rule.keep;
+    TRY(path_note_steps(dest, &job->written));
     TRY(checkpoint_begin(dest, job->written.step, &shards->id));
     checkpoint_id *pruned;
     TRY(checkpoint_list_surplus(dest, &job->rule,

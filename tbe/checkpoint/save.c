@@ -38,6 +38,7 @@ struct checkpoint_saver {
     live_database *database;
     const writer_lock *own_lock;
     path_rule rule;
+    checkpoint_id origin;    /* under the path: the last that was opened, restored or written */
     file_path measured_path; /* the thread's, between checkpoints */
 
     save_phase phase;
@@ -63,6 +64,11 @@ status saver_create(const row_parts *parts, live_database *database, const write
     self->rule = *rule;
     background_init(&self->thread);
     return STATUS_OK;
+}
+
+void saver_set_origin(checkpoint_saver *self, checkpoint_id id)
+{
+    self->origin = id;
 }
 
 static communicator *comm_of(const checkpoint_saver *self)
@@ -212,6 +218,39 @@ status save_own_rows(const row_parts *parts, chosen_checkpoint *saved)
     return result == STATUS_OK ? checkpoint_commit(saved->path, saved->id, &saved->stored) : result;
 }
 
+/* No step has passed since the origin, so its files still go with the rows. Without them, the
+ * checkpoint that replaces it would lose the model's dense part. */
+static status keep_attached(checkpoint_saver *self)
+{
+    save_job *job = &self->job;
+    const char *path = job->path.chars;
+    manifest origin;
+    status result = checkpoint_read_manifest(path, self->origin, &origin);
+    if (result == STATUS_OK) result = ALLOC(job->stored.attached, origin.attached_count);
+    /* Such a checkpoint is gone, or will not be pruned. */
+    bool is_unreadable = result == STATUS_CORRUPT || result == STATUS_NOT_FOUND;
+    for (uint32_t i = 0; i < origin.attached_count && result == STATUS_OK; i++)
+        result =
+            attached_carry(path, self->origin, &origin.attached[i], path, job->id, &job->stored);
+    manifest_free(&origin);
+    if (is_unreadable) return STATUS_OK;
+    if (result != STATUS_CORRUPT) return result;
+    return FAIL(result, "%s. Take a checkpoint that names its `files` anew", status_message());
+}
+
+static status attach_files(checkpoint_saver *self, const save_request *request)
+{
+    save_job *job = &self->job;
+    if (!request->files.count && job->kind == SAVE_TO_PATH && self->origin.serial &&
+        self->origin.step == job->id.step)
+        return keep_attached(self);
+    TRY(ALLOC(job->stored.attached, request->files.count));
+    for (size_t i = 0; i < request->files.count; i++)
+        TRY(attached_add(job->path.chars, job->id, request->files.pairs[i].name,
+                         request->files.pairs[i].value, request->links_files, &job->stored));
+    return STATUS_OK;
+}
+
 static status create_folder(checkpoint_saver *self, const save_request *request, uint64_t step)
 {
     save_job *job = &self->job;
@@ -229,12 +268,9 @@ static status create_folder(checkpoint_saver *self, const save_request *request,
                              .pruning = job->rule,
                              .keep = job->rule == PRUNE_NEVER ? 0 : self->rule.keep};
     TRY(describe_tables(self->parts, &job->stored));
-    TRY(ALLOC(job->stored.attached, request->files.count));
+    TRY(path_note_steps(path, &job->stored));
     TRY(checkpoint_begin(path, step, &job->id));
-    for (size_t i = 0; i < request->files.count; i++)
-        TRY(attached_add(path, job->id, request->files.pairs[i].name, request->files.pairs[i].value,
-                         request->links_files, &job->stored));
-    return STATUS_OK;
+    return attach_files(self, request);
 }
 
 static status start(checkpoint_saver *self, const save_request *request, status own)
@@ -280,6 +316,7 @@ static void note_success(checkpoint_saver *self, bool waiting)
     if (job->pruning.code != STATUS_OK)
         log_line(LOG_WARNING, "an old checkpoint stays for now: %s", job->pruning.message);
     if (job->kind != SAVE_TO_PATH) return;
+    self->origin = job->id;
     shard_manifest_free(&self->database->ancestor.shard);
     self->database->ancestor = (shard_ancestor){job->id, job->shard};
     job->shard = (shard_manifest){0};

@@ -21,6 +21,10 @@ typedef struct checkpoint_saver checkpoint_saver;
 status saver_create(const row_parts *parts, live_database *database, const writer_lock *own_lock,
                     const path_rule *rule, checkpoint_saver **created);
 
+/* The checkpoint under the store's path that its rows have come from, or one whose serial is 0.
+ * Another of that step keeps its attached files, unless it names its own. */
+void saver_set_origin(checkpoint_saver *self, checkpoint_id id);
+
 /* Local. Completes a checkpoint that needs no other rank, and gives up any other. Call it before
  * the shard is destroyed. It may be NULL. */
 void saver_destroy(checkpoint_saver *self);

@@ -200,7 +200,7 @@ static status open_source(const request *asked, row_source *source)
 {
     const manifest *stored = &source->chosen.stored;
     TRY(checkpoint_choose(NULL, STATUS_OK, asked->step, true, &source->chosen));
-    if (asked->since) TRY(checkpoint_choose(NULL, STATUS_OK, asked->since, true, &source->older));
+    if (asked->since) TRY(checkpoint_choose_since(*asked->since, &source->older));
     if (asked->since) TRY(open_files(&source->older, false, &source->older_files));
     if (asked->skip_damaged) TRY(ALLOC(source->damaged, stored->table_count));
     if (asked->skip_damaged || asked->since || asked->packed)

@@ -1,6 +1,5 @@
 /* `ebbkv import`: streams .npy files through a trainer into a new checkpoint. */
 #include "kvstore/base/sort.h"
-#include "kvstore/checkpoint/attached.h"
 #include "tbe/checkpoint/choose.h"
 #include "tbe/cli/commands.h"
 #include "tbe/cli/npy_input.h"
@@ -112,30 +111,6 @@ static status copy_rows(table_import *job)
     return npy_check_end(&job->row_file);
 }
 
-/* The new checkpoint has the attached files of the one that it started from. */
-static status take_checkpoint(const table_import *job, uint64_t *step)
-{
-    const chosen_checkpoint *start = &job->start;
-    uint32_t count = start->stored.attached_count;
-    ebb_pair *files;
-    file_path *paths = NULL;
-    TRY(ALLOC(files, count));
-    status result = ALLOC(paths, count);
-    for (uint32_t i = 0; i < count && result == STATUS_OK; i++) {
-        files[i] = (ebb_pair){start->stored.attached[i].name, paths[i].chars};
-        result = attached_path(start->path, start->id, files[i].name, &paths[i]);
-    }
-    ebb_checkpoint_options beside = {.size = sizeof beside,
-                                     .no_replace = true,
-                                     .files = files,
-                                     .num_files = count,
-                                     .link_files = true};
-    if (result == STATUS_OK) result = (status)ebb_checkpoint_with(job->store, &beside, step);
-    free(files);
-    free(paths);
-    return result;
-}
-
 static status report_folder(const char *path, report *out)
 {
     checkpoint_id *ids;
@@ -156,7 +131,8 @@ static status import_table(table_import *job, report *out)
     TRY(open_files(job));
     TRY(open_store(job));
     TRY(copy_rows(job));
-    TRY(take_checkpoint(job, &step));
+    ebb_checkpoint_options beside = {.size = sizeof beside, .no_replace = true};
+    TRY((status)ebb_checkpoint_with(job->store, &beside, &step));
     uint64_t replaced = job->row_file.rows - job->added;
     text_append(&out->plain,
                 "%s: added %" PRIu64 " rows of dim %" PRIu64 " to the checkpoint at step %" PRIu64

@@ -425,7 +425,9 @@ typedef struct ebb_checkpoint_options {
     /* Earlier checkpoints of this step stay under the path, as they always do in a `dir`. */
     bool no_replace;
     /* Paths by name, such as that of the dense weights. All ranks give the same names, and rank 0
-     * copies its files before the call returns. They then go wherever the checkpoint goes. */
+     * copies its files before the call returns. They then go wherever the checkpoint goes. With
+     * none, a checkpoint under the path keeps those of the last one, if no step has passed since.
+     */
     const ebb_pair *files;
     size_t num_files;
     bool link_files; /* nothing will change those files, so hard links may stand for copies */
@@ -490,7 +492,9 @@ ebb_status ebb_refresh_with(ebb_store *store, const ebb_refresh_options *options
 typedef struct ebb_changes_options {
     size_t size;
     const char *table;
-    uint64_t since; /* the step of a checkpoint that is kept */
+    /* The step of a checkpoint that is kept. If the path has reached that step more than once, the
+     * call fails with EBB_NOT_FOUND, since the caller may have the rows of either. */
+    uint64_t since;
 } ebb_changes_options;
 
 /* Use it on one thread. It is not affected by a refresh, and may outlive its store. */

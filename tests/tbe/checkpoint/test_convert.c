@@ -14,7 +14,7 @@
     "eviction: {check_interval: 2, triggers: {ID_COUNT: {above: 300, target: 100}, "               \
     "MEM_UTIL: {above: 4MiB}}}\n"
 
-enum { DIM = 4, IDS = 2000, BATCH = 120, KEPT = 3 };
+enum { DIM = 4, IDS = 2000, BATCH = 120, KEPT = 3, MOST_STEPS = 5000 };
 static const char *const NAMES[] = {"a", "b"};
 
 typedef struct dictionary {
@@ -86,6 +86,15 @@ static void check_changes(const char *path, uint64_t from, uint64_t to, uint64_t
     close_store(newer);
 }
 
+static void check_refusal(const char *path, uint64_t from)
+{
+    ebb_store *reader = open_reader(path, NULL);
+    ebb_change_list *list;
+    ebb_changes_options options = {sizeof options, NAMES[0], from};
+    assert_refused(ebb_changes(reader, &options, &list), EBB_NOT_FOUND, "more than once");
+    close_store(reader);
+}
+
 static void act_at_random(ebb_store *store, uint64_t *seed)
 {
     uint64_t ids[BATCH], action = random_below(seed, 20);
@@ -125,7 +134,8 @@ static table_contents contents_at(const char *path, const uint64_t *step, const 
 static void changes_and_repeated_conversions_follow_a_random_life(void **state)
 {
     file_path path = path_of("%s/store", (char *)*state), copy = path_of("%s/copy", (char *)*state);
-    uint64_t seed = 29, steps[KEPT];
+    uint64_t seed = 29, steps[KEPT], highest = 0;
+    bool came_again[MOST_STEPS] = {0};
     tally sum = {0};
     ebb_converted total = {0};
     io_watch(*state, io_let_pass);
@@ -142,7 +152,13 @@ static void changes_and_repeated_conversions_follow_a_random_life(void **state)
 
         assert_ok(ebb_checkpoints(store, steps, KEPT, &count));
         uint64_t one = steps[count - 1], other = steps[random_below(&seed, MAX(count - 1, 1))];
-        check_changes(path.chars, day % 4 ? other : one, day % 4 ? one : other, &seed, &sum);
+        uint64_t from = day % 4 ? other : one, to = day % 4 ? one : other;
+        came_again[one] = one <= highest;
+        highest = MAX(highest, one);
+        if (came_again[from])
+            check_refusal(path.chars, from);
+        else
+            check_changes(path.chars, from, to, &seed, &sum);
         if (day % 12 > 8) continue;
         const uint64_t *step = day % 5 ? NULL : &other;
         ebb_converted done = convert(path.chars, copy.chars, (ebb_convert_options){.step = step});

@@ -298,6 +298,34 @@ def test_changes_needs_a_reader_and_a_kept_step_and_outlives_a_refresh(trainer, 
     np.testing.assert_array_equal(rows[np.argsort(ids)], expected["rows"])
 
 
+@pytest.mark.parametrize("goes_back", [False, True])
+def test_changes_refuses_a_step_that_the_path_has_reached_twice(trainer, source, dest, goes_back):
+    """Whoever applied the first checkpoint of step 7 would never hear of the erased row."""
+
+    def save(steps):
+        for _ in range(steps):
+            train(trainer, IDS[1:])
+            trainer.checkpoint()
+        shutil.rmtree(dest, ignore_errors=True)
+        ebbkv.convert(source, dest)
+
+    trainer.checkpoint(dest.with_name("step 3"))
+    save(4)
+    if goes_back:
+        trainer.restore(dir=dest.with_name("step 3"))
+    assert trainer.erase("a", IDS[:1]) == 1
+    trainer.checkpoint()
+    save(4 if goes_back else 0)
+    for path in (source, dest):
+        with reading(path) as reader, pytest.raises(ebbkv.NotFoundError, match="step 7 more than"):
+            reader.changes("a", since=7)
+    words = [COMMAND, "export", source, "--since=7", "--out", dest.with_name("out")]
+    assert b"apply all rows again" in subprocess.run(words, capture_output=True).stderr
+    save(2)
+    with reading(source) as reader:
+        assert sum(len(ids) for ids, _, _ in reader.changes("a", since=8)) >= len(IDS) - 1
+
+
 def test_a_row_that_only_a_rule_hides_counts_as_removed(tmp_path, dest):
     """One expired row among thousands is not worth the collector's while, so its bit stays live."""
     path, ids = tmp_path / "path", np.arange(5000)
@@ -386,6 +414,26 @@ def test_attached_files_go_wherever_their_checkpoint_goes(trainer, source, dest,
         assert attached(store)["dense.pt"] == "dense.pt 6"
 
 
+def test_a_checkpoint_keeps_the_attached_files_unless_a_step_has_passed(trainer, source, tmp_path):
+    def served():
+        with reading(source) as reader:
+            return attached(reader)
+
+    first, last = attach(trainer, tmp_path), attach(trainer, tmp_path)
+    trainer.erase("a", IDS[:1])
+    trainer.close()
+    assert served() == last
+    with ebbkv.Store(path=source, tables=TABLES) as store:
+        store.erase("a", IDS[:2])
+    assert served() == last and len(list(source.glob("checkpoints/*"))) == 2
+    with ebbkv.Store(path=source, tables=TABLES) as store:
+        store.restore(4)
+        store.checkpoint()
+        assert served() == first
+        store.step(2000)
+    assert served() == {}
+
+
 def test_a_damaged_attached_file_is_named_and_never_served(trainer, source, dest, tmp_path):
     first = attach(trainer, tmp_path)
     with reading(source) as reader:
@@ -394,6 +442,7 @@ def test_a_damaged_attached_file_is_named_and_never_served(trainer, source, dest
         for call in (
             reader.refresh,
             trainer.restore,
+            trainer.checkpoint,
             lambda: ebbkv.convert(source, dest),
             lambda: ebbkv.push(source, tmp_path / "url"),
         ):
