@@ -175,9 +175,10 @@ static status reserve_arrays(dense_gpu *baseline, const row_shape *shape)
     TRY(tables.reserve(table_count));
     for (uint32_t i = 0; i < table_count; i++) tables.data()[i] = {*shape, {}, 0, 0, 0, nullptr};
     TRY(baseline->tables.assign(queue, tables.data(), table_count));
-    baseline->kernels = {queue,       baseline->tables.data(),
-                         table_count, team_size_for(shape->dim),
-                         shape->dim,  nullptr};
+    baseline->kernels.queue = queue;
+    baseline->kernels.tables = baseline->tables.data();
+    for (uint32_t i = 0; i < table_count; i++)
+        baseline->kernels.add_table(*shape, (optimizer_type)baseline->load->optimizer);
     uint32_t none = 0;
     TRY(baseline->not_finite.assign(queue, &none, 1));
     TRY(baseline->host_rules.reserve(table_count));

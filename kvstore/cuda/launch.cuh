@@ -81,7 +81,7 @@ struct team {
     }
 };
 
-static inline uint32_t team_size_for(uint32_t dim)
+SHARED_INLINE uint32_t team_size_for(uint32_t dim)
 {
     uint32_t size = 1;
     while (size < WARP_THREADS && size * sizeof(uint4) < dim * sizeof(float)) size *= 2;

@@ -24,11 +24,17 @@ SHARED_INLINE float float_of_bf16(uint16_t half)
 
 SHARED_INLINE float float_of_fp16(uint16_t half)
 {
+#ifdef __CUDA_ARCH__
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
+    return value;
+#else
     uint32_t sign = (uint32_t)(half & 0x8000) << 16;
     uint32_t rest = half & 0x7fff;
     if (rest >= 0x7c00) return float_of_bits(sign | 0x7f800000 | rest << 13);
     if (rest >= 0x0400) return float_of_bits(sign | ((rest << 13) + (112U << 23)));
     return float_of_bits(sign | bits_of_float((float)rest * 0x1p-24F));
+#endif
 }
 
 SHARED_INLINE float quantized_weight_at(const void *weights, dtype type, size_t index)

@@ -16,6 +16,17 @@ struct kernel_context {
     uint32_t table_count, team_size, widest_dim;
     /* Pinned, or null. For each table, an update writes the squared length of one row's change. */
     float *sampled_changes;
+    uint32_t dtypes, optimizers; /* a bit for each that some table has */
+
+    /* Call this for each of `tables`, on a context that starts as zeros. */
+    void add_table(const row_shape &shape, optimizer_type optimizer)
+    {
+        table_count++;
+        widest_dim = MAX(widest_dim, shape.dim);
+        team_size = team_size_for(widest_dim);
+        dtypes |= 1U << shape.type;
+        optimizers |= 1U << optimizer;
+    }
 };
 
 /* One feature of a call, and where its output or gradient lies. */
@@ -105,16 +116,17 @@ status write_features(const kernel_context *context, bag_view bags, uint32_t unp
 struct alignas(16) gradient_term {
     const float *values;
     float factor;
+    uint32_t unchecked_floats; /* the row's dim, or 0 if `values` need no further check */
 };
 
 struct gradient_checks {
     uint32_t *not_finite; /* a flag to set. Null: no checks */
     const float *pooled;
     uint64_t pooled_len;
-    bool has_unpooled;
 };
 
-/* Checks a gradient, and makes each id's term. */
+/* Makes each id's term, and checks the pooled gradient. The unpooled ones are checked as they are
+ * summed, so the flag is final only after reduce_gradients, square_gradients or update_rows. */
 status make_terms(const kernel_context *context, const feature_view *features,
                   const placement *places, uint32_t count, float scale, gradient_checks checks,
                   gradient_term *terms);
@@ -128,12 +140,15 @@ status weight_gradients(const kernel_context *context, const feature_view *featu
 status make_whole_terms(work_queue *queue, char *const *gradients, uint32_t count, float factor,
                         gradient_term *terms);
 
-/* Reserves what reduce_gradients and update_rows need for `count` terms, which are by position. */
+/* ---- sums.cu. `terms` are by position. `not_finite` is the flag that make_terms was given ---- */
+
+/* Reserves the `chunks` that the calls below need for `count` terms. */
 status reserve_chunks(const kernel_context *context, uint32_t count, device_array<float> *chunks);
 
 /* Writes the sum of group g's terms to out[g], which is aligned and padded. */
 status reduce_gradients(const kernel_context *context, const grouping *groups,
-                        const gradient_term *terms, float *chunks, char *const *out);
+                        const gradient_term *terms, float *chunks, char *const *out,
+                        uint32_t *not_finite);
 
 enum { GROUPS_PER_PARTIAL_SUM = 256 };
 
@@ -141,10 +156,12 @@ enum { GROUPS_PER_PARTIAL_SUM = 256 };
  * gets the total of GROUPS_PER_PARTIAL_SUM of those. Both arrays are sized by the groups' keys. */
 status square_gradients(const kernel_context *context, const grouping *groups,
                         const gradient_term *terms, float *chunks, float *squares,
-                        double *partial_sums);
+                        double *partial_sums, uint32_t *not_finite);
 
-/* Applies the sum of group g's terms to rows[g], and skips null rows. If the flag `not_finite` is
- * set, changes no row and records the skipped update in the pinned `verdict`. */
+/* ---- optimize.cu ---- */
+
+/* Applies the sum of group g's terms to rows[g], and skips null rows. If the gradient is not
+ * finite, changes no row and records the skipped update in the pinned `verdict`. */
 status update_rows(const kernel_context *context, const grouping *groups,
                    const gradient_term *terms, float *chunks, char *const *rows,
-                   const update_rule *rules, const uint32_t *not_finite, device_verdict *verdict);
+                   const update_rule *rules, uint32_t *not_finite, device_verdict *verdict);

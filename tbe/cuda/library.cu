@@ -58,9 +58,9 @@ static status describe_tables(gpu_engine *engine, const device_setup *setup)
         recipes.data()[i] = {table->init, table->init_key};
         engine->hit_counters.data()[i] = table->hits;
         engine->sampled_changes.data()[i] = NO_CHANGE_SAMPLED;
-        engine->kernels.widest_dim = MAX(engine->kernels.widest_dim, table->shape.dim);
+        engine->kernels.add_table(table->shape, table->optimizer);
     }
-    cache->table_count = engine->kernels.table_count = setup->table_count;
+    cache->table_count = setup->table_count;
     return engine->recipes.assign(&engine->queue, recipes.data(), setup->table_count);
 }
 
@@ -81,7 +81,6 @@ static status start_engine(gpu_engine *engine, const device_setup *setup)
     TRY(cache_open(&engine->cache, queue, setup->budget.value, setup->budget.is_fraction));
     engine->kernels.queue = queue;
     engine->kernels.tables = engine->cache.sets.tables;
-    engine->kernels.team_size = engine->cache.team_size;
     TRY(engine->not_finite.reserve(queue, 1));
     TRY(engine->verdict.reserve(1));
     *engine->verdict.data() = {};

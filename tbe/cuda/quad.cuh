@@ -14,7 +14,8 @@ struct alignas(16) quad {
 
 /* The columns at which a team's member has quads. */
 #define FOR_COLUMNS(column, us, dim)                                                               \
-    for (uint32_t column = QUAD * (us).lane; column < (dim); column += QUAD * (us).size)
+    _Pragma("unroll 1") for (uint32_t column = QUAD * (us).lane; column < (dim);                   \
+                             column += QUAD * (us).size)
 
 static inline __device__ quad load_aligned(const void *address)
 {
@@ -48,19 +49,45 @@ static inline __device__ void store_floats(float *row, uint32_t column, uint32_t
     FOR_QUAD(i) if (column + i < dim) row[column + i] = values.at[i];
 }
 
+/* Four weights as their row has them. If it is quantized: its scale and bias, and then the codes.
+ */
+typedef uint4 packed_quad;
+
 /* Rows are aligned and padded. What lies in the padding means nothing. A null row is zeros. */
-static inline __device__ quad load_weights(const char *row, dtype type, uint32_t column)
+static inline __device__ packed_quad load_packed(const char *row, dtype type, uint32_t column)
 {
     if (!row) return {};
-    if (type == DTYPE_FP32) return load_aligned(row + column * sizeof(float));
+    if (type == DTYPE_FP32) return *reinterpret_cast<const uint4 *>(row + column * sizeof(float));
+    if (!dtype_is_quantized(type)) {
+        uint2 halves = *reinterpret_cast<const uint2 *>(row + column * sizeof(uint16_t));
+        return {halves.x, halves.y, 0, 0};
+    }
+    const char *codes = row + QUANTIZED_HEADER_BYTES;
+    return {*reinterpret_cast<const uint32_t *>(row),
+            type == DTYPE_INT8 ? *reinterpret_cast<const uint32_t *>(codes + column)
+                               : *reinterpret_cast<const uint16_t *>(codes + column / 2),
+            0, 0};
+}
+
+static inline __device__ quad widen(packed_quad packed, dtype type)
+{
+    if (type == DTYPE_FP32)
+        return {{float_of_bits(packed.x), float_of_bits(packed.y), float_of_bits(packed.z),
+                 float_of_bits(packed.w)}};
+    uint16_t halves[QUAD] = {(uint16_t)packed.x, (uint16_t)(packed.x >> 16), (uint16_t)packed.y,
+                             (uint16_t)(packed.y >> 16)};
     quad values;
     if (dtype_is_quantized(type)) {
-        FOR_QUAD(i) values.at[i] = quantized_weight_at(row, type, column + i);
-        return values;
+        uint32_t bits = dtype_bits(type);
+        FOR_QUAD(i)
+        {
+            float code = (float)(packed.y >> i * bits & ((1U << bits) - 1));
+            values.at[i] = fmaf(code, float_of_fp16(halves[0]), float_of_fp16(halves[1]));
+        }
+    } else {
+        FOR_QUAD(i)
+        values.at[i] = type == DTYPE_FP16 ? float_of_fp16(halves[i]) : float_of_bf16(halves[i]);
     }
-    ushort4 packed = *reinterpret_cast<const ushort4 *>(row + column * sizeof(uint16_t));
-    uint16_t halves[QUAD] = {packed.x, packed.y, packed.z, packed.w};
-    FOR_QUAD(i) values.at[i] = weight_at(halves, type, i);
     return values;
 }
 
@@ -80,9 +107,21 @@ static inline __device__ void add_scaled(quad *sum, quad values, float scale)
     FOR_QUAD(i) sum->at[i] = fmaf(values.at[i], scale, sum->at[i]);
 }
 
+static inline __device__ void add_squares(float *sum, quad values)
+{
+    FOR_QUAD(i) *sum = fmaf(values.at[i], values.at[i], *sum);
+}
+
 static inline __device__ bool is_finite(float value)
 {
     return (bits_of_float(value) & BITS_INFINITY) != BITS_INFINITY;
+}
+
+static inline __device__ bool is_finite(quad values)
+{
+    bool finite = true;
+    FOR_QUAD(i) finite &= is_finite(values.at[i]);
+    return finite;
 }
 
 static inline __device__ quad scaled(quad values, float scale)

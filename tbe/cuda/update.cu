@@ -18,8 +18,7 @@ static status read_gradient(gpu_engine *engine, const device_gradient *gradient,
     work_queue *queue = &engine->queue;
     TRY(stream_follow(queue->stream, static_cast<cudaStream_t>(arrays->stream), queue->marker));
     TRY(view_gradient(engine, gradient));
-    gradient_checks checks = {engine->not_finite.data(), arrays->pooled, arrays->pooled_len,
-                              batch->unpooled > 0};
+    gradient_checks checks = {engine->not_finite.data(), arrays->pooled, arrays->pooled_len};
     return make_terms(&engine->kernels, batch->views.data(), batch->places.data(), batch->id_count,
                       scale, checks, engine->terms.data() + first);
 }
@@ -52,7 +51,8 @@ static status reduce_for_owners(gpu_engine *engine, gpu_batch *batch)
     TRY(list_items(engine, &both->sent));
     TRY(list_items(engine, &both->received));
     return reduce_gradients(&engine->kernels, &batch->groups, engine->terms.data(),
-                            engine->chunks.data(), both->sent.items.data());
+                            engine->chunks.data(), both->sent.items.data(),
+                            engine->not_finite.data());
 }
 
 /* Lists the terms of this rank's rows, for all the batches end to end. */
@@ -155,7 +155,8 @@ static status prepare(gpu_engine *engine, const device_update *update, const gro
 static status measure(gpu_engine *engine, const device_update *update, const grouping *groups)
 {
     TRY(square_gradients(&engine->kernels, groups, engine->terms.data(), engine->chunks.data(),
-                         engine->squares.data(), engine->partial_sums.data()));
+                         engine->squares.data(), engine->partial_sums.data(),
+                         engine->not_finite.data()));
     TRY(await_verdict(engine));
     for (size_t i = 0; i < partial_sum_count(groups); i++)
         *update->squares += engine->partial_sums.data()[i];
@@ -164,12 +165,12 @@ static status measure(gpu_engine *engine, const device_update *update, const gro
 
 static status apply(gpu_engine *engine, const device_update *update, const grouping *groups)
 {
-    const uint32_t *not_finite = engine->not_finite.data();
-    for (size_t i = 0; i < update->count; i++)
-        TRY(fill_weight_grads(engine, &update->gradients[i], update->scale, not_finite));
+    uint32_t *not_finite = engine->not_finite.data();
     TRY(update_rows(&engine->kernels, groups, engine->terms.data(), engine->chunks.data(),
                     engine->cache.rows.data(), engine->rules.data(), not_finite,
                     engine->verdict.data()));
+    for (size_t i = 0; i < update->count; i++)
+        TRY(fill_weight_grads(engine, &update->gradients[i], update->scale, not_finite));
     /* From here on, each gradient's own stream may reuse the gradient's memory. */
     for (size_t i = 0; i < update->count; i++)
         TRY(stream_follow(static_cast<cudaStream_t>(update->gradients[i].arrays.stream),

@@ -308,10 +308,10 @@ status device_engine_open(const row_parts *parts, engine **opened)
     device_table *tables;
     TRY(ALLOC(tables, config->table_count));
     for (uint32_t t = 0; t < config->table_count; t++)
-        tables[t] =
-            (device_table){shard_view(parts->shard, t).shape, config->tables[t].policy.decay,
-                           config->tables[t].init, parts->catalog->table_keys[t],
-                           &shard_counters(parts->shard, t)->device_hits};
+        tables[t] = (device_table){
+            shard_view(parts->shard, t).shape, config->tables[t].optimizer.type,
+            config->tables[t].policy.decay,    config->tables[t].init,
+            parts->catalog->table_keys[t],     &shard_counters(parts->shard, t)->device_hits};
     device_setup setup = {.device = config->cuda_device,
                           .budget = config->device_memory,
                           .tables = tables,

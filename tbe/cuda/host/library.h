@@ -12,6 +12,7 @@
 
 typedef struct device_table {
     row_shape shape;
+    optimizer_type optimizer;
     decay_rule decay;
     initializer init;
     uint64_t init_key;

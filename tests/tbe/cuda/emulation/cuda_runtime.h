@@ -28,6 +28,10 @@ struct alignas(16) uint4 {
     unsigned x, y, z, w;
 };
 
+struct alignas(8) uint2 {
+    unsigned x, y;
+};
+
 struct alignas(8) ushort4 {
     unsigned short x, y, z, w;
 };
