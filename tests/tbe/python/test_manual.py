@@ -76,22 +76,25 @@ def test_operating(follow, tmp_path, capsys):
     assert model_in("store", 20)[1].keys() == {"user", "item"}
     assert_published(30)
 
+    _, good_rows, good_head = model_in("store")
     section("bad data")
+    step, rows, head = model_in("store")
+    assert (step, head) == (30, good_head)
+    np.testing.assert_equal(rows, good_rows)
     assert_published(30)
-    assert model_in("store")[0] == 40
 
     assert folders_that_name(42, tmp_path) == {"store", "int8", "bucket", "server"}
     section("erase")
     assert folders_that_name(42, tmp_path) == set()
-    assert_published(40)
+    assert_published(30)
 
     names = section("share")
     _, rows, head = model_in("server")
     np.testing.assert_array_equal(names["model"].head.weight.detach(), head)
     assert rows["user"][7].any() and not rows["user"][42].any()
 
-    section("changes")
-    assert re.search(r"moved most: \[( *\d+){5}\] removed: 0", capsys.readouterr().out)
+    section("moved most")
+    assert re.search(r"moved most: \[( *\d+){5}\] gone: 0", capsys.readouterr().out)
 
     names = section("strict=False")
     assert "missing=['item'" in capsys.readouterr().out
