@@ -173,7 +173,8 @@ static status reserve_arrays(dense_gpu *baseline, const row_shape *shape)
     uint32_t table_count = (uint32_t)baseline->load->tables;
     host_array<cached_table> tables;
     TRY(tables.reserve(table_count));
-    for (uint32_t i = 0; i < table_count; i++) tables.data()[i] = {*shape, {}, 0, 0, 0, nullptr};
+    for (uint32_t i = 0; i < table_count; i++)
+        tables.data()[i] = {*shape, {}, 0, 0, 0, 0, 0, nullptr};
     TRY(baseline->tables.assign(queue, tables.data(), table_count));
     baseline->kernels.queue = queue;
     baseline->kernels.tables = baseline->tables.data();

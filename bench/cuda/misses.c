@@ -113,7 +113,7 @@ static status time_threads(unsigned threads)
     row_parts parts = run.store->parts;
     miss_server server;
     TRY(pool_create(threads, &parts.pool));
-    TRY(misses_init(&server, &parts, NULL));
+    TRY(misses_init(&server, &parts));
     double figures[FIGURES][STEPS], step[FIGURES];
     for (size_t i = 0; i < STEPS; i++) {
         TRY(time_step(&server, step));

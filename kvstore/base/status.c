@@ -21,6 +21,11 @@ const char *status_message(void)
     return message;
 }
 
+char *status_message_buffer(void)
+{
+    return message;
+}
+
 void failure_capture(failure *saved, status code)
 {
     saved->code = code;

@@ -29,6 +29,9 @@ enum { STATUS_MESSAGE_SIZE = 1024 };
 void status_set_message(const char *format, ...) PRINTF_LIKE(1);
 const char *status_message(void);
 
+/* For libebbkv_cuda, which writes its messages there. */
+char *status_message_buffer(void);
+
 /* A macro, so that static analysis sees which code is returned. */
 #define FAIL(code, ...) (status_set_message(__VA_ARGS__), (code))
 

@@ -2,6 +2,9 @@
 
 static constexpr uint32_t HIT = UINT32_MAX;
 
+/* Room for the samples of many tables. Hits beyond it go unreported. */
+enum { MOST_SAMPLED_HITS = 1 << 15 };
+
 /* The call under way, by group. */
 struct resolution {
     group_view groups;
@@ -19,8 +22,9 @@ struct resolution {
 
 static resolution resolution_of(const row_cache *cache)
 {
-    return {cache->groups,      cache->clock,        cache->uses,
-            cache->rows.data(), cache->slots.data(), cache->miss_numbers.data()};
+    return {cache->groups,       cache->clock,
+            cache->uses,         cache->found->rows.data(),
+            cache->slots.data(), cache->miss_numbers.data()};
 }
 
 /* ---- Probing ---- */
@@ -52,70 +56,68 @@ KERNEL probe_for_update(cache_view cache, resolution call)
     if (slot != NOT_CACHED) cache.dirty_flags[slot] |= DIRTY_VALUES;
 }
 
-static status begin_call(row_cache *cache, work_queue *queue, const grouping *groups)
+static status begin_call(row_cache *cache, work_queue *queue, group_view groups, found_rows *found)
 {
-    cache->groups = groups->view();
-    cache->clock += 2;
-    cache->marked = false;
+    cache->groups = groups;
+    cache->found = found;
+    found->stamp = cache->clock += 2;
+    found->all_cached = cache->can_resume = cache->resumed = false;
     cache->misses = 0;
     cache->replies = {};
-    TRY(cache->rows.reserve(queue, groups->keys));
-    TRY(cache->slots.reserve(queue, groups->keys));
-    return cache->miss_numbers.reserve(queue, groups->keys);
+    TRY(found->rows.reserve(queue, groups.keys));
+    TRY(cache->slots.reserve(queue, groups.keys));
+    return cache->miss_numbers.reserve(queue, groups.keys);
 }
 
-status cache_probe(row_cache *cache, work_queue *queue, const grouping *groups, row_purpose purpose,
-                   const row_use *uses)
+status cache_probe(row_cache *cache, work_queue *queue, group_view groups, row_purpose purpose,
+                   const row_use *uses, found_rows *found)
 {
     uint32_t tables = cache->table_count, census_size = 2 * tables + 1;
     cache->purpose = purpose;
     cache->uses = uses;
-    TRY(begin_call(cache, queue, groups));
+    TRY(begin_call(cache, queue, groups, found));
     TRY(cache->census.reserve(queue, census_size));
     uint32_t *census = cache->census.data();
     TRY(queue_fill(queue, census, 0, census_size * sizeof *census));
-    TRY(LAUNCH(probe_sets, queue->stream, MAX(groups->keys, tables + 1), cache->sets,
+    TRY(LAUNCH(probe_sets, queue->stream, MAX(groups.keys, tables + 1), cache->sets,
                resolution_of(cache), census, census + tables + 1));
-    TRY(cache->host_census.read(queue, census, census_size));
-    /* A call with the same purpose as the last that missed will likely miss too. So take in the
-     * pending victims now, while the host is idle and the GPU finishes the previous step. */
-    return purpose == cache->victims_purpose ? cache_settle(cache, queue) : STATUS_OK;
+    cache->census_waits = queue->waits;
+    return cache->host_census.read(queue, census, census_size);
 }
 
-status cache_resolve_hits(row_cache *cache, work_queue *queue, const grouping *groups)
+void cache_resume(row_cache *cache, row_purpose purpose)
 {
-    TRY(begin_call(cache, queue, groups));
-    cache->dirty_flags |= DIRTY_VALUES;
-    return LAUNCH(probe_for_update, queue->stream, groups->keys, cache->sets, resolution_of(cache));
+    cache->purpose = purpose;
+    cache->can_resume = false;
+    cache->resumed = true;
 }
 
-/* ---- Locating ---- */
+status cache_resolve_hits(row_cache *cache, work_queue *queue, group_view groups, found_rows *found)
+{
+    TRY(begin_call(cache, queue, groups, found));
+    cache->dirty_flags |= DIRTY_VALUES;
+    return LAUNCH(probe_for_update, queue->stream, groups.keys, cache->sets, resolution_of(cache));
+}
 
-/* The arrays of row_requests, end to end in one buffer. */
-struct request_arrays {
-    uint64_t *hashes;
-    uint32_t *counts;
-    float *scores;
-    uint8_t *has_slot;
+/* ---- Listing the misses ---- */
 
-    static constexpr size_t BYTES_EACH = sizeof *hashes + sizeof *counts + sizeof *scores + 1;
+enum { REQUEST_BYTES = sizeof(uint64_t) + sizeof(uint32_t) + sizeof(float) + sizeof(uint8_t) };
 
-    request_arrays(char *start, uint32_t count)
-        : hashes(reinterpret_cast<uint64_t *>(start)),
-          counts(reinterpret_cast<uint32_t *>(hashes + count)),
-          scores(reinterpret_cast<float *>(counts + count)),
-          has_slot(reinterpret_cast<uint8_t *>(scores + count))
-    {
-    }
-};
+static request_arrays requests_in(char *start, uint32_t count)
+{
+    uint64_t *hashes = reinterpret_cast<uint64_t *>(start);
+    uint32_t *counts = reinterpret_cast<uint32_t *>(hashes + count);
+    float *scores = reinterpret_cast<float *>(counts + count);
+    return {hashes, counts, scores, reinterpret_cast<uint8_t *>(scores + count)};
+}
 
-/* Takes the set's least recently wanted slot that this call does not want. */
-static __device__ uint32_t claim_slot(counter *stamps, uint32_t first_slot, counter now,
-                                      counter *stamp)
+/* Takes the set's least recently wanted slot that is not locked. */
+static __device__ uint32_t claim_slot(counter *stamps, uint32_t first_slot, counter locked_from,
+                                      counter now, counter *stamp)
 {
     for (;;) {
         uint32_t oldest = NOT_CACHED;
-        *stamp = now;
+        *stamp = locked_from;
         for (uint32_t slot = first_slot; slot < first_slot + SET_WAYS; slot++) {
             counter seen = *(volatile counter *)&stamps[slot];
             if (seen < *stamp) *stamp = seen, oldest = slot;
@@ -125,8 +127,9 @@ static __device__ uint32_t claim_slot(counter *stamps, uint32_t first_slot, coun
     }
 }
 
-KERNEL list_misses(cache_view cache, resolution call, const uint32_t *miss_starts,
-                   missed_row *missed, request_arrays requests, counter *newest_victim)
+KERNEL list_misses(cache_view cache, resolution call, counter locked_from,
+                   const uint32_t *miss_starts, missed_row *missed, request_arrays requests,
+                   counter *newest_victim)
 {
     uint64_t group = thread_index();
     if (group >= call.groups.count() || call.miss_numbers[group] == HIT) return;
@@ -134,7 +137,8 @@ KERNEL list_misses(cache_view cache, resolution call, const uint32_t *miss_start
     uint64_t hash = call.groups.hashes[group];
     counter stamp;
     if (cache.tables[table].sets > 0)
-        slot = claim_slot(cache.stamps, cache.set_of(table, hash).first_slot, call.now, &stamp);
+        slot = claim_slot(cache.stamps, cache.set_of(table, hash).first_slot, locked_from, call.now,
+                          &stamp);
     if (slot != NOT_CACHED && cache.tags[slot] != 0) atomicMax(newest_victim, stamp);
 
     uint32_t miss = miss_starts[table] + call.miss_numbers[group];
@@ -146,11 +150,12 @@ KERNEL list_misses(cache_view cache, resolution call, const uint32_t *miss_start
     requests.has_slot[miss] = slot != NOT_CACHED;
 }
 
-/* The arrays of the host's answer lie end to end, with the records on a cache line of the host. */
+/* The host's answer: the replies, each table's sector, the origins of a resumed call's misses, and
+ * then, on a cache line of the host, the records. */
 static size_t reply_bytes(const row_cache *cache)
 {
-    return round_up(cache->misses * sizeof(row_reply) + cache->table_count * sizeof(uint32_t),
-                    2 * SECTOR_BYTES);
+    size_t words = cache->table_count + (cache->resumed ? cache->misses : 0);
+    return round_up(cache->misses * sizeof(row_reply) + words * sizeof(uint32_t), 2 * SECTOR_BYTES);
 }
 
 static reply_arrays replies_in(const row_cache *cache, char *start)
@@ -160,75 +165,117 @@ static reply_arrays replies_in(const row_cache *cache, char *start)
             start + reply_bytes(cache)};
 }
 
-static status count_misses(row_cache *cache)
+static uint32_t *origins_in(const row_cache *cache, char *start)
 {
-    TRY(cache->miss_starts.reserve(cache->table_count + 1));
+    return cache->resumed ? replies_in(cache, start).table_sectors + cache->table_count : nullptr;
+}
+
+static pinned_array<char> *staging_of(row_cache *cache)
+{
+    return cache->purpose == FOR_PREFETCH ? &cache->early_arrivals : &cache->host_arrivals;
+}
+
+static status read_census(row_cache *cache, work_queue *queue)
+{
+    if (queue->waits == cache->census_waits) TRY(queue_wait(queue));
+    uint32_t tables = cache->table_count;
+    TRY(cache->miss_starts.reserve(tables + 1));
+    const uint32_t *groups = cache->table_starts(), *misses = groups + tables + 1;
     uint32_t *starts = cache->miss_starts.data();
     starts[0] = 0;
-    for (uint32_t i = 0; i < cache->table_count; i++)
-        starts[i + 1] = starts[i] + cache->table_misses()[i];
-    cache->misses = starts[cache->table_count];
+    for (uint32_t t = 0; t < tables; t++) {
+        starts[t + 1] = starts[t] + misses[t];
+        cache->pools.data()[cache->tables.data()[t].pool].probed += groups[t + 1] - groups[t];
+    }
+    cache->misses = starts[tables];
     return STATUS_OK;
 }
 
-/* Reserves all that cache_commit needs too, so that cache_commit cannot run out of memory. */
-static status reserve_for_misses(row_cache *cache, work_queue *queue)
+static status ask_for_misses(row_cache *cache, work_queue *queue, counter locked_from)
+{
+    ASSERT(!cache->victims_pending);
+    size_t bytes = (size_t)cache->misses * REQUEST_BYTES;
+    TRY(cache->missed.reserve(queue, cache->misses));
+    TRY(cache->requests.reserve(queue, bytes));
+    TRY(cache->origins.reserve(cache->misses));
+    TRY(cache->device_miss_starts.assign(queue, cache->miss_starts.data(), cache->table_count));
+    TRY(writeback_reserve(&cache->victims, queue, cache->table_count, cache->misses));
+    TRY(writeback_start(&cache->victims, queue));
+    TRY(LAUNCH(list_misses, queue->stream, cache->table_starts()[cache->table_count], cache->sets,
+               resolution_of(cache), MIN(locked_from, cache->clock),
+               cache->device_miss_starts.data(), cache->missed.data(),
+               requests_in(cache->requests.data(), cache->misses),
+               cache->victims.tally.data() + NEWEST_LOSS));
+    TRY(cache->host_requests.read(queue, cache->requests.data(), bytes));
+    cache->asked = requests_in(cache->host_requests.data(), cache->misses);
+    TRY(cache_choose_victims(cache, queue));
+    TRY(queue_wait(queue));
+    return cache_send_victims(cache, queue);
+}
+
+static status reserve_arrivals(row_cache *cache, work_queue *queue)
 {
     size_t bytes = reply_bytes(cache);
-    for (uint32_t i = 0; i < cache->table_count; i++)
-        bytes += (size_t)cache->table_misses()[i] * cache->tables.data()[i].record_size;
+    for (uint32_t t = 0; t < cache->table_count; t++)
+        bytes += (size_t)cache->table_misses(t) * cache->tables.data()[t].record_size;
     if (bytes / SECTOR_BYTES > UINT32_MAX)
         return FAIL(STATUS_NO_MEMORY, "the rows that one call misses must fit in 128 GiB");
-    TRY(cache->missed.reserve(queue, cache->misses));
-    TRY(cache->requests.reserve(queue, cache->misses * request_arrays::BYTES_EACH));
     TRY(cache->new_rows.reserve(queue, cache->misses));
-    TRY(cache->host_arrivals.reserve(bytes));
+    TRY(staging_of(cache)->reserve(bytes));
     return cache->arrivals.reserve(queue, bytes);
 }
 
-status cache_locate(row_cache *cache, work_queue *queue)
+static status reserve_hits(row_cache *cache, work_queue *queue)
 {
-    TRY(count_misses(cache));
-    if (cache->misses == 0) return STATUS_OK;
-    TRY(cache_settle(cache, queue));
-    TRY(reserve_for_misses(cache, queue));
-    TRY(cache->device_miss_starts.assign(queue, cache->miss_starts.data(), cache->table_count));
-    TRY(writeback_start(&cache->victims, queue, cache->table_count));
-    TRY(LAUNCH(list_misses, queue->stream, cache->table_starts()[cache->table_count], cache->sets,
-               resolution_of(cache), cache->device_miss_starts.data(), cache->missed.data(),
-               request_arrays(cache->requests.data(), cache->misses), cache->victims.tally.data()));
-    TRY(cache->host_requests.read(queue, cache->requests.data(),
-                                  cache->misses * request_arrays::BYTES_EACH));
-    TRY(cache_count_victims(cache, queue));
-    TRY(queue_wait(queue));
-    TRY(cache_send_victims(cache, queue));
+    TRY(cache->hit_count.reserve(queue, 1));
+    TRY(cache->host_hit_count.reserve(1));
+    return cache->hits.reserve(MOST_SAMPLED_HITS);
+}
 
-    request_arrays arrays(cache->host_requests.data(), cache->misses);
-    row_requests requests = {cache->purpose, cache->miss_starts.data(),
-                             arrays.hashes,  arrays.counts,
-                             arrays.scores,  arrays.has_slot};
-    cache->locating = true;
-    status result = profiled("host: locate", queue->stream,
-                             [&] { return cache->host->locate(cache->context, &requests); });
-    cache->locating = false;
-    return result;
+status cache_list_misses(row_cache *cache, work_queue *queue, counter locked_from, miss_list *list)
+{
+    *list = {};
+    if (!cache->resumed) TRY(read_census(cache, queue));
+    if (cache->samples_hits) TRY(reserve_hits(cache, queue));
+    if (cache->has_hits)
+        list->hits = {cache->hits.data(),
+                      MIN(*cache->host_hit_count.data(), (uint32_t)MOST_SAMPLED_HITS),
+                      cache->hit_step};
+    cache->has_hits = false;
+    if (cache->misses == 0) return STATUS_OK;
+    TRY(reserve_arrivals(cache, queue));
+    if (!cache->resumed) TRY(ask_for_misses(cache, queue, locked_from));
+    const request_arrays *asked = &cache->asked;
+    list->requests = {cache->purpose, cache->miss_starts.data(),
+                      asked->hashes,  asked->counts,
+                      asked->scores,  asked->has_slot};
+    list->answers = replies_in(cache, staging_of(cache)->data());
+    return STATUS_OK;
 }
 
 /* ---- Committing ---- */
 
-KERNEL install_rows(cache_view cache, resolution call, uint32_t team_size, uint32_t misses,
-                    const missed_row *missed, reply_arrays arrivals, char **new_rows)
+struct arrivals_view {
+    uint32_t count;
+    reply_arrays arrays;
+    const missed_row *missed;
+    const uint32_t *origins; /* null: in the order of `missed` */
+    bool are_early;          /* the forward pass will count them as hits */
+};
+
+KERNEL install_rows(cache_view cache, resolution call, uint32_t team_size, arrivals_view arrivals,
+                    char **new_rows)
 {
     team us(team_size);
-    if (us.index >= misses) return;
-    row_reply reply = arrivals.replies[us.index];
-    uint32_t group = missed[us.index].group, slot = missed[us.index].slot;
-    uint32_t index = call.groups.segments[group];
+    if (us.index >= arrivals.count) return;
+    row_reply reply = arrivals.arrays.replies[us.index];
+    missed_row miss = arrivals.missed[arrivals.origins ? arrivals.origins[us.index] : us.index];
+    uint32_t group = miss.group, slot = miss.slot, index = call.groups.segments[group];
     const cached_table *table = &cache.tables[index];
 
-    uint64_t sector = arrivals.table_sectors[index] + reply.sector;
+    uint64_t sector = arrivals.arrays.table_sectors[index] + reply.sector;
     record_header *record =
-        reinterpret_cast<record_header *>(arrivals.records + sector * SECTOR_BYTES);
+        reinterpret_cast<record_header *>(arrivals.arrays.records + sector * SECTOR_BYTES);
     bool stays = reply.kind == REPLY_RECORD || reply.kind == REPLY_NEW;
     if (stays) {
         us.copy(table->record(slot), record,
@@ -238,15 +285,25 @@ KERNEL install_rows(cache_view cache, resolution call, uint32_t team_size, uint3
     if (us.lane != 0) return;
     call.rows[group] = reply.kind == REPLY_NONE ? nullptr : row_of(record);
     new_rows[us.index] = reply.kind == REPLY_NEW ? row_of(record) : nullptr;
+    pool_counts *counts = &cache.counts[table->pool];
+    if (slot == NOT_CACHED && reply.kind != REPLY_NONE) atomicAdd(&counts->displaced, 1U);
     if (slot != NOT_CACHED) cache.stamps[slot] = stays ? call.now : 0;
     if (!stays) return;
+    atomicAdd(cache.tags[slot] ? &counts->displaced : &counts->rows, 1U);
     cache.tags[slot] = cache.set_of(index, call.groups.hashes[group]).tag;
     call.slots[group] = slot;
+    if (arrivals.are_early) call.miss_numbers[group] = HIT;
 }
+
+struct hit_log {
+    uint32_t *count;
+    record_header *rows; /* pinned */
+};
 
 /* Marks the rows that an update is to change. With `touches`, also counts the hits' uses. The host
  * has already counted the misses' uses. */
-KERNEL mark_used(cache_view cache, resolution call, bool touches, moment now, uint8_t *has_row)
+KERNEL mark_used(cache_view cache, resolution call, bool touches, moment now, uint8_t *has_row,
+                 hit_log log)
 {
     uint64_t group = thread_index();
     if (group >= call.groups.count()) return;
@@ -256,9 +313,14 @@ KERNEL mark_used(cache_view cache, resolution call, bool touches, moment now, ui
     cache.dirty_flags[call.slots[group]] |=
         touches ? DIRTY_USAGE | DIRTY_VALUES : (int)DIRTY_VALUES;
     if (!touches) return;
+    const cached_table *table = &cache.tables[call.groups.segments[group]];
+    record_header *header = header_of(call.rows[group]);
+    if (log.count && (uint32_t)header->hash < table->sampled_below) {
+        uint32_t place = atomicAdd(log.count, 1U);
+        if (place < MOST_SAMPLED_HITS) log.rows[place] = *header;
+    }
     row_use use = call.use(group);
-    usage_touch(&header_of(call.rows[group])->usage,
-                &cache.tables[call.groups.segments[group]].decay, now, (float)use.count, use.score);
+    usage_touch(&header->usage, &table->decay, now, (float)use.count, use.score);
 }
 
 static size_t arrival_bytes(const row_cache *cache)
@@ -268,53 +330,96 @@ static size_t arrival_bytes(const row_cache *cache)
 
 static status bring_in_misses(row_cache *cache, work_queue *queue)
 {
-    char *staged = cache->host_arrivals.data();
+    char *staged = staging_of(cache)->data(), *arrived = cache->arrivals.data();
     cache->holds_rows = true;
-    cache->replies = profiled("host: check out", queue->stream, [&] {
-        return cache->host->check_out(cache->context, replies_in(cache, staged));
-    });
-    TRY(profiled("copy misses to the GPU", queue->stream, [&] {
-        return queue_send(queue, cache->arrivals.data(), staged, arrival_bytes(cache));
-    }));
-    return LAUNCH(install_rows, queue->stream, (uint64_t)cache->misses * cache->team_size,
-                  cache->sets, resolution_of(cache), cache->team_size, cache->misses,
-                  cache->missed.data(), replies_in(cache, cache->arrivals.data()),
-                  cache->new_rows.data());
+    if (cache->resumed)
+        memcpy(origins_in(cache, staged), cache->origins.data(), cache->misses * sizeof(uint32_t));
+    TRY(profiled("copy misses to the GPU", queue->stream,
+                 [&] { return queue_send(queue, arrived, staged, arrival_bytes(cache)); }));
+    arrivals_view arrivals = {cache->misses, replies_in(cache, arrived), cache->missed.data(),
+                              origins_in(cache, arrived), cache->purpose == FOR_PREFETCH};
+    TRY(LAUNCH(install_rows, queue->stream, (uint64_t)cache->misses * cache->team_size, cache->sets,
+               resolution_of(cache), cache->team_size, arrivals, cache->new_rows.data()));
+    return cache_report_counts(cache, queue);
 }
 
-status cache_commit(row_cache *cache, work_queue *queue, const moment *now, uint8_t *has_row)
+/* Keeps the requests that a prefetch got no row for. Returns whether each has a slot: one that has
+ * none may get one later, when fewer are locked. */
+static bool keep_unanswered(row_cache *cache)
 {
-    if (cache->misses > 0) TRY(bring_in_misses(cache, queue));
-    if (cache->purpose != FOR_TRAINING && cache->purpose != FOR_UPDATE) return STATUS_OK;
+    const row_reply *replies = replies_in(cache, cache->early_arrivals.data()).replies;
+    const request_arrays *asked = &cache->asked;
+    uint32_t *starts = cache->miss_starts.data(), kept = 0;
+    bool have_slots = true;
+    for (uint32_t table = 0, i = 0; table < cache->table_count; starts[++table] = kept)
+        for (; i < starts[table + 1]; i++) {
+            if (replies[i].kind != REPLY_NONE) continue;
+            have_slots &= asked->has_slot[i] != 0;
+            asked->hashes[kept] = asked->hashes[i];
+            asked->counts[kept] = asked->counts[i];
+            asked->scores[kept] = asked->scores[i];
+            asked->has_slot[kept] = asked->has_slot[i];
+            cache->origins.data()[kept++] = i;
+        }
+    cache->misses = kept;
+    return have_slots;
+}
+
+static status mark_rows(row_cache *cache, work_queue *queue, const moment *now, uint8_t *has_row)
+{
     cache->dirty_flags |= now ? DIRTY_USAGE | DIRTY_VALUES : (int)DIRTY_VALUES;
-    cache->marked = true;
-    return LAUNCH(mark_used, queue->stream, cache->table_starts()[cache->table_count], cache->sets,
-                  resolution_of(cache), now != nullptr, now ? *now : moment{}, has_row);
+    cache->found->flushes = cache->flushes;
+    cache->found->all_cached = cache->replies.uncached == 0;
+    hit_log log = {};
+    if (now && cache->samples_hits) log = {cache->hit_count.data(), cache->hits.data()};
+    if (log.count) TRY(queue_fill(queue, log.count, 0, sizeof *log.count));
+    TRY(LAUNCH(mark_used, queue->stream, cache->table_starts()[cache->table_count], cache->sets,
+               resolution_of(cache), now != nullptr, now ? *now : moment{}, has_row, log));
+    if (!log.count) return STATUS_OK;
+    cache->has_hits = true;
+    cache->hit_step = now->step;
+    return cache->host_hit_count.read(queue, log.count, 1);
 }
 
-status cache_return_uncached(row_cache *cache, work_queue *queue)
+status cache_commit(row_cache *cache, work_queue *queue, reply_totals replies, const moment *now,
+                    uint8_t *has_row)
 {
+    cache->replies = replies;
+    if (cache->misses > 0) TRY(bring_in_misses(cache, queue));
+    if (cache->purpose == FOR_PREFETCH)
+        cache->can_resume = cache->misses == 0 || keep_unanswered(cache);
+    if (cache->purpose != FOR_TRAINING && cache->purpose != FOR_UPDATE) return STATUS_OK;
+    return mark_rows(cache, queue, now, has_row);
+}
+
+status cache_return_uncached(row_cache *cache, work_queue *queue, returned_rows *rows)
+{
+    *rows = {};
     if (cache->replies.uncached == 0) return STATUS_OK;
     char *staged = cache->host_arrivals.data();
     TRY(queue_read(queue, staged, cache->arrivals.data(), arrival_bytes(cache)));
     TRY(queue_wait(queue));
 
     /* All records go back to the host. Cached rows' records are unchanged, so returning them does
-     * no harm. The requests' arrays are no longer needed, and are reused. */
+     * no harm. The requests' arrays and the spans of flushes are idle, and are reused. */
     reply_arrays returned = replies_in(cache, staged);
-    request_arrays room(cache->host_requests.data(), cache->misses);
+    record_span *spans = cache->flushed.spans.data();
     const uint32_t *starts = cache->miss_starts.data();
+    uint32_t count = 0;
     for (uint32_t table = 0; table < cache->table_count; table++) {
-        const char *records =
-            returned.records + (size_t)returned.table_sectors[table] * SECTOR_BYTES;
-        record_span span = {0, 0, 0, table, cache->tables.data()[table].record_size};
+        spans[table] = {(uint64_t)returned.table_sectors[table] * SECTOR_BYTES, count, 0, table,
+                        cache->tables.data()[table].record_size};
         for (uint32_t i = starts[table]; i < starts[table + 1]; i++)
-            span.count += returned.replies[i].kind != REPLY_NONE;
-        for (size_t i = 0; i < span.count; i++)
-            room.hashes[i] =
-                reinterpret_cast<const record_header *>(records + i * span.record_bytes)->hash;
-        returned_rows rows = {&span, 1, span.count, room.hashes, records, room.counts, false};
-        cache->host->check_in(cache->context, &rows);
+            if (returned.replies[i].kind != REPLY_NONE)
+                cache->asked.hashes[count++] = cache->asked.hashes[i];
+        spans[table].count = count - spans[table].first;
     }
+    *rows = {spans,
+             cache->table_count,
+             count,
+             cache->asked.hashes,
+             returned.records,
+             cache->asked.counts,
+             false};
     return STATUS_OK;
 }

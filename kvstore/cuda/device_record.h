@@ -83,6 +83,19 @@ typedef struct reply_arrays {
     char *records;
 } reply_arrays;
 
+/* Cached rows that the last forward pass used, from a sample of the hashes, as they were before. */
+typedef struct sampled_hits {
+    const record_header *rows;
+    uint32_t count, step;
+} sampled_hits;
+
+/* What the cache gives the host to answer. The arrays stay valid until the call ends. */
+typedef struct miss_list {
+    row_requests requests;
+    reply_arrays answers;
+    sampled_hits hits;
+} miss_list;
+
 typedef struct reply_totals {
     size_t bytes; /* of the records */
     uint32_t uncached, absent;

@@ -1,8 +1,13 @@
-/* Chooses the cached rows that go back to the host. However large the cache is, that takes one wait
- * for their number, and one for each transfer. */
+/* Chooses the cached rows that go back to the host. A pass looks at each candidate once, and takes
+ * one wait for the number of rows and one for each transfer. */
 #include "kvstore/cuda/cache.cuh"
 
-enum { NAMES_AT_A_TIME = 1 << 20, ALL_DIRTY = DIRTY_USAGE | DIRTY_VALUES };
+enum { ALL_DIRTY = DIRTY_USAGE | DIRTY_VALUES };
+
+/* The buffer for flushes is as large as the cache, within these limits. A pass has room for one row
+ * for each BYTES_PER_CHOICE of the buffer. */
+static constexpr size_t LEAST_FLUSH_BYTES = 1 * MIB, MOST_FLUSH_BYTES = 48 * MIB;
+enum { BYTES_PER_CHOICE = 128 };
 
 /* ---- Choosers. Each looks at `count` candidates ---- */
 
@@ -24,7 +29,7 @@ struct in_slices {
                                   &header->usage, row_of(header)) <= slice->highest_key;
         bool whole = recalls ? leaves || slice->ranking.rule.limits.min_l2 > 0 : !usage_only;
         uint8_t sent = whole && dirty ? ALL_DIRTY : dirty & DIRTY_USAGE;
-        return {slot, sent, leaves, header->table};
+        return {slot, (uint16_t)header->table, sent, leaves};
     }
 };
 
@@ -38,7 +43,7 @@ struct by_name {
     {
         uint32_t slot = cache.find(table, hashes[i]);
         if (slot == NOT_CACHED) return {};
-        return {slot, (uint8_t)(cache.dirty_flags[slot] ? ALL_DIRTY : 0), leaves, table};
+        return {slot, (uint16_t)table, (uint8_t)(cache.dirty_flags[slot] ? ALL_DIRTY : 0), leaves};
     }
 };
 
@@ -51,56 +56,37 @@ struct victims_of {
     {
         uint32_t slot = missed[i].slot;
         if (slot == NOT_CACHED || cache.dirty_flags[slot] == 0) return {};
-        return {slot, ALL_DIRTY, false, cache.record_at(slot)->table};
+        return {slot, (uint16_t)cache.record_at(slot)->table, ALL_DIRTY, false};
     }
 };
 
 template <typename Chooser>
-KERNEL count_chosen(cache_view cache, Chooser choose, counter *tally)
+KERNEL choose_rows(cache_view cache, Chooser choose, counter *tally, choice *choices, uint32_t room)
 {
     if (thread_index() >= choose.count) return;
     choice row = choose(cache, (uint32_t)thread_index());
-    if (row.leaves) atomicMax(&tally[0], cache.stamps[row.slot]);
-    if (row.sent) atomicAdd(&tally[1 + row.segment()], counter{1});
-}
-
-template <typename Chooser>
-KERNEL list_chosen(cache_view cache, Chooser choose, counter *cursors, uint32_t *list)
-{
-    if (thread_index() >= choose.count) return;
-    choice row = choose(cache, (uint32_t)thread_index());
-    if (row.sent) list[atomicAdd(&cursors[row.segment()], counter{1})] = row.slot;
-}
-
-/* Threads may meet in a set, but each only ever clears the slot of its own row. */
-template <typename Chooser>
-KERNEL clear_chosen(cache_view cache, Chooser choose)
-{
-    if (thread_index() >= choose.count) return;
-    choice row = choose(cache, (uint32_t)thread_index());
-    if (row.sent) cache.dirty_flags[row.slot] &= (uint8_t)~row.sent;
-    if (!row.leaves) return;
-    cache.tags[row.slot] = 0;
-    cache.stamps[row.slot] = 0;
+    if (!row.sent && !row.leaves) return;
+    counter place = atomicAdd(&tally[CHOSEN], counter{1});
+    if (place >= room) return;
+    choices[place] = row;
+    if (row.leaves) atomicMax(&tally[NEWEST_LOSS], cache.stamps[row.slot]);
+    if (row.sent) atomicAdd(&tally[FIRST_SEGMENT + row.segment()], counter{1});
 }
 
 /* ---- The steps ---- */
 
 template <typename Chooser>
-static status count_rows(row_cache *cache, work_queue *queue, writeback *rows, Chooser choose)
+static status start_choosing(row_cache *cache, work_queue *queue, writeback *rows, Chooser choose)
 {
-    TRY(LAUNCH(count_chosen<Chooser>, queue->stream, choose.count, cache->sets, choose,
-               rows->tally.data()));
-    return rows->host_tally.read(queue, rows->tally.data(), 1 + rows->segments);
+    TRY(LAUNCH(choose_rows<Chooser>, queue->stream, choose.count, cache->sets, choose,
+               rows->tally.data(), rows->choices.data(), rows->room));
+    return rows->host_tally.read(queue, rows->tally.data(), FIRST_SEGMENT + rows->segments);
 }
 
-template <typename Chooser>
-static status list_rows(row_cache *cache, work_queue *queue, writeback *rows, Chooser choose)
+static status list_rows(row_cache *cache, work_queue *queue, writeback *rows)
 {
-    cache->last_loss = MAX(cache->last_loss, rows->host_tally.data()[0]);
-    TRY(writeback_place(rows, queue));
-    return LAUNCH(list_chosen<Chooser>, queue->stream, rows->listed ? choose.count : 0, cache->sets,
-                  choose, rows->tally.data() + 1, rows->list.data());
+    cache->last_loss = MAX(cache->last_loss, rows->host_tally.data()[NEWEST_LOSS]);
+    return writeback_list(rows, queue);
 }
 
 static status pack_rows(row_cache *cache, work_queue *queue, writeback *rows, size_t most_bytes)
@@ -109,46 +95,18 @@ static status pack_rows(row_cache *cache, work_queue *queue, writeback *rows, si
                           most_bytes);
 }
 
-static void check_in(row_cache *cache, work_queue *queue, const writeback *rows, bool may_repeat)
-{
-    returned_rows received = writeback_received(rows, may_repeat);
-    profiled("host: check in", queue->stream,
-             [&] { cache->host->check_in(cache->context, &received); });
-}
-
-template <typename Chooser>
-static status write_back(row_cache *cache, work_queue *queue, Chooser choose, size_t transfer_bytes,
-                         bool may_repeat)
-{
-    writeback *rows = &cache->flushed;
-    cache->marked = false;
-    TRY(writeback_start(rows, queue, cache->table_count));
-    TRY(count_rows(cache, queue, rows, choose));
-    TRY(queue_wait(queue));
-    TRY(list_rows(cache, queue, rows, choose));
-    while (rows->first + rows->count < rows->listed) {
-        TRY(pack_rows(cache, queue, rows, transfer_bytes));
-        TRY(queue_read(queue, rows->host_buffer.data(), rows->buffer.data(), rows->bytes()));
-        TRY(queue_wait(queue));
-        check_in(cache, queue, rows, may_repeat);
-    }
-    /* The flags are cleared last, so that a failed transfer loses nothing. */
-    return LAUNCH(clear_chosen<Chooser>, queue->stream, choose.count, cache->sets, choose);
-}
-
 /* ---- Victims ---- */
 
-status cache_count_victims(row_cache *cache, work_queue *queue)
+status cache_choose_victims(row_cache *cache, work_queue *queue)
 {
-    return count_rows(cache, queue, &cache->victims,
-                      victims_of{cache->misses, cache->missed.data()});
+    return start_choosing(cache, queue, &cache->victims,
+                          victims_of{cache->misses, cache->missed.data()});
 }
 
 status cache_send_victims(row_cache *cache, work_queue *queue)
 {
     writeback *rows = &cache->victims;
-    victims_of choose = {cache->misses, cache->missed.data()};
-    TRY(list_rows(cache, queue, rows, choose));
+    TRY(list_rows(cache, queue, rows));
     if (rows->listed == 0) return STATUS_OK;
     TRY(pack_rows(cache, queue, rows, SIZE_MAX));
     TRY(stream_follow(cache->outbound, queue->stream, queue->marker));
@@ -159,70 +117,111 @@ status cache_send_victims(row_cache *cache, work_queue *queue)
     }));
     CUDA_TRY(cudaEventRecord(cache->victims_arrived, cache->outbound));
     cache->victims_pending = true;
-    cache->victims_purpose = cache->purpose;
-    return LAUNCH(clear_chosen<victims_of>, queue->stream, choose.count, cache->sets, choose);
+    return writeback_finish(rows, queue, cache->sets);
 }
 
-status cache_settle(row_cache *cache, work_queue *queue)
+status cache_take_victims(row_cache *cache, work_queue *queue, returned_rows *rows)
 {
+    *rows = {};
     if (!cache->victims_pending) return STATUS_OK;
     TRY(queue_wait_for(queue, cache->victims_arrived));
-    check_in(cache, queue, &cache->victims, false);
+    *rows = writeback_received(&cache->victims, false);
     cache->victims_pending = false;
     return STATUS_OK;
 }
 
 /* ---- For the host's sweeps, checkpoints, reads and writes ---- */
 
-static status write_back_slices(row_cache *cache, work_queue *queue, const sweep_slice *slices,
-                                in_slices choose, size_t transfer_bytes)
+status cache_reserve_flushes(row_cache *cache, work_queue *queue)
 {
-    bool any = false;
-    for (uint32_t i = 0; i < cache->table_count; i++) any |= slices[i].range.hash_scale != 0;
-    if (!any) return STATUS_OK;
-    TRY(cache->device_slices.assign(queue, slices, cache->table_count));
-    choose.slices = cache->device_slices.data();
-    return write_back(cache, queue, choose, transfer_bytes, false);
-}
-
-status cache_flush(row_cache *cache, work_queue *queue, const sweep_range *ranges, bool usage_only,
-                   size_t transfer_bytes)
-{
-    TRY(cache_settle(cache, queue));
-    uint8_t wanted = usage_only ? (int)DIRTY_USAGE : (int)ALL_DIRTY;
-    if (!(cache->dirty_flags & wanted)) return STATUS_OK;
-    in_slices choose = {cache->slot_count, nullptr, usage_only, false, 0};
-    if (!ranges) {
-        TRY(write_back(cache, queue, choose, transfer_bytes, false));
-        cache->dirty_flags &= (uint8_t)~wanted;
-        return STATUS_OK;
-    }
+    size_t bytes = CLAMP(cache->memory.capacity, LEAST_FLUSH_BYTES, MOST_FLUSH_BYTES);
+    for (uint32_t t = 0; t < cache->table_count; t++)
+        bytes = MAX(bytes, cache->tables.data()[t].record_size + sizeof(uint64_t));
+    TRY(cache->flushed.buffer.reserve(queue, bytes));
+    TRY(cache->device_slices.reserve(queue, cache->table_count));
     TRY(cache->slices.reserve(cache->table_count));
-    for (uint32_t i = 0; i < cache->table_count; i++) cache->slices.data()[i] = {ranges[i], {}, 0};
-    return write_back_slices(cache, queue, cache->slices.data(), choose, transfer_bytes);
+    return writeback_reserve(&cache->flushed, queue, cache->table_count,
+                             (uint32_t)(bytes / BYTES_PER_CHOICE));
 }
 
-status cache_recall(row_cache *cache, work_queue *queue, const sweep_slice *slices,
-                    size_t transfer_bytes)
+static uint8_t flags_to_clear(const upper_request *request)
 {
-    TRY(cache_settle(cache, queue));
-    if (!cache->holds_rows) return STATUS_OK;
-    counter spared_stamp = cache->locating ? cache->clock : ~counter{0};
-    return write_back_slices(cache, queue, slices,
-                             {cache->slot_count, nullptr, false, true, spared_stamp},
-                             transfer_bytes);
+    return request->usage_only ? (int)DIRTY_USAGE : (int)ALL_DIRTY;
 }
 
-status cache_take_back(row_cache *cache, work_queue *queue, uint32_t table, const uint64_t *hashes,
-                       size_t count, bool only_to_read, size_t transfer_bytes)
+static bool has_work(const row_cache *cache, const upper_request *request)
 {
-    TRY(cache_settle(cache, queue));
-    if (only_to_read ? !cache->dirty_flags : !cache->holds_rows) return STATUS_OK;
-    for (size_t first = 0; first < count; first += NAMES_AT_A_TIME) {
-        size_t part = MIN(count - first, (size_t)NAMES_AT_A_TIME);
-        TRY(cache->named.assign(queue, hashes + first, part));
-        TRY(write_back(cache, queue, by_name{part, table, cache->named.data(), !only_to_read},
-                       transfer_bytes, only_to_read));
+    bool in_range = !request->ranges && !request->slices;
+    for (uint32_t t = 0; t < cache->table_count && !in_range; t++)
+        in_range = (request->ranges ? request->ranges[t] : request->slices[t].range).hash_scale;
+    bool drops = request->action == UPPER_RECALL || request->action == UPPER_TAKE_BACK;
+    return in_range && (drops ? cache->holds_rows : cache->dirty_flags & flags_to_clear(request));
+}
+
+/* The names lie in the transfer buffer, which is idle until the rows are packed. */
+static status choose_named(row_cache *cache, work_queue *queue, const upper_request *request)
+{
+    writeback *rows = &cache->flushed;
+    size_t count = MIN(request->count - cache->names_done, (size_t)rows->room);
+    uint64_t *names = reinterpret_cast<uint64_t *>(rows->buffer.data());
+    TRY(queue_write(queue, names, request->hashes + cache->names_done, count * sizeof *names));
+    cache->names_done += count;
+    return start_choosing(
+        cache, queue, rows,
+        by_name{count, request->table, names, request->action == UPPER_TAKE_BACK});
+}
+
+static status choose_in_slices(row_cache *cache, work_queue *queue, const upper_request *request,
+                               bool spares_call)
+{
+    const sweep_slice *slices = request->ranges ? cache->slices.data() : request->slices;
+    for (uint32_t t = 0; request->ranges && t < cache->table_count; t++)
+        cache->slices.data()[t] = {request->ranges[t], {}, 0};
+    if (slices) TRY(cache->device_slices.assign(queue, slices, cache->table_count));
+    return start_choosing(cache, queue, &cache->flushed,
+                          in_slices{cache->slot_count,
+                                    slices ? cache->device_slices.data() : nullptr,
+                                    request->usage_only, request->action == UPPER_RECALL,
+                                    spares_call ? cache->clock : ~counter{0}});
+}
+
+static status start_pass(row_cache *cache, work_queue *queue, const upper_request *request,
+                         bool spares_call)
+{
+    cache->flushes++;
+    cache->can_resume = false;
+    TRY(writeback_start(&cache->flushed, queue));
+    TRY(request->hashes ? choose_named(cache, queue, request)
+                        : choose_in_slices(cache, queue, request, spares_call));
+    TRY(queue_wait(queue));
+    return list_rows(cache, queue, &cache->flushed);
+}
+
+status cache_write_back(row_cache *cache, work_queue *queue, const upper_request *request,
+                        bool spares_call, size_t most_bytes, returned_rows *out)
+{
+    ASSERT(!cache->victims_pending);
+    writeback *rows = &cache->flushed;
+    if (out->count == 0) {
+        if (!has_work(cache, request)) return STATUS_OK;
+        cache->names_done = 0;
+        TRY(start_pass(cache, queue, request, spares_call));
     }
+    *out = {};
+    while (rows->first + rows->count == rows->listed) {
+        /* The flags are cleared last, so that a failed transfer loses nothing. The next pass then
+         * chooses only rows that this one had no room for. */
+        TRY(writeback_finish(rows, queue, cache->sets));
+        if (rows->host_tally.data()[CHOSEN] <= rows->room && cache->names_done == request->count) {
+            if (request->action == UPPER_FLUSH && !request->ranges)
+                cache->dirty_flags &= (uint8_t)~flags_to_clear(request);
+            return cache_report_counts(cache, queue);
+        }
+        TRY(start_pass(cache, queue, request, spares_call));
+    }
+    TRY(pack_rows(cache, queue, rows, MIN(most_bytes, rows->buffer.capacity)));
+    TRY(queue_read(queue, rows->host_buffer.data(), rows->buffer.data(), rows->bytes()));
+    TRY(queue_wait(queue));
+    *out = writeback_received(rows, request->action == UPPER_READ);
     return STATUS_OK;
 }

@@ -82,7 +82,7 @@ status grouper_reserve(grouper *work, work_queue *queue, uint64_t count)
     return work->sorted_keys.reserve(queue, count);
 }
 
-static status grouping_reserve(grouping *groups, work_queue *queue, size_t keys, size_t segments)
+status grouping_reserve(grouping *groups, work_queue *queue, size_t keys, size_t segments)
 {
     TRY(groups->storage.reserve(queue, 3 * keys + segments / 2 + 2));
     groups->keys = (uint32_t)keys;

@@ -46,6 +46,9 @@ struct grouper {
 /* Makes room for `count` keys in `hashes` and `segments`, for the caller to fill. */
 status grouper_reserve(grouper *work, work_queue *queue, uint64_t count);
 
+/* Makes room in a grouping that the caller fills by itself. */
+status grouping_reserve(grouping *groups, work_queue *queue, size_t keys, size_t segments);
+
 status group_keys(grouper *work, work_queue *queue, uint32_t count, uint32_t segment_count,
                   grouping *groups);
 

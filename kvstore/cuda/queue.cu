@@ -35,6 +35,16 @@ status device_exists(int device)
     return STATUS_OK;
 }
 
+status check_not_capturing(cudaStream_t stream)
+{
+    cudaStreamCaptureStatus capture;
+    CUDA_TRY(cudaStreamIsCapturing(stream, &capture));
+    if (capture == cudaStreamCaptureStatusNone) return STATUS_OK;
+    return FAIL(STATUS_INVALID_ARGUMENT,
+                "the stream is being captured into a CUDA graph, which could not replay the "
+                "store's work on the host. Make this call outside the graph");
+}
+
 status device_scope::enter(int device)
 {
     int current;
@@ -44,9 +54,15 @@ status device_scope::enter(int device)
     return STATUS_OK;
 }
 
-device_scope::~device_scope()
+void device_scope::leave()
 {
     if (previous >= 0) (void)cudaSetDevice(previous);
+    previous = -1;
+}
+
+device_scope::~device_scope()
+{
+    leave();
 }
 
 status queue_open(work_queue *queue)
@@ -88,19 +104,26 @@ status queue_wait(work_queue *queue)
 {
     CUDA_TRY(cudaEventRecord(queue->marker, queue->stream));
     TRY(queue_wait_for(queue, queue->marker));
-    queue->written_bytes = 0;
+    queue->waits++;
+    queue->written_done = queue->written_end;
     return STATUS_OK;
 }
 
 status queue_write(work_queue *queue, void *to, const void *from, size_t bytes)
 {
     if (bytes == 0) return STATUS_OK;
-    if (!queue->written.start || queue->written_bytes + bytes > queue->written.capacity) {
+    pinned_block *ring = &queue->written;
+    size_t size = round_up(bytes, 16);
+    if (size > ring->capacity) {
         TRY(queue_wait(queue));
-        TRY(queue->written.reserve_bytes(MAX(bytes, (size_t)WRITE_ROOM)));
+        TRY(ring->reserve_bytes(MAX(size, (size_t)WRITE_ROOM)));
     }
-    char *staged = static_cast<char *>(queue->written.start) + queue->written_bytes;
-    queue->written_bytes += round_up(bytes, 16);
+    uint64_t start = queue->written_end;
+    if (start % ring->capacity + size > ring->capacity) start = round_up(start, ring->capacity);
+    bool is_busy = queue->written_done < queue->written_end;
+    if (is_busy && start + size - queue->written_done > ring->capacity) TRY(queue_wait(queue));
+    queue->written_end = start + size;
+    char *staged = static_cast<char *>(ring->start) + start % ring->capacity;
     return queue_send(queue, to, memcpy(staged, from, bytes), bytes);
 }
 
@@ -141,6 +164,19 @@ status device_block::reserve_bytes(cudaStream_t stream, size_t bytes)
     TRY(allocation_status(cudaMallocAsync(&memory, capacity, stream), "GPU", capacity));
     start = memory;
     return STATUS_OK;
+}
+
+status host_block::reserve_bytes(size_t bytes)
+{
+    if (start && bytes <= capacity) return STATUS_OK;
+    free(start);
+    capacity = with_room_to_grow(bytes);
+    return alloc_zeroed(&start, capacity, 1);
+}
+
+host_block::~host_block()
+{
+    free(start);
 }
 
 static std::atomic<bool> frees_may_wait{true};

@@ -12,7 +12,7 @@ extern "C" {
 #include "kvstore/base/alloc.h"
 #include "kvstore/base/arith.h"
 #include "kvstore/base/clock.h"
-#include "kvstore/cuda/host_calls.h"
+#include "kvstore/cuda/device_record.h"
 }
 
 /* What CUDA's 64-bit atomics take. */
@@ -23,10 +23,14 @@ status cuda_status(cudaError_t result, const char *call);
 
 status device_exists(int device);
 
+/* Refuses a stream that is being captured into a CUDA graph. */
+status check_not_capturing(cudaStream_t stream);
+
 /* Makes a device current until the end of the scope. */
 struct device_scope {
     int previous = -1;
     status enter(int device);
+    void leave();
     ~device_scope();
 };
 
@@ -55,12 +59,15 @@ struct pinned_block {
 
 struct work_queue {
     cudaStream_t stream; /* of the call under way */
-    cudaStream_t side;   /* for prefetches, and the calls that come with no stream */
+    cudaStream_t side;   /* its own, for calls that come with no stream */
     cudaEvent_t marker;
 
-    /* What queue_write has been given since the last wait. */
+    counter waits; /* by queue_wait, so far */
+
+    /* A ring for queue_write. Of all the bytes so far, the GPU is known to have read the first
+     * `written_done`. */
     pinned_block written;
-    size_t written_bytes;
+    uint64_t written_end, written_done;
 
     /* A stream can be stuck behind a rank that has died, so every wait calls this, and ends if it
      * fails. */
@@ -102,15 +109,13 @@ struct device_block {
     ~device_block();
 };
 
-struct host_block : buffer {
-    host_block() : buffer()
-    {
-    }
+struct host_block {
+    void *start = nullptr;
+    size_t capacity = 0;
+    status reserve_bytes(size_t bytes);
+    host_block() = default;
     host_block(const host_block &) = delete;
-    ~host_block()
-    {
-        buffer_free(this);
-    }
+    ~host_block();
 };
 
 template <typename T>
@@ -148,14 +153,14 @@ struct pinned_array : pinned_block {
 };
 
 template <typename T>
-struct host_array : private host_block {
+struct host_array : host_block {
     T *data() const
     {
-        return static_cast<T *>(buffer::data);
+        return static_cast<T *>(start);
     }
     status reserve(size_t count)
     {
-        return buffer_reserve(this, count * sizeof(T));
+        return reserve_bytes(count * sizeof(T));
     }
 };
 

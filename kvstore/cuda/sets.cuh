@@ -17,7 +17,9 @@ static constexpr uint32_t NOT_CACHED = UINT32_MAX;
 struct cached_table {
     row_shape shape;
     decay_rule decay;
+    uint32_t sampled_below; /* see sampled_hits */
     uint32_t record_size;
+    uint32_t pool;
     uint32_t first_slot, sets; /* of its pool */
     char *records;
 
@@ -44,12 +46,19 @@ struct set_address {
     uint8_t tag;
 };
 
+/* Kernels keep these up to date. */
+struct pool_counts {
+    uint32_t rows;
+    uint32_t displaced; /* rows that lost their slot, or got none. It wraps around */
+};
+
 struct cache_view {
     const cached_table *tables;
     const uint32_t *pools; /* the first table of each pool, in the order of their slots */
     uint32_t pool_count;
     uint8_t *tags, *dirty_flags;
     counter *stamps;
+    pool_counts *counts; /* by pool */
 
     __device__ record_header *record_at(uint32_t slot) const
     {

@@ -1,26 +1,68 @@
 #include "kvstore/cuda/writeback.cuh"
 
-status writeback_start(writeback *rows, work_queue *queue, uint32_t table_count)
+status writeback_reserve(writeback *rows, work_queue *queue, uint32_t table_count, uint32_t room)
 {
     rows->segments = 2 * table_count;
-    rows->listed = rows->first = rows->count = 0;
+    rows->room = room;
     TRY(rows->spans.reserve(rows->segments));
-    TRY(rows->tally.reserve(queue, 1 + rows->segments));
-    return queue_fill(queue, rows->tally.data(), 0, (1 + rows->segments) * sizeof(counter));
+    TRY(rows->device_spans.reserve(queue, rows->segments));
+    TRY(rows->tally.reserve(queue, FIRST_SEGMENT + rows->segments));
+    TRY(rows->choices.reserve(queue, room));
+    return rows->list.reserve(queue, room);
 }
 
-status writeback_place(writeback *rows, work_queue *queue)
+status writeback_start(writeback *rows, work_queue *queue)
 {
+    rows->chosen = rows->listed = rows->first = rows->count = 0;
+    return queue_fill(queue, rows->tally.data(), 0,
+                      (FIRST_SEGMENT + rows->segments) * sizeof(counter));
+}
+
+KERNEL list_chosen(const choice *choices, uint32_t count, counter *cursors, uint32_t *list)
+{
+    if (thread_index() >= count) return;
+    choice row = choices[thread_index()];
+    if (row.sent) list[atomicAdd(&cursors[row.segment()], counter{1})] = row.slot;
+}
+
+status writeback_list(writeback *rows, work_queue *queue)
+{
+    const counter *tally = rows->host_tally.data();
     host_array<counter> starts;
     TRY(starts.reserve(rows->segments));
+    rows->chosen = (uint32_t)MIN(tally[CHOSEN], (counter)rows->room);
     for (uint32_t segment = 0; segment < rows->segments; segment++) {
         starts.data()[segment] = rows->listed;
-        rows->listed += (uint32_t)rows->host_tally.data()[1 + segment];
+        rows->listed += (uint32_t)tally[FIRST_SEGMENT + segment];
     }
     if (rows->listed == 0) return STATUS_OK;
-    TRY(rows->list.reserve(queue, rows->listed));
-    return queue_write(queue, rows->tally.data() + 1, starts.data(),
-                       rows->segments * sizeof(counter));
+    counter *cursors = rows->tally.data() + FIRST_SEGMENT;
+    TRY(queue_write(queue, cursors, starts.data(), rows->segments * sizeof(counter)));
+    return LAUNCH(list_chosen, queue->stream, rows->chosen, rows->choices.data(), rows->chosen,
+                  cursors, rows->list.data());
+}
+
+/* Clears bits of one byte, and returns what the byte was. A row may have been chosen twice. */
+static __device__ uint8_t clear_bits(uint8_t *bytes, uint32_t index, uint8_t bits)
+{
+    uint32_t shift = index % 4 * 8, *word = reinterpret_cast<uint32_t *>(bytes) + index / 4;
+    return (uint8_t)(atomicAnd(word, ~((uint32_t)bits << shift)) >> shift);
+}
+
+KERNEL clear_chosen(cache_view cache, const choice *choices, uint32_t count)
+{
+    if (thread_index() >= count) return;
+    choice row = choices[thread_index()];
+    if (row.sent) clear_bits(cache.dirty_flags, row.slot, row.sent);
+    if (!row.leaves || clear_bits(cache.tags, row.slot, UINT8_MAX) == 0) return;
+    cache.stamps[row.slot] = 0;
+    atomicAdd(&cache.counts[cache.tables[row.table].pool].rows, UINT32_MAX);
+}
+
+status writeback_finish(writeback *rows, work_queue *queue, cache_view cache)
+{
+    return LAUNCH(clear_chosen, queue->stream, rows->chosen, cache, rows->choices.data(),
+                  rows->chosen);
 }
 
 static void lay_out(writeback *rows, const cached_table *tables, size_t most_bytes)
@@ -33,7 +75,7 @@ static void lay_out(writeback *rows, const cached_table *tables, size_t most_byt
     for (uint32_t segment = 0; segment < rows->segments; segment++) {
         uint32_t table = segment / 2, next = rows->first + rows->count;
         uint32_t size = segment % 2 ? tables[table].record_size : (uint32_t)sizeof(record_header);
-        end += (uint32_t)rows->host_tally.data()[1 + segment];
+        end += (uint32_t)rows->host_tally.data()[FIRST_SEGMENT + segment];
         uint32_t left = is_full || end < next ? 0 : end - next;
         size_t fitting = (most_bytes - MIN(rows->bytes(), most_bytes)) / (size + sizeof(uint64_t));
         uint32_t taken = (uint32_t)MIN((size_t)left, MAX(fitting, (size_t)(rows->count == 0)));

@@ -29,7 +29,7 @@ void fill_serve(row_shard *shard, disk_reader *reader, const uint32_t *numbers, 
     shard->fill_limit = fill_share(budget);
     record_map_clear(&shard->fill_queue);
     pthread_mutex_unlock(&shard->fill_lock);
-    if (shard->upper) shard->upper->clear(shard->upper_context);
+    shard_clear_upper_cache(shard);
 }
 
 void fill_touch(row_shard *shard, uint32_t table, const uint32_t *slots, size_t count)

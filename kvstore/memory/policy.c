@@ -11,8 +11,7 @@ void shard_set_usage_rules(row_shard *shard, uint32_t table, decay_rule decay, u
 
 void shard_set_probation(row_shard *shard, uint32_t table, bool applies)
 {
-    /* Only the upper cache knows whether a row has been used again. */
-    shard->tables[table].has_probation = applies && !shard->upper;
+    shard->tables[table].has_probation = applies;
 }
 
 void shard_resize_disk(row_shard *shard, size_t budget, uint64_t limit)

@@ -19,6 +19,7 @@ struct probation {
     size_t first, end;
     buffer pins; /* a bit for each slot, all clear between calls */
     size_t counted_bytes;
+    size_t owed; /* under an upper cache: the arrivals for which no row has left yet */
 
     /* Of the commit under way. */
     bool is_open;
@@ -103,6 +104,11 @@ static void mark_pins(row_table *table, uint64_t *pins, bool pinned)
     }
 }
 
+static bool was_used_again(const row_meta *row, const arrival *came)
+{
+    return row->usage.last.step > came->step;
+}
+
 /* Ends the probation of the `count` oldest rows, and spills those that have not been used again. */
 static status dismiss(row_shard *shard, uint32_t t, size_t count)
 {
@@ -123,7 +129,7 @@ static status dismiss(row_shard *shard, uint32_t t, size_t count)
     for (size_t i = 0; i < count; i++) {
         uint32_t slot = slots[i];
         if (slot == NO_SLOT || bit_at(self->pins.data, slot) ||
-            meta[slot].usage.last.step > oldest[i].step)
+            was_used_again(&meta[slot], &oldest[i]))
             continue;
         /* A pin may have saved the row from the round under way, whose rule would hide its copy. */
         if (row_has_expired(&table->pending_rule, &set->shape, &meta[slot].usage,
@@ -144,38 +150,59 @@ static status dismiss(row_shard *shard, uint32_t t, size_t count)
 }
 
 /* How many of the oldest rows may be dismissed next. The newest have had no chance yet. */
-static size_t rows_due(const probation *self, size_t arrivals, uint32_t rows, uint32_t step,
-                       size_t most)
+static size_t rows_due(const row_table *table, size_t arrivals, uint32_t step, size_t most)
 {
-    size_t length = queue_length(self), room = rows / PROBATION_DIVISOR;
+    const probation *self = table->probation;
+    size_t length = queue_length(self), room = table->sets[SET_ADMITTED].count / PROBATION_DIVISOR;
     size_t over = length + arrivals - MIN(room, length + arrivals);
-    size_t count = MIN(MIN(over, length), MIN(arrivals - self->vacated_count, most));
+    size_t count = MIN(MIN(over, length), most);
     const arrival *oldest = (const arrival *)self->queue.data + self->first;
     while (count && oldest[count - 1].step >= step) count--;
     return count;
 }
 
-void probation_make_way(const row_batch *batch, size_t arrivals, uint32_t step)
+static bool open_for(row_shard *shard, row_table *table, size_t arrivals)
 {
-    row_shard *shard = batch->shard;
-    row_table *table = &shard->tables[batch->table];
     probation *self = table->probation;
-    if (!self) return;
     ASSERT(!self->vacated_count);
-    uint32_t rows = table->sets[SET_ADMITTED].count;
-    self->is_open = self->trial.probation_wins && reserve(self, arrivals, rows) == STATUS_OK;
+    bool is_open = self->trial.probation_wins &&
+                   reserve(self, arrivals, table->sets[SET_ADMITTED].count) == STATUS_OK;
     count_bytes(shard, self,
                 sizeof *self + self->queue.capacity + self->pins.capacity + self->vacated.capacity);
-    if (!self->is_open) return;
-    self->rival = miniatures_weakest(&self->trial, step);
+    return is_open;
+}
 
-    size_t most = MIN(rows_per_write(shard, record_size(table_shape(table), true)), BLOCK);
+/* Spills up to `wanted` rows, and lists their slots in `vacated`. It looks at no row from `end` on.
+ * `arrivals` are about to join the queue. */
+static void vacate(row_shard *shard, uint32_t t, size_t wanted, size_t arrivals, size_t end,
+                   uint32_t step)
+{
+    row_table *table = &shard->tables[t];
+    probation *self = table->probation;
+    size_t block = MIN(rows_per_write(shard, record_size(table_shape(table), true)), BLOCK);
     mark_pins(table, self->pins.data, true);
-    for (size_t count; (count = rows_due(self, arrivals, rows, step, most));)
-        if (dismiss(shard, batch->table, count) != STATUS_OK) break;
+    for (;;) {
+        size_t most = MIN(MIN(block, wanted - self->vacated_count), end - self->first);
+        size_t count = rows_due(table, arrivals, step, most);
+        if (!count || dismiss(shard, t, count) != STATUS_OK) break;
+    }
     mark_pins(table, self->pins.data, false);
     for (size_t i = 0; i < self->vacated_count; i++)
         ((uint64_t *)self->pins.data)[((uint32_t *)self->vacated.data)[i] / 64] = 0;
+}
+
+void probation_make_way(const row_batch *batch, size_t arrivals, uint32_t step)
+{
+    row_shard *shard = batch->shard;
+    probation *self = shard->tables[batch->table].probation;
+    if (!self) return;
+    self->is_open = open_for(shard, &shard->tables[batch->table], arrivals);
+    if (!self->is_open) return;
+    self->rival = miniatures_weakest(&self->trial, step);
+    if (shard->upper)
+        self->owed += arrivals;
+    else
+        vacate(shard, batch->table, arrivals, arrivals, self->end, step);
 }
 
 uint32_t probation_add(row_table *table, uint64_t hash, const row_usage *before, uint32_t step)
@@ -189,4 +216,58 @@ uint32_t probation_add(row_table *table, uint64_t hash, const row_usage *before,
     uint32_t slot = ((uint32_t *)self->vacated.data)[--self->vacated_count];
     row_set_replace(set, slot, hash);
     return slot;
+}
+
+/* ---- Under an upper cache ---- */
+
+uint32_t shard_sampled_below(const row_shard *shard, uint32_t table)
+{
+    const row_table *rows = &shard->tables[table];
+    return rows->has_probation && rows->probation ? rows->probation->trial.sampled_below : 0;
+}
+
+void shard_observe_hit(row_shard *shard, uint32_t table, uint64_t hash, const row_usage *before,
+                       uint32_t step)
+{
+    probation *self = shard->tables[table].probation;
+    if (self && miniatures_sample(&self->trial, hash))
+        miniatures_play(&self->trial, hash, before, step);
+}
+
+/* Brings the oldest rows up to date, and takes those that were not used again out of the upper
+ * cache. `hashes` has room for twice as many. */
+static status take_back_oldest(row_shard *shard, uint32_t t, size_t count, uint64_t *hashes)
+{
+    const row_table *table = &shard->tables[t];
+    const row_set *set = &table->sets[SET_ADMITTED];
+    const arrival *oldest = (const arrival *)table->probation->queue.data + table->probation->first;
+    uint32_t *slots = (uint32_t *)(hashes + count);
+    for (size_t i = 0; i < count; i++) hashes[i] = oldest[i].hash;
+    TRY(shard_take_back(shard, t, hashes, count, true));
+    row_set_find(set, hashes, count, slots);
+    size_t unused = 0;
+    for (size_t i = 0; i < count; i++)
+        if (slots[i] != NO_SLOT && !was_used_again(&row_set_meta(set)[slots[i]], &oldest[i]))
+            hashes[unused++] = hashes[i];
+    return shard_take_back(shard, t, hashes, unused, false);
+}
+
+status shard_end_probations(row_shard *shard, uint32_t t, uint32_t step)
+{
+    row_table *table = &shard->tables[t];
+    probation *self = table->probation;
+    if (!self) return STATUS_OK;
+    size_t owed = self->owed;
+    self->owed = 0;
+    if (!owed || !table->has_probation || !open_for(shard, table, owed)) return STATUS_OK;
+    size_t count = rows_due(table, 0, step, SIZE_MAX);
+    uint64_t *hashes;
+    TRY(ALLOC(hashes, 2 * count));
+    status result = take_back_oldest(shard, t, count, hashes);
+    free(hashes);
+    TRY(result);
+    vacate(shard, t, owed, 0, self->first + count, step);
+    row_set_remove(&table->sets[SET_ADMITTED], self->vacated.data, self->vacated_count);
+    self->vacated_count = 0;
+    return STATUS_OK;
 }

@@ -2,7 +2,10 @@
  * probation: unless it is used again within a few steps, a later row from disk takes its slot.
  *
  * Such a row is in the table like any other, so no other call knows of probation. It leaves without
- * a sweep, and no row moves. Probation is only advice: after any failure, rows just stay. */
+ * a sweep, and no row moves. Probation is only advice: after any failure, rows just stay.
+ *
+ * Under an upper cache, a commit cannot tell which rows were used again. There the arrivals get
+ * slots of their own, and shard_end_probations later removes as many rows. */
 #pragma once
 
 #include "kvstore/memory/table.h"

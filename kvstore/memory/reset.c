@@ -5,7 +5,7 @@
 
 void shard_reset(row_shard *shard)
 {
-    if (shard->upper) shard->upper->clear(shard->upper_context);
+    shard_clear_upper_cache(shard);
     for (row_table *table = shard->tables; table < shard->tables + shard->table_count; table++) {
         ASSERT(!table->pinned);
         probation_free(shard, table);

@@ -14,8 +14,7 @@
 #include "kvstore/base/alloc.h"
 #include "kvstore/disk/settings.h"
 #include "kvstore/row/hash.h"
-#include "kvstore/row/ranking.h"
-#include "kvstore/row/sweep_range.h"
+#include "kvstore/row/upper_request.h"
 
 typedef struct row_shard row_shard;
 
@@ -26,21 +25,10 @@ status shard_create(uint32_t table_count, uint32_t ranks, hash_range owned, row_
 status shard_define_table(row_shard *shard, uint32_t table, const row_shape *shape,
                           decay_rule decay, uint32_t admit_after);
 
-/* Copies of rows above the shard, in a GPU, which may be newer than the shard's own. */
-typedef struct upper_cache {
-    /* Updates the shard's rows in each table's range, and pins the rows of open batches. With NULL
-     * ranges it updates all rows, and pins none. */
-    status (*flush)(void *context, const sweep_range *ranges, bool usage_only);
-    /* As flush, for a sweep of each table's slice. It also drops the copies of the rows that the
-     * sweep may evict. */
-    status (*recall)(void *context, const sweep_slice *slices);
-    /* Updates the shard's rows and, unless they are only to be read, drops the copies. */
-    status (*take_back)(void *context, uint32_t table, const uint64_t *hashes, size_t count,
-                        bool only_to_read);
-    void (*clear)(void *context);
-} upper_cache;
-
-void shard_attach_upper_cache(row_shard *shard, const upper_cache *calls, void *context);
+/* The cache above the shard, in a GPU. Before rows may be removed, it pins those of open batches.
+ */
+typedef status upper_cache(void *context, const upper_request *request);
+void shard_attach_upper_cache(row_shard *shard, upper_cache *cache, void *context);
 
 uint32_t shard_table_count(const row_shard *shard);
 /* The number that names a table on disk and in checkpoints. */
@@ -92,6 +80,16 @@ void shard_resize_disk(row_shard *shard, size_t budget, uint64_t limit);
 
 /* While it applies, rows that training fetches may take the place of others: see probation.h. */
 void shard_set_probation(row_shard *shard, uint32_t table, bool applies);
+
+/* ---- Probation under an upper cache, which alone sees its hits: probation.c ---- */
+
+/* The table wants to hear of the uses of hashes whose low half is below this. */
+uint32_t shard_sampled_below(const row_shard *shard, uint32_t table);
+void shard_observe_hit(row_shard *shard, uint32_t table, uint64_t hash, const row_usage *before,
+                       uint32_t step);
+
+/* Spills as many rows whose probation has run out as have come from disk since the last call. */
+status shard_end_probations(row_shard *shard, uint32_t table, uint32_t step);
 
 /* ---- Starting over, and ending: reset.c ---- */
 

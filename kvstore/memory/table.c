@@ -28,17 +28,23 @@ status shard_define_table(row_shard *shard, uint32_t table, const row_shape *sha
 
 /* ---- The upper cache. A reader's rows never change, so it has nothing to bring back ---- */
 
-void shard_attach_upper_cache(row_shard *shard, const upper_cache *calls, void *context)
+void shard_attach_upper_cache(row_shard *shard, upper_cache *cache, void *context)
 {
-    shard->upper = calls;
+    shard->upper = cache;
     shard->upper_context = context;
+}
+
+static status bring_back(const row_shard *shard, upper_request request)
+{
+    if (!shard->upper || shard_is_cache(shard)) return STATUS_OK;
+    return shard->upper(shard->upper_context, &request);
 }
 
 status shard_flush(row_shard *shard, const sweep_range *ranges, bool usage_only)
 {
     for (uint32_t t = 0; t < shard->table_count; t++) shard_apply_uses(shard, t);
-    if (!shard->upper || shard_is_cache(shard)) return STATUS_OK;
-    return shard->upper->flush(shard->upper_context, ranges, usage_only);
+    return bring_back(shard,
+                      (upper_request){UPPER_FLUSH, .ranges = ranges, .usage_only = usage_only});
 }
 
 status shard_recall(row_shard *shard, const sweep_slice *slices)
@@ -47,16 +53,23 @@ status shard_recall(row_shard *shard, const sweep_slice *slices)
     for (uint32_t t = 0; t < shard->table_count; t++)
         if (expiry_is_set(&slices[t].ranking.rule.limits))
             shard->tables[t].pending_rule = slices[t].ranking.rule;
-    if (!shard->upper || shard_is_cache(shard)) return STATUS_OK;
-    return shard->upper->recall(shard->upper_context, slices);
+    return bring_back(shard, (upper_request){UPPER_RECALL, .slices = slices});
 }
 
 status shard_take_back(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count,
                        bool only_to_read)
 {
     shard_apply_uses(shard, table);
-    if (!shard->upper || shard_is_cache(shard) || !count) return STATUS_OK;
-    return shard->upper->take_back(shard->upper_context, table, hashes, count, only_to_read);
+    if (!count) return STATUS_OK;
+    return bring_back(shard, (upper_request){only_to_read ? UPPER_READ : UPPER_TAKE_BACK,
+                                             .table = table, .hashes = hashes, .count = count});
+}
+
+/* That fails only if the CUDA context is broken, and then every lookup fails too. */
+void shard_clear_upper_cache(row_shard *shard)
+{
+    if (shard->upper)
+        (void)shard->upper(shard->upper_context, &(upper_request){.action = UPPER_FORGET});
 }
 
 /* ---- Measuring ---- */

@@ -45,10 +45,10 @@ struct row_shard {
     row_table *tables; /* in config order */
     uint32_t table_count, ranks;
     hash_range owned;
-    disk_tier *tier;          /* a trainer's, which it owns */
-    disk_reader *reader;      /* a reader's, which it borrows */
-    size_t buffer_bytes;      /* of a write buffer, by which work is cut into pieces */
-    const upper_cache *upper; /* or NULL */
+    disk_tier *tier;     /* a trainer's, which it owns */
+    disk_reader *reader; /* a reader's, which it borrows */
+    size_t buffer_bytes; /* of a write buffer, by which work is cut into pieces */
+    upper_cache *upper;  /* or NULL */
     void *upper_context;
     row_capture *capture; /* NULL unless a checkpoint still needs rows from memory */
     uint64_t probation_bytes;
@@ -107,3 +107,4 @@ status shard_read_disk(row_shard *shard, uint32_t table, const uint64_t *hashes,
 
 status shard_take_back(row_shard *shard, uint32_t table, const uint64_t *hashes, size_t count,
                        bool only_to_read);
+void shard_clear_upper_cache(row_shard *shard);

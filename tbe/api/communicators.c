@@ -1,6 +1,6 @@
 /* The NCCL communicator's calls, which libebbkv_cuda carries out. MPI's are in libebbkv_mpi. */
 #include "tbe/api/call.h"
-#include "tbe/cuda/host/engine.h"
+#include "tbe/cuda/host/library.h"
 
 static const double DEFAULT_NCCL_TIMEOUT = 600;
 
@@ -8,7 +8,7 @@ ebb_status ebb_nccl_id(void *id)
 {
     const device_library *library;
     API_TRY(require(id, "ebb_nccl_id: `id`"));
-    API_TRY(device_library_load(&device_host_calls, &library));
+    API_TRY(device_library_load(&library));
     return (ebb_status)library->nccl_id(id);
 }
 
@@ -44,13 +44,12 @@ ebb_status ebb_nccl_comm_create(const ebb_nccl_options *options, ebb_comm **comm
     API_TRY(require(comm, "comm"));
     API_TRY(IMPORT(&copy, options, "options"));
     API_TRY(complete_options(&copy, &host));
-    API_TRY(device_library_load(&device_host_calls, &library));
+    API_TRY(device_library_load(&library));
     return (ebb_status)library->nccl_create(&copy, comm);
 }
 
 void ebb_nccl_comm_destroy(ebb_comm *comm)
 {
     const device_library *library;
-    if (comm && device_library_load(&device_host_calls, &library) == STATUS_OK)
-        library->nccl_destroy(comm);
+    if (comm && device_library_load(&library) == STATUS_OK) library->nccl_destroy(comm);
 }

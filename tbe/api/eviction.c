@@ -47,6 +47,8 @@ ebb_status ebb_step(ebb_store *store, const double *now, bool *round_started)
         clock_end_step(clock, seconds);
         result = advance_checkpoint(store, end_step(store, &started));
     }
+    if (result == STATUS_OK && store->engine->calls->end_step)
+        result = store->engine->calls->end_step(store->engine);
     if (round_started) *round_started = started;
     return api_leave(store, result);
 }

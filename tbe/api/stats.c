@@ -53,6 +53,7 @@ static ebb_store_stats read_under_lock(const ebb_store *store)
         .growth_bytes = monitor_growth_per_step(&store->monitor).added,
     };
     fill_rounds(&store->room.history, &filled);
+    if (store->engine->calls->add_stats) store->engine->calls->add_stats(store->engine, &filled);
     if (store->trainer) fill_trainer(store->trainer, &disk, &filled);
     return filled;
 }

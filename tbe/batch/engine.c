@@ -12,7 +12,7 @@ status engine_create(const engine_calls *calls, const row_parts *parts, size_t s
         (engine){calls, *parts,
                  .routes = {.group = parts->group, .shard = parts->shard, .room = parts->room},
                  .update_norms = (update_norm *)((char *)*created + size)};
-    if (calls->cache.flush) shard_attach_upper_cache(parts->shard, &calls->cache, *created);
+    shard_attach_upper_cache(parts->shard, calls->write_back, *created);
     return STATUS_OK;
 }
 

@@ -39,9 +39,12 @@ typedef struct engine_calls {
     /* The host memory in its buffers, after freeing those that it can if asked to. */
     size_t (*buffer_bytes)(engine *self, bool freeing);
     void (*destroy)(engine *self);
-    upper_cache cache; /* all NULL if it keeps no copies of rows */
-    /* Reads the tables' decay rules anew from the catalog. NULL if it keeps no copy of them. */
-    status (*set_decay)(engine *self);
+
+    /* These are NULL in an engine that keeps no copies of rows. */
+    upper_cache *write_back;
+    status (*set_decay)(engine *self); /* reads the tables' decay rules anew from the catalog */
+    status (*end_step)(engine *self);
+    void (*add_stats)(engine *self, ebb_store_stats *stats);
 } engine_calls;
 
 /* The start of each engine's own struct. */

@@ -144,7 +144,7 @@ static void destroy(engine *base)
 status cpu_engine_open(const row_parts *parts, engine **opened)
 {
     static const engine_calls calls = {forward, prefetch,     backward, weight_grads,
-                                       release, buffer_bytes, destroy,  .cache = {0}};
+                                       release, buffer_bytes, destroy,  .write_back = NULL};
     TRY(engine_create(&calls, parts, sizeof(cpu_engine), opened));
     cpu_engine *self = (cpu_engine *)*opened;
     batch_pool_init(&self->spare, pool_threads(parts->pool));

@@ -45,5 +45,5 @@ status view_features(gpu_engine *engine, gpu_batch *batch, const float *pooled,
     for (uint32_t i = 0; i < batch->feature_count; i++)
         if (views[i].pool != POOLING_NONE) views[i].stride = width;
     if (width > 0 && batch->samples > 0) TRY(check_reachable(engine, pooled, "pooled"));
-    return batch->views.assign(&engine->queue, views, batch->feature_count);
+    return batch->views.assign(engine->queue, views, batch->feature_count);
 }

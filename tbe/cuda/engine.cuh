@@ -4,6 +4,8 @@
 #include "kvstore/cuda/cache.cuh"
 #include "tbe/cuda/kernels.cuh"
 
+#include <optional>
+
 extern "C" {
 #include "tbe/cuda/host/library.h"
 }
@@ -30,13 +32,26 @@ struct exchange {
 };
 
 struct gpu_batch {
-    gpu_batch *next_spare;
+    gpu_batch *next; /* among the spares, or the prefetched */
 
     host_array<device_feature> features;
     uint32_t feature_count, unpooled, samples, id_count;
     device_array<feature_view> views;
     device_array<placement> places;
     grouping groups; /* of this rank's ids */
+    device_array<row_use> uses;
+    bool has_uses;
+
+    /* What place_ids has found. */
+    counter placed; /* the number of that call */
+    pinned_array<input_report> report;
+    pinned_array<int64_t> feature_starts;
+
+    /* While it is prefetched. */
+    ebb_input announced; /* its arrays may be gone, and are only compared */
+    uint32_t announced_step;
+    cudaEvent_t grouped;
+    bool was_probed;
 
     /* Only when routed. `asked` groups the keys that all ranks sent to this rank. The starts give
      * the first key of each rank and table, among the keys sent and the keys received. */
@@ -47,39 +62,74 @@ struct gpu_batch {
     /* The weights of `groups` as forward saw them, in `received`. Kept when routed or weighted. */
     exchange rows;
 
-    /* Which of this rank's rows get an update, and whether all were cached at `stamp`. */
-    device_array<uint8_t> updatable;
-    bool all_updatable, all_cached;
-    counter stamp;
+    found_rows found;
+    device_array<uint8_t> updatable; /* which of this rank's rows get an update */
+    bool all_updatable;
+    counter updated_after; /* the engine's `changes`, at its last update */
+
+    ~gpu_batch()
+    {
+        if (grouped) (void)cudaEventDestroy(grouped);
+    }
 };
+
+/* A stream of calls, and its room for grouping keys. */
+struct lane {
+    work_queue queue;
+    grouper keys;
+};
+
+struct call_state {
+    cudaStream_t caller;
+    const device_input *input; /* null unless it is a forward pass or a lookup */
+    gpu_batch *batch;
+    bool is_prefetched; /* the batch is still among the prefetched */
+    bool is_resumed;
+    bool holds_up_calls;       /* it is work ahead, but on arrays that later calls use */
+    bool only_updates;         /* it leaves the cache's slots as they are */
+    const grouping *to_update; /* the groups of a backward pass, and their rows */
+    found_rows *rows_to_update;
+};
+
+static constexpr counter NOTHING_LOCKED = ~counter{0};
 
 struct gpu_engine {
     int device;
-    uint32_t ranks;
+    uint32_t rank, ranks;
     bool exchanges_device_memory;
-    const host_calls *host;
-    void *context; /* for the host's calls */
+    decltype(device_setup::exchange) all_to_all;
     host_array<uint64_t *> hit_counters;
     update_norm *update_norms;
     pinned_array<float> sampled_changes; /* see kernel_context */
 
-    work_queue queue;
-    cudaEvent_t last_call; /* calls may come on different streams, and follow each other */
-    bool in_call;
+    /* Calls may come on different streams, and each follows `last_call`. Work ahead follows only
+     * `last_change`, which leaves out the latest calls that only update rows. It keeps clear of
+     * their batches, and of their slots, whose stamps start at `locked_from`. */
+    lane calls, ahead;
+    cudaEvent_t last_call, last_change, last_ahead;
+    bool follows_ahead; /* the next call must wait for last_ahead */
+    counter changes;    /* times that last_change was recorded */
+    counter locked_from;
+    uint64_t written_by_last_change; /* of the calls' queue */
+
     kernel_context kernels;
     row_cache cache;
     device_array<row_recipe> recipes;
     gpu_batch *spares;
+    gpu_batch *prefetched; /* newest first */
 
-    /* Room for the call under way. */
-    grouper keys;
-    grouping merged;
+    /* The call under way, and room for it. */
+    call_state call;
+    device_scope scope;
+    lane *current;
+    work_queue *queue; /* that lane's */
+    std::optional<profile_timer> host_work;
+    grouping merged, own_part;
+    found_rows merged_rows;
     host_array<feature_view> views;
-    counter calls;
+    counter placings;
     pinned_array<device_verdict> verdict;
-    pinned_array<int64_t> feature_starts;
     device_array<uint32_t> not_finite;
-    device_array<row_use> uses;
     device_array<gradient_term> terms;
     device_array<float> chunks, squares;
     pinned_array<double> partial_sums;
@@ -88,28 +138,15 @@ struct gpu_engine {
 
     /* Room for routing. */
     exchange key_exchange;
-    pinned_array<uint32_t> segment_starts;
-    host_array<uint32_t> counts;
+    device_array<row_use> asked_uses;
+    pinned_array<uint32_t> key_starts;
     host_array<span> spans;
     pinned_array<char> staged_send, staged_receive;
 };
 
-/* Runs `body` on `stream`, after the engine's earlier calls. Nested in another call, runs `body`
- * directly. */
-template <typename Body>
-status as_call(gpu_engine *engine, cudaStream_t stream, Body body)
+static inline uint32_t segment_count(const gpu_engine *engine)
 {
-    if (engine->in_call) return body();
-    device_scope scope;
-    TRY(scope.enter(engine->device));
-    CUDA_TRY(cudaStreamWaitEvent(stream, engine->last_call, 0));
-    engine->queue.stream = stream;
-    engine->in_call = true;
-    status result = body();
-    engine->in_call = false;
-    cudaError_t recorded = cudaEventRecord(engine->last_call, stream);
-    TRY(result);
-    return cuda_status(recorded, "cudaEventRecord");
+    return engine->ranks * engine->kernels.table_count;
 }
 
 /* The grouping of the rows that this rank holds for the batch. */
@@ -127,11 +164,52 @@ status check_reachable(const gpu_engine *engine, const void *array, const char *
 status view_features(gpu_engine *engine, gpu_batch *batch, const float *pooled,
                      const float *const *rows);
 
-/* ---- resolve.cu and update.cu ---- */
+/* ---- batches.cu ---- */
 
-status engine_resolve(gpu_engine *engine, const device_input *input, gpu_batch **batch);
+/* Gives a batch that is in no list. */
+status take_spare(gpu_engine *engine, gpu_batch **batch);
 void engine_release(gpu_engine *engine, gpu_batch *batch);
-status engine_backward(gpu_engine *engine, const device_update *update);
+
+/* Takes the input's features, and makes room for its ids. */
+status describe_batch(gpu_engine *engine, const device_input *input, gpu_batch *batch);
+bag_view bags_of(const ebb_input *arrays, const gpu_batch *batch);
+
+/* Checks the input, and makes its keys. With `compares`, they should be those of batch->groups. */
+status place_batch(gpu_engine *engine, const device_input *input, gpu_batch *batch, bool compares);
+status group_batch(gpu_engine *engine, gpu_batch *batch);
+
+/* Counts the groups' uses, where their sizes do not tell all. `scores` may be null. */
+status count_batch(gpu_engine *engine, gpu_batch *batch, const float *scores);
+
+static inline const row_use *uses_of(const gpu_batch *batch)
+{
+    return batch->has_uses ? batch->uses.data() : nullptr;
+}
+
+/* Waits for the groups, and copies them to the host. `updatable` may be null. */
+status list_groups(gpu_engine *engine, group_view groups, const uint8_t *updatable,
+                   batch_rows *rows);
+
+/* ---- prefetch.cu ---- */
+
+status engine_prefetch(gpu_engine *engine, const device_input *input, batch_rows *keys);
+status engine_probe_prefetched(gpu_engine *engine, moment now, bool *probed);
+
+/* The prefetched batch that is likeliest to have this input's ids, or null. */
+gpu_batch *find_prefetched(const gpu_engine *engine, const device_input *input);
+void remove_prefetched(gpu_engine *engine, gpu_batch *batch);
+
+/* Whether the input is known to be the batch's, and the cache to be as its prefetch left it. */
+bool can_resume(const gpu_engine *engine, const device_input *input, const gpu_batch *batch);
+
+/* ---- resolve.cu and update.cu: the steps of library.h ---- */
+
+status engine_take_input(gpu_engine *engine, const device_input *input, bool *waits);
+status engine_read_input(gpu_engine *engine, input_facts *facts);
+status engine_list_misses(gpu_engine *engine, miss_list *misses);
+status engine_commit(gpu_engine *engine, reply_totals answers, gpu_batch **opened);
+status engine_take_gradients(gpu_engine *engine, const device_update *update, bool *probed);
+status engine_update(gpu_engine *engine, const device_update *update, returned_rows *uncached);
 status engine_weight_grads(gpu_engine *engine, const device_gradient *gradient);
 
 /* ---- route.cu ---- */
@@ -146,14 +224,14 @@ status list_items(gpu_engine *engine, packing *packed);
 /* Starts the all-to-all. `received` is filled before any later work of the engine runs. */
 status run_exchange(gpu_engine *engine, exchange *both);
 
-/* Fails on all ranks if `mine` is a failure on any. */
-status agree(gpu_engine *engine, status mine);
+/* Once the host has `key_starts`, lays out the batch's distinct keys for their owners. */
+status pack_keys(gpu_engine *engine, gpu_batch *batch);
 
-/* Sends the batch's distinct keys to their owners, which group them as `asked` and add up their
- * uses. `mine` is this rank's result so far. The return value is common to all ranks. On success,
- * *grouped gets this rank's own result of the grouping. */
-status send_keys(gpu_engine *engine, gpu_batch *batch, status mine, status *grouped);
+status engine_reserve_keys(gpu_engine *engine, uint32_t count);
+
+/* Sends the keys to their owners, which group them as `asked`, add up their uses, and probe. */
+status engine_send_keys(gpu_engine *engine, const uint32_t *counts);
 
 /* Copies the weights of rows[group_of[i]], or of rows[i] if group_of is null, to item i. */
 status copy_weights(gpu_engine *engine, const grouping *groups, const uint32_t *group_of,
-                    packing *packed);
+                    char *const *rows, packing *packed);

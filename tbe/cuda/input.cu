@@ -15,13 +15,13 @@ static __device__ void check_input(const bag_view &bags, const input_checks &che
     }
     if (i < bags.id_count && checks.weights) fits &= is_finite(checks.weights[i]);
     if (i < bags.id_count && checks.scores) fits &= is_finite(checks.scores[i]);
-    if (!fits) checks.verdict->faulty_call = checks.call;
+    if (!fits) checks.report->faulty = checks.call;
 }
 
 KERNEL make_keys(bag_view bags, input_checks checks, uint32_t table_count, uint32_t ranks,
                  uint64_t *hashes, uint32_t *segments, placement *places)
 {
-    if (checks.verdict) check_input(bags, checks, thread_index());
+    if (checks.report) check_input(bags, checks, thread_index());
     int64_t position = (int64_t)thread_index();
     /* If there are ids but no bags, check_input reports bad offsets. */
     if (position >= bags.id_count || bags.samples == 0) return;
@@ -37,7 +37,11 @@ KERNEL make_keys(bag_view bags, input_checks checks, uint32_t table_count, uint3
     places[position] = place;
 
     uint64_t hash = hashes[position] = hash_of_id(bags.ids[position]);
-    segments[position] = hash_owner(hash, ranks) * table_count + feature->table;
+    uint32_t segment = segments[position] = hash_owner(hash, ranks) * table_count + feature->table;
+    if (checks.expected.keys == 0) return;
+    uint32_t group = checks.expected.group_of[position];
+    if (checks.expected.hashes[group] != hash || checks.expected.segments[group] != segment)
+        checks.report->other_keys = checks.call;
 }
 
 status place_ids(const kernel_context *context, bag_view bags, input_checks checks, uint32_t ranks,

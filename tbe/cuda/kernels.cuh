@@ -57,18 +57,24 @@ struct alignas(16) placement {
 /* Faults that only kernels can detect. Kernels write them straight to pinned memory, which spares a
  * copy. */
 struct device_verdict {
-    counter faulty_call;     /* the last call with bad offsets, or a value that is not finite */
     uint32_t skipped_update; /* stays set until a later call reports it */
     uint32_t not_finite;     /* a copy of the flag, for an update that waits for it */
 };
 
 /* ---- input.cu ---- */
 
+/* Each field is the number of the last call in which it was so. */
+struct input_report {
+    counter faulty;     /* the offsets are bad, or a value is not finite */
+    counter other_keys; /* the keys are not the expected ones */
+};
+
 struct input_checks {
-    device_verdict *verdict; /* pinned. Null: no checks */
+    input_report *report; /* pinned. Null: no checks */
     counter call;
     int64_t *feature_starts;       /* pinned. Gets each feature's first id, then the id count */
     const float *weights, *scores; /* must be finite, unless null */
+    group_view expected;           /* of as many keys, or of none */
 };
 
 /* Checks the input, and gives each id its key and placement. Safe even if the offsets are bad. The

@@ -3,12 +3,13 @@
 #include "tbe/comm/nccl.cuh"
 #include "tbe/cuda/engine.cuh"
 
+#include <array>
 #include <stdarg.h>
 #include <stdio.h>
 
-/* ---- kvstore/base, by way of libebbkv ---- */
+/* ---- The little of kvstore/base that this library needs ---- */
 
-static const host_calls *host;
+static char *(*message_buffer)(void);
 
 void status_set_message(const char *format, ...)
 {
@@ -17,36 +18,96 @@ void status_set_message(const char *format, ...)
     va_start(arguments, format);
     (void)vsnprintf(message, sizeof message, format, arguments);
     va_end(arguments);
-    host->set_message("%s", message);
+    memcpy(message_buffer(), message, strlen(message) + 1);
 }
 
 const char *status_message(void)
 {
-    return host->message();
+    return message_buffer();
 }
 
 status alloc_zeroed(void *pointer_address, size_t count, size_t item_size)
 {
-    return host->alloc_zeroed(pointer_address, count, item_size);
+    void *memory = calloc(MAX(count, 1), item_size);
+    memcpy(pointer_address, &memory, sizeof memory);
+    if (memory) return STATUS_OK;
+    return FAIL(STATUS_NO_MEMORY, "out of memory: could not allocate %zu bytes", count * item_size);
 }
 
-status buffer_reserve(buffer *array, size_t bytes)
+/* ---- Entering and leaving a call ---- */
+
+static status join_lane(gpu_engine *engine, call_lane which)
 {
-    return host->buffer_reserve(array, bytes);
+    cudaStream_t stream = engine->queue->stream;
+    if (which != LANE_OWN) TRY(check_not_capturing(engine->call.caller));
+    if (which == LANE_AHEAD)
+        return cuda_status(cudaStreamWaitEvent(stream, engine->last_change, 0), "a stream's wait");
+    CUDA_TRY(cudaStreamWaitEvent(stream, engine->last_call, 0));
+    if (engine->follows_ahead) CUDA_TRY(cudaStreamWaitEvent(stream, engine->last_ahead, 0));
+    engine->follows_ahead = false;
+    return STATUS_OK;
 }
 
-void buffer_free(buffer *array)
+static status enter(gpu_engine *engine, call_lane which, void *stream)
 {
-    host->buffer_free(array);
+    engine->call = {};
+    engine->call.caller = static_cast<cudaStream_t>(stream);
+    engine->current = which == LANE_AHEAD ? &engine->ahead : &engine->calls;
+    engine->queue = engine->kernels.queue = &engine->current->queue;
+    engine->queue->stream = which == LANE_CALLER ? engine->call.caller : engine->queue->side;
+    TRY(engine->scope.enter(engine->device));
+    status result = join_lane(engine, which);
+    if (result != STATUS_OK) engine->scope.leave();
+    return result;
+}
+
+static status record_end(gpu_engine *engine)
+{
+    cudaStream_t stream = engine->queue->stream;
+    if (engine->current == &engine->ahead) {
+        /* The next call need not wait for a prefetch that has only grouped its keys. */
+        if (!engine->call.holds_up_calls) return STATUS_OK;
+        engine->follows_ahead = true;
+        return cuda_status(cudaEventRecord(engine->last_ahead, stream), "cudaEventRecord");
+    }
+    CUDA_TRY(cudaEventRecord(engine->last_call, stream));
+    if (engine->call.only_updates) return STATUS_OK;
+    CUDA_TRY(cudaEventRecord(engine->last_change, stream));
+    engine->changes++;
+    engine->locked_from = NOTHING_LOCKED;
+    engine->written_by_last_change = engine->queue->written_end;
+    return STATUS_OK;
+}
+
+static status leave(gpu_engine *engine)
+{
+    const call_state *call = &engine->call;
+    engine->host_work.reset();
+    if (call->batch && !call->is_prefetched) engine_release(engine, call->batch);
+    status result = record_end(engine);
+    engine->scope.leave();
+    return result;
 }
 
 /* ---- Opening and closing ---- */
 
-static status describe_tables(gpu_engine *engine, const device_setup *setup)
+static void read_rules(row_cache *cache, const device_table *tables)
+{
+    cache->samples_hits = false;
+    for (uint32_t t = 0; t < cache->table_count; t++) {
+        cache->tables.data()[t].decay = tables[t].decay;
+        cache->tables.data()[t].sampled_below = tables[t].sampled_below;
+        cache->samples_hits |= tables[t].sampled_below != 0;
+    }
+}
+
+static status open_cache(gpu_engine *engine, const device_setup *setup)
 {
     row_cache *cache = &engine->cache;
     host_array<row_recipe> recipes;
+    host_array<uint64_t> expected_rows;
     TRY(recipes.reserve(setup->table_count));
+    TRY(expected_rows.reserve(setup->table_count));
     TRY(cache->tables.reserve(setup->table_count));
     TRY(engine->hit_counters.reserve(setup->table_count));
     TRY(engine->sampled_changes.reserve(setup->table_count));
@@ -54,32 +115,41 @@ static status describe_tables(gpu_engine *engine, const device_setup *setup)
     engine->update_norms = setup->update_norms;
     for (uint32_t i = 0; i < setup->table_count; i++) {
         const device_table *table = &setup->tables[i];
-        cache->tables.data()[i] = {table->shape, table->decay, 0, 0, 0, nullptr};
+        cache->tables.data()[i] = {};
+        cache->tables.data()[i].shape = table->shape;
         recipes.data()[i] = {table->init, table->init_key};
+        expected_rows.data()[i] = table->expected_rows;
         engine->hit_counters.data()[i] = table->hits;
         engine->sampled_changes.data()[i] = NO_CHANGE_SAMPLED;
         engine->kernels.add_table(table->shape, table->optimizer);
     }
     cache->table_count = setup->table_count;
-    return engine->recipes.assign(&engine->queue, recipes.data(), setup->table_count);
+    read_rules(cache, setup->tables);
+    TRY(engine->recipes.assign(engine->queue, recipes.data(), setup->table_count));
+    return cache_open(cache, engine->queue, setup->budget.value, setup->budget.is_fraction,
+                      expected_rows.data());
 }
 
 static status start_engine(gpu_engine *engine, const device_setup *setup)
 {
-    work_queue *queue = &engine->queue;
     engine->device = setup->device;
+    engine->rank = setup->rank;
     engine->ranks = setup->ranks;
     engine->exchanges_device_memory = setup->exchanges_device_memory;
-    engine->host = engine->cache.host = host;
-    engine->context = engine->cache.context = queue->context = setup->context;
-    queue->keep_waiting = host->keep_waiting;
-    TRY(queue_open(queue));
-    CUDA_TRY(cudaEventCreateWithFlags(&engine->last_call, cudaEventDisableTiming));
+    engine->all_to_all = setup->exchange;
+    engine->changes = 1;
+    engine->locked_from = NOTHING_LOCKED;
+    for (lane *each : {&engine->calls, &engine->ahead}) {
+        each->queue.context = setup->context;
+        each->queue.keep_waiting = setup->keep_waiting;
+        TRY(queue_open(&each->queue));
+    }
+    for (cudaEvent_t *event : {&engine->last_call, &engine->last_change, &engine->last_ahead})
+        CUDA_TRY(cudaEventCreateWithFlags(event, cudaEventDisableTiming));
+    work_queue *queue = engine->queue = &engine->calls.queue;
     TRY(kernels_load());
     TRY(sort_load(queue));
-    TRY(describe_tables(engine, setup));
-    TRY(cache_open(&engine->cache, queue, setup->budget.value, setup->budget.is_fraction));
-    engine->kernels.queue = queue;
+    TRY(open_cache(engine, setup));
     engine->kernels.tables = engine->cache.sets.tables;
     TRY(engine->not_finite.reserve(queue, 1));
     TRY(engine->verdict.reserve(1));
@@ -87,23 +157,19 @@ static status start_engine(gpu_engine *engine, const device_setup *setup)
     return queue_wait(queue);
 }
 
-/* For the calls that come with no stream. */
-template <typename Body>
-static status on_side_stream(gpu_engine *engine, Body body)
-{
-    return as_call(engine, engine->queue.side, body);
-}
-
 static void free_engine(gpu_engine *engine)
 {
-    if (engine->queue.side) (void)cudaStreamSynchronize(engine->queue.side);
-    while (gpu_batch *spare = engine->spares) {
-        engine->spares = spare->next_spare;
-        destroy(spare);
-    }
-    if (engine->last_call) (void)cudaEventDestroy(engine->last_call);
+    if (engine->calls.queue.side) (void)cudaStreamSynchronize(engine->calls.queue.side);
+    for (gpu_batch **list : {&engine->spares, &engine->prefetched})
+        while (gpu_batch *batch = *list) {
+            *list = batch->next;
+            destroy(batch);
+        }
+    for (cudaEvent_t event : {engine->last_call, engine->last_change, engine->last_ahead})
+        if (event) (void)cudaEventDestroy(event);
     cache_close(&engine->cache);
-    queue_close(&engine->queue);
+    queue_close(&engine->calls.queue);
+    queue_close(&engine->ahead.queue);
     destroy(engine);
 }
 
@@ -123,11 +189,18 @@ static status open_engine(const device_setup *setup, gpu_engine **opened)
     return result;
 }
 
+static status await_both_lanes(gpu_engine *engine)
+{
+    TRY(queue_wait(&engine->ahead.queue));
+    return queue_wait(engine->queue);
+}
+
 static bool close_engine(gpu_engine *engine)
 {
     device_scope scope;
     (void)scope.enter(engine->device);
-    status result = on_side_stream(engine, [&] { return queue_wait(&engine->queue); });
+    status result = enter(engine, LANE_OWN, nullptr);
+    if (result == STATUS_OK) result = await_both_lanes(engine);
     bool skipped = result == STATUS_OK && engine->verdict.data()->skipped_update;
     /* Work that is stuck behind another rank may yet run, so its engine can never be freed. */
     if (result == STATUS_OK || result == STATUS_DEVICE_ERROR) free_engine(engine);
@@ -135,109 +208,95 @@ static bool close_engine(gpu_engine *engine)
     return skipped;
 }
 
-static size_t pinned_bytes(gpu_engine *engine, bool freeing)
+/* ---- The smaller calls ---- */
+
+template <typename Engine>
+static auto transfer_buffers(Engine *engine)
 {
-    row_cache *cache = &engine->cache;
-    pinned_block *blocks[] = {&cache->host_requests,       &cache->host_arrivals,
-                              &cache->victims.host_buffer, &cache->flushed.host_buffer,
-                              &engine->queue.written,      &engine->listed,
-                              &engine->staged_send,        &engine->staged_receive};
-    auto finish_using = [&] {
-        TRY(cache_settle(cache, &engine->queue));
-        return queue_wait(&engine->queue);
-    };
-    device_scope scope;
-    freeing = freeing && !engine->in_call && scope.enter(engine->device) == STATUS_OK &&
-              on_side_stream(engine, finish_using) == STATUS_OK;
-    size_t bytes = 0;
-    for (pinned_block *block : blocks) {
-        if (freeing) block->release();
-        bytes += block->held_bytes();
-    }
-    return bytes;
+    auto *cache = &engine->cache;
+    return std::array{&cache->host_requests,       &cache->host_arrivals,
+                      &cache->early_arrivals,      &cache->victims.host_buffer,
+                      &cache->flushed.host_buffer, &engine->listed,
+                      &engine->staged_send,        &engine->staged_receive};
 }
 
-/* ---- For the host's sweeps, reads and writes ---- */
+static device_usage usage(const gpu_engine *engine)
+{
+    size_t pinned = engine->calls.queue.written.held_bytes() +
+                    engine->ahead.queue.written.held_bytes() + engine->cache.hits.held_bytes();
+    for (const pinned_block *block : transfer_buffers(engine)) pinned += block->held_bytes();
+    return {pinned, engine->cache.memory.capacity, cache_used_bytes(&engine->cache),
+            engine->prefetched != nullptr};
+}
+
+static status free_pinned(gpu_engine *engine)
+{
+    TRY(await_both_lanes(engine));
+    engine->cache.can_resume = false;
+    for (pinned_block *block : transfer_buffers(engine)) block->release();
+    return STATUS_OK;
+}
+
+static bool plan_division(gpu_engine *engine)
+{
+    return cache_plan_division(&engine->cache);
+}
 
 static status list_rows(gpu_engine *engine, gpu_batch *batch, batch_rows *rows)
 {
-    return on_side_stream(engine, [&] {
-        work_queue *queue = &engine->queue;
-        group_view groups = batch ? own_groups(engine, batch)->view() : engine->cache.groups;
-        size_t start_bytes = round_up((groups.segment_count + 1) * sizeof(uint32_t), 8);
-        TRY(engine->listed.reserve(start_bytes + (size_t)groups.keys * (sizeof(uint64_t) + 1)));
-        uint32_t *starts = reinterpret_cast<uint32_t *>(engine->listed.data());
-        TRY(queue_read(queue, starts, groups.segment_starts,
-                       (groups.segment_count + 1) * sizeof *starts));
-        TRY(queue_wait(queue));
-
-        uint32_t count = starts[groups.segment_count];
-        uint64_t *hashes = reinterpret_cast<uint64_t *>(engine->listed.data() + start_bytes);
-        uint8_t *updatable = batch ? reinterpret_cast<uint8_t *>(hashes + count) : nullptr;
-        TRY(queue_read(queue, hashes, groups.hashes, count * sizeof *hashes));
-        if (batch) TRY(queue_read(queue, updatable, batch->updatable.data(), count));
-        *rows = {starts, hashes, updatable};
-        return queue_wait(queue);
-    });
+    if (!batch) return list_groups(engine, engine->cache.groups, nullptr, rows);
+    return list_groups(engine, own_groups(engine, batch)->view(), batch->updatable.data(), rows);
 }
 
 static status set_updatable(gpu_engine *engine, gpu_batch *batch, const uint8_t *updatable,
                             size_t count)
 {
-    return on_side_stream(engine, [&] {
-        batch->all_updatable = false;
-        return queue_write(&engine->queue, batch->updatable.data(), updatable, count);
-    });
+    batch->all_updatable = false;
+    return queue_write(engine->queue, batch->updatable.data(), updatable, count);
 }
 
-static status flush(gpu_engine *engine, const sweep_range *ranges, bool usage_only,
-                    size_t transfer_bytes)
+static status hand_over(gpu_engine *engine, const returned_rows *rows)
 {
-    return on_side_stream(engine, [&] {
-        return cache_flush(&engine->cache, &engine->queue, ranges, usage_only, transfer_bytes);
-    });
+    if (rows->count) engine->host_work.emplace("host: check in", engine->queue->stream);
+    return STATUS_OK;
 }
 
-static status recall(gpu_engine *engine, const sweep_slice *slices, size_t transfer_bytes)
+static status take_victims(gpu_engine *engine, returned_rows *rows)
 {
-    return on_side_stream(engine, [&] {
-        return cache_recall(&engine->cache, &engine->queue, slices, transfer_bytes);
-    });
+    TRY(cache_take_victims(&engine->cache, engine->queue, rows));
+    return hand_over(engine, rows);
 }
 
-static status take_back(gpu_engine *engine, uint32_t table, const uint64_t *hashes, size_t count,
-                        bool only_to_read, size_t transfer_bytes)
+static status write_back(gpu_engine *engine, const upper_request *request, bool spares_call,
+                         size_t most_bytes, returned_rows *rows)
 {
-    return on_side_stream(engine, [&] {
-        return cache_take_back(&engine->cache, &engine->queue, table, hashes, count, only_to_read,
-                               transfer_bytes);
-    });
+    engine->host_work.reset();
+    if (request->action == UPPER_FORGET) return cache_clear(&engine->cache, engine->queue);
+    TRY(cache_write_back(&engine->cache, engine->queue, request, spares_call, most_bytes, rows));
+    return hand_over(engine, rows);
 }
 
-static status clear(gpu_engine *engine)
-{
-    return on_side_stream(engine, [&] { return cache_clear(&engine->cache, &engine->queue); });
-}
-
-static status set_decay(gpu_engine *engine, const table_policy *policies)
+static status set_tables(gpu_engine *engine, const device_table *tables)
 {
     row_cache *cache = &engine->cache;
-    for (uint32_t i = 0; i < cache->table_count; i++)
-        cache->tables.data()[i].decay = policies[i].decay;
-    return on_side_stream(engine, [&] {
-        return cache->device_tables.assign(&engine->queue, cache->tables.data(),
-                                           cache->table_count);
-    });
+    read_rules(cache, tables);
+    return cache->device_tables.assign(engine->queue, cache->tables.data(), cache->table_count);
 }
 
-const device_library *ebb_cuda_library(const host_calls *calls)
+const device_library *ebb_cuda_library(char *(*buffer_of_thread)(void))
 {
-    static const device_library library = {EBB_VERSION,         open_engine,    close_engine,
-                                           pinned_bytes,        engine_resolve, engine_backward,
-                                           engine_weight_grads, engine_release, list_rows,
-                                           set_updatable,       flush,          recall,
-                                           take_back,           clear,          set_decay,
-                                           nccl_make_id,        nccl_create,    nccl_destroy};
-    host = calls;
+    // clang-format off
+    static const device_library library = {
+        EBB_VERSION, open_engine, close_engine, usage, plan_division, engine_release,
+        enter, leave,
+        engine_prefetch, engine_probe_prefetched,
+        engine_take_input, engine_read_input, engine_reserve_keys, engine_send_keys,
+        engine_take_gradients,
+        take_victims, engine_list_misses, engine_commit, engine_update, engine_weight_grads,
+        list_rows, set_updatable, write_back,
+        set_tables, free_pinned,
+        nccl_make_id, nccl_create, nccl_destroy};
+    // clang-format on
+    message_buffer = buffer_of_thread;
     return &library;
 }

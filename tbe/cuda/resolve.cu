@@ -1,117 +1,120 @@
-/* Forward, lookup and prefetch. On one rank, a batch that hits the cache waits once: for the
- * verdict on its input, together with the number of misses. */
+/* Forward and lookup. On one rank, a batch that hits the cache waits once: for the report on its
+ * input, together with the number of misses. One that resumes a prefetch does not wait at all. */
 #include "tbe/cuda/engine.cuh"
 
-static bool is_routed(const gpu_engine *engine, const device_input *input)
+/* Starts on the batch's groups, whose results the next wait brings. */
+static status use_groups(gpu_engine *engine, gpu_batch *batch)
 {
-    return engine->ranks > 1 && input->purpose != FOR_PREFETCH;
+    const device_input *input = engine->call.input;
+    TRY(count_batch(engine, batch,
+                    input->purpose == FOR_TRAINING ? input->arrays->scores : nullptr));
+    if (engine->ranks > 1)
+        return engine->key_starts.read(engine->queue, batch->groups.segment_starts,
+                                       segment_count(engine) + 1);
+    return cache_probe(&engine->cache, engine->queue, batch->groups.view(), input->purpose,
+                       uses_of(batch), &batch->found);
 }
 
-static bag_view bags_of(const device_input *input, const gpu_batch *batch)
+static status take_new_batch(gpu_engine *engine)
 {
-    return {batch->views.data(), batch->feature_count,   batch->samples,        batch->id_count,
-            input->arrays->ids,  input->arrays->offsets, input->arrays->weights};
+    call_state *call = &engine->call;
+    call->batch = nullptr;
+    call->is_prefetched = false;
+    TRY(take_spare(engine, &call->batch));
+    TRY(describe_batch(engine, call->input, call->batch));
+    TRY(place_batch(engine, call->input, call->batch, false));
+    TRY(group_batch(engine, call->batch));
+    return use_groups(engine, call->batch);
 }
 
-static status describe_batch(gpu_engine *engine, const device_input *input, gpu_batch *batch)
+status engine_take_input(gpu_engine *engine, const device_input *input, bool *waits)
 {
-    const ebb_input *arrays = input->arrays;
-    TRY(check_reachable(engine, arrays->offsets, "offsets"));
-    if (arrays->num_ids > 0) {
-        TRY(check_reachable(engine, arrays->ids, "ids"));
-        TRY(check_reachable(engine, arrays->weights, "weights"));
-        TRY(check_reachable(engine, arrays->scores, "scores"));
-    }
-    TRY(grouper_reserve(&engine->keys, &engine->queue, arrays->num_ids));
-    TRY(batch->features.reserve(input->feature_count));
-    TRY(engine->feature_starts.reserve(input->feature_count + 1));
-    memcpy(batch->features.data(), input->features, input->feature_count * sizeof(device_feature));
-    batch->feature_count = input->feature_count;
-    batch->unpooled = 0;
-    for (uint32_t i = 0; i < input->feature_count; i++)
-        batch->unpooled += input->features[i].pool == POOLING_NONE;
-    batch->samples = input->samples;
-    batch->id_count = (uint32_t)arrays->num_ids;
-    if (!input->output) return view_features(engine, batch, nullptr, nullptr);
-    return view_features(engine, batch, input->output->pooled, input->output->rows);
-}
-
-static input_checks checks_of(gpu_engine *engine, const device_input *input)
-{
-    bool trains = input->purpose == FOR_TRAINING;
-    return {engine->verdict.data(), ++engine->calls, engine->feature_starts.data(),
-            trains ? input->arrays->weights : nullptr, trains ? input->arrays->scores : nullptr};
-}
-
-static status explain_fault(gpu_engine *engine, const ebb_input *arrays)
-{
-    pinned_array<int64_t> offsets;
-    pinned_array<float> weights, scores;
-    TRY(offsets.read(&engine->queue, arrays->offsets, arrays->num_offsets));
-    if (arrays->weights) TRY(weights.read(&engine->queue, arrays->weights, arrays->num_ids));
-    if (arrays->scores) TRY(scores.read(&engine->queue, arrays->scores, arrays->num_ids));
-    TRY(queue_wait(&engine->queue));
-    return engine->host->explain_fault(engine->context, offsets.data(), weights.data(),
-                                       scores.data());
-}
-
-static status read_verdict(gpu_engine *engine, const device_input *input)
-{
-    device_verdict *verdict = engine->verdict.data();
-    if (verdict->skipped_update && input->purpose != FOR_PREFETCH) {
-        verdict->skipped_update = 0;
-        return FAIL(STATUS_NOT_FINITE,
-                    "an earlier backward had a gradient that is not finite, and its update was "
-                    "skipped. This call changed nothing, and can be repeated");
-    }
-    if (verdict->faulty_call == engine->calls) return explain_fault(engine, input->arrays);
-    return engine->host->check_input(engine->context, engine->feature_starts.data());
-}
-
-/* Checks and groups this rank's ids, and probes for them unless they are routed. */
-static status take_input(gpu_engine *engine, const device_input *input, gpu_batch *batch)
-{
-    work_queue *queue = &engine->queue;
-    uint32_t ranks = is_routed(engine, input) ? engine->ranks : 1;
-    uint32_t segments = ranks * engine->kernels.table_count;
+    call_state *call = &engine->call;
+    gpu_batch *batch = find_prefetched(engine, input);
+    call->input = input;
+    call->is_resumed = batch && can_resume(engine, input, batch);
+    *waits = !call->is_resumed;
+    if (!batch) return take_new_batch(engine);
+    call->batch = batch;
+    call->is_prefetched = true;
+    CUDA_TRY(cudaStreamWaitEvent(engine->queue->stream, batch->grouped, 0));
     TRY(describe_batch(engine, input, batch));
-    uint32_t count = batch->samples > 0 ? batch->id_count : 0;
-    TRY(batch->places.reserve(queue, count));
-    input_checks checks = checks_of(engine, input);
-    TRY(place_ids(&engine->kernels, bags_of(input, batch), checks, ranks, &engine->keys,
-                  batch->places.data()));
-    TRY(group_keys(&engine->keys, queue, count, segments, &batch->groups));
-    row_use *uses = nullptr;
-    if (checks.scores || ranks > 1) {
-        TRY(engine->uses.reserve(queue, count));
-        TRY(count_uses(queue, &batch->groups, checks.scores, uses = engine->uses.data()));
-    }
-    TRY(ranks > 1 ? engine->segment_starts.read(queue, batch->groups.segment_starts, segments + 1)
-                  : cache_probe(&engine->cache, queue, &batch->groups, input->purpose, uses));
-    TRY(queue_wait(queue));
-    return read_verdict(engine, input);
+    if (call->is_resumed) return STATUS_OK;
+    /* Its placements become this input's. If the ids are others, its groups are still of use. */
+    batch->announced.offsets = nullptr;
+    TRY(place_batch(engine, input, batch, true));
+    return use_groups(engine, batch);
 }
 
-static bool keeps_rows(const gpu_engine *engine, const device_input *input)
+static status copy_faulty_arrays(gpu_engine *engine, const ebb_input *arrays, input_facts *facts)
 {
-    return is_routed(engine, input) || (input->purpose == FOR_TRAINING && input->arrays->weights);
+    work_queue *queue = engine->queue;
+    size_t offset_bytes = arrays->num_offsets * sizeof(int64_t);
+    size_t value_bytes = arrays->num_ids * sizeof(float);
+    TRY(engine->listed.reserve(offset_bytes + 2 * value_bytes));
+    int64_t *offsets = reinterpret_cast<int64_t *>(engine->listed.data());
+    float *weights = reinterpret_cast<float *>(offsets + arrays->num_offsets);
+    float *scores = weights + arrays->num_ids;
+    TRY(queue_read(queue, offsets, arrays->offsets, offset_bytes));
+    if (arrays->weights) TRY(queue_read(queue, weights, arrays->weights, value_bytes));
+    if (arrays->scores) TRY(queue_read(queue, scores, arrays->scores, value_bytes));
+    facts->offsets = offsets;
+    facts->weights = arrays->weights ? weights : nullptr;
+    facts->scores = arrays->scores ? scores : nullptr;
+    return queue_wait(queue);
 }
 
-/* Locates the misses. No later step of the call can fail for lack of memory or disk. */
-static status locate(gpu_engine *engine, const device_input *input, gpu_batch *batch)
+static status report_skipped_update(device_verdict *verdict)
 {
-    if (is_routed(engine, input)) {
-        TRY(cache_probe(&engine->cache, &engine->queue, &batch->asked, input->purpose,
-                        engine->uses.data()));
-        TRY(pack_items(engine, &batch->rows.sent, ITEM_WEIGHTS, batch->received_starts.data()));
-        TRY(pack_items(engine, &batch->rows.received, ITEM_WEIGHTS, batch->sent_starts.data()));
-        TRY(list_items(engine, &batch->rows.received));
-        TRY(queue_wait(&engine->queue));
-    } else if (keeps_rows(engine, input)) {
-        TRY(pack_items(engine, &batch->rows.received, ITEM_WEIGHTS, engine->cache.table_starts()));
+    if (!*(volatile uint32_t *)&verdict->skipped_update) return STATUS_OK;
+    verdict->skipped_update = 0;
+    return FAIL(STATUS_NOT_FINITE,
+                "an earlier backward had a gradient that is not finite, and its update was "
+                "skipped. This call changed nothing, and can be repeated");
+}
+
+status engine_read_input(gpu_engine *engine, input_facts *facts)
+{
+    call_state *call = &engine->call;
+    engine->host_work.reset();
+    if (!call->is_resumed) TRY(queue_wait(engine->queue));
+    TRY(report_skipped_update(engine->verdict.data()));
+    if (call->batch->report.data()->other_keys == call->batch->placed) {
+        TRY(take_new_batch(engine));
+        TRY(queue_wait(engine->queue));
     }
-    TRY(batch->updatable.reserve(&engine->queue, engine->cache.groups.keys));
-    return cache_locate(&engine->cache, &engine->queue);
+    gpu_batch *batch = call->batch;
+    if (call->is_prefetched) remove_prefetched(engine, batch);
+    call->is_prefetched = false;
+    *facts = {batch->feature_starts.data(), engine->key_starts.data(), nullptr, nullptr, nullptr};
+    if (batch->report.data()->faulty == batch->placed)
+        return copy_faulty_arrays(engine, call->input->arrays, facts);
+    if (call->is_resumed) cache_resume(&engine->cache, call->input->purpose);
+    return engine->ranks > 1 ? pack_keys(engine, batch) : STATUS_OK;
+}
+
+static bool keeps_own_rows(const gpu_engine *engine, const device_input *input)
+{
+    return engine->ranks == 1 && input->purpose == FOR_TRAINING && input->arrays->weights;
+}
+
+/* No later step of the call can fail for lack of GPU memory. */
+status engine_list_misses(gpu_engine *engine, miss_list *misses)
+{
+    const call_state *call = &engine->call;
+    row_cache *cache = &engine->cache;
+    bool works_ahead = engine->current == &engine->ahead;
+    engine->host_work.reset();
+    TRY(cache_list_misses(cache, engine->queue, works_ahead ? engine->locked_from : NOTHING_LOCKED,
+                          misses));
+    /* That has waited for the last change, so the calls' ring need not. */
+    uint64_t *done = &engine->calls.queue.written_done;
+    if (works_ahead) *done = MAX(*done, engine->written_by_last_change);
+    if (call->input) TRY(call->batch->updatable.reserve(engine->queue, cache->groups.keys));
+    if (call->input && keeps_own_rows(engine, call->input))
+        TRY(pack_items(engine, &call->batch->rows.received, ITEM_WEIGHTS, cache->table_starts()));
+    if (cache->misses) engine->host_work.emplace("host: answer the misses", engine->queue->stream);
+    return STATUS_OK;
 }
 
 static void add_up_hits(gpu_engine *engine)
@@ -120,82 +123,54 @@ static void add_up_hits(gpu_engine *engine)
     const uint32_t *starts = cache->table_starts();
     for (uint32_t table = 0; table < cache->table_count; table++)
         __atomic_fetch_add(engine->hit_counters.data()[table],
-                           starts[table + 1] - starts[table] - cache->table_misses()[table],
+                           starts[table + 1] - starts[table] - cache->table_misses(table),
                            __ATOMIC_RELAXED);
 }
 
-/* The call has waited for the GPU, so the last update has ended. */
+/* An update that is still running may lose its sample here. */
 static void take_sampled_changes(gpu_engine *engine)
 {
-    float *changes = engine->sampled_changes.data();
+    volatile float *changes = engine->sampled_changes.data();
     for (uint32_t table = 0; table < engine->cache.table_count; table++) {
-        if (changes[table] != NO_CHANGE_SAMPLED)
-            update_norm_add(&engine->update_norms[table], changes[table]);
+        float change = changes[table];
+        if (change == NO_CHANGE_SAMPLED) continue;
+        update_norm_add(&engine->update_norms[table], change);
         changes[table] = NO_CHANGE_SAMPLED;
     }
 }
 
-static status commit(gpu_engine *engine, const device_input *input, gpu_batch *batch)
-{
-    row_cache *cache = &engine->cache;
-    TRY(cache_commit(cache, &engine->queue, input->arrays->no_touch ? nullptr : &input->now,
-                     batch->updatable.data()));
-    if (input->purpose != FOR_PREFETCH) add_up_hits(engine);
-    if (input->purpose != FOR_TRAINING) return STATUS_OK;
-    take_sampled_changes(engine);
-    batch->stamp = cache->clock;
-    batch->all_cached = cache->replies.uncached == 0;
-    batch->all_updatable = cache->replies.absent == 0;
-    return initialize_rows(&engine->kernels, engine->recipes.data(), cache->new_rows.data(),
-                           cache->misses);
-}
-
 static status write_output(gpu_engine *engine, const device_input *input, gpu_batch *batch)
 {
-    id_rows rows = {engine->cache.rows.data(), batch->groups.group_of};
-    if (is_routed(engine, input)) {
-        TRY(copy_weights(engine, &batch->asked, batch->asked.group_of, &batch->rows.sent));
+    id_rows rows = {batch->found.rows.data(), batch->groups.group_of};
+    if (engine->ranks > 1) {
+        TRY(copy_weights(engine, &batch->asked, batch->asked.group_of, rows.rows,
+                         &batch->rows.sent));
         TRY(run_exchange(engine, &batch->rows));
         rows.rows = batch->rows.received.items.data();
-    } else if (keeps_rows(engine, input)) {
-        TRY(copy_weights(engine, &batch->groups, nullptr, &batch->rows.received));
+    } else if (keeps_own_rows(engine, input)) {
+        TRY(copy_weights(engine, &batch->groups, nullptr, rows.rows, &batch->rows.received));
     }
-    return write_features(&engine->kernels, bags_of(input, batch), batch->unpooled,
+    return write_features(&engine->kernels, bags_of(input->arrays, batch), batch->unpooled,
                           batch->places.data(), rows);
 }
 
-static status resolve(gpu_engine *engine, const device_input *input, gpu_batch *batch,
-                      status so_far)
+status engine_commit(gpu_engine *engine, reply_totals answers, gpu_batch **opened)
 {
-    if (so_far == STATUS_OK) so_far = take_input(engine, input, batch);
-    if (is_routed(engine, input)) TRY(send_keys(engine, batch, so_far, &so_far));
-    if (so_far == STATUS_OK) so_far = locate(engine, input, batch);
-    TRY(is_routed(engine, input) ? agree(engine, so_far) : so_far);
-    TRY(commit(engine, input, batch));
-    return input->output ? write_output(engine, input, batch) : STATUS_OK;
-}
-
-status engine_resolve(gpu_engine *engine, const device_input *input, gpu_batch **opened)
-{
-    /* A prefetch runs beside whatever the caller enqueues next. */
-    cudaStream_t caller = static_cast<cudaStream_t>(input->arrays->stream);
-    cudaStream_t stream = input->purpose == FOR_PREFETCH ? engine->queue.side : caller;
-    return as_call(engine, stream, [&] {
-        status so_far = stream_follow(stream, caller, engine->queue.marker);
-        if (so_far == STATUS_OK && !engine->spares) so_far = create(&engine->spares);
-        TRY(resolve(engine, input, engine->spares, so_far));
-        if (input->purpose == FOR_TRAINING) {
-            *opened = engine->spares;
-            engine->spares = engine->spares->next_spare;
-        }
-        return STATUS_OK;
-    });
-}
-
-/* Keeps the batch's arrays for reuse. That is safe, since a later batch's kernels run after any
- * that still read the arrays. */
-void engine_release(gpu_engine *engine, gpu_batch *batch)
-{
-    batch->next_spare = engine->spares;
-    engine->spares = batch;
+    row_cache *cache = &engine->cache;
+    const device_input *input = engine->call.input;
+    gpu_batch *batch = engine->call.batch;
+    engine->host_work.reset();
+    if (!input) return cache_commit(cache, engine->queue, answers, nullptr, nullptr);
+    TRY(cache_commit(cache, engine->queue, answers, input->arrays->no_touch ? nullptr : &input->now,
+                     batch->updatable.data()));
+    add_up_hits(engine);
+    if (input->purpose != FOR_TRAINING) return write_output(engine, input, batch);
+    take_sampled_changes(engine);
+    batch->all_updatable = answers.absent == 0;
+    TRY(initialize_rows(&engine->kernels, engine->recipes.data(), cache->new_rows.data(),
+                        cache->misses));
+    TRY(write_output(engine, input, batch));
+    *opened = batch;
+    engine->call.batch = nullptr;
+    return STATUS_OK;
 }

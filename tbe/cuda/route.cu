@@ -37,14 +37,20 @@ static uint32_t item_bytes(item_kind kind, const row_shape *shape)
     return kind == ITEM_WEIGHTS ? padded_weight_bytes(shape) : padded_float_bytes(shape);
 }
 
-static uint32_t segment_count(const gpu_engine *engine)
-{
-    return engine->ranks * engine->kernels.table_count;
-}
-
 static bool stages_on_host(const gpu_engine *engine)
 {
     return engine->ranks > 1 && !engine->exchanges_device_memory;
+}
+
+static status reserve_items(gpu_engine *engine, packing *packed, uint64_t bytes)
+{
+    if (stages_on_host(engine)) {
+        TRY(engine->staged_send.reserve(bytes));
+        TRY(engine->staged_receive.reserve(bytes));
+    }
+    TRY(packed->rank_bytes.reserve(engine->ranks));
+    TRY(packed->spans.reserve(engine->queue, segment_count(engine)));
+    return packed->buffer.reserve(engine->queue, bytes);
 }
 
 status pack_items(gpu_engine *engine, packing *packed, item_kind kind, const uint32_t *starts)
@@ -61,14 +67,10 @@ status pack_items(gpu_engine *engine, packing *packed, item_kind kind, const uin
         packed->rank_bytes.data()[i / tables] += part;
         bytes += part;
     }
-    if (stages_on_host(engine)) {
-        TRY(engine->staged_send.reserve(bytes));
-        TRY(engine->staged_receive.reserve(bytes));
-    }
-    work_queue *queue = &engine->queue;
+    work_queue *queue = engine->queue;
     packed->count = starts[segments];
     packed->bytes = bytes;
-    TRY(packed->buffer.reserve(queue, bytes));
+    TRY(reserve_items(engine, packed, bytes));
     if (kind != ITEM_KEY) TRY(packed->items.reserve(queue, packed->count));
     return packed->spans.assign(queue, engine->spans.data(), segments);
 }
@@ -81,17 +83,17 @@ static packing_view view_of(const gpu_engine *engine, const packing *packed)
 
 status list_items(gpu_engine *engine, packing *packed)
 {
-    return LAUNCH(address_items, engine->queue.stream, packed->count, view_of(engine, packed));
+    return LAUNCH(address_items, engine->queue->stream, packed->count, view_of(engine, packed));
 }
 
 static status exchange_through_host(gpu_engine *engine, exchange *both)
 {
-    work_queue *queue = &engine->queue;
+    work_queue *queue = engine->queue;
     TRY(queue_read(queue, engine->staged_send.data(), both->sent.buffer.data(), both->sent.bytes));
     TRY(queue_wait(queue));
-    status result = engine->host->exchange(
-        engine->context, engine->staged_send.data(), both->sent.rank_bytes.data(),
-        engine->staged_receive.data(), both->received.rank_bytes.data(), nullptr);
+    status result = engine->all_to_all(queue->context, engine->staged_send.data(),
+                                       both->sent.rank_bytes.data(), engine->staged_receive.data(),
+                                       both->received.rank_bytes.data(), nullptr);
     if (result != STATUS_OK) {
         /* Leaks the staging buffers, since an abandoned operation may still use them. */
         engine->staged_send.start = engine->staged_receive.start = nullptr;
@@ -104,20 +106,15 @@ static status exchange_through_host(gpu_engine *engine, exchange *both)
 status run_exchange(gpu_engine *engine, exchange *both)
 {
     if (stages_on_host(engine)) return exchange_through_host(engine, both);
-    void *stream = engine->queue.stream;
-    return engine->host->exchange(engine->context, both->sent.buffer.data(),
-                                  both->sent.rank_bytes.data(), both->received.buffer.data(),
-                                  both->received.rank_bytes.data(), &stream);
-}
-
-status agree(gpu_engine *engine, status mine)
-{
-    return engine->host->agree(engine->context, mine, nullptr, nullptr);
+    void *stream = engine->queue->stream;
+    return engine->all_to_all(engine->queue->context, both->sent.buffer.data(),
+                              both->sent.rank_bytes.data(), both->received.buffer.data(),
+                              both->received.rank_bytes.data(), &stream);
 }
 
 /* ---- Keys ---- */
 
-KERNEL pack_keys(group_view groups, const row_use *uses, sent_key *keys)
+KERNEL write_keys(group_view groups, const row_use *uses, sent_key *keys)
 {
     uint64_t group = thread_index();
     if (group < groups.count()) keys[group] = {groups.hashes[group], uses[group]};
@@ -145,58 +142,55 @@ KERNEL add_up_uses(group_view groups, const sent_key *keys, row_use *uses)
     uses[group] = sum;
 }
 
-static status count_sent(gpu_engine *engine, gpu_batch *batch)
+status pack_keys(gpu_engine *engine, gpu_batch *batch)
 {
     uint32_t segments = segment_count(engine);
-    TRY(engine->counts.reserve(2 * (size_t)segments));
     TRY(batch->sent_starts.reserve(segments + 1));
     TRY(batch->received_starts.reserve(segments + 1));
-    const uint32_t *starts = engine->segment_starts.data();
-    memcpy(batch->sent_starts.data(), starts, (segments + 1) * sizeof *starts);
-    for (uint32_t i = 0; i < segments; i++) engine->counts.data()[i] = starts[i + 1] - starts[i];
-    return STATUS_OK;
+    memcpy(batch->sent_starts.data(), engine->key_starts.data(), (segments + 1) * sizeof(uint32_t));
+    packing *sent = &engine->key_exchange.sent;
+    TRY(pack_items(engine, sent, ITEM_KEY, batch->sent_starts.data()));
+    return LAUNCH(write_keys, engine->queue->stream, batch->groups.keys, batch->groups.view(),
+                  batch->uses.data(), reinterpret_cast<sent_key *>(sent->buffer.data()));
 }
 
-static status prepare_keys(gpu_engine *engine, gpu_batch *batch)
+status engine_reserve_keys(gpu_engine *engine, uint32_t count)
 {
-    uint32_t segments = segment_count(engine), *starts = batch->received_starts.data();
-    uint64_t total = starts[0] = 0;
-    for (uint32_t i = 0; i < segments; i++)
-        starts[i + 1] = (uint32_t)(total += engine->counts.data()[segments + i]);
-    TRY(grouper_reserve(&engine->keys, &engine->queue, total));
-    exchange *both = &engine->key_exchange;
-    TRY(pack_items(engine, &both->sent, ITEM_KEY, batch->sent_starts.data()));
-    TRY(pack_items(engine, &both->received, ITEM_KEY, starts));
-    return LAUNCH(pack_keys, engine->queue.stream, batch->groups.keys, batch->groups.view(),
-                  engine->uses.data(), reinterpret_cast<sent_key *>(both->sent.buffer.data()));
+    return reserve_items(engine, &engine->key_exchange.received,
+                         (uint64_t)count * engine->ranks * sizeof(sent_key));
 }
 
-static status group_received(gpu_engine *engine, gpu_batch *batch)
+static status group_received(gpu_engine *engine, gpu_batch *batch, uint64_t count)
 {
-    work_queue *queue = &engine->queue;
-    uint32_t segments = segment_count(engine), tables = engine->kernels.table_count;
-    uint32_t count = batch->received_starts.data()[segments];
-    const sent_key *keys =
-        reinterpret_cast<sent_key *>(engine->key_exchange.received.buffer.data());
-    TRY(LAUNCH(unpack_keys, queue->stream, count, keys, count,
-               engine->key_exchange.received.spans.data(), segments, tables,
-               engine->keys.hashes.data(), engine->keys.segments.data()));
-    TRY(group_keys(&engine->keys, queue, count, tables, &batch->asked));
-    TRY(engine->uses.reserve(queue, count));
+    work_queue *queue = engine->queue;
+    grouper *work = &engine->current->keys;
+    uint32_t tables = engine->kernels.table_count;
+    const packing *received = &engine->key_exchange.received;
+    const sent_key *keys = reinterpret_cast<sent_key *>(received->buffer.data());
+    TRY(grouper_reserve(work, queue, count));
+    TRY(LAUNCH(unpack_keys, queue->stream, count, keys, (uint32_t)count, received->spans.data(),
+               segment_count(engine), tables, work->hashes.data(), work->segments.data()));
+    TRY(group_keys(work, queue, (uint32_t)count, tables, &batch->asked));
+    TRY(engine->asked_uses.reserve(queue, count));
     return LAUNCH(add_up_uses, queue->stream, count, batch->asked.view(), keys,
-                  engine->uses.data());
+                  engine->asked_uses.data());
 }
 
-status send_keys(gpu_engine *engine, gpu_batch *batch, status mine, status *grouped)
+status engine_send_keys(gpu_engine *engine, const uint32_t *counts)
 {
-    if (mine == STATUS_OK) mine = count_sent(engine, batch);
-    if (mine != STATUS_OK) return agree(engine, mine);
-    uint32_t *counts = engine->counts.data();
-    TRY(engine->host->agree(engine->context, STATUS_OK, counts, counts + segment_count(engine)));
-    TRY(agree(engine, prepare_keys(engine, batch)));
+    gpu_batch *batch = engine->call.batch;
+    uint32_t *starts = batch->received_starts.data();
+    uint64_t total = starts[0] = 0;
+    for (uint32_t i = 0; i < segment_count(engine); i++)
+        starts[i + 1] = (uint32_t)(total += counts[i]);
+    TRY(pack_items(engine, &engine->key_exchange.received, ITEM_KEY, starts));
     TRY(run_exchange(engine, &engine->key_exchange));
-    *grouped = group_received(engine, batch);
-    return STATUS_OK;
+    TRY(group_received(engine, batch, total));
+    TRY(cache_probe(&engine->cache, engine->queue, batch->asked.view(), engine->call.input->purpose,
+                    engine->asked_uses.data(), &batch->found));
+    TRY(pack_items(engine, &batch->rows.sent, ITEM_WEIGHTS, starts));
+    TRY(pack_items(engine, &batch->rows.received, ITEM_WEIGHTS, batch->sent_starts.data()));
+    return list_items(engine, &batch->rows.received);
 }
 
 /* ---- Rows ---- */
@@ -213,9 +207,9 @@ KERNEL copy_rows(kernel_context context, const uint32_t *tables, const uint32_t 
 }
 
 status copy_weights(gpu_engine *engine, const grouping *groups, const uint32_t *group_of,
-                    packing *packed)
+                    char *const *rows, packing *packed)
 {
-    return LAUNCH(copy_rows, engine->queue.stream,
+    return LAUNCH(copy_rows, engine->queue->stream,
                   (uint64_t)packed->count * engine->kernels.team_size, engine->kernels,
-                  groups->segments, group_of, engine->cache.rows.data(), view_of(engine, packed));
+                  groups->segments, group_of, rows, view_of(engine, packed));
 }

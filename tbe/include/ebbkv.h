@@ -604,6 +604,10 @@ typedef struct ebb_store_stats {
     double disk_growth;             /* in bytes a second, by the live rows of late */
     double disk_seconds_until_full; /* at that rate; -1 for never */
     bool checkpoint_active;         /* a background checkpoint is under way */
+
+    uint64_t device_bytes;      /* of the GPU's cache */
+    uint64_t device_used_bytes; /* the part that holds rows */
+    uint64_t uncached_rows;     /* times that a row of a batch found no room there */
 } ebb_store_stats;
 
 /* A call's distinct ids each count once, in one of the hits, disk_reads, inserts and unknown. A

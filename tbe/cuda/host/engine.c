@@ -1,8 +1,10 @@
 #include "tbe/cuda/host/engine.h"
 
 #include "kvstore/base/log.h"
-#include "kvstore/cuda/transfer.h"
+#include "tbe/cuda/host/ahead.h"
+#include "tbe/cuda/host/cache.h"
 #include "tbe/cuda/host/pins.h"
+#include "tbe/cuda/host/routing.h"
 
 #include <stdlib.h>
 
@@ -11,106 +13,18 @@ static device_engine *device_of(void *base)
     return base;
 }
 
-/* ---- What libebbkv_cuda asks of the host in a call ---- */
+/* ---- Forward, lookup and prefetch ---- */
 
-static status locate(void *context, const row_requests *requests)
+static status describe_input(device_engine *self, const ebb_input *input, const ebb_output *output,
+                             row_purpose purpose)
 {
-    return misses_locate(&device_of(context)->misses, requests);
-}
-
-static reply_totals check_out(void *context, reply_arrays out)
-{
-    return misses_check_out(&device_of(context)->misses, out);
-}
-
-static void check_in(void *context, const returned_rows *rows)
-{
-    const row_parts *parts = &device_of(context)->base.parts;
-    shard_check_in(parts->shard, parts->pool, rows);
-}
-
-static status keep_waiting(void *context, double seconds)
-{
-    return comm_watch(device_of(context)->base.parts.group->comm, seconds);
-}
-
-static status check_input(void *context, const int64_t *feature_starts)
-{
-    device_engine *self = context;
-    call_plan *plan = &self->spare->base.plan;
-    const ebb_output *output = self->input.output;
-    plan_place_features(plan, feature_starts, 1);
-    if (!output) return STATUS_OK;
-    TRY(plan_check_arrays(plan, "output", output->pooled, output->pooled_len,
-                          (const float *const *)output->rows));
-    if (self->input.purpose != FOR_TRAINING) return STATUS_OK;
-    return plan_check_scores(plan, self->base.parts.catalog, self->input.arrays);
-}
-
-static status explain_fault(void *context, const int64_t *offsets, const float *weights,
-                            const float *scores)
-{
-    device_engine *self = context;
-    call_plan *plan = &self->spare->base.plan;
-    const cpu_kernels *kernels = self->base.parts.kernels;
-    TRY(plan_offsets(plan, offsets));
-    TRY(check_finite(kernels, STATUS_INVALID_ARGUMENT, "weights", weights, plan->id_count));
-    TRY(check_finite(kernels, STATUS_INVALID_ARGUMENT, "scores", scores, plan->id_count));
-    return FAIL(STATUS_INVALID_ARGUMENT, "the input changed during the call: it must be written on "
-                                         "the call's stream, or before it");
-}
-
-static status agree(void *context, status mine, const uint32_t *send_counts,
-                    uint32_t *receive_counts)
-{
-    device_engine *self = context;
-    router *routes = &self->base.routes;
-    if (!send_counts) return collective_agree(routes->group, mine, self->signature, 0);
-    batch_traffic *traffic = &self->spare->base.traffic;
-    uint32_t ranks = routes->group->comm->ranks, tables = shard_table_count(routes->shard);
-    if (mine == STATUS_OK) mine = traffic_reset(traffic, ranks, tables);
-    for (uint32_t i = 0; mine == STATUS_OK && i < ranks * tables; i++)
-        traffic_at(traffic, i / tables, i % tables)->asked = send_counts[i];
-    if (mine == STATUS_OK) mine = router_compose(routes, traffic, false);
-    TRY(router_exchange(routes, traffic, mine, self->signature));
-    for (uint32_t i = 0; i < ranks * tables; i++)
-        receive_counts[i] = traffic_at(traffic, i / tables, i % tables)->served;
-    return STATUS_OK;
-}
-
-static status exchange(void *context, const void *send, const uint64_t *send_bytes, void *receive,
-                       const uint64_t *receive_bytes, void *const *stream)
-{
-    collective *group = device_of(context)->base.parts.group;
-    /* Copied, since an abandoned exchange may read the sizes after the caller has returned. */
-    memcpy(group->send_bytes, send_bytes, group->comm->ranks * sizeof *send_bytes);
-    memcpy(group->receive_bytes, receive_bytes, group->comm->ranks * sizeof *receive_bytes);
-    if (!stream) return collective_exchange(group, send, receive);
-    return comm_exchange_device(group->comm, send, group->send_bytes, receive, group->receive_bytes,
-                                *stream);
-}
-
-const host_calls device_host_calls = {status_set_message,
-                                      status_message,
-                                      alloc_zeroed,
-                                      buffer_reserve,
-                                      buffer_free,
-                                      locate,
-                                      check_out,
-                                      check_in,
-                                      keep_waiting,
-                                      check_input,
-                                      explain_fault,
-                                      agree,
-                                      exchange};
-
-/* ---- The engine's calls ---- */
-
-static status describe_input(device_engine *self)
-{
+    self->input = (device_input){.arrays = input,
+                                 .output = output,
+                                 .purpose = purpose,
+                                 .now = self->base.parts.progress->now};
     if (!self->spare) TRY(ALLOC(self->spare, 1));
     call_plan *plan = &self->spare->base.plan;
-    TRY(plan_features(plan, self->base.parts.catalog, self->input.arrays));
+    TRY(plan_features(plan, self->base.parts.catalog, input));
     TRY(buffer_reserve(&self->features, plan->feature_count * sizeof(device_feature)));
     device_feature *features = self->features.data;
     for (uint32_t f = 0; f < plan->feature_count; f++)
@@ -119,29 +33,69 @@ static status describe_input(device_engine *self)
     self->input.features = features;
     self->input.feature_count = plan->feature_count;
     self->input.samples = (uint32_t)plan->samples;
-    self->misses.no_touch = self->input.purpose == FOR_TRAINING && self->input.arrays->no_touch;
+    self->misses.no_touch = purpose == FOR_TRAINING && input->no_touch;
     self->signature = hash_combine(plan->signature, self->misses.no_touch);
     return STATUS_OK;
+}
+
+static status explain_fault(device_engine *self, const input_facts *facts)
+{
+    call_plan *plan = &self->spare->base.plan;
+    const cpu_kernels *kernels = self->base.parts.kernels;
+    TRY(plan_offsets(plan, facts->offsets));
+    TRY(check_finite(kernels, STATUS_INVALID_ARGUMENT, "weights", facts->weights, plan->id_count));
+    TRY(check_finite(kernels, STATUS_INVALID_ARGUMENT, "scores", facts->scores, plan->id_count));
+    return FAIL(STATUS_INVALID_ARGUMENT, "the input changed during the call: it must be written on "
+                                         "the call's stream, or before it");
+}
+
+static status check_input(device_engine *self, input_facts *facts)
+{
+    call_plan *plan = &self->spare->base.plan;
+    const ebb_output *output = self->input.output;
+    bool waits;
+    TRY(self->library->take_input(self->gpu, &self->input, &waits));
+    /* The host would be idle while the GPU finishes the last step. A call that resumes a prefetch
+     * asks for no row that has just been a victim. */
+    if (waits) TRY(device_take_victims(self));
+    TRY(self->library->read_input(self->gpu, facts));
+    if (facts->offsets) return explain_fault(self, facts);
+    plan_place_features(plan, facts->feature_starts, 1);
+    TRY(plan_check_arrays(plan, "output", output->pooled, output->pooled_len,
+                          (const float *const *)output->rows));
+    if (self->input.purpose != FOR_TRAINING) return STATUS_OK;
+    return plan_check_scores(plan, self->base.parts.catalog, self->input.arrays);
+}
+
+/* spare->on_gpu stays NULL until the end, since a NULL batch means the call under way. */
+static status resolve_rows(device_engine *self)
+{
+    input_facts facts = {0};
+    status result = check_input(self, &facts);
+    if (self->base.parts.group->routed) {
+        TRY(routing_announce_keys(self, result, facts.key_starts));
+        result = self->library->send_keys(self->gpu, self->key_counts.data);
+    }
+    if (result == STATUS_OK) result = device_find_misses(self);
+    TRY(routing_agree(self, result));
+    return device_answer_misses(self, &self->spare->on_gpu);
 }
 
 static status resolve(device_engine *self, const ebb_input *input, const ebb_output *output,
                       row_purpose purpose)
 {
-    const row_parts *parts = &self->base.parts;
-    self->input = (device_input){
-        .arrays = input, .output = output, .purpose = purpose, .now = parts->progress->now};
-    status result = describe_input(self);
-    if (result != STATUS_OK)
-        return purpose == FOR_PREFETCH ? result : engine_refuse(&self->base, result);
-    /* spare->on_gpu stays NULL during `resolve`, where a NULL batch means the call under way. */
-    gpu_batch *on_gpu = NULL;
-    result = self->library->resolve(self->gpu, &self->input, &on_gpu);
-    self->spare->on_gpu = on_gpu;
-    misses_release(&self->misses);
+    status result = describe_input(self, input, output, purpose);
+    /* A new division would undo the work on a prefetched batch, and can wait for the next. */
+    if (result == STATUS_OK && !ahead_is_at_work(self)) result = device_balance(self);
+    if (result == STATUS_OK) result = device_enter(self, LANE_CALLER, input->stream);
+    if (result != STATUS_OK) return engine_refuse(&self->base, result);
+    result = device_leave(self, resolve_rows(self));
     pins_release(self->spare);
-    if (result == STATUS_OK && purpose != FOR_PREFETCH && parts->group->routed)
+    TRY(result);
+    ahead_note_call(self);
+    if (self->base.parts.group->routed)
         router_read_hints(&self->base.routes, &self->spare->base.traffic);
-    return result;
+    return STATUS_OK;
 }
 
 static status forward(engine *base, const ebb_input *input, const ebb_output *output,
@@ -163,15 +117,19 @@ static status forward(engine *base, const ebb_input *input, const ebb_output *ou
 
 static status prefetch(engine *base, const ebb_input *input)
 {
-    return resolve(device_of(base), input, NULL, FOR_PREFETCH);
+    TRY(describe_input(device_of(base), input, NULL, FOR_PREFETCH));
+    return ahead_prefetch(device_of(base));
 }
+
+/* ---- Backward ---- */
 
 static device_gradient describe_gradient(const backward_source *source)
 {
     return (device_gradient){((device_batch *)source->batch)->on_gpu, *source->gradient};
 }
 
-static status describe_update(device_engine *self, const backward_call *call)
+static status take_gradients(device_engine *self, const backward_call *call, device_update *update,
+                             bool *probed)
 {
     const row_parts *parts = &self->base.parts;
     TRY(buffer_reserve(&self->gradients, call->count * sizeof(device_gradient)));
@@ -182,26 +140,41 @@ static status describe_update(device_engine *self, const backward_call *call)
     update_rule *rules = self->rules.data;
     for (uint32_t table = 0; table < parts->catalog->config.table_count; table++)
         rules[table] = progress_update_rule(parts->progress, parts->catalog, table);
+    *update = (device_update){self->gradients.data, call->count, call->scale,
+                              call->rank_share,     rules,       call->squares};
+    TRY(self->library->take_gradients(self->gpu, update, probed));
+    if (!*probed) return STATUS_OK;
+    TRY(device_take_victims(self));
+    return device_find_misses(self);
+}
+
+static status update_rows(device_engine *self, const backward_call *call)
+{
+    device_update update;
+    bool probed = false;
     self->signature = call->signature;
+    TRY(routing_agree(self, take_gradients(self, call, &update, &probed)));
+    if (probed) TRY(device_answer_misses(self, NULL));
+    returned_rows uncached;
+    TRY(self->library->update(self->gpu, &update, &uncached));
+    device_check_in(self, &uncached);
     return STATUS_OK;
 }
 
 static status backward(engine *base, const backward_call *call)
 {
     device_engine *self = device_of(base);
-    status result = describe_update(self, call);
+    status result = device_enter(self, LANE_CALLER, call->sources[0].gradient->stream);
     if (result != STATUS_OK) return engine_refuse(base, result);
-    device_update update = {self->gradients.data, call->count,      call->scale,
-                            call->rank_share,     self->rules.data, call->squares};
-    result = self->library->backward(self->gpu, &update);
-    misses_release(&self->misses);
-    return result;
+    return device_leave(self, update_rows(self, call));
 }
 
 static status weight_grads(engine *base, const backward_source *source)
 {
+    device_engine *self = device_of(base);
     device_gradient described = describe_gradient(source);
-    return device_of(base)->library->weight_grads(device_of(base)->gpu, &described);
+    TRY(device_enter(self, LANE_CALLER, source->gradient->stream));
+    return device_leave(self, self->library->weight_grads(self->gpu, &described));
 }
 
 static void free_spare(device_engine *self)
@@ -221,14 +194,71 @@ static void release(engine *base, open_batch *batch)
     self->spare->on_gpu = NULL;
 }
 
+/* ---- Between batches ---- */
+
+static status send_tables(engine *base)
+{
+    device_engine *self = device_of(base);
+    for (uint32_t t = 0; t < shard_table_count(base->parts.shard); t++) {
+        self->tables[t].decay = base->parts.catalog->policies[t].decay;
+        self->tables[t].sampled_below = shard_sampled_below(base->parts.shard, t);
+    }
+    TRY(device_enter(self, LANE_OWN, NULL));
+    return device_leave(self, self->library->set_tables(self->gpu, self->tables));
+}
+
+/* It waits for the GPU, so it comes only as often as the eviction check. */
+static status tend_probations(device_engine *self)
+{
+    const row_parts *parts = &self->base.parts;
+    uint32_t ended = parts->progress->now.step - 1;
+    if (ended % parts->catalog->config.eviction.check_interval != 0) return STATUS_OK;
+    bool has_new_sample = false;
+    for (uint32_t t = 0; t < shard_table_count(parts->shard); t++) {
+        TRY(shard_end_probations(parts->shard, t, ended));
+        has_new_sample |= self->tables[t].sampled_below != shard_sampled_below(parts->shard, t);
+    }
+    return has_new_sample ? send_tables(&self->base) : STATUS_OK;
+}
+
+/* This work only saves time later. After a failure, the call that needs the rows reports it. */
+static status end_step(engine *base)
+{
+    status result = tend_probations(device_of(base));
+    if (result == STATUS_OK) result = ahead_bring_in(device_of(base));
+    return result == STATUS_TIMEOUT || result == STATUS_INTERRUPTED ? result : STATUS_OK;
+}
+
+static status free_pinned(device_engine *self)
+{
+    TRY(device_take_victims(self));
+    self->key_room = 0;
+    return self->library->free_pinned(self->gpu);
+}
+
 static size_t buffer_bytes(engine *base, bool freeing)
 {
     device_engine *self = device_of(base);
     pthread_mutex_lock(&self->lookups);
-    size_t bytes = self->library->pinned_bytes(self->gpu, freeing) + misses_bytes(&self->misses);
+    if (freeing && !self->in_call && device_enter(self, LANE_OWN, NULL) == STATUS_OK)
+        (void)device_leave(self, free_pinned(self));
+    size_t bytes = self->library->usage(self->gpu).pinned_bytes + misses_bytes(&self->misses);
     pthread_mutex_unlock(&self->lookups);
     return bytes;
 }
+
+static void add_stats(engine *base, ebb_store_stats *stats)
+{
+    device_engine *self = device_of(base);
+    pthread_mutex_lock(&self->lookups);
+    device_usage usage = self->library->usage(self->gpu);
+    stats->device_bytes = usage.cache_bytes;
+    stats->device_used_bytes = usage.used_bytes;
+    stats->uncached_rows = self->misses.without_slot;
+    pthread_mutex_unlock(&self->lookups);
+}
+
+/* ---- Opening and closing ---- */
 
 static void destroy(engine *base)
 {
@@ -239,89 +269,53 @@ static void destroy(engine *base)
                  "not finite, and its update was skipped",
                  base->parts.group->comm->rank);
     free_spare(self);
+    free(self->tables);
     misses_free(&self->misses);
-    buffer *all[] = {&self->features, &self->gradients, &self->rules, &self->updatable};
+    buffer *all[] = {&self->features, &self->gradients, &self->rules, &self->updatable,
+                     &self->key_counts};
     buffers_bytes(all, COUNT_OF(all), true);
     pthread_mutex_destroy(&self->lookups);
 }
 
-static status set_decay(engine *base)
-{
-    device_engine *self = device_of(base);
-    return self->library->set_decay(self->gpu, base->parts.catalog->policies);
-}
-
-/* ---- The shard's upper cache ---- */
-
-/* The most host memory that a flush may take. This is less than calls must leave free. */
-static size_t transfer_bytes(const device_engine *self)
-{
-    return MIN((size_t)monitor_budget(self->base.parts.room->monitor) / 64, 256 * MIB);
-}
-
-static status flush(void *context, const sweep_range *ranges, bool usage_only)
-{
-    device_engine *self = context;
-    if (ranges) TRY(pins_take(self));
-    return self->library->flush(self->gpu, ranges, usage_only, transfer_bytes(self));
-}
-
-static status recall(void *context, const sweep_slice *slices)
-{
-    device_engine *self = context;
-    TRY(pins_take(self));
-    return self->library->recall(self->gpu, slices, transfer_bytes(self));
-}
-
-static status take_back(void *context, uint32_t table, const uint64_t *hashes, size_t count,
-                        bool only_to_read)
-{
-    device_engine *self = context;
-    if (!only_to_read) TRY(pins_take(self));
-    return self->library->take_back(self->gpu, table, hashes, count, only_to_read,
-                                    transfer_bytes(self));
-}
-
-/* Clearing fails only if the CUDA context is broken, and then every lookup fails too. */
-static void clear(void *context)
-{
-    (void)device_of(context)->library->clear(device_of(context)->gpu);
-}
-
-/* ---- Opening ---- */
-
 status device_engine_open(const row_parts *parts, engine **opened)
 {
-    static const engine_calls calls = {
-        forward,  prefetch,     backward, weight_grads,
-        release,  buffer_bytes, destroy,  {flush, recall, take_back, clear},
-        set_decay};
+    static const engine_calls calls = {forward,     prefetch,     backward, weight_grads,
+                                       release,     buffer_bytes, destroy,  device_write_back,
+                                       send_tables, end_step,     add_stats};
     const settings *config = &parts->catalog->config;
     const communicator *comm = parts->group->comm;
+    bool routed = parts->group->routed;
     TRY(engine_create(&calls, parts, sizeof(device_engine), opened));
     device_engine *self = device_of(*opened);
     pthread_mutex_init(&self->lookups, NULL);
-    TRY(misses_init(&self->misses, &self->base.parts, &self->base.routes));
+    self->ahead_pays = true;
+    TRY(misses_init(&self->misses, &self->base.parts));
     TRY(buffer_reserve(&self->rules, config->table_count * sizeof(update_rule)));
-    TRY(device_library_load(&device_host_calls, &self->library));
-
-    device_table *tables;
-    TRY(ALLOC(tables, config->table_count));
-    for (uint32_t t = 0; t < config->table_count; t++)
-        tables[t] = (device_table){
-            shard_view(parts->shard, t).shape, config->tables[t].optimizer.type,
-            config->tables[t].policy.decay,    config->tables[t].init,
-            parts->catalog->table_keys[t],     &shard_counters(parts->shard, t)->device_hits};
+    TRY(device_library_load(&self->library));
+    TRY(ALLOC(self->tables, config->table_count));
+    for (uint32_t t = 0; t < config->table_count; t++) {
+        const table_settings *table = &config->tables[t];
+        self->tables[t] = (device_table){
+            .shape = shard_view(parts->shard, t).shape,
+            .optimizer = table->optimizer.type,
+            .decay = table->policy.decay,
+            .init = table->init,
+            .init_key = parts->catalog->table_keys[t],
+            .expected_rows =
+                table->expected_rows ? (table->expected_rows - 1) / comm->ranks + 1 : 0,
+            .hits = &shard_counters(parts->shard, t)->device_hits};
+    }
     device_setup setup = {.device = config->cuda_device,
                           .budget = config->device_memory,
-                          .tables = tables,
+                          .tables = self->tables,
                           .table_count = config->table_count,
-                          .ranks = parts->group->routed ? comm->ranks : 1,
+                          .rank = routed ? comm->rank : 0,
+                          .ranks = routed ? comm->ranks : 1,
                           .has_peers = comm->ranks > 1,
                           .exchanges_device_memory = comm->all_to_all_device != NULL,
                           .update_norms = self->base.update_norms,
-                          .context = self};
-    status result = self->library->open(&setup, &self->gpu);
-    free(tables);
-    return result;
+                          .context = self,
+                          .keep_waiting = routing_keep_waiting,
+                          .exchange = routing_exchange};
+    return self->library->open(&setup, &self->gpu);
 }

@@ -3,9 +3,6 @@
 #pragma once
 
 #include "tbe/batch/engine.h"
-#include "tbe/cuda/host/library.h"
-
-extern const host_calls device_host_calls;
 
 /* Close the engine even after a failure. */
 status device_engine_open(const row_parts *parts, engine **opened);

@@ -24,7 +24,7 @@ static bool find_neighbour(char path[PATH_MAX])
     return length < PATH_MAX && access(path, F_OK) == 0;
 }
 
-static status load(const host_calls *calls)
+static status load(void)
 {
     char neighbour[PATH_MAX];
     void *handle = dlopen(LIBRARY_NAME, RTLD_NOW | RTLD_NOLOAD);
@@ -39,7 +39,7 @@ static status load(const host_calls *calls)
 
     device_entry *entry;
     memcpy(&entry, &symbol, sizeof symbol);
-    const device_library *library = entry(calls);
+    const device_library *library = entry(status_message_buffer);
     if (strcmp(library->version, EBB_VERSION) != 0)
         return FAIL(STATUS_DEVICE_ERROR,
                     LIBRARY_NAME " is version %s, but libebbkv is " EBB_VERSION, library->version);
@@ -47,10 +47,10 @@ static status load(const host_calls *calls)
     return STATUS_OK;
 }
 
-status device_library_load(const host_calls *calls, const device_library **library)
+status device_library_load(const device_library **library)
 {
     pthread_mutex_lock(&load_lock);
-    status result = loaded ? STATUS_OK : load(calls);
+    status result = loaded ? STATUS_OK : load();
     *library = loaded;
     pthread_mutex_unlock(&load_lock);
     return result;

@@ -19,9 +19,9 @@ static uint32_t table_count(const miss_server *self)
     return self->parts->catalog->config.table_count;
 }
 
-status misses_init(miss_server *self, const row_parts *parts, router *routes)
+status misses_init(miss_server *self, const row_parts *parts)
 {
-    *self = (miss_server){.parts = parts, .routes = routes};
+    *self = (miss_server){.parts = parts};
     return ALLOC(self->tables, table_count(self));
 }
 
@@ -64,11 +64,14 @@ static status locate_table(void *context, size_t table, unsigned worker)
     return self->requests.purpose == FOR_PREFETCH ? STATUS_OK : shard_fetch(rows);
 }
 
+/* Under routing, hints have started these reads a step earlier. */
 static status prefetch_misses(miss_server *self)
 {
-    for (uint32_t t = 0; router_may_prefetch(self->routes) && t < table_count(self); t++) {
+    row_shard *shard = self->parts->shard;
+    if (self->parts->group->routed || !shard_uses_disk(shard)) return STATUS_OK;
+    for (uint32_t t = 0; t < table_count(self); t++) {
         const row_batch *rows = &self->tables[t].rows;
-        if (rows->count) TRY(router_prefetch(self->routes, t, rows->hashes, rows->count));
+        if (rows->count) TRY(shard_prefetch(shard, t, rows->hashes, rows->count));
     }
     return STATUS_OK;
 }
@@ -198,7 +201,9 @@ reply_totals misses_check_out(miss_server *self, reply_arrays out)
         without_slot += part->without_slot;
     }
     (void)pool_run(parts->pool, divide_up(request_count(self), ROWS_PER_TASK), copy_piece, &job);
-    if (without_slot && self->requests.purpose != FOR_UPDATE && log_is_due(&self->crowded_calls))
+    if (self->requests.purpose == FOR_UPDATE) return totals;
+    self->without_slot += without_slot;
+    if (without_slot && log_is_due(&self->crowded_calls))
         log_line(LOG_WARNING,
                  "rank %u, step %u: %zu rows of a batch found no room in the GPU's cache, so they "
                  "cross the bus at every use. Raise memory.device, or use smaller batches",

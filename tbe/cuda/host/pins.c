@@ -3,16 +3,16 @@
 static status find_rows(device_engine *self, device_batch *batch, const batch_rows *rows)
 {
     const call_plan *plan = &batch->base.plan;
-    size_t bytes = rows->table_starts[shard_table_count(self->base.parts.shard)] * sizeof(uint64_t);
+    size_t bytes = rows->starts[shard_table_count(self->base.parts.shard)] * sizeof(uint64_t);
     TRY(batch_allot_tables(&batch->base));
     TRY(buffer_reserve(&batch->hashes, bytes));
     const uint64_t *hashes = memcpy(batch->hashes.data, rows->hashes, bytes);
     batch->updatable = 0;
     for (uint32_t t = 0; t < plan->table_count; t++) {
-        uint32_t table = plan->tables[t].index, first = rows->table_starts[table];
+        uint32_t table = plan->tables[t].index, first = rows->starts[table];
         row_batch *found = &batch->base.tables[t].rows;
         TRY(shard_find(self->base.parts.shard, table, hashes + first,
-                       rows->table_starts[table + 1] - first, found));
+                       rows->starts[table + 1] - first, found));
         /* A row that was admitted after the forward is not this batch's to update. */
         for (size_t i = 0; rows->updatable && i < found->count; i++) {
             if (!rows->updatable[first + i]) found->slots[i] = NO_SLOT;

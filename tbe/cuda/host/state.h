@@ -1,4 +1,4 @@
-/* What the host keeps of a GPU engine. */
+/* What the host keeps of a GPU engine, and the steps that its calls share. */
 #pragma once
 
 #include "tbe/batch/engine.h"
@@ -19,12 +19,21 @@ typedef struct device_engine {
     engine base;
     const device_library *library;
     gpu_engine *gpu;
+    device_table *tables;    /* as the GPU has them */
     pthread_mutex_t lookups; /* lookups share the store's lock, but change the cache */
     device_batch *spare;     /* takes the next call's plan */
     miss_server misses;
+    uint32_t key_room; /* under routing: the keys that every rank can take from each other one */
+
+    /* Of recent calls, to tell when to bring in a prefetched batch. */
+    bool trains;     /* the last call with an output was a forward pass */
+    bool ahead_pays; /* that call could have been spared a miss or a wait */
+    bool has_missed; /* since that call */
 
     /* The call under way. */
+    bool in_call;
     device_input input;
-    buffer features, gradients, rules, updatable;
+    miss_list missed;
+    buffer features, gradients, rules, updatable, key_counts;
     uint64_t signature;
 } device_engine;

@@ -38,7 +38,7 @@ function(add_cuda_test name)
   set_tests_properties(${name} PROPERTIES LABELS cuda SKIP_RETURN_CODE 77 TIMEOUT 600)
 endfunction()
 
-set(topics_gpu small kernels tiers calls large ranks)
+set(topics_gpu small kernels tiers ahead room calls large ranks)
 set(topics_emulated ${topics_gpu} costs)
 foreach(variant ${variants})
   add_library(trainer_${variant} STATIC trainer.c)

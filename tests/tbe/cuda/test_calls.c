@@ -16,14 +16,6 @@ static void assert_rows_unchanged(trainer *self, trace *before)
     trace_free(&after);
 }
 
-/* Overwrites part of a lent array. */
-static void poke(const void *address, const void *value, size_t bytes)
-{
-    assert_cuda(cudaDeviceSynchronize());
-    assert_cuda(cudaMemcpy((void *)address, value, bytes, cudaMemcpyHostToDevice));
-    assert_cuda(cudaDeviceSynchronize());
-}
-
 static ebb_status forward(trainer *self, drawn_batch *batch)
 {
     return ebb_forward(self->store, &batch->input, &batch->output, &batch->gradient.batch);
@@ -83,8 +75,6 @@ static void bad_offsets_are_refused_by_position(void **state)
         poke(batch.input.offsets + cases[i].position, &cases[i].value, sizeof(int64_t));
         assert_refused(forward(&self, &batch), EBB_INVALID_ARGUMENT, cases[i].message);
         assert_refused(ebb_lookup(self.store, &batch.input, &batch.output), EBB_INVALID_ARGUMENT,
-                       cases[i].message);
-        assert_refused(ebb_prefetch(self.store, &batch.input), EBB_INVALID_ARGUMENT,
                        cases[i].message);
         batch.input.num_offsets = 1;
         batch.output.pooled_len = 0;
@@ -211,6 +201,8 @@ static trace train_with_a_failure(int *countdown)
         drawn_batch batch;
         trainer_draw(&self, &recipe, 0, &batch);
         trainer_draw_gradient(&self, 0, &batch);
+        batch.input.prefetched = recipe.samples == 25;
+        if (batch.input.prefetched) UNTIL_DONE(ebb_prefetch(self.store, &batch.input), *countdown);
         UNTIL_DONE(forward(&self, &batch), *countdown);
         UNTIL_DONE(ebb_erase(self.store, "a", (const uint64_t[]){1, 2, 3}, 3), *countdown);
         UNTIL_DONE(ebb_grad_norm(self.store, &batch.gradient, 1, &(double){0}), *countdown);
@@ -219,6 +211,29 @@ static trace train_with_a_failure(int *countdown)
     trainer_note_rows(&self, 0, recipe.id_count);
     trainer_close(&self, false);
     return self.results;
+}
+
+static void a_capturing_stream_is_refused(void **state)
+{
+    (void)state;
+    trainer self;
+    trainer_open(&self, CONFIG, "1MiB");
+    drawn_batch batch;
+    trainer_draw(&self, &USUAL, 0, &batch);
+    assert_ok(forward(&self, &batch));
+    trainer_draw_gradient(&self, 0, &batch);
+    emulation_counters before = emulation_seen;
+    emulation_planted.capturing = self.streams[0];
+    assert_refused(ebb_prefetch(self.store, &batch.input), EBB_INVALID_ARGUMENT, "CUDA graph");
+    assert_refused(ebb_lookup(self.store, &batch.input, &batch.output), EBB_INVALID_ARGUMENT,
+                   "CUDA graph");
+    assert_refused(ebb_backward(self.store, &batch.gradient, 1, 1), EBB_INVALID_ARGUMENT,
+                   "CUDA graph");
+    emulation_planted.capturing = NULL;
+    assert_true(emulation_seen.launches == before.launches &&
+                emulation_seen.copies == before.copies);
+    assert_ok(ebb_backward(self.store, &batch.gradient, 1, 1));
+    trainer_discard(&self);
 }
 
 static void any_allocation_may_fail(void **state)
@@ -251,6 +266,7 @@ int main(void)
         cmocka_unit_test(more_than_the_gpu_has_is_refused),
         cmocka_unit_test(a_batch_larger_than_the_cache_warns),
 #ifdef CUDA_EMULATION
+        cmocka_unit_test(a_capturing_stream_is_refused),
         cmocka_unit_test(any_allocation_may_fail),
 #endif
         cmocka_unit_test(a_cache_of_ten_gibibytes),

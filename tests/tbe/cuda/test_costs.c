@@ -141,15 +141,86 @@ static void prefetch_takes_the_misses_off_the_step(void **state)
 
         uint64_t hits = trainer_table_stats(&self, "a").memory_hits;
         if (prefetches) assert_ok(ebb_prefetch(self.store, &batch.input));
+        batch.input.prefetched = prefetches;
         emulation_counters step = step_on(&self, &batch);
         uint64_t misses = trainer_table_stats(&self, "a").memory_hits - hits;
         assert_true((misses == 0) == prefetches);
         /* A miss and its victim each cost one record, and a few bytes to name it. */
         assert_in_range(step.bytes_to_device, misses * ROW_BYTES, misses * (ROW_BYTES + 64) + 128);
         assert_in_range(step.bytes_to_host, misses * ROW_BYTES, misses * (ROW_BYTES + 64) + 128);
-        assert_in_range(step.host_syncs, 1, prefetches ? 1 : 3);
+        assert_in_range(step.host_syncs, 0, prefetches ? 0 : 3);
     }
     trainer_discard(&self);
+}
+
+/* The calls in the order of TorchRec's pipeline. Gives the costliest step after the first two, with
+ * the syncs of its forward pass in *forward_syncs. */
+static emulation_counters piped_step(const batch_recipe *recipe, const char *cache, int steps,
+                                     bool is_vouched_for, uint64_t *forward_syncs)
+{
+    enum { BATCHES = 6 };
+    static drawn_batch batches[BATCHES];
+    trainer self;
+    trainer_open(&self, "tables: [{name: a, dim: 16}, {name: b, dim: 16, pooling: none}]", cache);
+    trainer_run(&self, recipe, 4);
+    for (int i = 0; i < BATCHES; i++) draw(&self, recipe, &batches[i]);
+    char *dense_is_done;
+    assert_cuda(cudaMallocHost((void **)&dense_is_done, (size_t)steps));
+    const char *one = trainer_lend(&self, "\1", 1, NULL);
+    assert_cuda(cudaDeviceSynchronize());
+    emulation_counters most = {0};
+    *forward_syncs = 0;
+    for (int step = 0; step < steps; step++) {
+        drawn_batch *batch = &batches[step % BATCHES];
+        ebb_input next = batches[(step + 1) % BATCHES].input;
+        next.stream = self.streams[1];
+        emulation_counters start = emulation_seen;
+        assert_ok(ebb_prefetch(self.store, &next));
+        batch->input.prefetched = is_vouched_for;
+        uint64_t syncs = emulation_seen.host_syncs;
+        forward(&self, batch);
+        syncs = emulation_seen.host_syncs - syncs;
+        dense_is_done[step] = 0;
+        assert_cuda(
+            cudaMemcpyAsync(&dense_is_done[step], one, 1, cudaMemcpyDeviceToHost, self.streams[0]));
+        assert_ok(ebb_backward(self.store, &batch->gradient, 1, 1));
+        assert_ok(ebb_step(self.store, NULL, NULL));
+        if (step < 2) continue;
+        /* The next batch has come in without waiting for this one's dense model. */
+        assert_false(dense_is_done[step]);
+        most.launches = MAX(most.launches, seen_since(start).launches);
+        most.host_syncs = MAX(most.host_syncs, seen_since(start).host_syncs);
+        *forward_syncs = MAX(*forward_syncs, syncs);
+    }
+    print_message("piped in %s: %d launches, %d syncs, of which %d in forward\n", cache,
+                  (int)most.launches, (int)most.host_syncs, (int)*forward_syncs);
+    trainer_discard(&self);
+    assert_cuda(cudaFreeHost(dense_is_done));
+    return most;
+}
+
+static void a_prefetched_batch_is_resolved_once(void **state)
+{
+    (void)state;
+    batch_recipe all_cached = {.samples = 3000, .longest_bag = 4, .id_count = 300};
+    uint64_t forward_syncs;
+    for (int is_vouched_for = 0; is_vouched_for < 2; is_vouched_for++) {
+        emulation_counters step =
+            piped_step(&all_cached, "1MiB", 5, is_vouched_for, &forward_syncs);
+        assert_in_range(step.launches, 1, 18);
+        assert_int_equal(step.host_syncs, 1);
+        assert_int_equal(forward_syncs, !is_vouched_for);
+    }
+}
+
+static void its_forward_pass_does_not_wait_even_with_misses(void **state)
+{
+    (void)state;
+    uint64_t forward_syncs;
+    /* New ids at first, and then victims that come back. */
+    batch_recipe wide = {.samples = 15, .longest_bag = 2, .id_count = 1000000};
+    assert_int_equal(piped_step(&wide, "14KiB", 40, true, &forward_syncs).host_syncs, 3);
+    assert_int_equal(forward_syncs, 0);
 }
 
 /* Two waits find the misses. The next step has a third, for this one's victims. */
@@ -214,6 +285,8 @@ int main(void)
         cmocka_unit_test(a_batch_that_hits_moves_no_row_and_waits_once),
         cmocka_unit_test(features_share_their_launches),
         cmocka_unit_test(prefetch_takes_the_misses_off_the_step),
+        cmocka_unit_test(a_prefetched_batch_is_resolved_once),
+        cmocka_unit_test(its_forward_pass_does_not_wait_even_with_misses),
         cmocka_unit_test(a_step_does_not_wait_for_its_victims),
         cmocka_unit_test(a_rounds_syncs_do_not_grow_with_the_cache),
     };

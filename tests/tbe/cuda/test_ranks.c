@@ -339,12 +339,13 @@ static trace train_over_disk(const ebb_comm *comm, bool prefetches)
 }
 
 static ebb_comm counted;
-static uint64_t host_bytes_sent;
+static uint64_t host_bytes_sent, host_exchanges;
 
 static int count_and_exchange(void *context, int channel, const void *send,
                               const uint64_t *send_bytes, void *receive,
                               const uint64_t *receive_bytes)
 {
+    host_exchanges++;
     host_bytes_sent += send_bytes[(rank + 1) % ranks];
     return counted.all_to_all(context, channel, send, send_bytes, receive, receive_bytes);
 }
@@ -366,6 +367,38 @@ static void prefetched_ids_reach_their_owners(void **state)
 {
     (void)state;
     run_ranks(3, train_with_and_without_prefetch);
+}
+
+static void count_exchanges(void)
+{
+    ebb_comm *nccl = create_comm(meet()), counting = counted = *nccl;
+    counting.all_to_all = count_and_exchange;
+    trainer self;
+    open_rank(&self, "tables: [{name: a, dim: 4}, {name: b, dim: 5}]", "1MiB", &counting);
+    batch_recipe recipe = {.samples = 200, .longest_bag = 4, .id_count = 60};
+    trainer_run(&self, &recipe, 2);
+    drawn_batch batches[6];
+    for (size_t i = 0; i < COUNT_OF(batches); i++) {
+        trainer_draw(&self, &recipe, 0, &batches[i]);
+        trainer_draw_gradient(&self, 0, &batches[i]);
+    }
+    for (drawn_batch *batch = batches; batch + 1 < batches + COUNT_OF(batches); batch++) {
+        uint64_t before = host_exchanges;
+        assert_ok(ebb_prefetch(self.store, &batch[1].input));
+        batch->input.prefetched = true;
+        assert_ok(ebb_forward(self.store, &batch->input, &batch->output, &batch->gradient.batch));
+        assert_ok(ebb_backward(self.store, &batch->gradient, 1, 1));
+        assert_ok(ebb_step(self.store, NULL, NULL));
+        assert_int_equal(host_exchanges - before, 3);
+    }
+    trainer_discard(&self);
+    ebb_nccl_comm_destroy(nccl);
+}
+
+static void a_step_takes_three_exchanges_on_the_host(void **state)
+{
+    (void)state;
+    run_ranks(2, count_exchanges);
 }
 
 static void err_on_one_rank(void)
@@ -643,6 +676,7 @@ int main(void)
         cmocka_unit_test(creation_fails_cleanly),
         cmocka_unit_test(routed_training_matches_the_cpu),
         cmocka_unit_test(prefetched_ids_reach_their_owners),
+        cmocka_unit_test(a_step_takes_three_exchanges_on_the_host),
         cmocka_unit_test(one_ranks_fault_is_an_error_on_all),
         cmocka_unit_test(a_stuck_rank_gives_the_others_a_timeout),
         cmocka_unit_test(no_call_waits_for_a_stuck_kernel_to_free_memory),

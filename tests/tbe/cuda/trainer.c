@@ -131,6 +131,13 @@ void *trainer_lend(trainer *self, const void *values, size_t bytes, cudaStream_t
     return array->device;
 }
 
+void poke(const void *address, const void *value, size_t bytes)
+{
+    assert_cuda(cudaDeviceSynchronize());
+    assert_cuda(cudaMemcpy((void *)address, value, bytes, cudaMemcpyHostToDevice));
+    assert_cuda(cudaDeviceSynchronize());
+}
+
 void trainer_settle(trainer *self)
 {
     /* Latest first and each on its own stream, so that only the store's own waits order them. */

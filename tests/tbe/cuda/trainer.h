@@ -65,6 +65,9 @@ void trainer_discard(trainer *self);
 /* A copy for the store, made on `stream`. It is valid until trainer_settle. */
 void *trainer_lend(trainer *self, const void *values, size_t bytes, cudaStream_t stream);
 
+/* Overwrites part of an array that is lent to a GPU. */
+void poke(const void *address, const void *value, size_t bytes);
+
 /* Waits for the GPU, adds the outputs so far to the trace, and frees all lent arrays. */
 void trainer_settle(trainer *self);
 

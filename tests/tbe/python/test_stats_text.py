@@ -220,8 +220,9 @@ def test_the_manual_lists_every_statistic_and_metric_and_no_other(store):
             listed.setdefault("metrics", set()).update(*metrics)
     stats = store.stats()
     assert listed == {
-        "In `stats()`": stats.keys() - {"memory", "disk", "tables", "eviction"},
+        "In `stats()`": stats.keys() - {"memory", "device", "disk", "tables", "eviction"},
         "Under `memory`": stats["memory"].keys(),
+        "Under `device`": stats["device"].keys(),
         "Under `disk`": stats["disk"].keys(),
         "Under `eviction`": stats["eviction"].keys() - {"history"},
         "Under `tables`, by name": stats["tables"][NAME].keys(),

@@ -61,7 +61,7 @@ stage_smoke() {
 
 stage_correct() {
     local name
-    for name in large kernels calls ${emulated:+costs}; do
+    for name in large kernels calls ahead room ${emulated:+costs}; do
         check "$name" "${start[@]}" "$programs/test_$name"
     done
     check bench "$bundle/test_bench.sh" "${start[@]}" "$programs/ebbkv-bench"

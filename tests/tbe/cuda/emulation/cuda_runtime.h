@@ -100,6 +100,12 @@ T atomicAdd(T *address, T value)
 }
 
 template <typename T>
+T atomicAnd(T *address, T value)
+{
+    return emulated_atomic(address, [=](T old) { return old & value; });
+}
+
+template <typename T>
 T atomicMin(T *address, T value)
 {
     return emulated_atomic(address, [=](T old) { return value < old ? value : old; });

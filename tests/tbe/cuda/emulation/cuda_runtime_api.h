@@ -51,6 +51,8 @@ struct cudaFuncAttributes {
     int numRegs;
 };
 
+enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
+
 enum { cudaStreamNonBlocking = 1, cudaEventDefault = 0, cudaEventDisableTiming = 2 };
 
 typedef struct CUstream_st *cudaStream_t;
@@ -84,6 +86,7 @@ cudaError_t cudaMemsetAsync(void *pointer, int byte, size_t bytes, cudaStream_t 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags);
 cudaError_t cudaStreamDestroy(cudaStream_t stream);
 cudaError_t cudaStreamSynchronize(cudaStream_t stream);
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *capture);
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags);
 cudaError_t cudaDeviceSynchronize(void);
 
@@ -105,9 +108,10 @@ typedef struct emulation_counters {
 } emulation_counters;
 
 typedef struct emulation_faults {
-    int no_barriers;     /* __syncthreads does nothing */
-    int no_stream_waits; /* cudaStreamWaitEvent does nothing */
-    int fail_allocation; /* the Nth device or pinned allocation from now fails. Counts down */
+    int no_barriers;        /* __syncthreads does nothing */
+    int no_stream_waits;    /* cudaStreamWaitEvent does nothing */
+    int fail_allocation;    /* the Nth device or pinned allocation from now fails. Counts down */
+    cudaStream_t capturing; /* this stream is being captured into a graph */
 } emulation_faults;
 
 extern emulation_counters emulation_seen;

@@ -197,6 +197,13 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream)
     return cudaSuccess;
 }
 
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus *capture)
+{
+    bool is_active = stream && stream == emulation_planted.capturing;
+    *capture = is_active ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+    return cudaSuccess;
+}
+
 cudaError_t cudaDeviceSynchronize()
 {
     auto locked = emulation::lock_device();
