@@ -263,36 +263,60 @@ struct arrivals_view {
     bool are_early;          /* the forward pass will count them as hits */
 };
 
+struct arrival {
+    missed_row miss;
+    reply_kind kind;
+    uint32_t table;
+    record_header *record; /* in the transfer buffer */
+
+    __device__ arrival(const arrivals_view &all, const group_view &groups, uint64_t i)
+    {
+        row_reply reply = all.arrays.replies[i];
+        miss = all.missed[all.origins ? all.origins[i] : i];
+        kind = reply.kind;
+        table = groups.segments[miss.group];
+        uint64_t sector = all.arrays.table_sectors[table] + reply.sector;
+        record = reinterpret_cast<record_header *>(all.arrays.records + sector * SECTOR_BYTES);
+    }
+
+    __device__ bool stays() const
+    {
+        return kind == REPLY_RECORD || kind == REPLY_NEW;
+    }
+};
+
+static __device__ void enter_row(const cache_view &cache, const resolution &call, arrival row,
+                                 bool is_early, char **new_row)
+{
+    uint32_t group = row.miss.group, slot = row.miss.slot;
+    const cached_table *table = &cache.tables[row.table];
+    char *address = row_of(row.stays() ? table->record(slot) : row.record);
+    call.rows[group] = row.kind == REPLY_NONE ? nullptr : address;
+    *new_row = row.kind == REPLY_NEW ? address : nullptr;
+    pool_counts *counts = &cache.counts[table->pool];
+    if (slot == NOT_CACHED && row.kind != REPLY_NONE) atomicAdd(&counts->displaced, 1U);
+    if (slot != NOT_CACHED) cache.stamps[slot] = row.stays() ? call.now : 0;
+    if (!row.stays()) return;
+    atomicAdd(cache.tags[slot] ? &counts->displaced : &counts->rows, 1U);
+    cache.tags[slot] = cache.set_of(row.table, call.groups.hashes[group]).tag;
+    call.slots[group] = slot;
+    if (is_early) call.miss_numbers[group] = HIT;
+}
+
+/* A team copies each row's record, and one thread does the rest. */
 KERNEL install_rows(cache_view cache, resolution call, uint32_t team_size, arrivals_view arrivals,
                     char **new_rows)
 {
+    uint64_t i = thread_index();
+    if (i < arrivals.count)
+        enter_row(cache, call, arrival(arrivals, call.groups, i), arrivals.are_early, &new_rows[i]);
     team us(team_size);
     if (us.index >= arrivals.count) return;
-    row_reply reply = arrivals.arrays.replies[us.index];
-    missed_row miss = arrivals.missed[arrivals.origins ? arrivals.origins[us.index] : us.index];
-    uint32_t group = miss.group, slot = miss.slot, index = call.groups.segments[group];
-    const cached_table *table = &cache.tables[index];
-
-    uint64_t sector = arrivals.arrays.table_sectors[index] + reply.sector;
-    record_header *record =
-        reinterpret_cast<record_header *>(arrivals.arrays.records + sector * SECTOR_BYTES);
-    bool stays = reply.kind == REPLY_RECORD || reply.kind == REPLY_NEW;
-    if (stays) {
-        us.copy(table->record(slot), record,
-                reply.kind == REPLY_NEW ? (uint32_t)sizeof *record : table->record_size);
-        record = table->record(slot);
-    }
-    if (us.lane != 0) return;
-    call.rows[group] = reply.kind == REPLY_NONE ? nullptr : row_of(record);
-    new_rows[us.index] = reply.kind == REPLY_NEW ? row_of(record) : nullptr;
-    pool_counts *counts = &cache.counts[table->pool];
-    if (slot == NOT_CACHED && reply.kind != REPLY_NONE) atomicAdd(&counts->displaced, 1U);
-    if (slot != NOT_CACHED) cache.stamps[slot] = stays ? call.now : 0;
-    if (!stays) return;
-    atomicAdd(cache.tags[slot] ? &counts->displaced : &counts->rows, 1U);
-    cache.tags[slot] = cache.set_of(index, call.groups.hashes[group]).tag;
-    call.slots[group] = slot;
-    if (arrivals.are_early) call.miss_numbers[group] = HIT;
+    arrival row(arrivals, call.groups, us.index);
+    const cached_table *table = &cache.tables[row.table];
+    if (row.stays())
+        us.copy(table->record(row.miss.slot), row.record,
+                row.kind == REPLY_NEW ? (uint32_t)sizeof(record_header) : table->record_size);
 }
 
 struct hit_log {
