@@ -70,7 +70,7 @@ struct input_report {
 };
 
 struct input_checks {
-    input_report *report; /* pinned. Null: no checks */
+    volatile input_report *report; /* pinned. Null: no checks */
     counter call;
     int64_t *feature_starts;       /* pinned. Gets each feature's first id, then the id count */
     const float *weights, *scores; /* must be finite, unless null */
