@@ -3,44 +3,32 @@
 #include "tbe/cuda/kernels.cuh"
 #include "tbe/cuda/quad.cuh"
 
-struct new_row_job {
-    char *row;
-    uint64_t key;
-    uint32_t table, dim;
-};
-
-KERNEL initialize(const cached_table *tables, const row_recipe *recipes, char *const *rows,
-                  tiling tiles)
+KERNEL initialize(const cached_table *tables, const row_recipe *recipes, uint32_t team_size,
+                  char *const *rows, uint32_t count)
 {
-    auto plan = [&](uint32_t i, new_row_job *job) {
-        if (!rows[i]) return false;
-        const record_header *header = header_of(rows[i]);
-        uint32_t table = header->table;
-        *job = {rows[i], row_key(recipes[table].key, header->hash), table, tables[table].shape.dim};
-        return true;
-    };
-    run_jobs<new_row_job>(tiles, blockIdx.x, plan, [&](const team &us, new_row_job job) {
-        row_shape shape = tables[job.table].shape;
-        initializer init = recipes[job.table].init;
-        FOR_COLUMNS(column, us, shape.dim)
-        {
-            quad values;
-            FOR_QUAD(i) values.at[i] = initial_weights(&init, job.key, column + i);
-            store_weights(job.row, shape.type, column, values, [&](float value, uint32_t) {
-                return round_to_nearest(shape.type, value);
-            });
-        }
-        us.copy(job.row + record_state_offset(&shape, 0), nullptr,
-                record_state_parts(&shape) * padded_float_bytes(&shape));
-    });
+    team us(team_size);
+    if (us.index >= count || !rows[us.index]) return;
+    char *row = rows[us.index];
+    const record_header *header = header_of(row);
+    row_shape shape = tables[header->table].shape;
+    row_recipe recipe = recipes[header->table];
+    uint64_t key = row_key(recipe.key, header->hash);
+    FOR_COLUMNS(column, us, shape.dim)
+    {
+        quad values;
+        FOR_QUAD(i) values.at[i] = initial_weights(&recipe.init, key, column + i);
+        store_weights(row, shape.type, column, values,
+                      [&](float value, uint32_t) { return round_to_nearest(shape.type, value); });
+    }
+    us.copy(row + record_state_offset(&shape, 0), nullptr,
+            record_state_parts(&shape) * padded_float_bytes(&shape));
 }
 
 status initialize_rows(const kernel_context *context, const row_recipe *recipes, char *const *rows,
                        uint32_t count)
 {
-    tiling tiles = tiling_for(count, context->team_size);
-    return LAUNCH(initialize, context->queue->stream, tiles.threads(), context->tables, recipes,
-                  rows, tiles);
+    return LAUNCH(initialize, context->queue->stream, (uint64_t)count * context->team_size,
+                  context->tables, recipes, context->team_size, rows, count);
 }
 
 struct bag_job {
