@@ -12,6 +12,13 @@
 
 #define CASES "every|all|100|80|dense"
 
+/* The shape behind NVIDIA's figures for a cache: `sequence`, with tables that start empty and are
+ * too large for a GPU. Only this mode has it, since the others first fill every row. */
+#define NAME_AND_BAR(name, ...) #name "|"
+#define CACHE_WORKLOADS WORKLOADS(NAME_AND_BAR) "dynamicemb"
+#define PLUS_ONE(...) +1 // NOLINT(bugprone-macro-parentheses)
+enum { DYNAMICEMB = WORKLOADS(PLUS_ONE), DYNAMICEMB_ROWS = 25000000 };
+
 enum { EVERY_CASE, ALL_ROWS, ALL_TOUCHED, MOST_TOUCHED, DENSE, MOST_LOOKUPS = 30 };
 
 typedef struct cache_options {
@@ -24,13 +31,13 @@ typedef struct cache_options {
 #define AT(field) offsetof(cache_options, field)
 
 static const flag cache_flags[] = {
-    {"workload", FLAG_CHOICE, AT(workload), WORKLOAD_NAMES,
+    {"workload", FLAG_CHOICE, AT(workload), CACHE_WORKLOADS,
      "(sequence); the next group of flags overrides its parameters", 0, 0},
     {"device", FLAG_STRING, AT(device), "cuda:N", "(cuda:0)", 0, 0},
     {"case", FLAG_CHOICE, AT(only), CASES,
      "all rows cached, a percentage of those touched, or the dense kernels", 0, 0},
     {"steps", FLAG_COUNT, AT(load.steps), "N", "batches (the workload's)", 1, 1e6},
-    {"no-lookup", FLAG_SWITCH, AT(no_lookup), "", "time training steps only", 0, 0},
+    {"no-lookup", FLAG_SWITCH, AT(no_lookup), "", "time no lookups, and no prefetch", 0, 0},
     {0}};
 
 static status count_touched(const workload *load, uint64_t seed, uint64_t *touched)
@@ -89,24 +96,33 @@ static status count_hits(ebb_store *store, double *hits, double *rows)
 
 /* `store` is NULL for the dense kernels. */
 static status report_case(const cache_options *options, invocation *call, const char *name,
-                          feeder *feed, engine *timed, ebb_store *store)
+                          feeder *feed, engine *timed, store_engine *store)
 {
+    ebb_store *handle = store ? store->opened.store : NULL;
     uint64_t steps = options->load.steps, seed = call->options.seed;
-    summary training, lookup = {.median = NAN};
+    summary training, pipelined = {.median = NAN}, lookup = {.median = NAN};
     double hits[2], rows[2];
     TRY(time_batches(feed, timed, true, steps, seed, &training));
-    TRY(count_hits(store, &hits[0], &rows[0]));
+    TRY(count_hits(handle, &hits[0], &rows[0]));
     TRY(time_batches(feed, timed, true, steps, seed, &training));
-    TRY(count_hits(store, &hits[1], &rows[1]));
+    TRY(count_hits(handle, &hits[1], &rows[1]));
+    if (store && !options->no_lookup) {
+        store->prefetch = true;
+        TRY(time_batches(feed, timed, true, steps, seed, &pipelined));
+        store->prefetch = false;
+    }
     if (!options->no_lookup)
         TRY(time_batches(feed, timed, false, MIN(steps, MOST_LOOKUPS), seed, &lookup));
     report *results = &call->results;
     report_row(results);
     report_string(results, "cached", name);
     report_real(results, "hit_rate", (hits[1] - hits[0]) / (rows[1] - rows[0]));
+    report_real(results, "step_misses",
+                store ? (rows[1] - rows[0] - hits[1] + hits[0]) / (double)steps : NAN);
     report_real(results, "step_mean_ms", training.mean);
     report_real(results, "step_median_ms", training.median);
     report_real(results, "step_max_ms", training.most);
+    report_real(results, "pipelined_median_ms", pipelined.median);
     report_real(results, "lookup_median_ms", lookup.median);
     report_end(results);
     return STATUS_OK;
@@ -137,10 +153,11 @@ static status time_store(const cache_options *options, invocation *call, const c
     (void)snprintf(layer, sizeof layer, "memory: {device: %" PRIu64 "B}\n",
                    slots * (device_record_bytes(&shape) + SLOT_OVERHEAD));
     store_engine store = {0};
-    status result = store_engine_open(&store, load, &call->options, options->device, layer);
+    status result = store_engine_open_empty(&store, load, &call->options, options->device, layer);
+    if (result == STATUS_OK && options->workload != DYNAMICEMB) result = store_engine_fill(&store);
     if (result == STATUS_OK && all_rows) result = cache_every_row(&store);
     if (result == STATUS_OK)
-        result = report_case(options, call, name, &store.feed, &store.base, store.opened.store);
+        result = report_case(options, call, name, &store.feed, &store.base, &store);
     return store_engine_close(&store, result);
 }
 
@@ -159,9 +176,14 @@ static status time_dense(const cache_options *options, invocation *call)
     return result;
 }
 
+static bool applies(const cache_options *options, unsigned which)
+{
+    return options->workload != DYNAMICEMB || (which != ALL_ROWS && which != DENSE);
+}
+
 static bool is_wanted(const cache_options *options, unsigned which)
 {
-    return options->only == EVERY_CASE || options->only == which;
+    return options->only == EVERY_CASE ? applies(options, which) : options->only == which;
 }
 
 static status measure(const cache_options *options, invocation *call)
@@ -194,14 +216,19 @@ status cache_mode(invocation *call)
     TRY(invocation_parse(call, &line));
     if (call->wants_help) return STATUS_OK;
     /* Parse again, so that the flags override the named workload's parameters. */
-    options.load = workload_named(options.workload);
+    options.load =
+        workload_named(options.workload == DYNAMICEMB ? WORKLOAD_sequence : options.workload);
+    if (options.workload == DYNAMICEMB) options.load.rows = DYNAMICEMB_ROWS;
     TRY(invocation_parse(call, &line));
     TRY(workload_check(&options.load));
     if (strcmp(options.device, "cpu") == 0 || ranks_count() > 1 || options.load.new_ids > 0)
         return FAIL(STATUS_INVALID_ARGUMENT, "the cache mode needs a GPU, one rank and no new ids");
+    if (!applies(&options, options.only))
+        return FAIL(STATUS_INVALID_ARGUMENT,
+                    "dynamicemb never makes all of its rows, so --case must be 100 or 80");
     call->running = true;
 
-    report_string(&call->results, "workload", choice_at(WORKLOAD_NAMES, options.workload).chars);
+    report_string(&call->results, "workload", choice_at(CACHE_WORKLOADS, options.workload).chars);
     workload_report(&options.load, &call->results);
     report_count(&call->results, "threads", call->options.threads);
     report_count(&call->results, "steps", options.load.steps);

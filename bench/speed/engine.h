@@ -9,6 +9,7 @@
 
 /* One step's arrays, all on the device. */
 typedef struct step_data {
+    uint64_t number; /* counts the batches that have been drawn */
     const uint64_t *ids;
     const uint64_t *next_ids; /* the next step's ids, for prefetch */
     const uint32_t *rows;     /* for baselines: each id's slot in a dense table, from 1 */

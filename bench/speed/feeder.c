@@ -88,6 +88,7 @@ status feeder_advance(feeder *feed)
     TRY(feed->device->copy(feed->ids[next], feed->host_ids, count * sizeof(uint64_t)));
     if (feed->host_rows)
         TRY(feed->device->copy(feed->rows[next], feed->host_rows, count * sizeof(uint32_t)));
+    feed->data.number++;
     feed->data.ids = feed->ids[feed->current];
     feed->data.rows = feed->rows[feed->current];
     feed->data.next_ids = feed->ids[next];

@@ -26,18 +26,28 @@ static ebb_output output_of(const store_engine *store, const step_data *data)
     return output;
 }
 
+/* Gives the step's input. As in TorchRec's pipeline, the next batch's prefetch comes first. */
+static status begin_step(store_engine *store, const step_data *data, ebb_input *input)
+{
+    *input = input_of(store, data, data->ids);
+    input->prefetched = store->prefetched == data->number;
+    if (!store->prefetch) return STATUS_OK;
+    ebb_input next = input_of(store, data, data->next_ids);
+    store->prefetched = data->number + 1;
+    return from_library(ebb_prefetch(store->opened.store, &next));
+}
+
 static status train(engine *self, const step_data *data)
 {
     store_engine *store = (store_engine *)self;
     ebb_store *handle = store->opened.store;
-    ebb_input input = input_of(store, data, data->ids);
-    ebb_input next = input_of(store, data, data->next_ids);
+    ebb_input input;
     ebb_output output = output_of(store, data);
     ebb_gradient gradient = {.size = sizeof gradient,
                              .pooled = output.pooled ? data->gradient : NULL,
                              .pooled_len = output.pooled_len,
                              .rows = store->gradient_rows};
-    if (store->prefetch) TRY_EBB(ebb_prefetch(handle, &next));
+    TRY(begin_step(store, data, &input));
     TRY_EBB(ebb_forward(handle, &input, &output, &gradient.batch));
     if (store->dense_seconds > 0) sleep_seconds(store->dense_seconds);
     TRY_EBB(ebb_backward(handle, &gradient, 1, 1));
@@ -51,10 +61,9 @@ static status train(engine *self, const step_data *data)
 static status lookup(engine *self, const step_data *data)
 {
     store_engine *store = (store_engine *)self;
-    ebb_input input = input_of(store, data, data->ids);
-    ebb_input next = input_of(store, data, data->next_ids);
+    ebb_input input;
     ebb_output output = output_of(store, data);
-    if (store->prefetch) TRY_EBB(ebb_prefetch(store->opened.store, &next));
+    TRY(begin_step(store, data, &input));
     return from_library(ebb_lookup(store->opened.store, &input, &output));
 }
 

@@ -10,6 +10,7 @@ typedef struct store_engine {
     bench_store opened;
     feeder feed;
     bool prefetch;
+    uint64_t prefetched;  /* the number of the batch that was last prefetched */
     double dense_seconds; /* slept between forward and backward, in place of a dense model */
     bool lockstep;        /* ranks wait for each other after a step, as in a real trainer */
     bool routed;

@@ -3,7 +3,8 @@
 # On a GPU the store and the dense limit must give the same outputs, after the same training.
 set -eu
 
-for flags in "--workload hot --bag 3" "--workload sequence" "--pooling mean --optimizer adagrad"; do
+for flags in "--workload hot --bag 3" "--workload sequence" "--pooling mean --optimizer adagrad" \
+    "--workload sequence --prefetch"; do
     # shellcheck disable=SC2086
     if ! report=$("$@" qps --device cuda:0 --set memory.device=1MiB --json $flags --tables 3 \
         --rows 500 --dim 20 --batch 100 --steps 2 --warmup 1 2>&1); then

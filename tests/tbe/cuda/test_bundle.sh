@@ -26,7 +26,8 @@ for stage in $stages; do
     expect "a log of $stage" grep -q "^logs/$stage-" <(tar -tzf gpu-results/logs.tar.gz)
 done
 expect "no skips" [ "$(grep -c '^skipped' gpu-results/summary.txt)" = 0 ]
-expect "each case's times" [ "$(grep -cE '^ +(all rows|[0-9]+% of touched|dense kernels) ' gpu-results/summary.txt)" = 8 ]
+expect "each case's times" [ "$(grep -cE '^ +(all rows|[0-9]+% of touched|dense kernels) ' gpu-results/summary.txt)" = 10 ]
+expect "the pipeline's order" [ "$(grep -c pipelined_median_ms gpu-results/summary.txt)" = 3 ]
 expect "one page" [ "$(wc -l <gpu-results/summary.txt)" -le 72 ]
 
 # This machine has RocksDB, MPI and the build. The loader's own record shows that none was used.

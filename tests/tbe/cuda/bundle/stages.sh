@@ -7,7 +7,7 @@ stages=(
     sanitize 70 "compute-sanitizer, on small inputs"
     nccl 100 "2 ranks on as many cards as there are, or both on one"
     torch 80 "the PyTorch tests, beside the host's own nn.Embedding on CUDA"
-    speed 120 "sequence and hot, with three sizes of cache, beside the dense kernels and PyTorch's"
+    speed 135 "three workloads, with and without prefetch, beside the dense kernels and PyTorch's"
     profile 40 "time for each kernel, and ncu where it works"
 )
 
@@ -92,7 +92,7 @@ stage_torch() {
 
 stage_speed() {
     local workload flags=() misses=(500000 1 2 "$(nproc)")
-    for workload in sequence hot; do
+    for workload in sequence dynamicemb hot; do
         cache_bench --workload "$workload"
         check "$workload" "${bench[@]}" && sed '0,/^cases/d' "$log" | figures "$workload:"
     done
