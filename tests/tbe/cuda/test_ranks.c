@@ -419,13 +419,17 @@ static void err_on_one_rank(void)
                    EBB_RANK_MISMATCH, "");
 
     trainer_forward(&self, &USUAL, &batch);
-    assert_cuda(cudaDeviceSynchronize());
-    if (rank == 0)
-        assert_cuda(cudaMemcpy((void *)batch.gradient.pooled, &(float){NAN}, sizeof(float),
-                               cudaMemcpyHostToDevice));
-    assert_cuda(cudaDeviceSynchronize());
-    assert_refused(ebb_backward(self.store, &batch.gradient, 1, 1), EBB_NOT_FINITE, "not finite");
-    trainer_draw_gradient(&self, 0, &batch);
+    for (int unpooled = 0; unpooled < 2; unpooled++) {
+        const float *spoiled = unpooled ? batch.row_grads[1] : batch.gradient.pooled;
+        assert_cuda(cudaDeviceSynchronize());
+        if (rank == 0)
+            assert_cuda(
+                cudaMemcpy((void *)spoiled, &(float){NAN}, sizeof(float), cudaMemcpyHostToDevice));
+        assert_cuda(cudaDeviceSynchronize());
+        assert_refused(ebb_backward(self.store, &batch.gradient, 1, 1), EBB_NOT_FINITE,
+                       "not finite");
+        trainer_draw_gradient(&self, 0, &batch);
+    }
     assert_ok(ebb_backward(self.store, &batch.gradient, 1, 1));
 
     assert_refused(rank == 0 ? ebb_lookup(self.store, &batch.input, &batch.output)
