@@ -153,6 +153,12 @@ static bool holds(const file_path *folder, const char *name)
 status checkpoint_resolve_path(const char *given, file_path *path)
 {
     TRY(path_absolute(path, given));
+    struct stat info;
+    if (stat(path->chars, &info) == 0 && S_ISREG(info.st_mode))
+        return FAIL(STATUS_INVALID_ARGUMENT,
+                    "%s is a file, and a path is a folder. If torch.save or Lightning wrote it, "
+                    "load it into the model, and give the folder that ebbkv.torch.save then writes",
+                    path->chars);
     if (!holds(path, "ebbkv/checkpoints") || !holds(path, ".metadata") || holds(path, "LOCK") ||
         holds(path, "checkpoints"))
         return STATUS_OK;

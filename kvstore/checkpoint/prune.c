@@ -52,7 +52,7 @@ status checkpoint_read_record(const char *path, checkpoint_id id, prune_record *
     manifest stored;
     status result = checkpoint_read_manifest(path, id, &stored);
     prune_record found = {stored.pruning, stored.keep, stored.lineage,
-                          .steps_used = stored.steps_used};
+                          .is_converted = stored.conversion != 0, .steps_used = stored.steps_used};
     manifest_free(&stored);
     if (result == STATUS_OK) result = read_mark(folder.chars, &found);
     if (result == STATUS_OK) *record = found;
@@ -125,17 +125,24 @@ typedef struct selection {
     const path_rule *rule;
     kept_step *steps;
     size_t step_count;
+    size_t most_steps; /* that the counts of the checkpoints so far have let stay */
 } selection;
 
-/* Call it for the newest checkpoint first. */
-static bool stays(selection *kept, uint64_t step, prune_rule pruning)
+/* Call it for the newest checkpoint first. What a count has once let go, but a reader had pinned,
+ * still goes after the count has been raised: it may hold an erased row. */
+static bool stays(selection *kept, uint64_t step, const prune_record *record)
 {
     kept_step *own = kept->steps, *end = kept->steps + kept->step_count;
     while (own < end && own->step != step) own++;
     if (own == end && kept->step_count == kept->rule->keep) return false;
+    if (record->keep && (size_t)(own - kept->steps) >= kept->most_steps) return false;
     if (own == end) kept->steps[kept->step_count++] = (kept_step){step, false};
+    /* A count has pruned only what its own writer lets go, and nothing without a lineage. */
+    bool has_pruned = record->is_pulled ? kept->rule->is_pull : lineage_is_known(&record->lineage);
+    if (record->keep && has_pruned)
+        kept->most_steps = MIN(kept->most_steps, kept->step_count - 1 + record->keep);
     if (own->is_replaced) return false;
-    own->is_replaced = pruning != PRUNE_BY_COUNT_BESIDE;
+    own->is_replaced = record->pruning != PRUNE_BY_COUNT_BESIDE;
     return true;
 }
 
@@ -146,7 +153,7 @@ static status select_surplus(selection *kept, checkpoint_id *ids, size_t *count)
     for (size_t i = *count; i-- > 0;) {
         prune_record record;
         TRY(checkpoint_read_record(kept->path, ids[i], &record));
-        if (lets_go(kept->rule, &record) && !stays(kept, ids[i].step, record.pruning))
+        if (lets_go(kept->rule, &record) && !stays(kept, ids[i].step, &record))
             ids[--first] = ids[i];
     }
     *count -= first;
@@ -160,9 +167,10 @@ status checkpoint_list_surplus(const char *path, const path_rule *rule,
 {
     ASSERT(rule->keep);
     TRY(checkpoint_list(path, ids, count));
-    selection kept = {.path = path, .rule = rule};
+    selection kept = {.path = path, .rule = rule, .most_steps = SIZE_MAX};
     status result = ALLOC(kept.steps, *count + 1);
-    if (result == STATUS_OK && pending) (void)stays(&kept, pending->id.step, pending->pruning);
+    if (result == STATUS_OK && pending)
+        (void)stays(&kept, pending->id.step, &(prune_record){.pruning = pending->pruning});
     if (result == STATUS_OK) result = select_surplus(&kept, *ids, count);
     free(kept.steps);
     if (result != STATUS_OK) free(*ids);

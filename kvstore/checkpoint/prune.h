@@ -24,7 +24,7 @@ typedef struct prune_record {
     prune_rule pruning;
     uint32_t keep;
     lineage lineage;
-    bool is_pulled;
+    bool is_pulled, is_converted;
     uint64_t steps_used;
 } prune_record;
 

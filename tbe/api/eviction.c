@@ -80,7 +80,7 @@ static status read_policy(const table_catalog *catalog, const ebb_config *policy
 {
     if (!policy) return FAIL(STATUS_BAD_CONFIG, "the policy is NULL, or could not be read");
     char *shared;
-    TRY(overlay_create(catalog->given, policy, laid));
+    TRY(overlay_create(catalog->given, &catalog->config, policy, laid));
     TRY(settings_describe(&laid->resolved, DESCRIBE_SHARED, &shared));
     *digest = hash_of_string(0, shared);
     free(shared);

@@ -138,7 +138,8 @@ static status start_trainer(ebb_store *store, const chosen_checkpoint *chosen,
     TRY(trainer_init(trainer, &store->catalog, &store->progress, &store->room, &store->comm));
     TRY(saver_create(&store->parts, &trainer->database, trainer->lock, rule, &store->saver));
     saver_set_origin(store->saver, chosen->id);
-    TRY(restore_at_open(&store->parts, chosen, &trainer->database, &store->progress));
+    TRY(restore_at_open(&store->parts, chosen, &store->catalog.config, &trainer->database,
+                        &store->progress));
     TRY(attached_describe(chosen, &store->attached));
     trainer_start(trainer);
     return STATUS_OK;

@@ -6,6 +6,7 @@
 #include "tbe/api/call.h"
 #include "tbe/checkpoint/convert.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 
 struct ebb_path {
@@ -54,21 +55,71 @@ ebb_status ebb_path_hold(ebb_path *path, const uint64_t *step, char **folder)
     return (ebb_status)alloc_string(folder, held.chars);
 }
 
-/* The newest checkpoint that was pulled holds the count, so a new count must reach it. */
-static status record_count(const char *path, uint32_t keep)
+static bool was_pulled(const prune_record *record)
+{
+    return record->is_pulled;
+}
+
+static bool was_trained_here(const prune_record *record)
+{
+    return record->keep && !record->is_pulled && !record->is_converted;
+}
+
+/* The serial is 0 if there is none. */
+static status find_newest(const char *path, bool (*fits)(const prune_record *), checkpoint_id *id,
+                          prune_record *record)
 {
     checkpoint_id *ids;
     size_t count;
     TRY(checkpoint_list(path, &ids, &count));
-    prune_record record = {0};
-    file_path folder;
+    *id = (checkpoint_id){0};
     status result = STATUS_OK;
-    while (count && result == STATUS_OK && !record.is_pulled)
-        result = checkpoint_read_record(path, ids[--count], &record);
-    if (record.is_pulled) result = checkpoint_folder(path, ids[count], &folder);
+    while (count && result == STATUS_OK && !id->serial) {
+        result = checkpoint_read_record(path, ids[--count], record);
+        if (fits(record)) *id = ids[count];
+    }
     free(ids);
-    if (result != STATUS_OK || !record.is_pulled || record.keep == keep) return result;
+    return result;
+}
+
+/* The newest checkpoint that was pulled holds the count, so a new count must reach it. */
+static status record_count(const char *path, uint32_t keep)
+{
+    checkpoint_id id;
+    prune_record record;
+    file_path folder;
+    TRY(find_newest(path, was_pulled, &id, &record));
+    if (!id.serial || record.keep == keep) return STATUS_OK;
+    TRY(checkpoint_folder(path, id, &folder));
     return checkpoint_mark_pulled(folder.chars, keep);
+}
+
+static status skip_file(void *context, const char *name, file_digest digest)
+{
+    (void)context, (void)name, (void)digest;
+    return STATUS_OK;
+}
+
+/* A trainer resumes from the newest checkpoint, so only a backup of its own may become that. */
+static status check_hides_nothing(const char *path, const char *folder)
+{
+    checkpoint_id id;
+    prune_record trained;
+    TRY(find_newest(path, was_trained_here, &id, &trained));
+    if (!id.serial) return STATUS_OK;
+    manifest added;
+    status result = checkpoint_visit_files(folder, skip_file, NULL, &added);
+    bool is_foreign =
+        lineage_is_known(&added.lineage) && !lineages_match(&added.lineage, &trained.lineage);
+    if (result == STATUS_OK && (is_foreign || added.conversion))
+        result =
+            FAIL(STATUS_INCOMPATIBLE,
+                 "%s is a trainer's path, whose checkpoint of step %" PRIu64 " would be "
+                 "hidden by %s. Pull into another folder: this one takes only the "
+                 "trainer's own backups",
+                 path, id.step, is_foreign ? "one of another store" : "a copy that `convert` made");
+    manifest_free(&added);
+    return result;
 }
 
 ebb_status ebb_path_add(ebb_path *path, const char *folder, uint32_t keep)
@@ -80,9 +131,13 @@ ebb_status ebb_path_add(ebb_path *path, const char *folder, uint32_t keep)
     const char *name = path->name.chars;
     path_rule rule = {.is_pull = true, .keep = keep};
     API_TRY(path_rule_complete(name, &rule));
-    API_TRY(folder ? checkpoint_mark_pulled(folder, rule.keep) : record_count(name, rule.keep));
-    if (folder) API_TRY(checkpoint_adopt(name, folder));
-    return (ebb_status)checkpoint_prune(name, &rule);
+    if (folder) {
+        API_TRY(check_hides_nothing(name, folder));
+        API_TRY(checkpoint_mark_pulled(folder, rule.keep));
+        API_TRY(checkpoint_adopt(name, folder));
+    }
+    API_TRY(checkpoint_prune(name, &rule));
+    return folder ? EBB_OK : (ebb_status)record_count(name, rule.keep);
 }
 
 static status write_file(void *json, const char *name, file_digest digest)

@@ -70,6 +70,7 @@ static status prepare(restore_job *job)
     ebb_store *store = job->store;
     const settings *config = &store->catalog.config;
     TRY(match_tables(job));
+    TRY(conversion_check_pooling(&job->plan));
     TRY(restore_verify(&store->parts, &job->chosen));
     TRY(attached_describe(&job->chosen, &job->attached));
     TRY(ALLOC(job->progress.learning_rates, config->table_count));
@@ -105,6 +106,7 @@ static status replace_rows(restore_job *job)
     job->progress.guard = old.guard;
     store->progress = job->progress;
     job->progress = old;
+    conversion_adopt_rates(&job->plan, &store->catalog.config);
     free(store->attached);
     store->attached = job->attached;
     job->attached = NULL;

@@ -34,7 +34,8 @@ ebb_status ebb_feature_at(ebb_store *store, size_t index, ebb_feature_info *info
     ebb_feature_info filled = {.name = feature->name,
                                .table = table->name,
                                .dim = table->shape.dim,
-                               .pooling = (ebb_pooling)feature->pool};
+                               .pooling = (ebb_pooling)feature->pool,
+                               .names_pooling = feature->names_pooling};
     return (ebb_status)EXPORT(info, &filled, "info");
 }
 

@@ -1,6 +1,7 @@
 #include "tbe/checkpoint/conversion.h"
 
 #include "tbe/batch/write.h"
+#include "tbe/config/inherit.h"
 #include "tbe/config/words.h"
 #include "tbe/kernels/kernels.h"
 
@@ -130,7 +131,65 @@ bool conversion_keeps_state(const conversion *self, uint32_t table)
            wanted->shape.state_floats == stored->shape.state_floats;
 }
 
+void conversion_adopt_rates(const conversion *self, settings *config)
+{
+    for (uint32_t t = 0; t < config->table_count; t++)
+        if (!config->tables[t].names_lr && conversion_keeps_state(self, t))
+            config->tables[t].optimizer.lr = self->stored->tables[self->sources[t]].configured_lr;
+}
+
+static bool takes_means(const settings *config, const char *table)
+{
+    for (uint32_t f = 0; f < config->feature_count; f++)
+        if (config->features[f].pool == POOLING_MEAN &&
+            strcmp(config->tables[config->features[f].table].name, table) == 0)
+            return true;
+    return false;
+}
+
+static status check_named_means(const conversion *self, const settings *trained)
+{
+    const settings *config = self->config;
+    uint32_t checked = NO_TABLE;
+    for (uint32_t f = 0; f < config->feature_count; f++) {
+        uint32_t t = config->features[f].table;
+        if (config->features[f].names_pooling || t == checked || self->sources[t] == NO_TABLE)
+            continue;
+        checked = t;
+        if (takes_means(trained, self->stored->tables[self->sources[t]].name) &&
+            !takes_means(config, config->tables[t].name))
+            return FAIL(STATUS_INCOMPATIBLE,
+                        "table \"%s\" has `pooling: mean` in the checkpoint, but would sum here, "
+                        "as the config names no pooling for \"%s\". Name `mean`, or `sum` to "
+                        "change it",
+                        config->tables[t].name, config->features[f].name);
+    }
+    return STATUS_OK;
+}
+
+status conversion_check_pooling(const conversion *self)
+{
+    if (!self->stored->config) return STATUS_OK;
+    settings trained = {0};
+    TRY(settings_of_text(self->stored->config, &trained));
+    status result = check_named_means(self, &trained);
+    settings_free(&trained);
+    return result;
+}
+
 #define BY_CONVERT ". `ebbkv convert` changes a checkpoint's tables"
+#define OF_SERVING_COPY                                                                            \
+    ". It is a copy that `convert` made for serving: open it readonly, and train on the "          \
+    "checkpoint that it was made from. If that is in this path, remove the copy's folder"
+
+static const char *advice_for_trainer(const conversion *self, uint32_t t)
+{
+    const manifest *stored = self->stored;
+    bool is_for_serving = stored->conversion &&
+                          stored->tables[self->sources[t]].optimizer == OPTIMIZER_NONE &&
+                          self->config->tables[t].optimizer.type != OPTIMIZER_NONE;
+    return is_for_serving ? OF_SERVING_COPY : BY_CONVERT;
+}
 
 static status check_unchanged(const conversion *self, uint32_t t, const char *advice)
 {
@@ -152,7 +211,8 @@ status conversion_check_none(const conversion *self, bool for_reader)
 {
     for (uint32_t t = 0; t < self->config->table_count; t++) {
         if (self->sources[t] != NO_TABLE)
-            TRY(check_unchanged(self, t, for_reader ? ". Open a new reader" : BY_CONVERT));
+            TRY(check_unchanged(self, t,
+                                for_reader ? ". Open a new reader" : advice_for_trainer(self, t)));
         else if (for_reader)
             return FAIL(STATUS_INCOMPATIBLE, "the checkpoint has no table \"%s\"",
                         self->config->tables[t].name);

@@ -48,6 +48,13 @@ void conversion_leave_out(conversion *self, uint32_t table);
 /* Whether the config's table has a source whose optimizer state it can go on with. */
 bool conversion_keeps_state(const conversion *self, uint32_t table);
 
+/* Gives each table that names no `lr` the one of the checkpoint's config, so that the next
+ * checkpoint records no change. `config` is the plan's own. */
+void conversion_adopt_rates(const conversion *self, settings *config);
+
+/* Refuses to sum, by default alone, rows that were trained for a mean. */
+status conversion_check_pooling(const conversion *self);
+
 /* For opening, which converts nothing. A trainer may add tables, and a reader may leave some out.
  */
 status conversion_check_none(const conversion *self, bool for_reader);

@@ -23,7 +23,8 @@ static void restore_progress(const conversion *plan, const shard_manifest *state
         /* A rank that keeps its own step keeps its distance from rank 0's, too. */
         progress->step_offsets[t] =
             table ? (int64_t)table->steps - (int64_t)stored->step : -(int64_t)step;
-        if (table && table->configured_lr == config->tables[t].optimizer.lr)
+        const table_settings *own = &config->tables[t];
+        if (table && (!own->names_lr || own->optimizer.lr == table->configured_lr))
             progress->learning_rates[t] = table->lr;
     }
 }
@@ -146,18 +147,20 @@ status restore_trainer(const row_parts *parts, const char *path, const chosen_ch
     return headroom_shed_buffers(parts->room);
 }
 
-status restore_at_open(const row_parts *parts, const chosen_checkpoint *chosen,
+status restore_at_open(const row_parts *parts, const chosen_checkpoint *chosen, settings *config,
                        live_database *database, training_progress *progress)
 {
     conversion plan;
     status result = conversion_plan(&plan, &chosen->stored, parts->catalog, (pair_list){0});
     if (result == STATUS_OK) result = conversion_check_none(&plan, false);
+    if (result == STATUS_OK) result = conversion_check_pooling(&plan);
     if (result == STATUS_OK && chosen->id.serial && parts->group->comm->rank == 0)
         result = checkpoint_advise(
             chosen->path, chosen->id,
             checkpoint_verify_attached(chosen->path, chosen->id, &chosen->stored));
     if (result == STATUS_OK)
         result = restore_trainer(parts, chosen->path, chosen, &plan, database, progress);
+    if (result == STATUS_OK) conversion_adopt_rates(&plan, config);
     conversion_free(&plan);
     return result;
 }

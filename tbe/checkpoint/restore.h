@@ -14,8 +14,9 @@ status restore_verify(const row_parts *parts, const chosen_checkpoint *chosen);
 status restore_trainer(const row_parts *parts, const char *path, const chosen_checkpoint *chosen,
                        conversion *plan, live_database *database, training_progress *progress);
 
-/* The same for opening, which converts nothing. */
-status restore_at_open(const row_parts *parts, const chosen_checkpoint *chosen,
+/* The same for opening, which converts nothing. `config` is the store's, and takes the rates that
+ * it does not name. */
+status restore_at_open(const row_parts *parts, const chosen_checkpoint *chosen, settings *config,
                        live_database *database, training_progress *progress);
 
 /* The tables that a restore leaves as they are: those that `plan` has no source for. Zero it to

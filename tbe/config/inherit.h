@@ -1,4 +1,5 @@
-/* A reader's tables: the checkpoint's, with the settings that the reader's config names. */
+/* What a config leaves to a checkpoint's. A reader has the checkpoint's tables, with the settings
+ * that its own config names. */
 #pragma once
 
 #include "tbe/config/settings.h"

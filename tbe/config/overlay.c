@@ -55,12 +55,17 @@ static status compare_descriptions(const char *before, const char *after)
 }
 
 /* A setting that the policy only repeats is no change, so a store's whole file can be read anew. */
-static status check_the_rest(const ebb_config *base, const settings *resolved)
+static status check_the_rest(const ebb_config *base, const settings *running, settings *resolved)
 {
     settings allowed;
     char *before = NULL, *after = NULL;
     TRY(settings_resolve(base, &allowed));
     settings_take_policy(&allowed, resolved);
+    for (uint32_t t = 0; t < allowed.table_count; t++) {
+        double lr = allowed.tables[t].optimizer.lr = running->tables[t].optimizer.lr;
+        if (!allowed.tables[t].names_lr && !resolved->tables[t].names_lr)
+            resolved->tables[t].optimizer.lr = lr;
+    }
     status result = settings_describe(&allowed, DESCRIBE_ALL, &before);
     if (result == STATUS_OK) result = settings_describe(resolved, DESCRIBE_ALL, &after);
     if (result == STATUS_OK) result = compare_descriptions(before, after);
@@ -70,13 +75,14 @@ static status check_the_rest(const ebb_config *base, const settings *resolved)
     return result;
 }
 
-status overlay_create(const ebb_config *base, const ebb_config *policy, overlay *laid)
+status overlay_create(const ebb_config *base, const settings *running, const ebb_config *policy,
+                      overlay *laid)
 {
     TRY(check_tables(base, policy));
     TRY(config_lay_over(base, policy, &laid->given));
     TRY(check_none_is_gone(base, laid->given));
     TRY(settings_resolve(laid->given, &laid->resolved));
-    return check_the_rest(base, &laid->resolved);
+    return check_the_rest(base, running, &laid->resolved);
 }
 
 void overlay_free(overlay *laid)

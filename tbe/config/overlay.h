@@ -9,8 +9,10 @@ typedef struct overlay {
     settings resolved;
 } overlay;
 
-/* Refuses a policy that would change anything but what settings_take_policy copies. */
-status overlay_create(const ebb_config *base, const ebb_config *policy, overlay *laid);
+/* Refuses a policy that would change anything but what settings_take_policy copies. `running` is
+ * `base`, resolved, with the rates that a checkpoint has given it. */
+status overlay_create(const ebb_config *base, const settings *running, const ebb_config *policy,
+                      overlay *laid);
 void overlay_free(overlay *laid);
 
 /* Copies `eviction`, the tables' `eviction`, `memory.limit` and `disk.limit`. */

@@ -128,6 +128,7 @@ static status resolve_policy(const view *keys, table_policy *policy)
 static status resolve_table(const view *keys, table_settings *table)
 {
     table->optimizer = resolve_optimizer(keys);
+    table->names_lr = find(keys, KEY_LR)->is_set;
     table->shape.dim = (uint32_t)find(keys, KEY_DIM)->count;
     table->expected_rows = find(keys, KEY_ROWS)->count;
     table->shape.type = VALUE_OR(keys, KEY_DTYPE, choice, DTYPE_FP32);
@@ -184,6 +185,7 @@ static status resolve_features(const view *keys, uint32_t table, settings *resol
         feature->table = table;
         feature->pool =
             from.pool.is_set ? from.pool.choice : VALUE_OR(keys, KEY_POOLING, choice, POOLING_SUM);
+        feature->names_pooling = from.pool.is_set || find(keys, KEY_POOLING)->is_set;
         named[index] =
             (named_feature){feature->name, resolved->tables[table].name, from.name.from, index};
     }

@@ -16,12 +16,14 @@ typedef struct table_settings {
     initializer init;
     optimizer_settings optimizer;
     table_policy policy;
+    bool names_lr; /* if not, a trainer takes the rate of the checkpoint that it resumes */
 } table_settings;
 
 typedef struct feature_settings {
     char *name;
     uint32_t table;
     pooling pool;
+    bool names_pooling;
 } feature_settings;
 
 typedef struct settings {

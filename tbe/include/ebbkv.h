@@ -232,6 +232,7 @@ typedef struct ebb_feature_info {
     const char *table;
     uint32_t dim;
     ebb_pooling pooling;
+    bool names_pooling; /* false if the config leaves it to the default */
 } ebb_feature_info;
 
 /* In config order. */
@@ -555,7 +556,8 @@ ebb_status ebb_path_hold(ebb_path *path, const uint64_t *step, char **folder);
 /* For a writer. Renames `folder`, a copy of a checkpoint on the same file system, to be the path's
  * newest. It checks every byte first. With no `folder` it adds none. Either way, of the
  * checkpoints that this call has ever added it then keeps the newest `keep` steps. The path
- * remembers `keep`, and 0 stands for the last one, or else 2. */
+ * remembers `keep`, and 0 stands for the last one, or else 2. A path in which a trainer has written
+ * refuses a conversion, and another store's checkpoint. */
 ebb_status ebb_path_add(ebb_path *path, const char *folder, uint32_t keep);
 
 /* What a checkpoint's manifests list, as {"files": {"rank-0/SHARD": [SIZE, CRC], ...}, "step": N,

@@ -90,7 +90,13 @@ class TableInfo(Sized):
 
 
 class FeatureInfo(Sized):
-    _fields_ = (("name", c_char_p), ("table", c_char_p), ("dim", c_uint32), ("pooling", c_int))
+    _fields_ = (
+        ("name", c_char_p),
+        ("table", c_char_p),
+        ("dim", c_uint32),
+        ("pooling", c_int),
+        ("names_pooling", c_bool),
+    )
 
 
 class Input(Sized):

@@ -10,7 +10,7 @@ from typing import Any
 from . import _arguments
 from . import _checkpoint_files as files
 from ._checkpoint_files import Content, Listing, LocalPath
-from ._errors import CorruptError, NotFoundError
+from ._errors import CorruptError, IncompatibleError, NotFoundError
 from ._moving import Transfer, check_numbers, disk_errors, move_all, open_both
 from ._remote import FILES, Checkpoint, Index, Remote, choose
 
@@ -118,7 +118,7 @@ def pull(
     It fetches only the files that are not there whole. Of the checkpoints that were pulled, it
     keeps the newest `keep`: by default as many as the last pull did, or 2. An interrupted pull is
     ignored, and resumes when repeated. Readonly stores may go on serving the path meanwhile.
-    `storage_options` are fsspec's.
+    A trainer's path takes only that trainer's backups. `storage_options` are fsspec's.
     """
     step, keep = check_numbers(step, keep)
     local, remote = open_both(path, url, storage_options)
@@ -135,6 +135,9 @@ def pull(
                 add(folder, keep)
             except CorruptError:  # in a file that was at hand
                 add(job.gather(reading=True), keep)
+            except IncompatibleError:
+                _clear(job.incoming)
+                raise
             with local.pinned(None) as added:
                 _checked[local.path] = _state_of(added, index.listing)
         _clear(job.incoming)

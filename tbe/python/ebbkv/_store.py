@@ -131,6 +131,15 @@ class Store:
         )
         return {feature.name: feature for feature in features}
 
+    def _sums_by_default(self, table: str) -> bool:
+        """Whether a feature of the table names no pooling, and none takes a mean."""
+        every = self._describe_each(lib.ebb_feature_count, lib.ebb_feature_at, _abi.FeatureInfo)
+        own = [info for info in every if info.table.decode() == table]
+        return not self._takes_means(table) and not all(info.names_pooling for info in own)
+
+    def _takes_means(self, table: str) -> bool:
+        return any(f.table == table and f.pooling == "mean" for f in self.features.values())
+
     @property
     def tables(self) -> dict[str, Table]:
         """Each table by name, in config order, with its current learning rate and steps."""

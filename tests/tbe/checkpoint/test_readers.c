@@ -346,7 +346,8 @@ static void a_refresh_serves_what_a_new_reader_would_or_is_refused(void **state)
         {"optimizer: adam\ntables: [{name: t, dim: 2, dtype: fp16, pooling: mean}, {name: u, dim: "
          "3, features: [a]}]",
          1},
-        {"optimizer: adam\ntables: [{name: t, dim: 2, dtype: fp16}, {name: u, dim: 3, features: "
+        {"optimizer: adam\ntables: [{name: t, dim: 2, dtype: fp16, pooling: sum}, {name: u, dim: "
+         "3, features: "
          "[a, {name: b, pooling: none}]}]",
          2}};
     for (size_t c = 0; c < COUNT_OF(changes); c++) {

@@ -199,6 +199,43 @@ static void a_set_lr_lasts_until_the_config_changes_it(void **state)
     close_store(store);
 }
 
+static void a_config_that_names_no_rate_changes_none(void **state)
+{
+    const char *named = "{optimizer: {lr: 0.5}, tables: [{name: a, dim: 2}]}";
+    const char *bare = "tables: [{name: a, dim: 2}]";
+    file_path first = path_of("%s/first", (char *)*state);
+    file_path second = path_of("%s/second", (char *)*state);
+    ebb_store *store = open_store_with(AT(.path = first.chars), "%s", named);
+    assert_ok(ebb_set_lr(store, 0.125, NULL));
+    assert_ok(ebb_close(store, true));
+
+    const char *paths[] = {first.chars, second.chars};
+    for (size_t restores = 0; restores < 2; restores++) {
+        store = open_store_with(AT(.path = paths[restores]), "%s", bare);
+        if (restores) assert_ok(ebb_restore(store, NULL, first.chars, NULL));
+        assert_true(lr_of(store, 0) == 0.125);
+        assert_ok(ebb_step(store, NULL, NULL));
+        assert_ok(ebb_close(store, true));
+
+        store = open_store_with(AT(.path = paths[restores]), "%s", named);
+        assert_true(lr_of(store, 0) == 0.125);
+        close_store(store);
+    }
+}
+
+static void rows_for_a_mean_are_summed_only_if_the_config_says_so(void **state)
+{
+    const char *format = "tables: [{name: b, dim: 2}, {name: a, dim: 2, %s}]";
+    ebb_store *store = open_store_with(AT(.path = *state), format, "pooling: mean");
+    assert_ok(ebb_checkpoint(store, NULL, NULL));
+    close_store(store);
+    assert_refused(try_open(&store, AT(.path = *state), format, "features: [x]"), EBB_INCOMPATIBLE,
+                   "names no pooling for \"x\"");
+    close_store(open_store_with(AT(.path = *state), format, "pooling: sum"));
+    close_store(
+        open_store_with(AT(.path = *state), format, "features: [x, {name: a, pooling: mean}]"));
+}
+
 static uint64_t steps_of(ebb_store *store, size_t table)
 {
     ebb_table_info info = {.size = sizeof info};
@@ -357,6 +394,8 @@ int main(void)
         FOLDER_TEST(scratch_may_be_on_another_file_system),
         FOLDER_TEST(tables_may_be_added_and_reordered),
         FOLDER_TEST(a_set_lr_lasts_until_the_config_changes_it),
+        FOLDER_TEST(a_config_that_names_no_rate_changes_none),
+        FOLDER_TEST(rows_for_a_mean_are_summed_only_if_the_config_says_so),
         FOLDER_TEST(each_table_keeps_its_own_count_of_steps),
         FOLDER_TEST(forgotten_rows_stay_forgotten_under_a_new_policy),
         FOLDER_TEST(an_open_batch_reaches_the_next_checkpoint),

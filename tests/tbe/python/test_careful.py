@@ -244,15 +244,46 @@ def test_no_one_touches_what_is_anothers(seed, tmp_path):
     assert all(len(world.owed[place]) >= KEEP[place] for place in "ab") and world.owed["served"]
 
 
-def test_a_pull_leaves_a_trainers_checkpoints(tmp_path):
+def test_a_pull_neither_hides_nor_prunes_a_trainers_checkpoints(tmp_path):
     for name, steps in (("trainer", 3), ("other", 4)):
         for step in range(steps):
             with ebbkv.Store({"keep_checkpoints": 9}, path=tmp_path / name, tables=TABLES) as store:
                 store.write("t", range(80), np.full((80, 1), step))
                 store.step()
     before = files_under(tmp_path / "trainer")
-    for source, step in (("trainer", 1), ("other", 2), ("other", 3)):
-        ebbkv.push(tmp_path / source, tmp_path / f"{source}-url", step)
-        ebbkv.pull(tmp_path / f"{source}-url", tmp_path / "trainer", keep=1)
+    ebbkv.convert(tmp_path / "trainer", tmp_path / "int8", dtype="int8", optimizer="none")
+    for source, cause in (("other", "another store"), ("int8", "`convert` made")):
+        ebbkv.push(tmp_path / source, tmp_path / f"{source}-url")
+        with pytest.raises(ebbkv.IncompatibleError, match=f"trainer's path.* 3 .*{cause}"):
+            ebbkv.pull(tmp_path / f"{source}-url", tmp_path / "trainer", keep=1)
+        assert files_under(tmp_path / "trainer") == before
+    with pytest.raises(ebbkv.IncompatibleError, match="made for serving"):
+        ebbkv.Store(path=tmp_path / "int8", tables=TABLES)
+    for step in (1, 2):
+        ebbkv.push(tmp_path / "trainer", tmp_path / "backup", step)
+        ebbkv.pull(tmp_path / "backup", tmp_path / "trainer", keep=1)
     assert files_under(tmp_path / "trainer").items() >= before.items()
     assert len(list(tmp_path.glob("trainer/checkpoints/*"))) == 4
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+def test_what_a_reader_has_kept_from_being_pruned_goes_though_the_count_is_raised(tmp_path, steps):
+    paths = path, server = tmp_path / "path", tmp_path / "server"
+    (dense := tmp_path / "dense").write_text("With this, a reader pins its checkpoint.")
+
+    def run(keep, steps=1):
+        with ebbkv.Store({"keep_checkpoints": keep}, path=path, tables=TABLES) as store:
+            for _ in range(steps):
+                store.step()
+            store.checkpoint(files={"dense": dense})
+        if steps:
+            ebbkv.push(path, tmp_path / "url")
+        ebbkv.pull(tmp_path / "url", server, keep=keep)
+        return [[int(f.name.split("-")[2]) for f in sorted(p.glob("*/*-step-*"))] for p in paths]
+
+    run(7)
+    with ebbkv.Store(path=path, readonly=True), ebbkv.Store(path=server, readonly=True):
+        assert run(7) == [[1, 2]] * 2
+        assert run(1) == [[1, 3]] * 2
+    assert run(7, steps) == [[3, 4][: 1 + steps]] * 2
+    assert run(7) == [[3, 4, 5][: 2 + steps]] * 2

@@ -38,6 +38,17 @@ def warnings(caplog):
     return [r.getMessage() for r in caplog.records if r.levelno >= logging.WARNING]
 
 
+def test_a_rate_that_comes_from_the_checkpoint_is_no_change_of_policy(tmp_path):
+    with ebbkv.Store({"optimizer": {"lr": 0.5}}, path=tmp_path, tables=[TABLE]) as store:
+        store.step()
+    with ebbkv.Store(path=tmp_path, tables=[TABLE]) as store:
+        assert store.config["tables"][0]["optimizer"]["lr"] == 0.5
+        with pytest.raises(ebbkv.ConfigError, match="would also change"):
+            store.set_policy({"optimizer": {"lr": 0.25}})
+        store.set_policy({"eviction": COUNTED})
+        store.set_policy(store.config)
+
+
 def test_set_policy_takes_files_and_dicts_and_updates_the_config(open_store, tmp_path):
     store = open_store(TABLE)
     (tmp_path / "policy.yaml").write_text("eviction: {action: drop, check_interval: 1}")
@@ -88,7 +99,7 @@ def test_a_policy_that_cannot_work_is_warned_of_everywhere(
 
 
 def test_check_shares_the_host_among_ranks(tmp_path):
-    total = check(tmp_path, {})[0]["memory"]["total_bytes"]
+    total = check(tmp_path, {"tables": [TABLE]})[0]["memory"]["total_bytes"]
     config = {"eviction": {"triggers": {"MEM_UTIL": {"above": f"{total // 3}B"}}}}
     for ranks, warns in [("1", False), ("4", True)]:
         report, _ = check(tmp_path, config, flags=["--ranks", ranks])

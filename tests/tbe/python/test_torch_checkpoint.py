@@ -313,7 +313,7 @@ def test_a_save_replaces_only_what_saves_have_written(tmp_path, open_store):
         script.write("t", [1], [[2]])
     store.erase("t", [1])
     ebbkv.torch.load(state, tmp_path)
-    assert store.read("t", [1])[0] == 1
+    assert store.read("t", [1])[0] == 2
     for _ in range(2):
         store.step()
         ebbkv.torch.save(state, tmp_path)

@@ -173,6 +173,70 @@ def test_a_save_is_a_path(saved, open_store, tmp_path):
             ebbkv.torch.save({"model": on(trainer)}, folder)
 
 
+def test_load_sees_what_was_written_to_a_save_as_a_path(saved, open_store, tmp_path):
+    (old_store, old), folder = saved, tmp_path / "saved"
+    store, state = job(open_store, "ab")
+
+    def loaded_ids():
+        ebbkv.torch.load(state, folder)
+        assert torch.equal(state["model"].dense.weight, old["model"].dense.weight)
+        return IDS[store.read("a", IDS)[1]].tolist()
+
+    with ebbkv.Store(path=folder, tables=old_store.config["tables"]) as trainer:
+        trainer.erase("a", [2])
+    assert loaded_ids() == [1, 8]
+    with ebbkv.Store(path=folder, tables=old_store.config["tables"]) as trainer:
+        trainer.erase("a", [1])
+        (tmp_path / "note").write_text("It takes the place of the attached dense part.")
+        trainer.checkpoint(files={"note": tmp_path / "note"})
+        assert loaded_ids() == [8]
+        trainer.step()
+    with pytest.raises(ebbkv.IncompatibleError, match=r"of step 2, .* of step 3, .* remove"):
+        loaded_ids()
+
+    train(old)
+    ebbkv.torch.save(old, folder)
+    assert loaded_ids() == [1, 2, 8]
+    train(old)
+    ebbkv.torch.save(old, tmp_path / "later")
+    ebbkv.convert(tmp_path / "later", folder, tables=["a", "b"])
+    assert loaded_ids() == [1, 2, 8] and store.stats()["step"] == 4
+
+
+def test_rows_that_were_trained_for_a_mean_are_not_summed_by_default(open_store, tmp_path):
+    def bags(name="t", **more):
+        return ebbkv.torch.EmbeddingBag(open_store({"name": name, "dim": 1, **more}), name)
+
+    (trained := bags(pooling="mean")).store.write("t", [1, 2], [[1], [3]])
+    ebbkv.torch.save({"model": trained}, folder := tmp_path / "saved")
+    for load in (
+        lambda model: model.load_state_dict(trained.state_dict()),
+        lambda model: ebbkv.torch.load({"model": model}, folder, rename={"t": "u"}),
+    ):
+        with pytest.raises(ebbkv.IncompatibleError, match=r"`pooling: mean`.* Name `mean`"):
+            load(plain := bags("u"))
+        assert not plain.store.read("u", [1])[1].any()
+        for pooling, output in (("mean", 2), ("sum", 4)):
+            load(named := bags("u", pooling=pooling))
+            assert named(torch.tensor([[1, 2]])).item() == output
+    with pytest.raises(ebbkv.UnsupportedError, match="give it `pooling: mean`") as refusal:
+        ebbkv.torch.EmbeddingBag(plain.store, "u", mode="mean")
+    assert refusal.type is ebbkv.UnsupportedError
+
+
+def test_slips_on_the_way_from_a_stock_model_to_a_server_say_what_to_do(saved, tmp_path):
+    state = saved[1]
+    with pytest.raises(ebbkv.IncompatibleError, match=r"optimizer\.dense.*load_from_checkpoint"):
+        state["optimizer"].load_state_dict(state["optimizer"].dense.state_dict())
+    torch.save(state["model"].state_dict(), file := tmp_path / "last.ckpt")
+    for call in (ebbkv.convert, ebbkv.push):
+        with pytest.raises(ebbkv.InvalidArgumentError, match=r"is a file.*ebbkv\.torch\.save"):
+            call(file, tmp_path / "elsewhere")
+    reader = ebbkv.Store(path=tmp_path / "saved", readonly=True)
+    with reader, pytest.raises(ebbkv.StateError, match=r"readonly.*eval\(\)"):
+        on(reader)()
+
+
 def test_a_save_that_would_not_travel_whole_is_refused(tmp_path):
     stored = ROOT / "tests/tbe/python/stored/0.2.0"
     for name, cause in (("sharders", "no dense part"), ("modules", "several stores")):

@@ -72,6 +72,7 @@ def pack(store: Store, names: Sequence[str], notes: dict[str, Any]) -> torch.Ten
     _check_fit(store, tables)
     described = [
         {"name": t.name, "dim": t.dim, "optimizer": settings[t.name]["type"], "steps": t.steps}
+        | {"mean": store._takes_means(t.name)}
         for t in tables
     ]
     buffer = io.BytesIO()

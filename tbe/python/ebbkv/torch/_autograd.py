@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from .. import _abi
 from .._abi import lib
-from .._errors import ConfigError, UnsupportedError
+from .._errors import ConfigError, StateError, UnsupportedError
 from ._tape import Owner, Pending, Tape
 from ._tensors import Bags, output_fields, with_padding
 
@@ -152,6 +152,11 @@ def embed(
     """Calls `prepare` itself, so that bad input on one rank is an error on all."""
     _refuse_tracers()
     training, stand_in = is_training_pass(training), owner.parameter if owner.trains else None
+    if training and tape.handle.readonly:
+        raise StateError(
+            "the module is in training mode, which creates rows, but its store is readonly: call "
+            "the model's eval()"
+        )
     call = (lib.ebb_forward, None, None, None) if training else (lib.ebb_lookup, None, None)
     with tape.handle.failing_together(*call):
         bags = prepare() if training else dataclasses.replace(prepare(), scores=None)

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from .._errors import InvalidArgumentError
+from .._errors import InvalidArgumentError, UnsupportedError
 from .._store import Store
 from ._module import ADVICE, StoreModule, refuse
 from ._tensors import Bags, integers, per_id
@@ -30,8 +30,14 @@ class _OneFeature(StoreModule):
                 continue
             if name not in ADVICE:
                 raise InvalidArgumentError(f"{type(self).__name__} has no argument {name!r}")
-            if value is not None and value is not False and str(value) != str(as_here.get(name)):
-                refuse(name)
+            if value is None or value is False or str(value) == str(as_here.get(name)):
+                continue
+            if name == "mode" and value in ("sum", "mean"):
+                raise UnsupportedError(
+                    f"mode is {value!r}, but the feature {feature!r} has `pooling: "
+                    f"{as_here[name]}`: give it `pooling: {value}` in the store's config"
+                )
+            refuse(name)
 
     @classmethod
     def from_pretrained(cls, *_: Any, **__: Any) -> NoReturn:

@@ -86,6 +86,11 @@ class Source:
                 raise IncompatibleError(
                     f"table {table!r} has dim {described['dim']} in the state_dict, but {dim} here"
                 )
+            if described.get("mean") and self.store._sums_by_default(table):
+                raise IncompatibleError(
+                    f"table {table!r} has `pooling: mean` in the state_dict, but would sum here, "
+                    "as the config names no pooling. Name `mean`, or `sum` to change it"
+                )
         for index, table in enumerate(saved):
             _loading.from_archive(self.store, table, archive, index)
         self.note_order(archive.about["key_order"])

@@ -39,10 +39,8 @@ class _AbsentError(UnsupportedError, AttributeError):
     """An AttributeError too, so that `hasattr` works."""
 
 
-def refuse(name: str) -> NoReturn:
-    raise _AbsentError(
-        f"a module whose rows are in a store does not support {name}: {ADVICE[name]}"
-    )
+def refuse(name: str, kind: type[UnsupportedError] = UnsupportedError) -> NoReturn:
+    raise kind(f"a module whose rows are in a store does not support {name}: {ADVICE[name]}")
 
 
 class StoreModule(RowsHolder):
@@ -123,7 +121,7 @@ class StoreModule(RowsHolder):
 
     def __getattr__(self, name: str) -> Any:
         if name in ADVICE:
-            refuse(name)
+            refuse(name, _AbsentError)
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -17,6 +17,13 @@ from ._update import Updater
 
 Group = dict[str, Any]
 
+_OF_OTHER_TABLES = "ebbkv.torch.save and load match each table's group by its name"
+_OF_NO_TABLES = (
+    "Give a dense optimizer's own state to `optimizer.dense`. Under Lightning, take the weights "
+    "with load_from_checkpoint, and call fit without ckpt_path. To keep the optimizer's state too, "
+    "write the old model and optimizer with dcp.save, and read them with ebbkv.torch.load"
+)
+
 
 def _check_dense(dense: Any) -> None:
     if not isinstance(dense, torch.optim.Optimizer | None):
@@ -135,9 +142,10 @@ class Optimizer(torch.optim.Optimizer):
         if saved != own or (dense and self.dense is None):
             groups = [group.get("table", "dense") for group in state_dict["param_groups"]]
             wanted = [group.get("table", "dense") for group in self.param_groups]
+            has_tables = any("table" in group for group in state_dict["param_groups"])
             raise IncompatibleError(
-                f"the state has the parameter groups {groups}, and this optimizer {wanted}. Give "
-                "a dense optimizer's own state to `optimizer.dense`"
+                f"the state has the parameter groups {groups}, and this optimizer {wanted}. "
+                + (_OF_OTHER_TABLES if has_tables else _OF_NO_TABLES)
             )
         if self.dense is not None:
             self.dense.load_state_dict({**state_dict, "param_groups": dense})

@@ -35,14 +35,15 @@ from ._saved import (
     METADATA,
     MODEL,
     ROWS,
+    STATE_PREFIX,
+    STATES,
     checkpoints,
     local_folder,
+    named_by,
     serial,
     stock_key,
 )
 from ._tape import tape_of
-
-_STATE_PREFIX = "state-"
 
 
 @dataclasses.dataclass
@@ -96,12 +97,9 @@ def _move_out(checkpoint: Path, name: Path) -> bool:
 
 def _remove_earlier(old: Path, current: Collection[Path]) -> None:
     """Removes a save, with the checkpoints that it names. An import's or a trainer's stay."""
-    try:
-        names = set(json.loads((old / ROWS).read_text()).values())
-    except (FileNotFoundError, ValueError):  # It was broken off before it moved any in.
-        names = set()
+    named = named_by(old)
     for checkpoint in sorted(old.parent.glob("ebbkv*/checkpoints/*")):
-        is_own = str(checkpoint.relative_to(old.parent)) in names and checkpoint not in current
+        is_own = checkpoint in named and checkpoint not in current
         # Moved out first, so that a reader never finds half a checkpoint.
         if is_own and not _move_out(checkpoint, old / _new_state_name()):
             return  # The next save removes it.
@@ -159,13 +157,13 @@ def _commit(staged: _Staged) -> None:
     os.replace(data / METADATA, folder / METADATA)
     sync(folder)
 
-    for old in folder.glob(_STATE_PREFIX + "[0-9a-f]" * 32):
+    for old in folder.glob(STATES):
         if old != data:
             _remove_earlier(old, moved.values())
 
 
 def _new_state_name() -> str:
-    return _STATE_PREFIX + uuid.uuid4().hex
+    return STATE_PREFIX + uuid.uuid4().hex
 
 
 class PendingSave:

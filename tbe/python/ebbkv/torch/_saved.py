@@ -10,6 +10,9 @@ FOLDER/ebbkv/           the first store's checkpoint; further stores are in ebbk
 
 All in state-ID but rows.json is also attached to the first store's checkpoint, by hard links. So
 that checkpoint is a whole save too, wherever it is pushed or converted to.
+
+A store's folder is a path, so a trainer, `convert`, `import` or `pull` may add checkpoints to it.
+The newest then has the model, for `load` as for a reader.
 """
 
 import contextlib
@@ -24,11 +27,13 @@ from typing import Any
 import torch
 
 from .. import _arguments
-from .._checkpoint_files import ATTACHED, LocalPath, is_url
-from .._errors import CorruptError, InvalidArgumentError, NotFoundError
+from .._checkpoint_files import ATTACHED, MANIFEST, LocalPath, is_url
+from .._errors import CorruptError, IncompatibleError, InvalidArgumentError, NotFoundError
 
 METADATA, ATTACHED_METADATA = ".metadata", "dcp.metadata"
 ROWS, KEY_ORDERS, MODEL = "rows.json", "key_orders.json", "model.json"
+STATE_PREFIX = "state-"
+STATES = STATE_PREFIX + "[0-9a-f]" * 32
 
 
 def local_folder(folder: _arguments.Path) -> Path:
@@ -52,9 +57,55 @@ def checkpoints(rows: Path) -> list[Path]:
     return sorted(rows.glob("checkpoints/[0-9]*-step-*"), key=serial)
 
 
+def named_by(data: Path) -> set[Path]:
+    """The checkpoints of a save's state-ID. It has none if it was broken off early."""
+    try:
+        return {data.parent / name for name in json.loads((data / ROWS).read_text()).values()}
+    except (FileNotFoundError, ValueError):
+        return set()
+
+
+def _is_added(checkpoint: Path) -> bool:
+    """Whether a checkpoint in a save's folder is complete, and is no part of a save.
+
+    A killed save of release 0.2 may not have named its own, but only a path's writer leaves a LOCK.
+    """
+    rows = checkpoint.parents[1]
+    return (
+        (rows / "LOCK").exists()
+        and (checkpoint / MANIFEST).exists()
+        and all(checkpoint not in named_by(data) for data in rows.parent.glob(STATES))
+    )
+
+
+def _newest_rows(checkpoint: Path) -> Path:
+    """A save's dense part goes only with rows of its own step."""
+    added = filter(_is_added, checkpoints(checkpoint.parents[1]))
+    newest = max([checkpoint, *added], key=serial)
+    step, saved_step = (each.name.rpartition("-")[2] for each in (newest, checkpoint))
+    if step != saved_step:
+        raise IncompatibleError(
+            f"the save in {checkpoint.parents[2]} is of step {saved_step}, but its newest rows are "
+            f"of step {step}, and have no dense part. Open it as a path for those, or remove "
+            f"{newest} for the save. To train on, load it, and save again"
+        )
+    return newest
+
+
+def _has_later_save(folder: Path) -> bool:
+    """Whether the newest checkpoint of a save's one store has come since, with a dense part."""
+    kept = [each for each in checkpoints(folder / "ebbkv") if (each / MANIFEST).exists()]
+    return (
+        bool(kept)
+        and not checkpoints(folder / "ebbkv-1")
+        and _is_added(kept[-1])
+        and (kept[-1] / ATTACHED / ATTACHED_METADATA).exists()
+    )
+
+
 def find_metadata(folder: Path, pins: contextlib.ExitStack) -> Path:
     """That of a save's folder, or else of a path's newest checkpoint, which is then not pruned."""
-    if (folder / METADATA).exists():
+    if (folder / METADATA).exists() and not _has_later_save(folder):
         return folder / METADATA
     with contextlib.suppress(NotFoundError):
         file = pins.enter_context(LocalPath(folder).pinned(None)) / ATTACHED / ATTACHED_METADATA
@@ -100,7 +151,9 @@ class Saved:
         model, self.key_orders = self._listing(MODEL), self._listing(KEY_ORDERS)
         self.tables: dict[str, str] = model.get("tables", {})
         self.stand_ins: set[str] = set(model.get("stand_ins", ()))
-        self.rows = {key: folder / name for key, name in self._listing(ROWS).items()}
+        own = {key: folder / name for key, name in self._listing(ROWS).items()}
+        newest = {checkpoint: _newest_rows(checkpoint) for checkpoint in set(own.values())}
+        self.rows = {key: newest[checkpoint] for key, checkpoint in own.items()}
         if metadata.name == ATTACHED_METADATA:
             self.rows = dict.fromkeys(model["entries"], folder.parent)
 
