@@ -135,21 +135,28 @@ static void place_pools(row_cache *cache)
     }
 }
 
-status cache_clear(row_cache *cache, work_queue *queue)
+static status divide(row_cache *cache, work_queue *queue)
 {
-    if (cache->victims_pending) TRY(queue_wait_for(queue, cache->victims_arrived));
     /* No report of the old counts may arrive after this. */
     TRY(queue_wait(queue));
+    memset(cache->host_counts.data(), 0, cache->sets.pool_count * sizeof(pool_counts));
+    start_review(cache);
+    place_pools(cache);
+    return cache->device_tables.assign(queue, cache->tables.data(), cache->table_count);
+}
+
+status cache_clear(row_cache *cache, work_queue *queue)
+{
+    if (cache->victims_pending)
+        CUDA_TRY(cudaStreamWaitEvent(queue->stream, cache->victims_arrived, 0));
+    /* Its wait may time out, and the rows must go even then. */
+    status divided = divide(cache, queue);
     cache->last_loss = cache->clock;
     cache->dirty_flags = 0;
     cache->holds_rows = cache->can_resume = cache->victims_pending = cache->has_hits = false;
-    size_t count_bytes = cache->sets.pool_count * sizeof(pool_counts);
-    memset(cache->host_counts.data(), 0, count_bytes);
-    start_review(cache);
-    place_pools(cache);
-    TRY(cache->device_tables.assign(queue, cache->tables.data(), cache->table_count));
-    TRY(queue_fill(queue, cache->counts.data(), 0, count_bytes));
-    return queue_fill(queue, cache->memory.start, 0, SLOT_OVERHEAD * cache->slot_count);
+    TRY(queue_fill(queue, cache->counts.data(), 0, cache->sets.pool_count * sizeof(pool_counts)));
+    TRY(queue_fill(queue, cache->memory.start, 0, SLOT_OVERHEAD * cache->slot_count));
+    return divided;
 }
 
 /* ---- Opening and closing ---- */

@@ -65,7 +65,7 @@ status shard_take_back(row_shard *shard, uint32_t table, const uint64_t *hashes,
                                              .table = table, .hashes = hashes, .count = count});
 }
 
-/* That fails only if the CUDA context is broken, and then every lookup fails too. */
+/* The rows stay only if the CUDA context is broken, and then every lookup fails too. */
 void shard_clear_upper_cache(row_shard *shard)
 {
     if (shard->upper)

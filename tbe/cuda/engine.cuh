@@ -197,7 +197,7 @@ status engine_probe_prefetched(gpu_engine *engine, moment now, bool *probed);
 
 /* The prefetched batch that is likeliest to have this input's ids, or null. */
 gpu_batch *find_prefetched(const gpu_engine *engine, const device_input *input);
-void remove_prefetched(gpu_engine *engine, gpu_batch *batch);
+void take_prefetched(gpu_engine *engine, const device_input *input, gpu_batch *batch);
 
 /* Whether the input is known to be the batch's, and the cache to be as its prefetch left it. */
 bool can_resume(const gpu_engine *engine, const device_input *input, const gpu_batch *batch);

@@ -5,12 +5,17 @@
 /* A prefetched batch that no call has taken is given up, beyond these. */
 enum { MOST_PREFETCHED = 8, MOST_STEPS_AHEAD = 4 };
 
+static bool has_features(const gpu_batch *batch, const device_input *input)
+{
+    return batch->feature_count == input->feature_count &&
+           memcmp(batch->features.data(), input->features,
+                  input->feature_count * sizeof(device_feature)) == 0;
+}
+
 static bool has_same_shape(const gpu_batch *batch, const device_input *input)
 {
     return batch->id_count == input->arrays->num_ids && batch->samples == input->samples &&
-           batch->feature_count == input->feature_count &&
-           memcmp(batch->features.data(), input->features,
-                  input->feature_count * sizeof(device_feature)) == 0;
+           has_features(batch, input);
 }
 
 static bool has_same_arrays(const gpu_batch *batch, const device_input *input)
@@ -31,11 +36,27 @@ gpu_batch *find_prefetched(const gpu_engine *engine, const device_input *input)
     return oldest;
 }
 
-void remove_prefetched(gpu_engine *engine, gpu_batch *batch)
+template <typename Predicate>
+static void give_up(gpu_engine *engine, gpu_batch **link, Predicate is_useless)
+{
+    while (gpu_batch *batch = *link) {
+        if (!is_useless(batch)) {
+            link = &batch->next;
+            continue;
+        }
+        *link = batch->next;
+        engine_release(engine, batch);
+        engine->call.holds_up_calls = true;
+    }
+}
+
+void take_prefetched(gpu_engine *engine, const device_input *input, gpu_batch *batch)
 {
     gpu_batch **link = &engine->prefetched;
     while (*link != batch) link = &(*link)->next;
     *link = batch->next;
+    /* The caller has skipped those. */
+    give_up(engine, link, [&](const gpu_batch *older) { return has_features(older, input); });
 }
 
 static bool is_ready(const gpu_engine *engine, const gpu_batch *batch)
@@ -52,14 +73,10 @@ bool can_resume(const gpu_engine *engine, const device_input *input, const gpu_b
 /* Keeps the newest batches, up to `most`. */
 static void give_up_old(gpu_engine *engine, moment now, uint32_t most)
 {
-    gpu_batch **link = &engine->prefetched;
-    for (; *link && most > 0 && now.step - (*link)->announced_step < MOST_STEPS_AHEAD; most--)
-        link = &(*link)->next;
-    while (gpu_batch *batch = *link) {
-        *link = batch->next;
-        engine_release(engine, batch);
-        engine->call.holds_up_calls = true;
-    }
+    uint32_t seen = 0;
+    give_up(engine, &engine->prefetched, [&](const gpu_batch *batch) {
+        return ++seen > most || now.step - batch->announced_step >= MOST_STEPS_AHEAD;
+    });
 }
 
 static status group_ahead(gpu_engine *engine, const device_input *input, gpu_batch *batch)
@@ -84,6 +101,10 @@ static status group_ahead(gpu_engine *engine, const device_input *input, gpu_bat
 
 status engine_prefetch(gpu_engine *engine, const device_input *input, batch_rows *keys)
 {
+    /* Arrays that come again may have been filled again. */
+    give_up(engine, &engine->prefetched, [&](const gpu_batch *earlier) {
+        return earlier->announced.ids == input->arrays->ids && has_same_shape(earlier, input);
+    });
     give_up_old(engine, input->now, MOST_PREFETCHED - 1);
     gpu_batch *batch;
     TRY(take_spare(engine, &batch));

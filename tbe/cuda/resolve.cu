@@ -84,7 +84,7 @@ status engine_read_input(gpu_engine *engine, input_facts *facts)
         TRY(queue_wait(engine->queue));
     }
     gpu_batch *batch = call->batch;
-    if (call->is_prefetched) remove_prefetched(engine, batch);
+    if (call->is_prefetched) take_prefetched(engine, call->input, batch);
     call->is_prefetched = false;
     *facts = {batch->feature_starts.data(), engine->key_starts.data(), nullptr, nullptr, nullptr};
     if (batch->report.data()->faulty == batch->placed)

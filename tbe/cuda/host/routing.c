@@ -49,6 +49,7 @@ static status make_room(device_engine *self, const batch_traffic *traffic)
     collective *group = group_of(self);
     uint32_t most = most_keys(traffic, group->comm->ranks);
     uint32_t room = MAX(self->key_room, most + most / 4 + 64);
+    self->key_room = 0; /* a failure may lose the old buffer */
     TRY(collective_agree(group, self->library->reserve_keys(self->gpu, room), self->signature,
                          room));
     for (uint32_t r = 0; r < group->comm->ranks; r++)

@@ -116,16 +116,20 @@ static void copy_ids(trainer *self, const uint64_t *to, const ebb_input *from)
             cudaMemcpyAsync((void *)to, from->ids, bytes, cudaMemcpyDeviceToDevice, from->stream));
 }
 
+/* The same bags each time, with other ids. */
+static void draw_from(trainer *self, uint64_t first_id, drawn_batch *batch)
+{
+    self->seed = 7;
+    trainer_draw(self, &(batch_recipe){30, 4, .first_id = first_id, .id_count = 300}, 0, batch);
+    trainer_draw_gradient(self, 0, batch);
+}
+
 /* One array of ids serves every call, and is filled again as soon as its stream allows. */
 static void refill_one_array(trainer *self)
 {
     static drawn_batch batches[6], shared;
-    for (size_t i = 0; i <= COUNT_OF(batches); i++) {
-        drawn_batch *batch = i < COUNT_OF(batches) ? &batches[i] : &shared;
-        self->seed = 7; /* the same bags, with other ids */
-        trainer_draw(self, &(batch_recipe){30, 4, .first_id = 100 * i, .id_count = 300}, 0, batch);
-        trainer_draw_gradient(self, 0, batch);
-    }
+    draw_from(self, 0, &shared);
+    for (size_t i = 0; i < COUNT_OF(batches); i++) draw_from(self, 100 * i, &batches[i]);
     for (size_t i = 0; i + 1 < COUNT_OF(batches); i++) {
         copy_ids(self, shared.input.ids, &batches[i + 1].input);
         assert_ok(ebb_prefetch(self->store, &shared.input));
@@ -140,10 +144,30 @@ static void refill_one_array(trainer *self)
     trainer_note_rows(self, 0, IDS);
 }
 
+/* The first ids are prefetched, and then skipped. The second are trained on twice. */
+static void skip_a_batch(trainer *self)
+{
+    static drawn_batch batch, second;
+    draw_from(self, 0, &batch);
+    draw_from(self, 500, &second);
+    assert_ok(ebb_prefetch(self->store, &batch.input));
+    copy_ids(self, batch.input.ids, &second.input);
+    assert_ok(ebb_prefetch(self->store, &batch.input));
+    batch.input.prefetched = true;
+    for (int i = 0; i < 2; i++) {
+        forward(self, &batch);
+        assert_ok(ebb_backward(self->store, &batch.gradient, 1, 1));
+        assert_ok(ebb_step(self->store, NULL, NULL));
+    }
+    trainer_settle(self);
+    trainer_note_rows(self, 0, IDS);
+}
+
 static void an_array_may_be_filled_again(void **state)
 {
     (void)state;
     assert_matches_cpu(TABLES, refill_one_array, (const char *[]){"1MiB", NULL});
+    assert_matches_cpu(TABLES, skip_a_batch, (const char *[]){"1MiB", NULL});
 }
 
 static void the_forward_pass_refuses_what_a_prefetch_took(void **state)

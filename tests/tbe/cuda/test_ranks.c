@@ -609,6 +609,31 @@ static void watch_nccl(void)
     ebb_nccl_comm_destroy(comm);
 }
 
+/* The first rank has no room for the other's many keys, and then none for the usual few. */
+static void run_out_twice(void)
+{
+    ebb_comm *comm = create_comm(meet());
+    trainer self;
+    open_rank(&self, "tables: [{name: a, dim: 4}]", "1MiB", comm);
+    batch_recipe few = {20, 4, .id_count = 60}, many = {2000, 4, .id_count = 60000};
+    trainer_run(&self, &few, 3);
+    for (int call = 0; call < 2; call++) {
+        drawn_batch batch;
+        trainer_draw(&self, call == 0 && rank == 1 ? &many : &few, 0, &batch);
+        emulation_planted.fail_allocation = rank == 0;
+        assert_refused(ebb_lookup(self.store, &batch.input, &batch.output), EBB_NO_MEMORY, "GPU");
+    }
+    trainer_run(&self, &few, 1);
+    trainer_discard(&self);
+    ebb_nccl_comm_destroy(comm);
+}
+
+static void a_lack_of_room_for_keys_is_an_error_on_all(void **state)
+{
+    (void)state;
+    run_ranks(2, run_out_twice);
+}
+
 static void launch_slowly(void)
 {
     ebb_comm *comm = create_comm(meet());
@@ -686,6 +711,7 @@ int main(void)
         cmocka_unit_test(no_call_waits_for_a_stuck_kernel_to_free_memory),
 #ifdef CUDA_EMULATION
         cmocka_unit_test(an_nccl_that_cannot_abort_in_a_group_needs_a_host),
+        cmocka_unit_test(a_lack_of_room_for_keys_is_an_error_on_all),
         cmocka_unit_test(nothing_overtakes_a_slow_launch),
         cmocka_unit_test(what_nccl_carries_and_its_errors),
 #endif
