@@ -225,6 +225,13 @@ static status encode(const version *files, directory_codec *self, directory *lis
         listed->numbers[i] = files->files[i].file->data->number;
     for (uint32_t i = 0; i < files->index_count; i++)
         listed->index[i] = files->index[i]->data->number;
+    /* Growing the text would take more than twice the memory of the bitmaps. */
+    size_t bytes = 0;
+    for (uint32_t i = 0; i < files->file_count; i++)
+        bytes += bitmap_words(files->files[i].file->rows) * sizeof(uint64_t) *
+                     (listed->marks[i].resident_bytes ? 2 : 1) +
+                 (1 + files->files[i].file->section_count) * sizeof(row_section);
+    TRY(buffer_reserve(&self->io.out->bytes, bytes));
     code_directory(self, listed);
     return self->io.out->result;
 }

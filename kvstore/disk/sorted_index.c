@@ -81,9 +81,12 @@ static status refit_next(const version *files, size_t share, index_file **refit)
     for (uint32_t i = files->index_count; i--;)
         if (!filter_fits(&files->index[i]->filter, files->index[i]->entry_count, bits))
             return index_file_refilter(files->index[i], 0, refit);
-    for (uint32_t i = files->index_count; i-- && bits > 0;)
-        if (!files->index[i]->filter.lines)
-            return index_file_refilter(files->index[i], bits, refit);
+    for (uint32_t i = files->index_count; i-- && bits > 0;) {
+        if (files->index[i]->filter.lines) continue;
+        /* A large filter fits in none of the gaps that the freed ones have left in the heap. */
+        if ((double)files->index[i]->entry_count * bits / 8 > MIB) alloc_purge();
+        return index_file_refilter(files->index[i], bits, refit);
+    }
     return STATUS_OK;
 }
 

@@ -31,8 +31,9 @@ size_t view_memory_to_save(disk_tier *tier, uint64_t rows, uint64_t bytes)
     size_t needed =
         MIN(bytes, 2 * buffers.write_buffer_bytes) + locator_memory(rows, tier->settings.budget);
     size_t held = buffers.memory_bytes + state.locator_bytes;
-    /* The index is written beside the rows. Finishing compares two copies of the marks. */
-    return needed - MIN(held, needed) + 2 * TABLE_WRITER_BYTES + 2 * state.marks_bytes;
+    /* The index is written beside the rows. Finishing compares two copies of the marks, and the
+     * directory is a third. */
+    return needed - MIN(held, needed) + 2 * TABLE_WRITER_BYTES + 3 * state.marks_bytes;
 }
 
 size_t view_memory_to_load(const disk_tier *tier, uint64_t file_bytes)
