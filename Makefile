@@ -80,7 +80,7 @@ asan-build tsan-build: %-build:
 # Tests that start no thread, spend their time on killing processes, or only repeat the threads of
 # other tests.
 tsan: NO_THREADS = meminfo|decide|row_set|simulation
-tsan: REPEATS = through_the_api|together|schedule|compete|rounds|test_disk|bad_bits|reshard|example_trainer|convert|probation
+tsan: REPEATS = through_the_api|together|schedule|compete|rounds|test_disk|bad_bits|reshard|example_trainer|convert|probation|test_faults|test_writes
 tsan: LEFT_OUT = -LE 'bench|config|kernels|fuzz' -E '$(NO_THREADS)|kills|kill_points|$(REPEATS)'
 tsan: export TSAN_OPTIONS = suppressions=$(CURDIR)/tests/tsan.supp
 asan tsan: %: %-build
